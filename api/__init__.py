@@ -1,0 +1,1 @@
+"""The HTTP routes. The routes are public; this package's Python names are private."""

@@ -1,0 +1,157 @@
+"""A generation in OpenAI's shapes, whole or streamed."""
+
+import dataclasses
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Collection, Iterator
+
+from api.http import Json
+from api.token_views import TokenViews
+from modules.router.generation import Generation, Piece
+from modules.services import Reading
+from modules.text.markup import MarkupReader, opens_thinking
+
+
+def settings_report(reading: Reading) -> Json:
+    warnings = {"warnings": reading.warnings} if reading.warnings else {}
+    return {"ignored_settings": [dataclasses.asdict(ignored) for ignored in reading.ignored], **warnings}
+
+
+class Answer(ABC):
+    _ID_PREFIX: str
+    _OBJECTS: tuple[str, str]  # whole, streamed
+
+    def __init__(self, generation: Generation, reading: Reading) -> None:
+        self._generation, self._reading = generation, reading
+        self._request = generation.request
+        self._views = TokenViews(generation.info.vocabulary)
+        self._head = {"id": self._ID_PREFIX + generation.id, "created": int(time.time()), "model": generation.info.name}
+
+    @abstractmethod
+    def _choice(self, piece: Piece, streamed: bool) -> Json:
+        """The fields that differ between completions and chats."""
+
+    def _openings(self) -> Iterator[Json]:
+        yield from ()
+
+    def _split(self, piece: Piece) -> Iterator[Piece]:
+        yield piece
+
+    async def whole(self) -> Json:
+        choices = [self._full_choice(piece, streamed=False) for piece in await self._generation.whole()]
+        return {**self._head, "object": self._OBJECTS[0], "choices": choices, "usage": self._usage(), **self._report()}
+
+    async def events(self, usage_apart: bool) -> AsyncIterator[Json]:
+        head, unfinished = {**self._head, "object": self._OBJECTS[1]}, len(self._generation.replies)
+        for opening in self._openings():
+            yield {**head, "choices": [opening]}
+        async for buffered in self._generation.pieces():
+            for piece in self._split(buffered):
+                event: Json = {**head, "choices": [self._full_choice(piece, streamed=True)]}
+                unfinished -= piece.ending is not None
+                if not unfinished:
+                    event |= self._report() | ({} if usage_apart else {"usage": self._usage()})
+                yield event
+        if usage_apart:
+            yield {**head, "choices": [], "usage": self._usage()}
+
+    def _full_choice(self, piece: Piece, streamed: bool) -> Json:
+        choice: Json = {"index": piece.choice, "logprobs": None, "finish_reason": None}
+        end_token = self._generation.replies[piece.choice].end_token
+        if ending := piece.ending:
+            choice["finish_reason"] = "length" if ending.reason == "length" else "stop"
+            if ending.detail or ending.reason == "cancelled":
+                choice["finish_detail"] = ending.detail or "cancelled"
+        if self._request.reporting.trace:
+            choice["trace"] = self._views.traces([*piece.tokens, *([end_token] if ending and end_token else [])])
+        return choice | self._choice(piece, streamed)
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+    def _report(self) -> Json:
+        settings = self._request.settings
+        report = {"seed": settings.seed, "settings": settings.model_dump(mode="json", exclude_defaults=True)}
+        prompts = [prepared.prompt for prepared in self._generation.prepared]
+        if tokens := sum(prompt.dropped_tokens for prompt in prompts):
+            report["truncated"] = {"tokens": tokens, "messages": sum(prompt.dropped_messages for prompt in prompts)}
+        return report | settings_report(self._reading)
+
+
+class TextAnswer(Answer):
+    _ID_PREFIX, _OBJECTS = "cmpl-", ("text_completion", "text_completion")
+
+    def __init__(self, generation: Generation, reading: Reading, echo: bool) -> None:
+        super().__init__(generation, reading)
+        self._echo = echo
+        self._offsets: dict[int, int] = {}
+
+    def _split(self, piece: Piece) -> Iterator[Piece]:
+        """SillyTavern reads only the first logprob of each event."""
+        earlier = piece.tokens[:-1] if self._request.reporting.logprobs is not None else []
+        for token in earlier:
+            yield Piece(piece.choice, token.text, [token], None)
+        sent = sum(len(token.text) for token in earlier)
+        yield Piece(piece.choice, piece.text[sent:], piece.tokens[len(earlier) :], piece.ending)
+
+    def _choice(self, piece: Piece, streamed: bool) -> Json:
+        replies, (prompt_index, nth) = self._generation.replies, divmod(piece.choice, self._request.n)
+        prepared = self._generation.prepared[prompt_index]
+        text, tokens = piece.text, piece.tokens
+        offset = self._offsets.get(piece.choice, 0 if self._echo else len(prepared.prompt.text))
+        if self._echo and piece.choice not in self._offsets:
+            records = replies[piece.choice - nth].prompt_records
+            tokens = self._views.prompt_tokens(prepared.brief.prompt, prepared.prompt.text, records) + tokens
+            text = prepared.prompt.text + text
+        if self._echo and piece.ending and (end_token := replies[piece.choice].end_token):
+            tokens = [*tokens, end_token]  # harnesses drop the last entry, taking it for the generated token
+        self._offsets[piece.choice] = offset + len(text)
+        if self._request.reporting.logprobs is None:
+            return {"text": text}
+        return {"text": text, "logprobs": self._views.text_logprobs(tokens, offset)}
+
+
+class ChatAnswer(Answer):
+    _ID_PREFIX, _OBJECTS = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, generation: Generation, reading: Reading, tool_names: Collection[str], one_call: bool) -> None:
+        super().__init__(generation, reading)
+        prepared = generation.prepared[0]
+        is_thinking = opens_thinking(prepared.prompt.text) and prepared.brief.grammar is None
+        self._readers = [MarkupReader(is_thinking, tool_names) for _ in generation.replies]
+        self._calls = [0] * len(generation.replies)
+        self._one_call = one_call
+
+    def _openings(self) -> Iterator[Json]:
+        for index in range(len(self._readers)):
+            yield {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+
+    def _choice(self, piece: Piece, streamed: bool) -> Json:
+        parts = self._readers[piece.choice].feed(piece.text, is_last=piece.ending is not None)
+        earlier_calls = self._calls[piece.choice]
+        calls = parts.calls[: 1 - earlier_calls] if self._one_call else parts.calls
+        self._calls[piece.choice] += len(calls)
+        message: Json = {"content": parts.content}
+        if not streamed:
+            message = {"role": "assistant", "content": parts.content or (None if calls else ""), "refusal": None}
+        if parts.thinking:
+            message["reasoning_content"] = parts.thinking
+        if calls:
+            message["tool_calls"] = [
+                {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": dataclasses.asdict(call)}
+                | ({"index": index} if streamed else {})
+                for index, call in enumerate(calls, earlier_calls)
+            ]
+        choice: Json = {"delta" if streamed else "message": message}
+        if self._request.reporting.logprobs is not None:
+            choice["logprobs"] = self._views.chat_logprobs(piece.tokens)
+        if piece.ending and piece.ending.reason == "stop" and self._calls[piece.choice]:
+            choice["finish_reason"] = "tool_calls"
+        return choice

@@ -1,0 +1,43 @@
+"""Puts the routes and their guards together."""
+
+from fastapi import APIRouter, FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+from api.guards import Access, Guards
+from api.http import handle_error, json_response
+from api.internal_routes import generation_routes, model_routes, text_routes
+from api.openai_routes import openai_routes
+from modules.errors import TillerError
+from modules.services import Services
+
+
+def create_app(services: Services, access: Access) -> FastAPI:
+    app = FastAPI(title="Tiller", docs_url=None, redoc_url=None)  # those pages load scripts from the internet
+    for kind in (TillerError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, handle_error)
+    if access.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(Guards, access=access)
+
+    @app.get("/health")
+    async def health() -> Response:
+        state = services.router.state
+        return json_response({"status": state}, 200 if state == "ready" else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(services.router.statistics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    app.include_router(openai_routes(services, access.stall_seconds))
+    for routes in (text_routes, generation_routes, model_routes):
+        app.include_router(routes(services))
+    for name, extension in services.extensions.by_name.items():
+        if extension.routes is not None:
+            own_routes = APIRouter()
+            with services.extensions.setting_up(name):
+                extension.routes(own_routes)
+            app.include_router(own_routes, prefix=f"/extensions/{name}")
+    return app

@@ -1,0 +1,98 @@
+"""Who may ask, and how much. Pure ASGI, so that the routes still see a disconnect."""
+
+import hmac
+import ipaddress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import parse_qs
+
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from api.http import refusal
+
+LARGEST_BODY = 16 << 20
+_TOO_LARGE = f"The body is larger than the limit of {LARGEST_BODY >> 20} MB."
+_ADMIN_PATHS = ("/v1/internal/model/list", "/v1/internal/model/load", "/v1/internal/model/unload")
+_COOKIE = "tiller_key"
+
+
+@dataclass(frozen=True)
+class Access:
+    on_loopback: bool = True
+    api_key: str | None = None
+    admin_key: str | None = None
+    origins: tuple[str, ...] = ()
+    stall_seconds: float = 60  # how long a stream waits for a client that has stopped reading
+
+
+def _is_loopback(host: str) -> bool:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        return name.lower() == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
+def _matches(given: str, *keys: str | None) -> bool:
+    return any(key and hmac.compare_digest(given.encode(), key.encode()) for key in keys)
+
+
+class Guards:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await (self._app(scope, receive, send) if scope["type"] == "lifespan" else send({"type": "websocket.close"}))
+            return
+        received = 0
+
+        async def counted() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > LARGEST_BODY:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        request = Request(scope, counted)
+        answer = self._check_source(request) or await self._check_key(request) or self._app
+        await answer(scope, counted, send)
+
+    def _check_source(self, request: HTTPConnection) -> Response | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if self._access.on_loopback and not _is_loopback(host):  # else a hostile name could resolve to this machine
+            return refusal(403, "Only localhost may be the Host; start with --listen to serve others.", "foreign_host")
+        is_allowed = origin is None or origin.partition("://")[2] == host or {origin, "*"} & set(self._access.origins)
+        if not is_allowed:
+            return refusal(403, "This web page's Origin is not allowed; add it with --cors-origin.", "foreign_origin")
+        length = request.headers.get("content-length", "")
+        return refusal(413, _TOO_LARGE, None) if length.isdecimal() and int(length) > LARGEST_BODY else None
+
+    async def _check_key(self, request: Request) -> Response | None:
+        access, path, headers = self._access, request.scope["path"], request.headers
+        needs_admin = access.admin_key and path.rstrip("/") in _ADMIN_PATHS
+        keys = (access.admin_key,) if needs_admin else (access.api_key, access.admin_key)
+        is_preflight = request.method == "OPTIONS" and "access-control-request-method" in headers and access.origins
+        if not keys[0] or path == "/health" or is_preflight:
+            return None
+        given = (headers.get("authorization", "").partition(" ")[2].strip(), headers.get("x-api-key", ""), request.cookies.get(_COOKIE, ""))
+        if any(_matches(key, *keys) for key in given):
+            return None
+        if path != "/":
+            which = "admin" if needs_admin else "API"
+            return refusal(401, f"Send the {which} key as `Authorization: Bearer KEY`.", "invalid_api_key")
+        return await self._sign_in(request)
+
+    async def _sign_in(self, request: Request) -> Response:
+        form = await request.body() if request.headers.get("content-length", "").isdecimal() else b""
+        key = parse_qs(form.decode(errors="replace")).get("key", [""])[0].strip()
+        if not _matches(key, self._access.api_key, self._access.admin_key):
+            page = Path(__file__).with_name("sign_in.html").read_text(encoding="utf-8")
+            return HTMLResponse(page.replace(" hidden", "") if key else page, 401)
+        response = RedirectResponse("/", 303)
+        response.set_cookie(_COOKIE, key, max_age=365 * 86400, httponly=True, samesite="strict")
+        return response

@@ -1,0 +1,123 @@
+"""Bodies in and out: strict JSON, OpenAI's error shape, and streams that end with their client."""
+
+import asyncio
+import json
+import math
+from collections.abc import AsyncIterator, Awaitable
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from sse_starlette import EventSourceResponse
+from sse_starlette.sse import SendTimeoutError
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from modules.errors import BadRequest, GenerationFailed, LoadError, Overloaded, Unavailable
+from modules.router.generation import Generation
+from modules.store.files import decode_text
+
+Json = dict[str, Any]
+Result = TypeVar("Result")
+
+DEEPEST_JSON = 64
+
+
+def _dump(content: Any) -> bytes:
+    return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_dump(content), status, headers, "application/json")
+
+
+def _error(status: int, message: str, code: str | None, field: str | None = None) -> Json:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+
+def refusal(status: int, message: str, code: str | None, headers: dict[str, str] | None = None) -> Response:
+    return json_response(_error(status, message, code), status, headers)
+
+
+async def handle_error(_: Request, error: Exception) -> Response:
+    if isinstance(error, BadRequest):
+        return json_response(_error(400, str(error), error.code, error.field), 400)
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, error.detail, None, dict(error.headers or {}))
+    if isinstance(error, Overloaded):
+        return refusal(429, str(error), "rate_limit_exceeded", {"Retry-After": "1"})
+    if isinstance(error, Unavailable):
+        return refusal(503, str(error), "model_not_ready", {"Retry-After": "5"})
+    if isinstance(error, LoadError):
+        return refusal(400, str(error), "model_not_loaded")
+    return refusal(500, str(error), "generation_failed", {"x-should-retry": "false"})
+
+
+async def read_body(request: Request) -> Json:
+    """Keys are in lower case, and nulls are left out."""
+    too_deep = BadRequest("body", f"JSON may nest at most {DEEPEST_JSON} levels deep")
+    try:
+        body = json.loads(decode_text(await request.body()).strip() or "{}")
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise BadRequest("body", f"is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise BadRequest("body", "should be a JSON object")
+    for name, value in body.items():
+        level, depth = [name, value], 1
+        while level:
+            containers = [item for item in level if isinstance(item, dict | list)]
+            if containers and (depth := depth + 1) > DEEPEST_JSON:
+                raise too_deep
+            _check_values(ascii(name)[1:-1], level)
+            level = [inner for item in containers for inner in ([*item, *item.values()] if isinstance(item, dict) else item)]
+    return {name.strip().lower(): value for name, value in body.items() if value is not None}
+
+
+def _check_values(field: str, values: list[Any]) -> None:
+    if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+        raise BadRequest(field, "should be a finite number")
+    try:
+        "".join(value for value in values if isinstance(value, str)).encode()
+    except UnicodeEncodeError:
+        raise BadRequest(field, "holds half of a surrogate pair, which is not valid Unicode") from None
+
+
+async def unless_disconnected(request: Request, work: Awaitable[Result]) -> Result:
+    async def disconnection() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    task, watcher = asyncio.ensure_future(work), asyncio.ensure_future(disconnection())
+    try:
+        await asyncio.wait((task, watcher), return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise HTTPException(499, "The client closed the connection.")
+        return task.result()
+    finally:
+        task.cancel()
+        watcher.cancel()
+
+
+class EventStream(EventSourceResponse):
+    def __init__(self, generation: Generation, events: AsyncIterator[Json], stall_seconds: float) -> None:
+        # At shutdown the server decides how long replies may go on.
+        super().__init__(self._encoded(events), sep="\n", send_timeout=stall_seconds, shutdown_grace_period=math.inf)
+        self._generation = generation
+
+    @staticmethod
+    async def _encoded(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+        try:
+            async for event in events:
+                yield b"data: " + _dump(event) + b"\n\n"
+        except GenerationFailed as error:
+            yield b"data: " + _dump(_error(500, str(error), "generation_failed")) + b"\n\n"
+        yield b"data: [DONE]\n\n"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._generation:
+            try:
+                await super().__call__(scope, receive, send)
+            except* SendTimeoutError:
+                pass  # the server closes a connection whose response was left unfinished

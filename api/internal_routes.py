@@ -1,0 +1,120 @@
+"""text-generation-webui's routes under /v1/internal, and what-if."""
+
+import asyncio
+import dataclasses
+import math
+
+from fastapi import APIRouter, Request, Response
+
+from api import requests, schemas
+from api.answers import settings_report
+from api.http import json_response, read_body, unless_disconnected
+from api.token_views import TokenViews
+from modules.errors import BadRequest, Unavailable, suggestion
+from modules.router import prompts
+from modules.services import Services
+from modules.settings import Settings, validated
+from modules.text.decoding import Decoder
+
+
+def text_routes(services: Services) -> APIRouter:
+    routes, router = APIRouter(prefix="/v1/internal"), services.router
+
+    async def tokens_of(http: Request) -> list[int]:
+        body = validated(schemas.Text, await read_body(http))
+        return await asyncio.to_thread(router.prompter.vocabulary.encode_prompt, body.text, body.add_bos_token)
+
+    @routes.post("/encode", openapi_extra=schemas.documented(schemas.Text))
+    async def encode(http: Request) -> Response:
+        tokens = await tokens_of(http)
+        return json_response({"tokens": tokens, "length": len(tokens)})
+
+    @routes.post("/token-count", openapi_extra=schemas.documented(schemas.Text))
+    async def token_count(http: Request) -> Response:
+        return json_response({"length": len(await tokens_of(http))})
+
+    @routes.post("/decode", openapi_extra=schemas.documented(schemas.Tokens))
+    async def decode(http: Request) -> Response:
+        body = validated(schemas.Tokens, await read_body(http))
+        router.prompter.check_tokens("tokens", body.tokens)
+        decoder = Decoder(router.prompter.vocabulary, body.skip_special_tokens)
+        return json_response({"text": await asyncio.to_thread(decoder.decode, body.tokens)})
+
+    @routes.post("/chat-prompt", openapi_extra=schemas.documented(schemas.ChatCompletion))
+    async def chat_prompt(http: Request) -> Response:
+        _, request, _ = requests.read_chat(services, await read_body(http))
+        prompt = await asyncio.to_thread(router.prompter.prompt, request, request.inputs[0])
+        return json_response({"prompt": prompt.text})
+
+    return routes
+
+
+def generation_routes(services: Services) -> APIRouter:
+    routes, router = APIRouter(prefix="/v1/internal"), services.router
+    settings_model = services.extensions.settings_model
+
+    @routes.post("/logits", openapi_extra=schemas.documented(schemas.Logits, settings_model))
+    async def logits(http: Request) -> Response:
+        fields, others = schemas.split_body(schemas.Logits, await read_body(http))
+        settings: Settings = services.read_settings(others, fields.preset).settings
+        request = prompts.Request([fields.prompt], settings)
+        outcome = await unless_disconnected(http, services.what_if.ask(request, shown=fields.top_logits))
+        decoder = Decoder(router.prompter.vocabulary)
+        probabilities: dict[str, float] = {}
+        for token, logprob in outcome.trace[-1 if fields.use_samplers else 0].top:
+            probabilities.setdefault(decoder.label(outcome.cursor, token), math.exp(logprob))
+        return json_response(probabilities)
+
+    @routes.post("/what-if", openapi_extra=schemas.documented(schemas.Position, settings_model))
+    async def what_if(http: Request) -> Response:
+        body = await read_body(http)
+        reply = validated(schemas.Position, {"reply_tokens": body.pop("reply_tokens", [])}).reply_tokens
+        _, request, reading = (requests.read_chat if "messages" in body else requests.read_completion)(services, body)
+        if len(request.inputs) != 1:
+            raise BadRequest("prompt", "should be a single prompt")
+        outcome = await unless_disconnected(http, services.what_if.ask(request, reply))
+        trace = TokenViews(router.prompter.vocabulary).trace(outcome.cursor, outcome.token, outcome.trace)
+        return json_response(trace | {"used_model": outcome.used_model} | settings_report(reading))
+
+    @routes.post("/stop-generation", openapi_extra=schemas.documented(schemas.Stop))
+    async def stop_generation(http: Request) -> Response:
+        wanted = validated(schemas.Stop, await read_body(http)).id
+        for generation in router.generations:
+            if generation.request.origin == "api" if wanted is None else generation.id == wanted.rpartition("-")[2]:
+                generation.cancel()
+        return json_response("OK")
+
+    return routes
+
+
+def model_routes(services: Services) -> APIRouter:
+    routes = APIRouter(prefix="/v1/internal/model")
+
+    @routes.get("/info")
+    async def model_info() -> Response:
+        try:
+            info = services.router.prompter.info
+        except Unavailable:
+            return json_response({"model_name": "None", "lora_names": [], "loader": None, "context_size": None})
+        fields = {"model_name": info.name, "loader": info.method, "context_size": info.context_size}
+        return json_response(fields | {"lora_names": [services.loaded.lora] if services.loaded.lora else []})
+
+    @routes.get("/list")
+    async def model_list() -> Response:
+        return json_response({"model_names": await services.model_names()})
+
+    @routes.post("/load", openapi_extra=schemas.documented(schemas.LoadModel))
+    async def model_load(http: Request) -> Response:
+        body, names = validated(schemas.LoadModel, await read_body(http)), await services.model_names()
+        if body.model_name not in names:  # so that a request can neither start a download nor leave the folder
+            raise BadRequest("model_name", f"is not in /v1/internal/model/list{suggestion(body.model_name, names)}")
+        changes = body.args.model_dump(exclude_none=True)
+        await asyncio.shield(services.load(dataclasses.replace(services.options_for(body.model_name), **changes)))
+        return json_response("OK")
+
+    @routes.post("/unload")
+    async def model_unload() -> Response:
+        services.router.unload()
+        return json_response("OK")
+
+    return routes

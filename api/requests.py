@@ -1,0 +1,49 @@
+"""From a JSON body to the router's request."""
+
+from api import schemas, tools
+from api.http import Json
+from modules.errors import BadRequest
+from modules.router.prompts import Input, Request
+from modules.sampling.records import Reporting
+from modules.services import Reading, Services
+
+
+def read_completion(services: Services, body: Json) -> tuple[schemas.Completion, Request, Reading]:
+    if body.get("logprobs") is False:
+        del body["logprobs"]
+    fields, others = schemas.split_body(schemas.Completion, body)
+    scores_prompt = fields.echo and fields.logprobs is not None
+    return fields, *_request(services, fields, others, list(fields.prompt), fields.logprobs, scores_prompt)
+
+
+def read_chat(services: Services, body: Json) -> tuple[schemas.ChatCompletion, Request, Reading]:
+    if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
+        body = {"top_logprobs": count, **body, "logprobs": count > 0}
+    fields, others = schemas.split_body(schemas.ChatCompletion, body)
+    chat = tools.chat_from(fields, services.router.prompter.template.knows_tools)
+    if schema := tools.forced_call_schema(fields):
+        fields.response_format, others["json_schema"] = None, schema
+    logprobs = fields.top_logprobs if fields.logprobs or fields.top_logprobs else None
+    return fields, *_request(services, fields, others, [chat], logprobs)
+
+
+def schema_field(body: Json) -> str:
+    """Which of the body's fields the `json_schema` setting came from."""
+    if body.get("tool_choice", "auto") not in ("none", "auto"):
+        return "tools"
+    return "json_schema" if body.get("json_schema") or "response_format" not in body else "response_format"
+
+
+def _request(
+    services: Services, fields: schemas.Generating, others: Json, inputs: list[Input], logprobs: int | None, scores_prompt: bool = False
+) -> tuple[Request, Reading]:
+    if (wanted := fields.response_format) and wanted.type != "text":
+        schema = wanted.json_schema and wanted.json_schema.schema_
+        if wanted.type == "json_schema" and schema is None:
+            raise BadRequest("response_format", "json_schema.schema is missing")
+        others["json_schema"] = others.get("json_schema") or schema or {"type": "object"}
+    if len(inputs) * fields.n > schemas.MOST_PROMPTS:
+        raise BadRequest("n", f"prompts times n may be at most {schemas.MOST_PROMPTS}")
+    reading = services.read_settings(others, fields.preset)
+    reporting = Reporting(logprobs, fields.trace)
+    return Request(inputs, reading.settings, fields.n, reporting, scores_prompt, fields.truncation_length), reading

@@ -1,0 +1,175 @@
+"""The fields of each request, besides the settings."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt, StrictStr, create_model
+
+from api.http import Json
+from modules.settings import Settings, validated
+
+MOST_CHOICES = 16
+MOST_LOGPROBS = 20
+MOST_PROMPTS = 256
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+def _as_prompts(value: Any) -> Any:
+    is_token_list = isinstance(value, list) and value and isinstance(value[0], int)
+    return [value] if isinstance(value, str) or is_token_list else value
+
+
+def _as_text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return "" if content is None else content
+    for part in content:
+        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise ValueError('only text is supported, as a string or as parts like {"type": "text", "text": "..."}')
+    return "\n".join(part["text"] for part in content)
+
+
+def _as_role(role: Any) -> Any:
+    role = role.strip().lower() if isinstance(role, str) else role
+    return "system" if role == "developer" else "tool" if role == "function" else role
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
+
+
+class NamedSchema(BaseModel):
+    schema_: Json | None = Field(None, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Function(BaseModel):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | Json = "{}"
+
+
+class Call(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(BaseModel):
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_as_role)]
+    content: Annotated[str, BeforeValidator(_as_text, str | list[Json] | None)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+
+class Generating(BaseModel):
+    model: Any = Field(None, description="Any value means the loaded model.")
+    user: Any = None
+    preset: str | None = Field(None, description="A preset's name. Explicit fields win over it.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    response_format: ResponseFormat | None = None
+    trace: bool = Field(False, description="Reports what each stage did at each token.")
+    truncation_length: int | None = Field(None, ge=0, description="Lets the oldest text go if the prompt is too long.")
+
+
+_Prompt = StrictStr | list[StrictInt]
+
+
+class Completion(Generating):
+    prompt: Annotated[
+        list[_Prompt], Field(min_length=1, max_length=MOST_PROMPTS), BeforeValidator(_as_prompts, _Prompt | list[_Prompt])
+    ]
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+
+
+class ChatCompletion(Generating):
+    messages: list[Message] = Field(min_length=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool | None = Field(None, validation_alias=AliasChoices("continue_final_message", "continue_"))
+    chat_template_kwargs: Json = {}
+    enable_thinking: bool | None = None
+
+
+class Position(BaseModel):
+    """The place after `reply_tokens` in a reply to `prompt` or to `messages`."""
+
+    model: Any = None
+    preset: str | None = None
+    reply_tokens: list[StrictInt] = []
+
+
+class Logits(BaseModel):
+    model: Any = None
+    preset: str | None = None
+    prompt: _Prompt
+    use_samplers: bool = False
+    top_logits: int = Field(50, ge=1, le=1000)
+
+
+class Text(BaseModel):
+    text: str
+    add_bos_token: bool = True
+
+
+class Tokens(BaseModel):
+    tokens: list[StrictInt]
+    skip_special_tokens: bool = True
+
+
+class Stop(BaseModel):
+    id: str | None = None
+
+
+class LoadArguments(BaseModel):
+    ctx_size: int | None = Field(None, ge=16, le=2**24, validation_alias=AliasChoices("ctx_size", "n_ctx", "max_seq_len"))
+    gpu_layers: int | None = Field(None, ge=-1, le=10_000, validation_alias=AliasChoices("gpu_layers", "n_gpu_layers"))
+    quantize: Literal["auto", "none", "int8", "nf4"] | None = None
+
+
+class LoadModel(BaseModel):
+    model_name: str
+    args: LoadArguments = LoadArguments()
+
+
+def split_body(schema: type[Body], body: Json) -> tuple[Body, Json]:
+    """The schema's own fields, checked, and all the others."""
+    own = {*schema.model_fields, "continue_"}
+    return validated(schema, body), {name: value for name, value in body.items() if name not in own}
+
+
+def documented(schema: type[BaseModel], settings: type[Settings] | None = None) -> Json:
+    """The OpenAPI entry of a route that reads its own body."""
+    bases: Any = (schema, settings) if settings else schema
+    described = create_model(schema.__name__, __base__=bases).model_json_schema()
+    definitions = described.pop("$defs", {})
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, dict):
+            if "$ref" in node:
+                return inlined(definitions[node["$ref"].rpartition("/")[2]])
+            return {key: inlined(value) for key, value in node.items()}
+        return [inlined(item) for item in node] if isinstance(node, list) else node
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(described)}}}}

@@ -1,0 +1,86 @@
+"""Logprobs and traces as JSON. Each token is spelt as it would read at its place."""
+
+import math
+from collections.abc import Sequence
+
+from api.http import Json
+from modules.router.reply import Token
+from modules.sampling.records import Record, StageTrace
+from modules.text.decoding import Cursor, Decoder
+from modules.text.vocabulary import Vocabulary
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity
+
+
+def _finite(logprob: float) -> float:
+    return min(max(logprob, _IMPOSSIBLE), 0.0) + 0.0
+
+
+class TokenViews:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._decoder, self._opening = Decoder(vocabulary, skip_special=False), vocabulary.opening
+
+    def chat_logprobs(self, tokens: Sequence[Token]) -> Json:
+        def entry(cursor: Cursor, token: int, logprob: float) -> Json:
+            data = self._decoder.visible_bytes(cursor, token)
+            return {"token": self._decoder.label(cursor, token), "logprob": _finite(logprob), "bytes": list(data)}
+
+        content = [
+            entry(token.cursor, token.id, token.record.logprob)
+            | {"top_logprobs": [entry(token.cursor, *scored) for scored in token.record.alternatives]}
+            for token in tokens
+            if token.record
+        ]
+        return {"content": content, "refusal": None}
+
+    def text_logprobs(self, tokens: Sequence[Token], offset: int) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(offset)
+            offset += len(token.text)
+        return {
+            "tokens": [self._decoder.label(token.cursor, token.id) for token in tokens],
+            "token_logprobs": [token.record and _finite(token.record.logprob) for token in tokens],
+            "top_logprobs": [token.record and self._by_text(token.cursor, token.record) for token in tokens],
+            "text_offset": offsets,
+        }
+
+    def _by_text(self, cursor: Cursor, record: Record) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in record.alternatives:
+            top.setdefault(self._decoder.label(cursor, token), _finite(logprob))
+        top[self._decoder.label(cursor, record.token)] = _finite(record.logprob)
+        return top
+
+    def prompt_tokens(self, ids: Sequence[int], text: str, records: Sequence[Record]) -> list[Token]:
+        """The first has nothing before it, and so no record."""
+        cursor, tokens = Cursor(at_start=True), []
+        for place, (token, record) in enumerate(zip(ids, [None, *records], strict=False)):
+            piece, after = self._decoder.step(cursor, token)
+            if place < len(self._opening) and token == self._opening[place] and not text.startswith(piece):
+                piece, after = "", cursor
+            tokens.append(Token(token, piece, cursor, record, 0))
+            cursor = after
+        return tokens
+
+    def traces(self, tokens: Sequence[Token]) -> list[Json]:
+        return [self.trace(token.cursor, token.id, token.record.trace or []) for token in tokens if token.record]
+
+    def trace(self, cursor: Cursor, chosen: int, stages: Sequence[StageTrace]) -> Json:
+        def named(token: int, **facts: object) -> Json:
+            return {"id": token, "token": self._decoder.label(cursor, token), **facts}
+
+        def view(stage: StageTrace) -> Json:
+            return {
+                "stage": stage.stage,
+                "remaining": stage.remaining,
+                "top": [named(token, probability=math.exp(logprob)) for token, logprob in stage.top],
+                "removed": [named(token) for token in stage.removed],
+                "lowered": [named(token, before=math.exp(old), after=math.exp(new)) for token, old, new in stage.lowered],
+                "repeats": [
+                    named(r.token, length=r.length, position=r.position, passage=self._decoder.decode(r.passage, False))
+                    for r in stage.repeats
+                ],
+            }
+
+        return named(chosen, stages=[view(stage) for stage in stages])

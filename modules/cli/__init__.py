@@ -1,0 +1,1 @@
+"""The command line: flags, and the commands that they start (private)."""

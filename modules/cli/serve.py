@@ -1,0 +1,118 @@
+"""The server: binds its ports, loads the model, and drains when it is told to stop."""
+
+import argparse
+import asyncio
+import contextlib
+import errno
+import gc
+import logging
+import os
+import secrets
+import signal
+import socket
+import webbrowser
+from types import FrameType
+
+import uvicorn
+
+from api.app import create_app
+from api.guards import Access
+from modules.cli.flags import server_parser
+from modules.cli.wiring import Opener, build_services
+from modules.errors import TillerError
+from modules.services import Services
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 30
+
+
+class _Server(uvicorn.Server):
+    """SIGTERM lets running replies finish first. Ctrl-C, or a second signal, does not wait."""
+
+    def __init__(self, config: uvicorn.Config, services: Services) -> None:
+        super().__init__(config)
+        self._services, self._patience = services, float(_DRAIN_SECONDS)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit or sig != signal.SIGTERM:
+            self._patience = 0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        router = self._services.router
+        for server in self.servers:
+            server.close()
+        router.refuse_new("The server is shutting down.")
+        while router.has_work and self._patience > 0:
+            await asyncio.sleep(0.1)
+            self._patience -= 0.1
+        router.unload("The server shut down")
+        await super().shutdown(sockets)
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    # With the protocol named, asyncio turns off Nagle's delay on each connection.
+    listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    if os.name == "posix":
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+        listener.listen(2048)
+    except OSError as error:
+        problem = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
+        raise TillerError(f"Port {port} {problem}; choose another with {flag}.") from None
+    return listener
+
+
+def _access(flags: argparse.Namespace) -> Access:
+    key = flags.api_key
+    if flags.listen and not key:
+        key = secrets.token_urlsafe(24)
+        print(f"The key for the page and the API: {key}", flush=True)
+    origins = tuple(origin.rstrip("/").lower() for origin in flags.cors_origin)
+    return Access(not flags.listen, key, flags.admin_key, origins)
+
+
+def serve(arguments: list[str], opener: Opener) -> int:
+    flags = server_parser().parse_args(arguments)
+    host = "0.0.0.0" if flags.listen else "127.0.0.1"
+    sockets = [_bind(host, flags.listen_port, "--listen-port")]
+    api_port = 5000 if flags.api and flags.api_port is None else flags.api_port
+    if api_port is not None and api_port != sockets[0].getsockname()[1]:
+        sockets.append(_bind(host, api_port, "--api-port"))
+    asyncio.run(_serve(flags, build_services(flags, opener), sockets))
+    return 0
+
+
+async def _serve(flags: argparse.Namespace, services: Services, sockets: list[socket.socket]) -> None:
+    loading = asyncio.create_task(services.load(services.options))
+    await asyncio.sleep(0)  # the worker loads while the page is being built
+    try:
+        app = create_app(services, _access(flags))
+        if not flags.nowebui:
+            from modules.ui.page import mount_page
+
+            mount_page(app, services)
+        gc.freeze()
+        config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2)
+        server = _Server(config, services)
+        address = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
+        logger.info("Listening on %s; loading the model (the first start also compiles for a minute)", address)
+        serving = asyncio.create_task(server.serve(sockets))
+        try:
+            await asyncio.wait((loading, serving), return_when=asyncio.FIRST_COMPLETED)
+            if loading.done() and loading.exception() and services.router.state == "failed":
+                server.should_exit = True
+                await serving
+                await loading
+            if not server.should_exit:
+                logger.info("Ready: %sthe API is at %s/v1", "" if flags.nowebui else f"the page is at {address}, ", address)
+                if not flags.nowebui and not flags.no_browser:
+                    asyncio.get_running_loop().run_in_executor(None, webbrowser.open, address)
+        finally:
+            await serving
+    finally:
+        services.router.unload("The server shut down")
+        with contextlib.suppress(TillerError):
+            await loading

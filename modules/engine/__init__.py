@@ -1,0 +1,1 @@
+"""The worker: scheduler, step, prefix cache and drafts (private)."""

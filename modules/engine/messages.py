@@ -1,0 +1,75 @@
+"""All that passes between the router and the worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from modules.errors import TillerError
+from modules.loaders.contract import Loader, Logits, ModelInfo
+from modules.sampler_hijack import Brief
+from modules.sampling.records import Record
+
+
+@dataclass(frozen=True)
+class Load:
+    """The worker's first message. Unloading is the end of its process."""
+
+    open_model: Callable[[], Loader]
+    parallel: int = 8
+    extension_scripts: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class Submit:
+    request: int  # never reused
+    settings: dict[str, Any]
+    brief: Brief
+    max_tokens: int
+    negative_prompt: list[int] | None = None
+    score_prompt: bool = False
+    logits_after: tuple[int, ...] | None = None  # asks for the logits that follow this reply
+
+
+@dataclass(frozen=True)
+class Prune:
+    request: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    info: ModelInfo
+
+
+@dataclass(frozen=True)
+class LoadFailed:
+    error: TillerError
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: Literal["stop", "length", "cancelled", "error"]
+    detail: str | None = None
+
+
+@dataclass(slots=True)
+class Output:
+    """One request's news from one step. Its tokens are final."""
+
+    request: int
+    tokens: list[int] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    prompt_records: list[Record] = field(default_factory=list)
+    end_record: Record | None = None
+    cached_tokens: int = 0
+    logits: Logits | None = None
+    ending: Ending | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    outputs: list[Output]
+    running: int
+    waiting: int
+    cache_used: int  # in tokens
+    cache_size: int

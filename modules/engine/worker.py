@@ -1,0 +1,66 @@
+"""The worker process: loads a model, then steps the engine for as long as there is work."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from multiprocessing.connection import Connection
+
+from modules.engine.engine import Engine
+from modules.engine.messages import Load, LoadFailed, Prune, Ready, Submit
+from modules.errors import LoadError, TillerError
+from modules.extensions.registry import Extensions
+from modules.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+
+def main(inbox: Connection, outbox: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group; the server decides
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    configure_logging()
+    try:
+        if engine := _load(inbox.recv(), outbox):
+            _serve(engine, inbox, outbox)
+    except (EOFError, BrokenPipeError):
+        return
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
+
+
+def _load(load: Load, outbox: Connection) -> Engine | None:
+    try:
+        loader = load.open_model()
+        engine = Engine(loader, load.parallel, Extensions(load.extension_scripts))
+        engine.sampler.warm_up()
+    except TillerError as error:
+        outbox.send(LoadFailed(error))
+    except Exception as error:
+        logger.exception("Loading failed")
+        outbox.send(LoadFailed(LoadError(f"The model could not be loaded: {type(error).__name__}: {error}")))
+    else:
+        gc.collect()
+        gc.freeze()  # a full collection would walk the libraries' millions of objects between two tokens
+        outbox.send(Ready(loader.info))
+        return engine
+    return None
+
+
+def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
+    while True:
+        while not engine.busy or inbox.poll():
+            messages: list[Submit | Prune] = inbox.recv()
+            for message in messages:
+                if isinstance(message, Submit):
+                    engine.submit(message)
+                else:
+                    engine.prune(message.request)
+            if not engine.busy:
+                outbox.send(engine.step())  # so that the router's figures show an idle worker
+        outbox.send(engine.step())

@@ -1,0 +1,1 @@
+"""Extensions: `interface` is public, the rest is private."""

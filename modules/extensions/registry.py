@@ -1,0 +1,164 @@
+"""Finds and loads extensions, joins them to the settings and the stages, and contains their faults."""
+
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from modules.errors import GenerationFailed, LoadError, suggestion
+from modules.extensions.interface import Extension, Stage, TextFilter
+from modules.sampling.candidates import Candidates
+from modules.sampling.processor import EndReply, Processor
+from modules.sampling.stages import BUILT_IN, Parts, StageKind
+from modules.settings import Settings, listing
+
+logger = logging.getLogger(__name__)
+
+
+def find_scripts(names: Sequence[str], folders: Sequence[Path]) -> tuple[Path, ...]:
+    """An extension in a later folder hides one of the same name in an earlier one."""
+    found = {script.parent.name: script for folder in folders for script in sorted(folder.glob("*/script.py"))}
+    for name in names:
+        if name not in found:
+            places = " or ".join(map(str, folders))
+            raise LoadError(f"There is no extension {name!r}{suggestion(name, found)}: no {name}/script.py in {places}.")
+    return tuple(found[name] for name in dict.fromkeys(names))
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except EndReply:
+        raise
+    except (Exception, SystemExit) as error:
+        logger.exception("The extension %s failed", name)
+        raise GenerationFailed(f"The extension {name} failed: {type(error).__name__}: {error}") from error
+
+
+class _GuardedProcessor(Processor):
+    def __init__(self, name: str, processor: Processor) -> None:
+        self._name, self._processor = name, processor
+
+    def apply(self, candidates: Candidates) -> None:
+        with _blamed_on(self._name):
+            self._processor.apply(candidates)
+
+    def accept(self, token: int) -> None:
+        with _blamed_on(self._name):
+            self._processor.accept(token)
+
+    def rewind(self, reply_length: int) -> None:
+        with _blamed_on(self._name):
+            self._processor.rewind(reply_length)
+
+
+def _text_from(name: str, hook: Callable[..., str], *arguments: Any) -> str:
+    with _blamed_on(name):
+        text = hook(*arguments)
+        if not isinstance(text, str):
+            raise TypeError(f"it returned {type(text).__name__} instead of text")
+        return text
+
+
+class OutputFilters:
+    """One reply's filters, each feeding the next."""
+
+    def __init__(self, filters: Sequence[tuple[str, TextFilter]] = ()) -> None:
+        self._filters = filters
+
+    def feed(self, text: str) -> str:
+        for name, text_filter in self._filters:
+            text = _text_from(name, text_filter.feed, text)
+        return text
+
+    def flush(self) -> str:
+        text = ""
+        for name, text_filter in self._filters:
+            text = (_text_from(name, text_filter.feed, text) if text else "") + _text_from(name, text_filter.flush)
+        return text
+
+
+class Extensions:
+    def __init__(self, scripts: Sequence[Path] = ()) -> None:
+        self.scripts = tuple(scripts)
+        self.by_name = {script.parent.name: _load(script) for script in scripts}
+        self.settings_model = Settings
+        self.stage_kinds = list(BUILT_IN)
+        for name, extension in self.by_name.items():
+            own_settings = self._add_settings(name, extension)
+            for stage in extension.stages:
+                self._add_stage(name, stage, own_settings)
+
+    @staticmethod
+    def setting_up(name: str) -> AbstractContextManager[None]:
+        return _blamed_on(name)
+
+    def change_input(self, text: str, settings: Settings) -> str:
+        for name, extension in self.by_name.items():
+            if extension.change_input is not None:
+                text = _text_from(name, extension.change_input, text, settings)
+        return text
+
+    def output_filters(self, settings: Settings) -> OutputFilters:
+        filters = []
+        for name, extension in self.by_name.items():
+            with _blamed_on(name):
+                if extension.change_output and (text_filter := extension.change_output(settings)) is not None:
+                    filters.append((name, text_filter))
+        return OutputFilters(filters)
+
+    def _add_settings(self, name: str, extension: Extension) -> tuple[str, ...]:
+        if extension.settings is None:
+            return ()
+        present = self.settings_model.model_fields
+        taken = {*present, *(alias for field in present.values() for alias in listing(field).aliases)}
+        for setting, field in extension.settings.model_fields.items():
+            if setting in taken or setting != setting.lower() or field.is_required():
+                raise LoadError(f"The extension {name}'s setting {setting} needs an unused lower-case name and a default.")
+        bases: Any = (extension.settings, self.settings_model)
+        self.settings_model = create_model("Settings", __base__=bases)
+        return tuple(extension.settings.model_fields)
+
+    def _add_stage(self, name: str, stage: Stage, own_settings: tuple[str, ...]) -> None:
+        names = [kind.name for kind in self.stage_kinds]
+        if stage.name in names or stage.name != stage.name.lower() or stage.after not in names:
+            raise LoadError(
+                f"The extension {name}'s stage {stage.name} needs an unused lower-case name, "
+                f"and `after` must be one of: {', '.join(names)}."
+            )
+
+        def is_on(settings: Settings) -> bool:
+            with _blamed_on(name):
+                return bool(stage.is_on(settings))
+
+        def build(settings: Settings, parts: Parts) -> Processor:
+            with _blamed_on(name):
+                return _GuardedProcessor(name, stage.build(settings, parts.context))
+
+        # With hooks on the text, its settings may have an effect while its stage is off.
+        extension = self.by_name[name]
+        reads = () if extension.change_input or extension.change_output else own_settings
+        self.stage_kinds.insert(names.index(stage.after) + 1, StageKind(stage.name, reads, is_on, build, stage.in_greedy))
+
+
+def _load(script: Path) -> Extension:
+    name = script.parent.name
+    spec = importlib.util.spec_from_file_location(
+        f"tiller_extension_{name}", script, submodule_search_locations=[str(script.parent)]
+    )
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise LoadError(f"The extension {name} failed to load ({script}): {type(error).__name__}: {error}") from error
+    extension = getattr(module, "extension", None)
+    if not isinstance(extension, Extension):
+        raise LoadError(f"{script} must assign an Extension to the name `extension`.")
+    return extension

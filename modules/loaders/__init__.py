@@ -1,0 +1,1 @@
+"""Models behind one contract: tokens in, logits out (private)."""

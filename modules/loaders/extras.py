@@ -1,0 +1,29 @@
+"""The optional packages that some loaders need. `start.py` imports this, so it uses no others."""
+
+import importlib
+import importlib.util
+from types import ModuleType
+
+from modules.errors import LoadError
+
+_MODULES = {"gguf": "llama_cpp", "exl2": "exllamav2", "nf4": "bitsandbytes", "lora": "peft"}
+# The server exits with one of these to tell `start.py` what to install.
+EXIT_CODES = {extra: 80 + place for place, extra in enumerate(_MODULES)}
+
+
+class MissingExtra(LoadError):
+    def __init__(self, extra: str) -> None:
+        self.extra = extra
+        super().__init__(extra)
+
+    def __str__(self) -> str:
+        return (
+            f"This model needs the {self.extra} extra. Start it with `python start.py --model ...`, which installs it, "
+            f'or run `pip install ".[{self.extra}]"` in Tiller\'s folder.'
+        )
+
+
+def import_extra(extra: str) -> ModuleType:
+    if importlib.util.find_spec(_MODULES[extra]) is None:
+        raise MissingExtra(extra)
+    return importlib.import_module(_MODULES[extra])

@@ -1,0 +1,132 @@
+"""Attention over cache pages, which are laid out as panels for the same tiles as the weights."""
+
+import numpy as np
+
+from modules.loaders.fused.layout import PAGE, Batch, Model, Scratch
+from modules.loaders.fused.products import Floats, multiply_panel, put_block, row_address
+from modules.loaders.fused.tiles import BLOCK, ELEMENT_BYTES, FLOAT16, WIDTH, store_float16
+from modules.native import simd
+from modules.native.compiler import shared_kernel
+from modules.native.memory import floats_at
+
+_LARGEST_FLOAT16 = np.float32(65504)
+
+
+@shared_kernel
+def inverse_rms(values: Floats, epsilon: float) -> np.float32:
+    squares = simd.splat(0.0)
+    for start in range(0, len(values), BLOCK):
+        block = simd.load(values, start)
+        squares = squares + block * block
+    return np.float32(1 / np.sqrt(simd.total(squares) / len(values) + epsilon))
+
+
+@shared_kernel
+def _position_head(model: Model, batch: Batch, layer: int, is_key: int, token: int, head: Floats) -> None:
+    if len(model.head_norms):
+        factor, weights = inverse_rms(head, model.epsilon), model.head_norms[2 * layer + is_key]
+        for start in range(0, len(head), BLOCK):
+            simd.store(head, start, simd.load(head, start) * factor * simd.load(weights, start))
+    if model.rotates[layer]:
+        half = len(head) // 2
+        low, high, cosines, sines = head[:half], head[half:], batch.rotations[token, :half], batch.rotations[token, half:]
+        for index in range(half):
+            first, second = low[index], high[index]
+            low[index] = first * cosines[index] - second * sines[index]
+            high[index] = second * cosines[index] + first * sines[index]
+
+
+@shared_kernel
+def _keys_offset(model: Model, layer: int, kv_head: int) -> tuple[int, int]:
+    """Where in a page a head's keys are, and how many bytes after them its values."""
+    size = PAGE * model.head_size * ELEMENT_BYTES[model.cache_kind]
+    return (layer * model.kv_heads + kv_head) * 2 * size, size
+
+
+@shared_kernel
+def _store(kind: int, address: int, index: int, value: np.float32) -> None:
+    if kind == FLOAT16:
+        store_float16(address + 2 * index, min(max(value, -_LARGEST_FLOAT16), _LARGEST_FLOAT16))
+    else:
+        floats_at(address)[index] = value
+
+
+@shared_kernel
+def remember(model: Model, batch: Batch, scratch: Scratch, layer: int, kv_head: int) -> None:
+    """Writes one head's new keys and values into the cache."""
+    size = model.head_size
+    offset, values_offset = _keys_offset(model, layer, kv_head)
+    for token in range(len(batch.positions)):
+        key = scratch.wide[token, (model.heads + kv_head) * size :][:size]
+        value = scratch.wide[token, (model.heads + model.kv_heads + kv_head) * size :][:size]
+        _position_head(model, batch, layer, 1, token, key)
+        page, slot = divmod(batch.positions[token], PAGE)
+        keys = batch.pages[batch.first_pages[token] + page] + offset
+        for index in range(size):
+            _store(model.cache_kind, keys, (slot // WIDTH * size + index) * WIDTH + slot % WIDTH, key[index])
+            place = (index // WIDTH * PAGE + slot) * WIDTH + index % WIDTH
+            _store(model.cache_kind, keys + values_offset, place, value[index])
+
+
+@shared_kernel
+def _soften(scores: Floats, start: int, end: int, first_seen: int, last_seen: int) -> None:
+    """Unseen positions get exactly 0, so they change no sum however many of them the group adds."""
+    for position in range(start, first_seen):
+        scores[position] = -np.inf
+    for position in range(last_seen + 1, end):
+        scores[position] = -np.inf
+    tops = simd.splat(-np.inf)
+    for position in range(start, end, PAGE):
+        tops = simd.maximum(simd.load(scores, position), tops)
+    top, sums = simd.highest(tops), simd.splat(0.0)
+    for position in range(start, end, PAGE):
+        weights = simd.exp(simd.load(scores, position) - top)
+        simd.store(scores, position, weights)
+        sums = sums + weights
+    scores[-1] = simd.total(sums)
+
+
+@shared_kernel
+def attend(model: Model, batch: Batch, scratch: Scratch, layer: int, item: int, thread: int) -> None:
+    """One group of tokens and one key head. The result becomes the input of the output projection."""
+    group, kv_head = divmod(item, model.kv_heads)
+    first_token, size, sharing = batch.groups[group, 0], model.head_size, model.heads // model.kv_heads
+    rows = batch.groups[group, 1] * sharing
+    heads, scores = scratch.heads[thread], scratch.scores[thread]
+    for row in range(rows):
+        token, head = first_token + row // sharing, kv_head * sharing + row % sharing
+        query = scratch.wide[token, head * size :]
+        for start in range(0, size, BLOCK):
+            simd.store(heads[row], start, simd.load(query, start))
+        _position_head(model, batch, layer, 0, token, heads[row])
+        for start in range(0, size, BLOCK):
+            simd.store(heads[row], start, simd.load(heads[row], start) * model.attention_scale)
+
+    first_position, window, kind = batch.positions[first_token], model.windows[layer], model.cache_kind
+    length = first_position + batch.groups[group, 1]
+    first_page, end_page = max(first_position + 1 - window, 0) // PAGE, (length + PAGE - 1) // PAGE
+    pages = batch.pages[batch.first_pages[first_token] :]
+    offset, values_offset = _keys_offset(model, layer, kv_head)
+    heads_at, heads_stride = row_address(heads, 0), heads.strides[0]
+    scores_at, scores_stride = row_address(scores, 0), scores.strides[0]
+
+    for page in range(first_page, end_page):
+        following = pages[page + 1] if page + 1 < end_page else pages[first_page] + values_offset
+        for slot in range(0, min(PAGE, length - page * PAGE), WIDTH):
+            panel, out = offset + slot * size * ELEMENT_BYTES[kind], scores_at + 4 * (page * PAGE + slot)
+            multiply_panel(kind, rows, heads_at, heads_stride, pages[page] + panel, size, following + panel, out, scores_stride, 0)
+    for row in range(rows):
+        position = first_position + row // sharing
+        _soften(scores[row], first_page * PAGE, end_page * PAGE, position + 1 - window, position)
+    for page in range(first_page, end_page):
+        following = pages[page + 1] if page + 1 < end_page else pages[first_page] + values_offset
+        weights, depth, adds = scores_at + 4 * page * PAGE, min(PAGE, length - page * PAGE), int(page > first_page)
+        for column in range(0, size, WIDTH):
+            panel, out = offset + values_offset + column * PAGE * ELEMENT_BYTES[kind], heads_at + 4 * column
+            multiply_panel(kind, rows, weights, scores_stride, pages[page] + panel, depth, following + panel, out, heads_stride, adds)
+
+    for row in range(rows):
+        token, head = first_token + row // sharing, kv_head * sharing + row % sharing
+        for start in range(0, size, BLOCK):
+            attended = simd.load(heads[row], start) / scores[row, -1]
+            put_block(scratch.operand, token, (head * size + start) // BLOCK, attended, model.matrices[0].kind)

@@ -1,0 +1,133 @@
+"""Matrix products on packed weights, and the preparing of their inputs."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from modules.loaders.fused import tiles
+from modules.loaders.fused.tiles import BFLOAT16, BLOCK, BLOCK_BYTES, ELEMENT_BYTES, FLOAT16, INT8, ROWS, WIDTH
+from modules.native import simd
+from modules.native.compiler import kernel, parallel_kernel, shared_kernel
+from modules.native.memory import bytes_at, floats_at, ints_at
+from modules.native.teamwork import Tickets, next_item
+
+Floats = NDArray[np.float32]
+Operand = NDArray[np.uint8]  # rows of inputs: float32, or int8 blocks
+
+# Sizes are padded to whole blocks; `scales` and `bias` are addresses, or 0.
+MATRIX = np.dtype([(name, np.int64) for name in ("kind", "outputs", "depth", "panels", "scales", "bias")])
+
+_PREFETCH_BYTES = 4096
+_ROWS_AT_ONCE = 64  # their inputs stay in the second-level cache while the weights stream past
+
+
+@shared_kernel
+def row_address(array: NDArray[Any], row: int) -> int:
+    return np.int64(array.ctypes.data) + row * array.strides[0]  # type: ignore[return-value]
+
+
+@shared_kernel
+def put_block(operand: Operand, row: int, block: int, values: Any, kind: int) -> None:
+    """Writes 64 inputs in the form that weights of this kind take."""
+    if kind != INT8:
+        simd.store(floats_at(row_address(operand, row)), block * BLOCK, values)
+        return
+    values = simd.hadamard(values)
+    # Bounding each pair's sum as well keeps CPUs without VNNI from saturating: 255 * 128 < 2**15.
+    bound = simd.highest(simd.maximum(simd.absolute(values), simd.absolute(values + simd.swap_pairs(values))))
+    scale = max(bound, np.float32(1e-30)) / np.float32(127)
+    quants = simd.rounded(values * (np.float32(1) / scale))
+    address = row_address(operand, row) + block * BLOCK_BYTES
+    simd.store(bytes_at(address), 0, quants)
+    floats_at(address + BLOCK)[0] = scale + np.float32(0) * simd.total(values)  # so that NaN is not lost
+    ints_at(address + BLOCK + 4)[0] = -128 * np.int32(simd.total(quants))
+
+
+@shared_kernel
+def multiply_panel(
+    kind: int, rows: int, inputs: int, stride: int, panel: int, depth: int, ahead: int, out: int, out_stride: int, adds: int
+) -> None:
+    for row in range(0, rows, ROWS):
+        count, source, target = min(ROWS, rows - row), inputs + row * stride, out + row * out_stride
+        if kind == INT8:
+            tiles.int8_tile(count, source, stride, panel, depth, ahead, target, out_stride, adds)
+        elif kind == BFLOAT16:
+            tiles.bfloat16_tile(count, source, stride, panel, depth, ahead, target, out_stride, adds)
+        elif kind == FLOAT16:
+            tiles.float16_tile(count, source, stride, panel, depth, ahead, target, out_stride, adds)
+        else:
+            tiles.float32_tile(count, source, stride, panel, depth, ahead, target, out_stride, adds)
+
+
+@shared_kernel
+def _runs(rows: int, threads: int) -> int:
+    """Into how many runs the panels are cut: long ones stream best, short ones share out best."""
+    return threads if rows <= ROWS else 4 * threads
+
+
+@shared_kernel
+def product_items(rows: int, threads: int) -> int:
+    return _runs(rows, threads) * ((rows + _ROWS_AT_ONCE - 1) // _ROWS_AT_ONCE)
+
+
+@shared_kernel
+def product_item(matrices: Any, operand: Operand, rows: int, out: Floats, threads: int, item: int) -> None:
+    """One share of `out = operand @ matrices`, the matrices' outputs side by side."""
+    runs = _runs(rows, threads)
+    first_row = item // runs * _ROWS_AT_ONCE
+    count = min(_ROWS_AT_ONCE, rows - first_row)
+    panels = 0
+    for index in range(len(matrices)):
+        panels += matrices[index].outputs // WIDTH
+    index, first_column = 0, 0
+    for column in range(item % runs * panels // runs * WIDTH, (item % runs + 1) * panels // runs * WIDTH, WIDTH):
+        while column >= first_column + matrices[index].outputs:
+            first_column += matrices[index].outputs
+            index += 1
+        matrix, output = matrices[index], column - first_column
+        panel = matrix.panels + output * matrix.depth * ELEMENT_BYTES[matrix.kind]
+        inputs, target = row_address(operand, first_row), row_address(out, first_row) + 4 * column
+        ahead = panel + _PREFETCH_BYTES
+        multiply_panel(matrix.kind, count, inputs, operand.strides[0], panel, matrix.depth, ahead, target, out.strides[0], 0)
+        for row in range(count):
+            results = target + row * out.strides[0]
+            if matrix.scales:
+                tiles.scale_outputs(results, matrix.scales + 4 * output)
+            if matrix.bias:
+                tiles.shift_outputs(results, matrix.bias + 4 * output)
+
+
+@shared_kernel
+def _linear_share(matrices: Any, inputs: Floats, operand: Operand, out: Floats, tickets: Tickets, threads: int) -> None:
+    rows = len(inputs)
+    row = next_item(tickets, 0, rows, False)
+    while row >= 0:
+        for block in range(matrices[0].depth // BLOCK):
+            put_block(operand, row, block, simd.load_padded(inputs[row], block * BLOCK, 0.0), matrices[0].kind)
+        row = next_item(tickets, 0, rows, True)
+    item = next_item(tickets, 1, product_items(rows, threads), False)
+    while item >= 0:
+        product_item(matrices, operand, rows, out, threads, item)
+        item = next_item(tickets, 1, product_items(rows, threads), True)
+
+
+@parallel_kernel
+def linear(matrices: Any, inputs: Floats, operand: Operand, out: Floats, tickets: Tickets, threads: int) -> None:
+    for _ in numba.prange(threads):
+        _linear_share(matrices, inputs, operand, out, tickets, threads)
+
+
+@kernel
+def quantise_rows(weights: Floats, quants: NDArray[np.int8], scales: Floats) -> None:
+    """Rotates each row in place, as `put_block` will rotate the inputs, and gives it one scale."""
+    for row in range(len(weights)):
+        values, largest = weights[row], simd.splat(1e-30)
+        for start in range(0, len(values), BLOCK):
+            rotated = simd.hadamard(simd.load(values, start))
+            simd.store(values, start, rotated)
+            largest = simd.maximum(largest, simd.absolute(rotated))
+        scales[row] = simd.highest(largest) / 127
+        for start in range(0, len(values), BLOCK):
+            simd.store(quants[row], start, simd.rounded(simd.load(values, start) / scales[row]))

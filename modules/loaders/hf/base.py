@@ -1,0 +1,50 @@
+"""What the two loaders that run transformers' own modules share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from modules.loaders.contract import Feed, Loader, LoadOptions, Logits, ModelInfo
+
+
+class TorchLoader(Loader):
+    def __init__(self, module: Any, info: ModelInfo, options: LoadOptions) -> None:
+        self.info, self._module = info, module
+        self._device = module.get_input_embeddings().weight.device
+        config = module.config.get_text_config(decoder=True)
+        heads = getattr(config, "num_attention_heads", None) or 1
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        values = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        if self._device.type == "cuda":
+            self.shared_chunk, self.chunk = 512, 1024
+            free = torch.cuda.mem_get_info(self._device)[0]
+            self.cache_tokens = options.cache_tokens(info.context_size, 2 * values, free)
+        else:
+            self.cache_tokens = options.cache_tokens(info.context_size, 4 * values)
+
+    @abstractmethod
+    def _logits(self, feeds: Sequence[Feed]) -> torch.Tensor:
+        """On the model's device."""
+
+    def forward(self, feeds: Sequence[Feed]) -> Logits:
+        try:
+            with torch.inference_mode():
+                logits = self._logits(feeds)[:, : len(self.info.vocabulary)]
+                return logits.float().contiguous().cpu().numpy()  # the step's one crossing to the host
+        except torch.OutOfMemoryError as error:
+            raise MemoryError from error
+
+    def copy(self, source: int, target: int, length: int) -> int:
+        try:
+            with torch.inference_mode():
+                return self._copy(source, target, length)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError from error
+
+    @abstractmethod
+    def _copy(self, source: int, target: int, length: int) -> int: ...
+
+    def _tensor(self, values: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._device)

@@ -1,0 +1,47 @@
+"""The decorators that compile kernels, and the place where they are cached."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import platformdirs
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _cache_folder() -> Path:
+    """Numba notices a change to a kernel's own file, but not to the kernels that it inlined."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        source = path.read_bytes()
+        if b"modules.native" in source or path.parent.name == "native":
+            digest.update(source)
+    return platformdirs.user_cache_path("tiller", appauthor=False) / "kernels" / digest.hexdigest()[:16]
+
+
+if "NUMBA_CACHE_DIR" not in os.environ:
+    numba.config.CACHE_DIR = str(_cache_folder())  # type: ignore[attr-defined]
+
+
+def kernel(function: Function) -> Function:
+    """Compiles without fast-math, so that infinities are honoured and sums keep their order."""
+    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def inner_kernel(function: Function) -> Function:
+    """A kernel that only kernels call, and so needs no wrapper for Python."""
+    compiler = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return cast(Function, compiler(function))
+
+
+def parallel_kernel(function: Function) -> Function:
+    return cast(Function, numba.njit(cache=True, nogil=True, parallel=True)(function))
+
+
+def shared_kernel(function: Function) -> Function:
+    """An inner kernel that cannot allocate, and so spares threads the counting of references."""
+    compiler = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+    return cast(Function, compiler(function))

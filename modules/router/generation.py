@@ -1,0 +1,126 @@
+"""A running request, as its caller sees it: pieces of text, buffered."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from modules.engine.messages import Ending
+from modules.errors import GenerationFailed
+from modules.loaders.contract import ModelInfo
+from modules.router.prompts import Prepared, Request
+from modules.router.reply import Reply, Token
+
+_EVENT_INTERVAL = 1 / 60
+
+
+@dataclass(frozen=True)
+class Piece:
+    choice: int
+    text: str
+    tokens: list[Token]
+    ending: Ending | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Generation:
+    """Use it in a `with` block: leaving the block cancels whatever still runs."""
+
+    def __init__(
+        self, request: Request, info: ModelInfo, prepared: list[Prepared], replies: list[Reply], on_end: Callable[["Generation"], None]
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        self.request, self.info, self.prepared = request, info, prepared
+        self.replies = replies  # `n` for each prompt
+        self.started = time.perf_counter()
+        self._on_end = on_end
+        self._news = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        if request.settings.max_time is not None:
+            self._timer = asyncio.get_running_loop().call_later(request.settings.max_time, self.end, Ending("length"))
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.cancel()
+
+    @property
+    def ended(self) -> bool:
+        return all(reply.ending for reply in self.replies)
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=sum(len(prepared.prompt.tokens) for prepared in self.prepared),
+            cached_tokens=sum(reply.cached_tokens for reply in self.replies[:: self.request.n]),
+            completion_tokens=sum(reply.generated for reply in self.replies),
+        )
+
+    def cancel(self) -> None:
+        self.end(Ending("cancelled"))
+
+    def end(self, ending: Ending) -> None:
+        if not self.ended:
+            for reply in self.replies:
+                reply.end(ending)
+            self.notify()
+
+    def notify(self) -> None:
+        """A reply has changed."""
+        self._news.set()
+        if self.ended:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._on_end(self)
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        """Each choice's last piece has its ending. Raises `GenerationFailed` after the text before a fault."""
+        count = self.request.settings.buffer_tokens
+        unfinished = dict(enumerate(self.replies))
+        while unfinished:
+            await self._news.wait()
+            self._news.clear()
+            due = None
+            for choice, reply in list(unfinished.items()):
+                for piece in self._drain(choice, reply, count):
+                    due = due or time.perf_counter() + _EVENT_INTERVAL
+                    if piece.ending:
+                        del unfinished[choice]
+                    yield piece
+                if reply.ending and reply.ending.reason == "error" and not reply.ready:
+                    raise GenerationFailed(reply.ending.detail)
+            if due and not count and not self.ended:
+                await asyncio.sleep(due - time.perf_counter())
+
+    async def whole(self) -> list[Piece]:
+        """One piece for each choice."""
+        while not self.ended and not self._failure():
+            await self._news.wait()
+            self._news.clear()
+        if failure := self._failure():
+            raise GenerationFailed(failure.detail)
+        return [piece for choice, reply in enumerate(self.replies) for piece in self._drain(choice, reply, 0)]
+
+    def _failure(self) -> Ending | None:
+        return next((reply.ending for reply in self.replies if reply.ending and reply.ending.reason == "error"), None)
+
+    @staticmethod
+    def _drain(choice: int, reply: Reply, count: int) -> Iterator[Piece]:
+        ending = reply.ending  # as it is now: more may arrive while a piece is being sent
+        size = count or max(len(reply.ready), 1)
+        available = len(reply.ready) if ending else len(reply.ready) // size * size
+        tokens, reply.ready = reply.ready[:available], reply.ready[available:]
+        is_normal_end = ending is not None and ending.reason != "error"
+        for start in range(0, max(available, is_normal_end), size):
+            part, is_last = tokens[start : start + size], is_normal_end and start + size >= available
+            text = "".join(token.text for token in part) + (reply.closing_text if is_last else "")
+            yield Piece(choice, text, part, ending if is_last else None)

@@ -1,0 +1,76 @@
+"""The router's line to a worker."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Protocol
+
+from modules.engine.messages import Batch, Load, LoadFailed, Prune, Ready, Submit
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The worker is gone without having been closed."""
+
+    why: str
+
+
+News = Ready | LoadFailed | Batch | Lost
+Listener = Callable[[News], None]
+
+
+class Link(Protocol):
+    """Made on the event loop from a `Load` and a `Listener`, which it calls on that loop until it is closed."""
+
+    def send(self, messages: list[Submit | Prune]) -> None:
+        """Never blocks."""
+
+    def close(self) -> None:
+        """Returns when the worker's memory is free."""
+
+
+class ProcessLink:
+    def __init__(self, main: Callable[[Connection, Connection], None], load: Load, listener: Listener) -> None:
+        context = multiprocessing.get_context("spawn")
+        inbox, self._to_worker = context.Pipe(duplex=False)
+        self._from_worker, outbox = context.Pipe(duplex=False)
+        self._process = context.Process(target=main, args=(inbox, outbox), name="tiller-worker", daemon=True)
+        self._process.start()
+        inbox.close()
+        outbox.close()
+        self._listener, self._loop, self._closed = listener, asyncio.get_running_loop(), False
+        self._sender = ThreadPoolExecutor(1)  # a pipe blocks its writer while the worker is in a step
+        self._sender.submit(self._to_worker.send, load)
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def send(self, messages: list[Submit | Prune]) -> None:
+        self._sender.submit(self._to_worker.send, messages)
+
+    def close(self) -> None:
+        self._closed = True
+        self._process.kill()
+        self._process.join()
+        self._sender.shutdown(cancel_futures=True)
+        self._to_worker.close()
+
+    def _receive(self) -> None:
+        with self._from_worker, contextlib.suppress(RuntimeError):  # the loop may have closed
+            try:
+                while True:
+                    self._loop.call_soon_threadsafe(self._deliver, self._from_worker.recv())
+            except (EOFError, OSError):
+                self._loop.call_soon_threadsafe(self._report_exit)
+
+    def _deliver(self, news: News) -> None:
+        if not self._closed:
+            self._listener(news)
+
+    def _report_exit(self) -> None:
+        self._process.join(1)
+        code = self._process.exitcode
+        self._deliver(Lost("it was killed, perhaps for lack of memory" if code == -9 else f"it exited with code {code}"))

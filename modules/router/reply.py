@@ -1,0 +1,101 @@
+"""One choice's token ids becoming text that is safe to send."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from modules.engine.messages import Ending, Output, Submit
+from modules.errors import GenerationFailed
+from modules.extensions.registry import OutputFilters
+from modules.loaders.contract import Logits
+from modules.sampling.records import Record
+from modules.text.decoding import Cursor, Decoder
+from modules.text.matcher import Matcher
+
+
+@dataclass(slots=True)
+class Token:
+    id: int
+    text: str
+    cursor: Cursor  # the place before it, from which its alternatives are read
+    record: Record | None
+    time: float  # when it arrived, by `time.perf_counter`
+
+
+class Reply:
+    """Holds a token back for as long as any of its text may still become part of a stop string."""
+
+    def __init__(self, submit: Submit, decoder: Decoder, stops: Matcher, filters: OutputFilters) -> None:
+        self.submit = submit
+        self.ready: list[Token] = []
+        self.closing_text = ""  # what an extension kept back until the end
+        self.ending: Ending | None = None
+        self.generated = 0
+        self.cached_tokens = 0
+        self.prompt_records: list[Record] = []
+        self.end_token: Token | None = None
+        self.logits: Logits | None = None
+        self.first_token_time: float | None = None
+        self._decoder, self._stops, self._filters = decoder, stops, filters
+        self._cursor, self._state = submit.brief.start, stops.start
+        self._held: deque[tuple[Token, int]] = deque()  # with the length of its text in bytes
+        self._held_bytes = 0
+
+    def take(self, output: Output) -> None:
+        now = time.perf_counter()
+        self.cached_tokens, self.logits = output.cached_tokens, output.logits
+        self.prompt_records += output.prompt_records
+        if output.tokens and self.first_token_time is None:
+            self.first_token_time = now
+        try:
+            for place, token in enumerate(output.tokens):
+                if self.ending is None:
+                    self._add(token, output.records[place] if output.records else None, now)
+        except GenerationFailed as error:
+            self.end(Ending("error", str(error)))
+        if output.end_record is not None:
+            self.end_token = Token(output.end_record.token, "", self._cursor, output.end_record, now)
+        if output.ending is not None:
+            self.end(output.ending)
+
+    def end(self, ending: Ending) -> None:
+        """A character that was begun and never finished is left out."""
+        if self.ending is not None:
+            return
+        self.ending = ending
+        if ending.reason != "error":
+            try:
+                self._release(keep_bytes=0)
+                self.closing_text = self._filters.flush()
+            except GenerationFailed as error:
+                self.ending = Ending("error", str(error))
+
+    def _add(self, token_id: int, record: Record | None, now: float) -> None:
+        self.generated += 1
+        text, cursor = self._decoder.step(self._cursor, token_id)
+        data = text.encode()
+        self._held.append((Token(token_id, text, self._cursor, record, now), len(data)))
+        self._held_bytes += len(data)
+        self._cursor = cursor
+        self._state, stop = self._stops.feed(self._state, data)
+        if stop is None:
+            self._release(keep_bytes=self._state.depth)
+        else:
+            self._cut(len(data) - stop)
+            self.end(Ending("stop"))
+
+    def _cut(self, excess: int) -> None:
+        self._held_bytes -= excess
+        while excess > 0:
+            token, size = self._held.pop()
+            if size > excess:
+                token.text = token.text.encode()[: size - excess].decode()
+                self._held.append((token, size - excess))
+            excess -= size
+
+    def _release(self, keep_bytes: int) -> None:
+        while self._held and self._held_bytes - self._held[0][1] >= keep_bytes:
+            token, size = self._held.popleft()
+            self._held_bytes -= size
+            token.text = self._filters.feed(token.text)
+            self.ready.append(token)

@@ -1,0 +1,151 @@
+"""Takes requests from the page, the API and the command line, and routes the worker's tokens back."""
+
+import asyncio
+import dataclasses
+import itertools
+import logging
+import secrets
+from collections.abc import Callable
+
+from modules.engine.messages import Batch, Ending, Load, Prune, Submit
+from modules.errors import Overloaded, Unavailable
+from modules.extensions.registry import Extensions
+from modules.loaders.contract import Loader, ModelInfo
+from modules.router.generation import Generation
+from modules.router.link import Link, Listener
+from modules.router.prompts import Prepared, Prompter, Request
+from modules.router.reply import Reply
+from modules.router.statistics import Statistics
+from modules.router.supervisor import State, Supervisor
+from modules.text.chat_template import Chat
+from modules.text.decoding import Decoder
+from modules.text.matcher import Matcher
+
+logger = logging.getLogger(__name__)
+
+MOST_WAITING = 256
+
+
+class Router:
+    """Lives on one event loop."""
+
+    def __init__(
+        self, connect: Callable[[Load, Listener], Link], extensions: Extensions, parallel: int = 8, hang_seconds: float = 300
+    ) -> None:
+        self.extensions, self._parallel = extensions, parallel
+        self.statistics = Statistics()
+        self._supervisor = Supervisor(connect, self, hang_seconds)
+        self._prompter: Prompter | None = None
+        self._refusal: str | None = None
+        self._ids = itertools.count()
+        self._live: dict[int, tuple[Generation, Reply]] = {}
+        self._outlived_a_worker: set[int] = set()
+
+    @property
+    def state(self) -> State:
+        return self._supervisor.state
+
+    @property
+    def prompter(self) -> Prompter:
+        """The loaded model's; raises `Unavailable` if there is none."""
+        if self._prompter is None or self.state not in ("ready", "restarting"):
+            waiting = "The model is still loading." if self.state == "loading" else "No model is loaded."
+            raise Unavailable(self._supervisor.problem or waiting)
+        return self._prompter
+
+    @property
+    def generations(self) -> list[Generation]:
+        return list(dict.fromkeys(generation for generation, _ in self._live.values()))
+
+    async def load(self, open_model: Callable[[], Loader]) -> ModelInfo:
+        self._prompter = None
+        return await self._supervisor.load(Load(open_model, self._parallel, self.extensions.scripts))
+
+    def unload(self, why: str = "The model was unloaded") -> None:
+        self._supervisor.unload(why)
+        self._prompter = None
+
+    def refuse_new(self, why: str) -> None:
+        self._refusal = why
+
+    async def start(self, request: Request) -> Generation:
+        """Checks and queues a request."""
+        if self._refusal is not None:
+            raise Unavailable(self._refusal)
+        prompter = self.prompter
+        self._check_queue(request)
+        request = self._completed(request, prompter)
+        prepared = await asyncio.to_thread(prompter.prepare, request)
+        if prompter is not self.prompter:
+            raise Unavailable("The model was switched; send the request again.")
+        self._check_queue(request)
+        replies = self._replies(request, prepared, prompter)
+        generation = Generation(request, prompter.info, prepared, replies, self._on_end)
+        self._live.update({reply.submit.request: (generation, reply) for reply in replies})
+        self._supervisor.send([reply.submit for reply in replies])
+        return generation
+
+    def _check_queue(self, request: Request) -> None:
+        if len(self._live) + len(request.inputs) * request.n > MOST_WAITING + self._parallel:
+            raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
+
+    @staticmethod
+    def _completed(request: Request, prompter: Prompter) -> Request:
+        settings = request.settings
+        changes: dict[str, object] = {"seed": secrets.randbelow(2**31)} if settings.seed == -1 else {}
+        if prompter.template.stop_strings and isinstance(request.inputs[0], Chat):
+            changes["stop"] = tuple(dict.fromkeys(settings.stop + prompter.template.stop_strings))
+        return dataclasses.replace(request, settings=settings.model_copy(update=changes))
+
+    def _replies(self, request: Request, prepared: list[Prepared], prompter: Prompter) -> list[Reply]:
+        settings = request.settings
+        decoder = Decoder(prompter.vocabulary, settings.skip_special_tokens)
+        stops = Matcher(stop.encode() for stop in settings.stop)
+        replies = []
+        for one, choice in itertools.product(prepared, range(request.n)):
+            brief = dataclasses.replace(one.brief, choice=choice)
+            scores = request.score_prompt and choice == 0
+            submit = Submit(next(self._ids), dict(settings), brief, one.max_tokens, one.negative_prompt, scores, request.logits_after)
+            replies.append(Reply(submit, decoder, stops, self.extensions.output_filters(settings)))
+        return replies
+
+    def _on_end(self, generation: Generation) -> None:
+        ids = [reply.submit.request for reply in generation.replies]
+        self._supervisor.send([Prune(request) for request in ids if self._live.pop(request, None)])
+        self._outlived_a_worker.difference_update(ids)
+        self.statistics.note_end(generation)
+
+    # What the supervisor reports.
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._live)
+
+    def on_batch(self, batch: Batch) -> None:
+        self.statistics.note_batch(batch)
+        for output in batch.outputs:
+            if output.request not in self._live:
+                continue
+            generation, reply = self._live[output.request]
+            reply.take(output)
+            if reply.ending is not None:
+                del self._live[output.request]
+                if output.ending is None:
+                    self._supervisor.send([Prune(output.request)])
+            generation.notify()
+
+    def on_worker_lost(self, message: str, will_restart: bool) -> None:
+        """A request with no output yet gets one more try. It may be what killed the worker, so not two."""
+        self.statistics.note_batch(Batch([], 0, 0, 0, 0))
+        for generation in self.generations:
+            ids = {reply.submit.request for reply in generation.replies}
+            has_begun = any(reply.generated or reply.prompt_records for reply in generation.replies)
+            if has_begun or not will_restart or ids & self._outlived_a_worker:
+                generation.end(Ending("error", message))
+            else:
+                self._outlived_a_worker |= ids
+
+    def on_ready(self, info: ModelInfo) -> None:
+        logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
+        self._prompter = self._prompter or Prompter(info, self.extensions)
+        self._supervisor.send([reply.submit for _, reply in self._live.values()])

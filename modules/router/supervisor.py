@@ -1,0 +1,119 @@
+"""Keeps a worker alive: loads and unloads, notices a crash or a hang, and restarts."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from modules.engine.messages import Batch, Load, LoadFailed, Prune, Ready, Submit
+from modules.errors import LoadError, TillerError
+from modules.loaders.contract import ModelInfo
+from modules.router.link import Link, Listener, Lost, News
+
+logger = logging.getLogger(__name__)
+
+State = Literal["empty", "loading", "ready", "restarting", "failed"]
+_MOST_RESTARTS, _RESTART_WINDOW = 3, 600.0
+
+
+class Client(Protocol):
+    @property
+    def has_work(self) -> bool: ...
+
+    def on_batch(self, batch: Batch) -> None: ...
+
+    def on_worker_lost(self, message: str, will_restart: bool) -> None: ...
+
+    def on_ready(self, info: ModelInfo) -> None: ...
+
+
+class Supervisor:
+    def __init__(self, connect: Callable[[Load, Listener], Link], client: Client, hang_seconds: float) -> None:
+        self._connect, self._client, self._hang_seconds = connect, client, hang_seconds
+        self.state: State = "empty"
+        self.problem: str | None = None
+        self._link: Link | None = None
+        self._load: Load | None = None
+        self._loading: asyncio.Future[ModelInfo] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._last_heard = 0.0
+        self._restarts: list[float] = []
+
+    async def load(self, load: Load) -> ModelInfo:
+        """Raises a `TillerError`, and then no model is loaded."""
+        self.unload("The model was switched")
+        self.state, self._load, self._restarts = "loading", load, []
+        self._loading = asyncio.get_running_loop().create_future()
+        self._link = self._connect(load, self._on_news)
+        return await asyncio.shield(self._loading)
+
+    def unload(self, why: str) -> None:
+        self._close()
+        if self._loading is not None and not self._loading.done():
+            self._loading.set_exception(LoadError(f"{why} before this one was loaded."))
+        self.state, self.problem = "empty", None
+        self._client.on_worker_lost(f"{why} during this reply.", will_restart=False)
+
+    def send(self, messages: list[Submit | Prune]) -> None:
+        """Drops them unless the worker is ready; after a restart the client sends what is still due."""
+        if self._link is not None and self.state == "ready" and messages:
+            self._link.send(messages)
+            if self._watchdog is None:
+                self._last_heard = time.monotonic()
+                self._watch()
+
+    def _close(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        if self._link is not None:
+            self._link.close()
+        self._link = self._watchdog = None
+
+    def _watch(self) -> None:
+        self._watchdog = None
+        if not self._client.has_work:
+            return
+        silence = time.monotonic() - self._last_heard
+        if silence >= self._hang_seconds:
+            self._on_news(Lost(f"it did not answer for {self._hang_seconds:g} seconds"))
+        else:
+            self._watchdog = asyncio.get_running_loop().call_later(min(self._hang_seconds - silence, 1), self._watch)
+
+    def _on_news(self, news: News) -> None:
+        self._last_heard = time.monotonic()
+        if isinstance(news, Batch):
+            self._client.on_batch(news)
+        elif isinstance(news, Ready):
+            self.state = "ready"
+            self._client.on_ready(news.info)
+            if self._loading is not None and not self._loading.done():
+                self._loading.set_result(news.info)
+        elif isinstance(news, LoadFailed):
+            self._fail(news.error)
+        elif self.state == "loading":
+            self._fail(LoadError(f"The worker stopped while loading the model: {news.why}."))
+        else:
+            self._restart(news.why)
+
+    def _restart(self, why: str) -> None:
+        now = time.monotonic()
+        self._restarts = [then for then in self._restarts if now - then < _RESTART_WINDOW] + [now]
+        if len(self._restarts) > _MOST_RESTARTS:
+            self._fail(LoadError(f"The worker stopped {len(self._restarts)} times in ten minutes (last, {why}). Load the model again."))
+            return
+        logger.error("The worker stopped: %s. Restarting it", why)
+        self._close()
+        self.state = "restarting"
+        self._client.on_worker_lost(f"The model's worker stopped: {why}. It is restarting.", will_restart=True)
+        assert self._load is not None
+        self._link = self._connect(self._load, self._on_news)
+
+    def _fail(self, error: TillerError) -> None:
+        self._close()
+        self.state, self.problem = "failed", str(error)
+        self._client.on_worker_lost(str(error), will_restart=False)
+        if self._loading is not None and not self._loading.done():
+            self._loading.set_exception(error)
+        else:
+            logger.error("%s", error)

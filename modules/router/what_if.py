@@ -1,0 +1,78 @@
+"""Runs any settings on one position's logits, which the model computes once."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modules.errors import BadRequest, GenerationFailed
+from modules.loaders.contract import Logits, ModelInfo
+from modules.router.prompts import Prepared, Request
+from modules.router.router import Router
+from modules.sampler_hijack import Sampler
+from modules.sampling.processor import DeadEnd, EndReply
+from modules.sampling.records import StageTrace
+from modules.sampling.trace import SHOWN
+from modules.settings import Settings
+from modules.text.decoding import Cursor, Decoder
+
+_POSITIONS_KEPT = 16
+
+
+@dataclass(frozen=True)
+class Outcome:
+    token: int  # the one that these settings and this seed choose
+    trace: list[StageTrace]
+    cursor: Cursor
+    used_model: bool
+
+
+class WhatIf:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._info: ModelInfo | None = None
+        self._sampler: Sampler | None = None
+        self._logits: OrderedDict[tuple[tuple[int, ...], tuple[int, ...]], Logits] = OrderedDict()
+
+    async def ask(self, request: Request, reply: Sequence[int] = (), shown: int = SHOWN) -> Outcome:
+        """About the position after the request's prompt and `reply`."""
+        prompter = self._router.prompter
+        if self._sampler is None or self._info is not prompter.info:
+            self._info, self._sampler = prompter.info, Sampler(prompter.vocabulary, self._router.extensions.stage_kinds)
+            self._logits.clear()
+        sampler = self._sampler
+        prompter.check_tokens("reply_tokens", reply)
+        [one] = await asyncio.to_thread(prompter.prepare, request)
+        keys = [(tuple(prompt), tuple(reply)) for prompt in (one.brief.prompt, one.negative_prompt) if prompt]
+        used_model = any(key not in self._logits for key in keys)
+        rows = [(await self._logits_at(*key, request.origin)).copy() for key in keys]
+        token, trace = await asyncio.to_thread(self._run, sampler, request.settings, one, reply, rows, shown)
+        decoder, cursor = Decoder(prompter.vocabulary), one.brief.start
+        for earlier in reply:
+            _, cursor = decoder.step(cursor, earlier)
+        return Outcome(token, trace, cursor, used_model)
+
+    async def _logits_at(self, prompt: tuple[int, ...], reply: tuple[int, ...], origin: str) -> Logits:
+        if (prompt, reply) in self._logits:
+            self._logits.move_to_end((prompt, reply))
+            return self._logits[prompt, reply]
+        request = Request([prompt], Settings(max_tokens=0), origin=origin, logits_after=reply)
+        with await self._router.start(request) as generation:
+            await generation.whole()
+        logits = generation.replies[0].logits
+        if logits is None:
+            raise BadRequest("prompt", "the request was stopped before its logits were ready")
+        self._logits[prompt, reply] = logits
+        if len(self._logits) > _POSITIONS_KEPT:
+            self._logits.popitem(last=False)
+        return logits
+
+    @staticmethod
+    def _run(sampler: Sampler, settings: Settings, one: Prepared, reply: Sequence[int], rows: list[Logits], shown: int) -> tuple[int, list[StageTrace]]:
+        chain = sampler.chain(settings, one.brief)
+        for token in reply:
+            chain.accept(token)
+        try:
+            return chain.preview(shown, *rows)
+        except (DeadEnd, EndReply, GenerationFailed) as ending:
+            raise BadRequest("settings", f"they allow no token here: {ending}") from None

@@ -1,0 +1,91 @@
+"""Turns a request's settings into its chain of logits processors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from modules.sampling import rules, stages
+from modules.sampling.chain import Chain
+from modules.sampling.grammar import Grammar, GrammarTokens
+from modules.sampling.processor import Context, Processor
+from modules.sampling.records import Reporting
+from modules.sampling.steering import Steering
+from modules.sampling.text_rules import PhraseBans, TextWatch
+from modules.settings import Settings
+from modules.text.decoding import Cursor, Decoder
+from modules.text.vocabulary import Vocabulary
+
+_BANNING_BIAS = -100
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a chain needs to know about its request, besides the settings."""
+
+    prompt: Sequence[int]
+    choice: int = 0
+    start: Cursor = Cursor()  # noqa: RUF009
+    healed_stem: bytes = b""  # taken off the prompt by token healing
+    grammar: str | None = None
+    reporting: Reporting = Reporting()  # noqa: RUF009
+
+
+class Sampler:
+    """Builds chains for one model."""
+
+    def __init__(self, vocabulary: Vocabulary, kinds: Sequence[stages.StageKind] = stages.BUILT_IN) -> None:
+        self._vocabulary, self._kinds = vocabulary, kinds
+        self._all_ids = np.arange(len(vocabulary), dtype=np.int32)
+        self._grammar_tokens = GrammarTokens(vocabulary)
+
+    def chain(self, settings: Settings, brief: Brief) -> Chain:
+        context = Context(brief.prompt, self._vocabulary.token_bytes, self._vocabulary.end_tokens)
+        context._seed = (settings.seed, brief.choice)
+        chain = Chain(context, self._all_ids, settings.greedy, brief.reporting, settings.logprobs_mode == "sampled")
+        chain.stages.extend(self._token_rules(settings, brief, context))
+
+        decoder = Decoder(self._vocabulary, settings.skip_special_tokens)
+        if settings.banned_strings:
+            chain.phrase_bans = PhraseBans(settings.banned_strings, decoder, brief.start)
+            chain.stages.append(("banned_strings", chain.phrase_bans))
+        if settings.ban_eos_token or settings.min_tokens:
+            length = math.inf if settings.ban_eos_token else settings.min_tokens
+            name = "ban_eos_token" if settings.ban_eos_token else "min_tokens"
+            chain.stages.append((name, rules.NoEnding(context, length)))
+        if settings.guidance_scale != 1:
+            chain.guidance = rules.Guidance(settings.guidance_scale)
+            chain.stages.append(("guidance", chain.guidance))
+
+        parts = stages.Parts(settings, context, self._vocabulary)
+        for kind in stages.running(self._kinds, settings):
+            processor = kind.build(settings, parts)
+            chain.stages.append((kind.name, processor))
+            if isinstance(processor, Steering):
+                chain.steering = processor
+        chain.listeners.extend(parts.listeners)
+        if settings.stop:
+            chain.stops = TextWatch(settings.stop, decoder, brief.start)
+            chain.listeners.append(chain.stops)
+        return chain
+
+    def _token_rules(self, settings: Settings, brief: Brief, context: Context) -> Iterator[tuple[str, Processor]]:
+        if brief.grammar is not None:
+            yield "grammar", Grammar(brief.grammar, self._grammar_tokens)
+        if brief.healed_stem:
+            yield "token_healing", rules.Healing(context, brief.healed_stem, self._vocabulary.special)
+        biases = {token: bias for token, bias in settings.logit_bias.items() if bias > _BANNING_BIAS}
+        if banned := {*settings.custom_token_bans, *(settings.logit_bias.keys() - biases.keys())}:
+            yield "token_bans", rules.TokenBans(banned)
+        if biases:
+            yield "logit_bias", rules.LogitBias(biases)
+
+    def warm_up(self) -> None:
+        """Compiles every kernel, so that no request waits for one."""
+        cuts = {"top_k": 2, "top_p": 0.9, "typical_p": 0.9, "tfs": 0.9, "min_p": 0.1, "top_n_sigma": 3}
+        shapes = {"temperature": 0.9, "smoothing_factor": 0.1, "eta_cutoff": 1, "xtc_probability": 1}
+        memory = {"repetition_penalty": 1.1, "dry_multiplier": 1, "logit_bias": {0: 1}, "ban_eos_token": True}
+        for fields, grammar in (({**cuts, **shapes, **memory}, None), ({"temperature": 0}, "start: /.*/")):
+            brief = Brief([0, 0, 0], grammar=grammar, reporting=Reporting(logprobs=1, trace=True))
+            self.chain(Settings.model_validate(fields), brief).advance(np.zeros(len(self._vocabulary), np.float32))

@@ -1,0 +1,1 @@
+"""The logits processors and their compiled kernels (private)."""

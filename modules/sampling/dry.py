@@ -1,0 +1,67 @@
+"""The stages that act on repeated runs of tokens: DRY and the n-gram ban."""
+
+import math
+
+import numpy as np
+
+from modules.sampling import kernels
+from modules.sampling.candidates import Candidates
+from modules.sampling.processor import Context
+from modules.sampling.repeats import TOKEN, Repeats
+from modules.settings import Settings
+from modules.text.matcher import Matcher, State
+
+
+class Dry(Repeats):
+    def __init__(self, context: Context, settings: Settings) -> None:
+        window = settings.dry_penalty_last_n
+        super().__init__(context, settings.repetition_penalty_range if window is None else window)
+        self._multiplier, self._base = settings.dry_multiplier, settings.dry_base
+        self._allowed = settings.dry_allowed_length
+        # Beyond this power the penalty is clamped anyway, and Python's `**` would raise.
+        self._highest_power = int(200 / math.log(self._base)) if self._base > 1 else 2**31
+        breakers = [breaker.encode() for breaker in settings.dry_sequence_breakers]
+        self._matcher = Matcher(breakers)
+        # Before each reply token: the matcher's state, and the tokens since the last breaker.
+        self._marks = [self._after_prompt(breakers)]
+
+    def matches(self) -> list[list[int]]:
+        """The token, run length and earlier position of each candidate that loses something."""
+        state, unbroken = self._marks[-1]
+        found = self.followers(max(self._allowed, 1), unbroken).tolist()
+        token_bytes = self._context.token_bytes
+        return [row for row in found if self._matcher.feed(state, token_bytes[row[TOKEN]])[1] is None]
+
+    def apply(self, candidates: Candidates) -> None:
+        if matches := self.matches():
+            powers = [min(length - self._allowed, self._highest_power) for _, length, _ in matches]
+            amounts = [-min(self._multiplier * self._base**power, kernels.LIMIT) for power in powers]
+            candidates.add([row[TOKEN] for row in matches], amounts)
+
+    def accept(self, token: int) -> None:
+        super().accept(token)
+        state, unbroken = self._marks[-1]
+        state, breaker = self._matcher.feed(state, self._context.token_bytes[token])
+        self._marks.append((state, unbroken + 1 if breaker is None else 0))
+
+    def rewind(self, reply_length: int) -> None:
+        super().rewind(reply_length)
+        del self._marks[reply_length + 1 :]
+
+    def _after_prompt(self, breakers: list[bytes]) -> tuple[State, int]:
+        pieces = list(map(self._context.token_bytes.__getitem__, self._context.tokens.tolist()))
+        text = b"".join(pieces)
+        end = max((at + len(breaker) for breaker in breakers if (at := text.rfind(breaker)) >= 0), default=0)
+        token_ends = np.cumsum(list(map(len, pieces)))
+        unbroken = len(pieces) - (int(np.searchsorted(token_ends, end)) + 1 if end else 0)
+        state, _ = self._matcher.feed(self._matcher.start, text[-max(map(len, breakers), default=1) :])
+        return state, unbroken
+
+
+class NoRepeatNgram(Repeats):
+    def __init__(self, context: Context, size: int) -> None:
+        super().__init__(context)
+        self._size = size
+
+    def apply(self, candidates: Candidates) -> None:
+        candidates.remove(self._context.tokens if self._size == 1 else self.followers(self._size - 1)[:, TOKEN])

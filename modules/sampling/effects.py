@@ -1,0 +1,72 @@
+"""Finds the fields of a request that change nothing, so that none is ignored in silence."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal
+
+from modules.errors import suggestion
+from modules.sampling import stages
+from modules.sampling.grammar import GRAMMAR_SETTINGS
+from modules.settings import Settings
+
+# Other servers' settings, each with the value at which it does nothing there either.
+_UNSUPPORTED: Mapping[str, Any] = MappingProxyType(
+    {
+        **dict.fromkeys(("num_beams", "length_penalty", "best_of", "rep_pen_slope"), 1),
+        **dict.fromkeys(("penalty_alpha", "early_stopping", "skew", "rep_pen_decay", "min_keep", "store"), 0),
+        **dict.fromkeys(("max_tokens_second", "prompt_lookup_num_tokens", "speculative_ngram"), 0),
+        "suffix": "",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Ignored:
+    setting: str
+    reason: Literal["unknown", "unsupported", "overridden"]
+    why: str
+
+
+def foreign_fields(fields: Mapping[str, Any], model: type[Settings]) -> list[Ignored]:
+    """`fields` are those that are not Tiller's."""
+    return [
+        Ignored(name, "unsupported", "Tiller does not implement it")
+        if name in _UNSUPPORTED
+        else Ignored(name, "unknown", f"there is no such setting{suggestion(name, model.model_fields) if place < 50 else ''}")
+        for place, (name, value) in enumerate(fields.items())
+        if name not in _UNSUPPORTED or str(value).lower() not in _spellings(_UNSUPPORTED[name])
+    ]
+
+
+def _spellings(neutral: Any) -> tuple[str, ...]:
+    return ("",) if neutral == "" else (str(neutral), str(float(neutral)), str(bool(neutral)).lower())
+
+
+def overridden(settings: Settings, kinds: Sequence[stages.StageKind]) -> list[Ignored]:
+    """The settings that are not neutral, yet have no effect beside the others."""
+    running = stages.running(kinds, settings)
+    in_use = {name for kind in running for name in kind.reads}
+    reasons: dict[str, str] = {}
+    for kind in kinds:
+        if kind.is_on(settings):
+            for name in kind.reads:
+                reasons[name] = f"overridden by {stages.overriding_setting(kind, settings)}"
+        else:
+            for name in kind.reads[1:]:
+                reasons.setdefault(name, f"{kind.reads[0]} leaves its stage off")
+    if settings.greedy:
+        reasons["temperature_last"] = "overridden by greedy decoding"
+    if settings.guidance_scale == 1:
+        reasons["negative_prompt"] = "guidance_scale leaves guidance off"
+    if settings.ban_eos_token:
+        reasons["min_tokens"] = "overridden by ban_eos_token"
+    for grammar in GRAMMAR_SETTINGS:
+        if getattr(settings, grammar):
+            reasons["token_healing"] = f"overridden by {grammar}"
+    fields = type(settings).model_fields
+    return [
+        Ignored(name, "overridden", why)
+        for name, why in reasons.items()
+        if name not in in_use and getattr(settings, name) != fields[name].get_default(call_default_factory=True)
+    ]

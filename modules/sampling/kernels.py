@@ -1,0 +1,251 @@
+"""Compiled passes over one step's logits: float32, in the order of their ids, -inf where removed."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modules.native import simd
+from modules.native.compiler import inner_kernel, kernel
+from modules.native.simd import LANES
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int32]
+
+LIMIT = 1e30  # no stage moves a logit beyond this, so that differences stay finite
+_ONE = np.uint64(1)
+
+
+@inner_kernel
+def clamp(value: float) -> float:
+    return min(max(value, -LIMIT), LIMIT)
+
+
+@kernel
+def highest(logits: Floats) -> float:
+    """NaN if any logit is NaN or +inf."""
+    top, broken = simd.splat(-np.inf), np.uint64(0)
+    for start in range(0, len(logits), LANES):
+        block = simd.load_padded(logits, start, -np.inf)
+        top = simd.maximum(block, top)
+        broken |= simd.lanes_not_below(block, np.inf)
+    return np.nan if broken else float(simd.highest(top))
+
+
+@kernel
+def first_at_least(logits: Floats, bound: float) -> int:
+    for start in range(0, len(logits), LANES):
+        lanes = simd.lanes_not_below(simd.load_padded(logits, start, -np.inf), bound)
+        if lanes:
+            return start + simd.first_lane(lanes)
+    return 0
+
+
+@kernel
+def log_total(logits: Floats, top: float) -> float:
+    """ln of the sum of exp(logit - top)."""
+    total = 0.0
+    for group in range(0, len(logits), 32 * LANES):  # short float32 sums lose no small terms
+        part = simd.splat(0.0)
+        for start in range(group, min(group + 32 * LANES, len(logits)), LANES):
+            part = part + simd.exp(simd.load_padded(logits, start, -np.inf) - top)
+        total += simd.total(part)
+    return math.log(total)
+
+
+@kernel
+def entropy(logits: Floats, top: float, log_sum: float) -> float:
+    weighted = 0.0
+    for start in range(0, len(logits), LANES):
+        gap = simd.maximum(simd.load_padded(logits, start, -np.inf) - top, -100.0)
+        weighted += simd.total(simd.exp(gap) * gap)
+    return max(log_sum - weighted / math.exp(log_sum), 0.0)
+
+
+@kernel
+def deviation(logits: Floats) -> float:
+    """The sample standard deviation of the tokens in play."""
+    count, total, squares = 0, 0.0, 0.0
+    for logit in logits:
+        if logit > -np.inf:
+            count += 1
+            total += logit
+    for logit in logits:
+        if logit > -np.inf:
+            squares += (logit - total / count) ** 2
+    return math.sqrt(squares / max(count - 1, 1))
+
+
+@kernel
+def at_least(ids: Ids, logits: Floats, bound: float) -> tuple[Ids, Floats]:
+    bound = max(bound, -3e38)
+    kept_ids, kept = np.empty(len(ids), np.int32), np.empty(len(ids), np.float32)
+    count = 0
+    for start in range(0, len(logits), LANES):
+        lanes = simd.lanes_not_below(simd.load_padded(logits, start, -np.inf), bound)
+        while lanes:
+            index = start + simd.first_lane(lanes)
+            kept_ids[count], kept[count] = ids[index], logits[index]
+            count += 1
+            lanes &= lanes - _ONE
+    return kept_ids[:count], kept[:count]
+
+
+@inner_kernel
+def _heaviest(ids: Ids, logits: Floats, keys: Floats, weights: Floats, mass: float) -> tuple[Ids, Floats]:
+    """The fewest tokens, highest key first and then lowest id, whose weights reach `mass`.
+
+    A weighted quickselect: each round keeps only the side of a pivot on which the cut lies.
+    """
+    open_places, count = np.arange(len(keys)), len(keys)
+    pivot, luck = np.float32(-np.inf), 1
+    while count:
+        luck = (luck * 48271) % 2147483647  # any fixed choice of pivot is quadratic on some input
+        pivot = keys[open_places[luck % count]]
+        above, equal, higher = 0.0, 0.0, 0
+        for place in open_places[:count]:
+            higher += keys[place] > pivot
+            above += weights[place] * (keys[place] > pivot)
+            equal += weights[place] * (keys[place] == pivot)
+        cut_is_higher = higher > 0 and above >= mass
+        if not cut_is_higher:
+            mass -= above
+            if equal >= mass or count == 1:
+                break
+            mass -= equal
+        remaining = 0
+        for place in open_places[:count]:
+            open_places[remaining] = place
+            remaining += keys[place] > pivot if cut_is_higher else keys[place] < pivot
+        count = remaining
+        if count == 0 and not cut_is_higher:
+            mass = np.inf  # rounding left the whole short of the mass
+    kept_ids, kept = np.empty(len(ids), np.int32), np.empty(len(ids), np.float32)
+    count, tie_taken = 0, False
+    for place in range(len(keys)):
+        is_tie = keys[place] == pivot and (mass > 0 or not tie_taken)
+        if is_tie:
+            mass -= weights[place]
+            tie_taken = True
+        kept_ids[count], kept[count] = ids[place], logits[place]
+        count += is_tie or keys[place] > pivot
+    return kept_ids[:count], kept[:count]
+
+
+@kernel
+def probabilities(logits: Floats, top: float, log_sum: float) -> Floats:
+    padded = np.empty(len(logits) + LANES, np.float32)
+    for start in range(0, len(logits), LANES):
+        simd.store(padded, start, simd.exp(simd.load_padded(logits, start, -np.inf) - top - log_sum))
+    return padded[: len(logits)]
+
+
+@kernel
+def likeliest(ids: Ids, logits: Floats, count: int) -> tuple[Ids, Floats]:
+    """At most `count` tokens, in the order of their ids; a tie goes to the lowest id."""
+    bound = -np.inf
+    if count <= LANES < len(logits):  # each lane's maximum is a token, so `count` of them bound the rest
+        tops = simd.splat(-np.inf)
+        for start in range(0, len(logits), LANES):
+            tops = simd.maximum(simd.load_padded(logits, start, -np.inf), tops)
+        lanes = np.empty(LANES, np.float32)
+        simd.store(lanes, 0, tops)
+        bound = _heaviest(ids[:LANES], lanes, lanes, np.ones(LANES, np.float32), float(count))[1].min()
+    ids, logits = at_least(ids, logits, bound)
+    return _heaviest(ids, logits, logits, np.ones(len(ids), np.float32), float(count))
+
+
+@kernel
+def nucleus(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float) -> tuple[Ids, Floats]:
+    for reach in (5.0, 8.0, 12.0, np.inf):  # nearly all the mass lies close to the top
+        near_ids, near = at_least(ids, logits, top - reach)
+        weights = probabilities(near, top, log_sum)
+        found = 0.0
+        for weight in weights:
+            found += weight
+        if found >= mass:
+            break
+    return _heaviest(near_ids, near, near, weights, mass)
+
+
+@kernel
+def typical(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float) -> tuple[Ids, Floats]:
+    ids, logits = at_least(ids, logits, -np.inf)
+    typical_gap = log_sum - entropy(logits, top, log_sum)
+    closeness = np.empty_like(logits)
+    for place in range(len(logits)):
+        closeness[place] = -abs(logits[place] - top - typical_gap)
+    return _heaviest(ids, logits, closeness, probabilities(logits, top, log_sum), mass)
+
+
+@kernel
+def divide(logits: Floats, divisor: float) -> None:
+    factor, limit = np.float32(1 / divisor), np.float32(LIMIT)
+    for place in range(len(logits)):
+        logit = logits[place]
+        logits[place] = min(max(logit * factor, -limit), limit) if logit > -np.inf else logit
+
+
+@kernel
+def smooth(logits: Floats, top: float, factor: float, curve: float) -> None:
+    for place in range(len(logits)):
+        gap = logits[place] - top
+        if gap > -np.inf:
+            logits[place] = clamp(top - factor * gap**2 * (3 - curve) / 2 + factor * gap**3 * (curve - 1) / 2)
+
+
+@inner_kernel
+def place_of(ids: Ids, token: int) -> int:
+    """-1 if the token has left the list."""
+    if 0 <= token < len(ids) and ids[token] == token:
+        return token
+    low, high = 0, len(ids)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ids[middle] < token else (low, middle)
+    return low if low < len(ids) and ids[low] == token else -1
+
+
+@kernel
+def logit_of(ids: Ids, logits: Floats, token: int) -> float:
+    place = place_of(ids, token)
+    return float(logits[place]) if place >= 0 else -np.inf
+
+
+@kernel
+def add(ids: Ids, logits: Floats, tokens: Ids, amounts: Floats) -> None:
+    for entry in range(len(tokens)):
+        place = place_of(ids, tokens[entry])
+        if place >= 0 and logits[place] > -np.inf:
+            logits[place] = clamp(logits[place] + amounts[entry])
+
+
+@kernel
+def remove(ids: Ids, logits: Floats, tokens: Ids) -> bool:
+    """Changes nothing, and returns False, if no token would be left."""
+    before = np.empty(len(tokens), np.float32)
+    for entry in range(len(tokens)):
+        place = place_of(ids, tokens[entry])
+        if place >= 0:
+            before[entry], logits[place] = logits[place], -np.inf
+    for logit in logits:
+        if logit > -np.inf:
+            return True
+    for entry in range(len(tokens) - 1, -1, -1):
+        place = place_of(ids, tokens[entry])
+        if place >= 0:
+            logits[place] = before[entry]
+    return False
+
+
+@kernel
+def keep_masked(logits: Floats, mask: NDArray[np.uint32]) -> None:
+    """`mask` has one bit for each token of the vocabulary."""
+    for word in range((len(logits) + 31) // 32):
+        bits = mask[word]
+        if bits == 0:
+            logits[32 * word : 32 * word + 32] = -np.inf
+        elif bits != 0xFFFFFFFF:
+            for bit in range(min(32, len(logits) - 32 * word)):
+                if not (bits >> bit) & 1:
+                    logits[32 * word + bit] = -np.inf

@@ -1,0 +1,81 @@
+"""Penalties on tokens that have occurred, from counts that are kept up to date token by token."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from modules.native.compiler import kernel
+from modules.sampling.candidates import Candidates
+from modules.sampling.kernels import Floats, Ids, clamp, place_of
+from modules.sampling.processor import Context, Processor
+
+_TOKEN, _COUNT = 0, 1
+
+
+@kernel
+def _slide(tokens: Ids, old: tuple[int, int], new: tuple[int, int], slots: Ids, table: Ids, size: int) -> int:
+    """Moves the counted span forward. `table` lists its distinct tokens; `slots` says where, from 1."""
+    for token in tokens[old[1] : new[1]]:
+        if slots[token] == 0:
+            table[size, _TOKEN], table[size, _COUNT] = token, 0
+            size += 1
+            slots[token] = size
+        table[slots[token] - 1, _COUNT] += 1
+    for token in tokens[old[0] : new[0]]:
+        row = slots[token] - 1
+        table[row, _COUNT] -= 1
+        if table[row, _COUNT] == 0:
+            size -= 1
+            table[row, _TOKEN], table[row, _COUNT] = table[size, _TOKEN], table[size, _COUNT]
+            slots[table[row, _TOKEN]] = row + 1
+            slots[token] = 0
+    return size
+
+
+@kernel
+def _penalise(ids: Ids, logits: Floats, table: Ids, size: int, divisor: float, once: float, each: float) -> None:
+    for row in range(size):
+        place = place_of(ids, table[row, _TOKEN])
+        if place >= 0 and logits[place] > -np.inf:
+            logit = logits[place]
+            scaled = logit / divisor if logit > 0 else logit * divisor
+            logits[place] = clamp(scaled - once - each * table[row, _COUNT])
+
+
+class TokenCounts(Processor):
+    """How often each token occurs among the last `window` from position `first` on; 0 is no window."""
+
+    def __init__(self, context: Context, window: int, first: int = 0) -> None:
+        self._context, self._window, self._first = context, window, first
+        self.table: Ids = np.empty((len(context.token_bytes), 2), np.int32)
+        self.rewind(0)
+
+    def accept(self, token: int) -> None:
+        self._catch_up()
+
+    def rewind(self, reply_length: int) -> None:
+        self._slots: Ids = np.zeros(len(self.table), np.int32)
+        self.size = 0
+        self._span = (self._start(), self._start())
+        self._catch_up()
+
+    def _start(self) -> int:
+        return max(self._first, self._context._length - self._window) if self._window > 0 else self._first
+
+    def _catch_up(self) -> None:
+        span = (self._start(), self._context._length)
+        self.size = _slide(self._context._buffer, self._span, span, self._slots, self.table, self.size)
+        self._span = span
+
+
+@dataclass
+class Penalty(Processor):
+    counts: TokenCounts
+    divisor: float = 1.0
+    once: float = 0.0
+    each: float = 0.0
+
+    def apply(self, candidates: Candidates) -> None:
+        counts = self.counts
+        _penalise(candidates.ids, candidates.logits, counts.table, counts.size, self.divisor, self.once, self.each)
+        candidates._changed()

@@ -1,0 +1,102 @@
+"""Where the end of the context has stood before, and what followed it there."""
+
+import numpy as np
+
+from modules.native.compiler import kernel
+from modules.sampling.kernels import Ids
+from modules.sampling.processor import Context, Processor
+
+# Columns of the table. The first is indexed by position, the others by distance from the end.
+_PREVIOUS, _RUN, _RUN_ENDED_AT = 0, 1, 2
+TOKEN, LENGTH, POSITION = 0, 1, 2
+
+
+@kernel
+def _index(tokens: Ids, first: int, table: Ids, latest: Ids) -> None:
+    """Starts afresh in linear time, with the Z algorithm run from the end backwards."""
+    last = len(tokens) - 1
+    latest[:] = -1
+    for position in range(first, last + 1):
+        table[position, _PREVIOUS], latest[tokens[position]] = latest[tokens[position]], position
+    table[:, _RUN_ENDED_AT] = -2
+    left = right = 0
+    for distance in range(1, last + 1 - first):
+        run = min(right - distance, table[distance - left, _RUN]) if distance < right else 0
+        while last - distance - run >= first and tokens[last - run] == tokens[last - distance - run]:
+            run += 1
+        if distance + run > right:
+            left, right = distance, distance + run
+        table[distance, _RUN], table[distance, _RUN_ENDED_AT] = run, last
+
+
+@kernel
+def _extend(tokens: Ids, last: int, first: int, table: Ids, latest: Ids) -> None:
+    """Visits only the new token's earlier occurrences: every other run has just ended."""
+    position = table[last, _PREVIOUS] = latest[tokens[last]]
+    latest[tokens[last]] = last
+    while position >= first:
+        distance = last - position
+        table[distance, _RUN] = table[distance, _RUN] + 1 if table[distance, _RUN_ENDED_AT] == last - 1 else 1
+        table[distance, _RUN_ENDED_AT] = last
+        position = table[position, _PREVIOUS]
+
+
+@kernel
+def _followers(tokens: Ids, last: int, first: int, table: Ids, shortest: int, longest: int, rows: Ids, out: Ids) -> int:
+    """`rows` is scratch space by token id, and is left all zero."""
+    count = 0
+    position = table[last, _PREVIOUS]
+    while position >= first:
+        length = min(table[last - position, _RUN], position + 1 - first, longest)
+        if length >= shortest:
+            token = tokens[position + 1]
+            if rows[token] == 0:
+                out[count, TOKEN], out[count, LENGTH] = token, 0
+                count += 1
+                rows[token] = count
+            if length > out[rows[token] - 1, LENGTH]:
+                out[rows[token] - 1, LENGTH], out[rows[token] - 1, POSITION] = length, position + 1
+        position = table[position, _PREVIOUS]
+    for row in range(count):
+        rows[out[row, TOKEN]] = 0
+    return count
+
+
+class Repeats(Processor):
+    """Looks at the last `window` tokens, or at all if that is 0 or less."""
+
+    def __init__(self, context: Context, window: int = 0) -> None:
+        self._context, self._window = context, window
+        self._latest: Ids = np.empty(len(context.token_bytes), np.int32)
+        self._rows: Ids = np.zeros(len(context.token_bytes), np.int32)
+        self._found: Ids = np.empty((len(context.token_bytes), 3), np.int32)
+        self._reindex()
+
+    @property
+    def first(self) -> int:
+        return max(self._context._length - self._window, 0) if self._window > 0 else 0
+
+    def followers(self, shortest: int, longest: int = 2**31 - 1) -> Ids:
+        """A row of TOKEN, LENGTH and POSITION for each token that followed a run that ends the context.
+
+        LENGTH is that of its longest such run, and POSITION is where the token stood after it.
+        """
+        context = self._context
+        if context._length == 0 or longest < shortest:
+            return self._found[:0]
+        last = context._length - 1
+        count = _followers(context._buffer, last, self.first, self._table, shortest, longest, self._rows, self._found)
+        return self._found[:count]
+
+    def accept(self, token: int) -> None:
+        if self._context._length > len(self._table):
+            self._reindex()
+        else:
+            _extend(self._context._buffer, self._context._length - 1, self.first, self._table, self._latest)
+
+    def rewind(self, reply_length: int) -> None:
+        self._reindex()
+
+    def _reindex(self) -> None:
+        self._table: Ids = np.empty((len(self._context._buffer), 3), np.int32)
+        _index(self._context.tokens, self.first, self._table, self._latest)

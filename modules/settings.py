@@ -1,0 +1,262 @@
+"""The settings model. The API, presets, the page's controls and the reference all derive from it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from modules.errors import BadRequest
+
+MAX_STRINGS = 4096
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """How a setting is presented. A slider's range is the useful one, not the allowed one."""
+
+    group: str
+    aliases: tuple[str, ...] = ()
+    slider: tuple[float, float, float] | None = None
+
+
+def listing(field: FieldInfo) -> Listing:
+    return next((item for item in field.metadata if isinstance(item, Listing)), Listing("Extensions"))
+
+
+def _setting(
+    default: Any,
+    group: str,
+    description: str,
+    *aliases: str,
+    slider: tuple[float, float, float] | None = None,
+    **bounds: Any,
+) -> Any:
+    field = Field(default, description=description, **bounds)
+    field.metadata.append(Listing(group, aliases, slider))
+    return field
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds half of a surrogate pair, which is not valid Unicode") from None
+    return text
+
+
+def _one_or_many(value: Any) -> Any:
+    items = [value] if isinstance(value, str) else value
+    return [item for item in items if item != ""] if isinstance(items, list | tuple) else items
+
+
+def _quoted_list(value: Any) -> Any:
+    if isinstance(value, str):
+        text = value.strip()
+        try:
+            value = json.loads(text if text.startswith("[") else f"[{text.rstrip(',')}]", strict=False)
+        except ValueError:
+            raise ValueError('should be a list of strings in double quotes, such as "\\n", ":"') from None
+    return _one_or_many(value)
+
+
+def _separated(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in re.split(r"[,\n]", value.strip("[] \r\n")) if part.strip()]
+    return [value] if isinstance(value, int) else value
+
+
+def _json_text(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.strip() else {}
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _mirostat_mode(mode: int) -> int:
+    if mode not in (0, 2):
+        raise ValueError("should be 0 (off) or 2; version 1 is not supported")
+    return mode
+
+
+Text = Annotated[str, AfterValidator(_encodable)]
+_Strings = Annotated[tuple[Text, ...], Field(max_length=MAX_STRINGS)]
+_Phrases = Annotated[_Strings, BeforeValidator(_one_or_many)]
+_Breakers = Annotated[_Strings, BeforeValidator(_quoted_list)]
+_Names = Annotated[tuple[Annotated[Text, BeforeValidator(_lower)], ...], BeforeValidator(_separated)]
+_TokenIds = Annotated[tuple[int, ...], BeforeValidator(_separated)]
+_Biases = Annotated[dict[int, Annotated[float, Field(ge=-1e6, le=1e6)]], BeforeValidator(_json_text)]
+_JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_text)]
+_MirostatMode = Annotated[int, AfterValidator(_mirostat_mode)]
+_LogprobsMode = Annotated[Literal["model", "sampled"], BeforeValidator(_lower)]
+
+_FRACTION: dict[str, Any] = {"ge": 0, "le": 1, "slider": (0, 1, 0.01)}
+_HEAT: dict[str, Any] = {"ge": 0, "le": 100, "slider": (0, 5, 0.01)}
+_FACTOR: dict[str, Any] = {"ge": 0.01, "le": 100, "slider": (0.8, 1.5, 0.01)}
+_OFFSET: dict[str, Any] = {"ge": -100, "le": 100, "slider": (-2, 2, 0.05)}
+_MOST = 2**31 - 1
+
+
+class Settings(BaseModel):
+    """Everything that decides a reply, apart from its prompt."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    # fmt: off
+    temperature: float = _setting(
+        1.0, "Common", "Divides the logits: higher is more surprising, 0 is greedy.", "temp", **_HEAT)
+    top_p: float = _setting(
+        1.0, "Common", "Keeps the fewest likeliest tokens whose probabilities add up to this.", **_FRACTION)
+    min_p: float = _setting(
+        0.0, "Common", "Removes tokens below this share of the top token's probability.", **_FRACTION)
+    top_k: int = _setting(
+        0, "Common", "Keeps this many of the likeliest tokens, and ties; 0 or -1 keeps all.",
+        ge=-1, le=_MOST, slider=(0, 200, 1))
+    max_tokens: int | None = _setting(
+        None, "Common", "The longest reply, in tokens. Defaults to, and is cut to, the room left in the context.",
+        "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict", ge=0, le=_MOST)
+    seed: int = _setting(
+        -1, "Common", "Fixes every random choice; -1 picks a seed, which the reply reports.",
+        "sampler_seed", ge=-(2**63), le=2**64 - 1)
+    do_sample: bool = _setting(True, "Common", "Off is greedy: always the likeliest token.")
+
+    repetition_penalty: float = _setting(
+        1.0, "Repetition", "Above 1, makes each token in the range less likely.",
+        "rep_pen", "repeat_penalty", **_FACTOR)
+    repetition_penalty_range: int = _setting(
+        1024, "Repetition", "How many tokens back the penalties look; 0 or -1 is the whole context.",
+        "rep_pen_range", "repeat_last_n", ge=-1, le=_MOST, slider=(0, 8192, 8))
+    presence_penalty: float = _setting(
+        0.0, "Repetition", "Subtracted once from each token in the range.", "presence_pen", **_OFFSET)
+    frequency_penalty: float = _setting(
+        0.0, "Repetition", "Subtracted from a token once per occurrence in the range.", "freq_pen", **_OFFSET)
+    penalize_prompt: bool = _setting(
+        True, "Repetition", "Off makes these three penalties count the reply alone, as OpenAI does.")
+    encoder_repetition_penalty: float = _setting(
+        1.0, "Repetition", "Above 1, favours the prompt's tokens.", "encoder_rep_pen", **_FACTOR)
+    no_repeat_ngram_size: int = _setting(
+        0, "Repetition", "Never repeats a run of this many tokens; 0 is off.", ge=0, le=_MOST, slider=(0, 20, 1))
+
+    dry_multiplier: float = _setting(
+        0.0, "DRY", "Penalises tokens that would extend a repeated passage; 0 is off, 0.8 is usual.", **_HEAT)
+    dry_base: float = _setting(
+        1.75, "DRY", "The penalty grows by this factor with each repeated token.", ge=0, le=100, slider=(1, 4, 0.01))
+    dry_allowed_length: int = _setting(
+        2, "DRY", "The penalty starts once this many tokens have been repeated.", ge=0, le=_MOST, slider=(1, 20, 1))
+    dry_sequence_breakers: _Breakers = _setting(
+        ("\n", ":", '"', "*"), "DRY", "Texts that a repeat never spans, as quoted strings.")
+    dry_penalty_last_n: int | None = _setting(
+        None, "DRY", "How many tokens back DRY looks; 0 or -1 is the whole context. Unset, it is the penalties' range.",
+        ge=-1, le=_MOST)
+
+    xtc_probability: float = _setting(
+        0.0, "Creativity", "How often XTC removes the top choices but for the least likely of them.", **_FRACTION)
+    xtc_threshold: float = _setting(
+        0.1, "Creativity", "The probability from which XTC counts a token as a top choice.", **_FRACTION)
+    dynamic_temperature: bool = _setting(
+        False, "Creativity", "Replaces the temperature with one that rises with the model's doubt.", "dynatemp")
+    dynatemp_low: float = _setting(1.0, "Creativity", "The temperature when the model is sure.", "min_temp", **_HEAT)
+    dynatemp_high: float = _setting(1.0, "Creativity", "The temperature when it is not.", "max_temp", **_HEAT)
+    dynatemp_exponent: float = _setting(1.0, "Creativity", "Bends the curve between those two.", **_HEAT)
+    smoothing_factor: float = _setting(
+        0.0, "Creativity", "Quadratic sampling: evens out the top tokens and lowers the rest; 0 is off.", **_HEAT)
+    smoothing_curve: float = _setting(
+        1.0, "Creativity", "Above 1, quadratic sampling falls off cubically.", ge=0, le=100, slider=(1, 3, 0.01))
+
+    top_n_sigma: float = _setting(
+        0.0, "Truncation", "Keeps logits within this many standard deviations of the top; 0 or less is off.",
+        "nsigma", ge=-1, le=100, slider=(0, 5, 0.01))
+    typical_p: float = _setting(
+        1.0, "Truncation", "Keeps the most typically surprising tokens, up to this probability.",
+        "typical", **_FRACTION)
+    epsilon_cutoff: float = _setting(
+        0.0, "Truncation", "Removes tokens below this probability, in units of 1e-4.",
+        ge=0, le=1e4, slider=(0, 9, 0.01))
+    eta_cutoff: float = _setting(
+        0.0, "Truncation", "Like epsilon_cutoff, but gentler when the model is unsure.",
+        ge=0, le=1e4, slider=(0, 20, 0.01))
+    tfs: float = _setting(
+        1.0, "Truncation", "Tail-free sampling: cuts where the probabilities flatten out.", "tfs_z", **_FRACTION)
+    top_a: float = _setting(
+        0.0, "Truncation", "Removes tokens below this times the top probability squared.",
+        ge=0, le=100, slider=(0, 1, 0.01))
+
+    mirostat_mode: _MirostatMode = _setting(
+        0, "Steering", "2 holds the text's surprise near a target; 0 is off.", "mirostat", slider=(0, 2, 2))
+    mirostat_tau: float = _setting(5.0, "Steering", "That target, in bits a token.", ge=0, le=100, slider=(0, 10, 0.01))
+    mirostat_eta: float = _setting(0.1, "Steering", "How fast mirostat corrects.", ge=0, le=100, slider=(0, 1, 0.01))
+    adaptive_target: float = _setting(
+        0.0, "Steering", "Prefers tokens of about this probability; 0 or less is off.",
+        ge=-1, le=1, slider=(0, 1, 0.01))
+    adaptive_decay: float = _setting(
+        0.9, "Steering", "How long adaptive-p remembers its choices.", ge=0, le=0.99, slider=(0, 0.99, 0.01))
+    guidance_scale: float = _setting(
+        1.0, "Steering", "Above 1, steers away from the negative prompt, at twice the model's work.",
+        ge=-100, le=100, slider=(0, 3, 0.05))
+    negative_prompt: Text = _setting("", "Steering", "What guidance steers away from.")
+
+    sampler_priority: _Names = _setting(
+        (), "Order", "Stage names, first to last. A stage left out runs right after its default predecessor.")
+    temperature_last: bool = _setting(
+        False, "Order", "Moves temperature, dynamic temperature and quadratic sampling to the end.")
+
+    banned_strings: _Phrases = _setting(
+        (), "Rules", "Phrases that the reply never contains, in any letter case or tokenisation.")
+    logit_bias: _Biases = _setting({}, "Rules", "Token id to a number added to its logit; -100 bans.")
+    custom_token_bans: _TokenIds = _setting((), "Rules", "Token ids that are never chosen.")
+    grammar_string: Text = _setting("", "Rules", "A GBNF grammar that the reply must follow.", "grammar")
+    json_schema: _JsonObject = _setting({}, "Rules", "A JSON Schema that the reply must satisfy.")
+    regex: Text = _setting("", "Rules", "A regular expression that the whole reply must match.")
+    token_healing: bool = _setting(
+        False, "Rules", "Chooses the prompt's last token afresh, for a prompt that ends inside a word.")
+
+    stop: _Phrases = _setting((), "Endings", "The reply ends before the first of these texts.", "stopping_strings")
+    min_tokens: int = _setting(0, "Endings", "No end token before this many tokens.", "min_length", ge=0, le=_MOST)
+    ban_eos_token: bool = _setting(False, "Endings", "No end token at all.", "ignore_eos")
+    max_time: float | None = _setting(
+        None, "Endings", "Ends the reply this many seconds after it was asked for.", gt=0, le=1e6)
+
+    add_bos_token: bool = _setting(True, "Text", "Starts the prompt with BOS, if the model's tokenizer does.")
+    skip_special_tokens: bool = _setting(True, "Text", "Leaves special tokens out of the reply's text.")
+    buffer_tokens: int = _setting(
+        0, "Text", "Tokens per streamed event. 0 sends the first at once, then at most 60 events a second.",
+        ge=0, le=_MOST)
+    logprobs_mode: _LogprobsMode = _setting(
+        "model", "Text", "Whether logprobs are the model's own or those after the last stage.")
+    # fmt: on
+
+    @property
+    def greedy(self) -> bool:
+        return not self.do_sample or self.temperature == 0
+
+
+def split_fields(model: type[Settings], fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the settings under their own names, and all other fields. A null counts as unset.
+
+    A setting's own name wins over its aliases, and an earlier alias over a later one.
+    """
+    others = {str(key).strip().lower(): value for key, value in fields.items() if value is not None}
+    known = {}
+    for name, field in model.model_fields.items():
+        values = [others.pop(key) for key in (name, *listing(field).aliases) if key in others]
+        if values:
+            known[name] = values[0]
+    return known, others
+
+
+def validated(model: type[Model], fields: Mapping[str, Any]) -> Model:
+    """Raises a `BadRequest` that names the first wrong field."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        name, *inside = [str(part) for part in problem["loc"]] or ["body"]
+        raise BadRequest(name, f"{message} (at {'.'.join([name, *inside])})" if inside else message) from None

@@ -1,0 +1,86 @@
+"""Reads files as people really save them, and writes them so that a failure loses nothing."""
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from modules.errors import BadRequest, StorageError
+
+LARGEST_FILE = 64 << 20
+_DEEPEST = 64
+_UNSAFE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
+
+
+def check_name(field: str, name: str) -> str:
+    """A name that is one file inside its folder on every system."""
+    if not name or len(name.encode(errors="replace")) > 200 or _UNSAFE_NAME.search(name):
+        raise BadRequest(field, 'should be a plain name of at most 200 bytes, without / \\ : * ? " < > | or outer dots')
+    return name
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise StorageError(f"{path.name} is larger than the limit of {LARGEST_FILE >> 20} MB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise StorageError(f"{path.name} cannot be read: {error.strerror}.") from None
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a mark, or else Windows-1252. Lines end in a newline."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_data(text: str, name: str) -> Any:
+    """JSON or YAML, as plain JSON values with valid text in them."""
+    try:
+        try:
+            value = json.loads(text, strict=False)
+        except json.JSONDecodeError:
+            if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
+                raise ValueError("YAML aliases are not supported") from None  # a few can expand to gigabytes
+            value = yaml.safe_load(text)
+        return _plain(value, 0)
+    except Exception as error:  # PyYAML's constructors let all kinds through
+        raise StorageError(f"{name} is not valid JSON or YAML: {' '.join(str(error).split())[:200]}") from None
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if depth > _DEEPEST:
+        raise ValueError(f"it nests more than {_DEEPEST} levels deep")
+    if isinstance(value, dict):
+        return {_plain(str(key), depth): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, depth + 1) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = None
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
+        with open(descriptor, "w", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(temporary, path)
+    except OSError as error:
+        if temporary is not None:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+        raise StorageError(f"{path} could not be saved, and is unchanged: {error.strerror}.") from None

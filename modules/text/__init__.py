@@ -1,0 +1,1 @@
+"""Token bytes, the matcher and chat templates (private)."""

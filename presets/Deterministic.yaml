@@ -1,0 +1,3 @@
+# Always the likeliest token.
+tiller_preset: 1
+do_sample: false

@@ -1,0 +1,18 @@
+"""Tiller's command: `python server.py [flags]`, or `tiller [flags]` once installed. See --help."""
+
+import os
+import sys
+
+__all__ = ["main"]
+
+
+def main() -> None:
+    # Installed, this file and its packages lie inside `tiller/`, not at the top of site-packages.
+    sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
+    from modules.cli.main import run
+
+    sys.exit(run(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()
