@@ -74,6 +74,10 @@ class Answer(ABC):
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {
+                "drafted_tokens": usage.drafted_tokens,
+                "accepted_tokens": usage.accepted_tokens,
+            },
         }
 
     def _report(self) -> Json:
@@ -131,7 +135,12 @@ class ChatAnswer(Answer):
 
     def _openings(self) -> Iterator[Json]:
         for index in range(len(self._readers)):
-            yield {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            yield {
+                "index": index,
+                "delta": {"role": "assistant", "content": ""},
+                "logprobs": None,
+                "finish_reason": None,
+            }
 
     def _choice(self, piece: Piece, streamed: bool) -> Json:
         parts = self._readers[piece.choice].feed(piece.text, is_last=piece.ending is not None)

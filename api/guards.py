@@ -46,7 +46,9 @@ class Guards:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await (self._app(scope, receive, send) if scope["type"] == "lifespan" else send({"type": "websocket.close"}))
+            await (
+                self._app(scope, receive, send) if scope["type"] == "lifespan" else send({"type": "websocket.close"})
+            )
             return
         received = 0
 
@@ -79,7 +81,11 @@ class Guards:
         is_preflight = request.method == "OPTIONS" and "access-control-request-method" in headers and access.origins
         if not keys[0] or path == "/health" or is_preflight:
             return None
-        given = (headers.get("authorization", "").partition(" ")[2].strip(), headers.get("x-api-key", ""), request.cookies.get(_COOKIE, ""))
+        given = (
+            headers.get("authorization", "").partition(" ")[2].strip(),
+            headers.get("x-api-key", ""),
+            request.cookies.get(_COOKIE, ""),
+        )
         if any(_matches(key, *keys) for key in given):
             return None
         if path != "/":

@@ -71,7 +71,9 @@ async def read_body(request: Request) -> Json:
             if containers and (depth := depth + 1) > DEEPEST_JSON:
                 raise too_deep
             _check_values(ascii(name)[1:-1], level)
-            level = [inner for item in containers for inner in ([*item, *item.values()] if isinstance(item, dict) else item)]
+            level = [
+                inner for item in containers for inner in ([*item, *item.values()] if isinstance(item, dict) else item)
+            ]
     return {name.strip().lower(): value for name, value in body.items() if value is not None}
 
 

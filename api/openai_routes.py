@@ -21,12 +21,18 @@ def openai_routes(services: Services, stall_seconds: float) -> APIRouter:
         return {"id": info.name, "object": "model", "created": 0, "owned_by": "tiller"}
 
     async def respond(
-        http: Request, body: Json, fields: schemas.Generating, request: prompts.Request, answer_for: Callable[[Generation], Answer]
+        http: Request,
+        body: Json,
+        fields: schemas.Generating,
+        request: prompts.Request,
+        answer_for: Callable[[Generation], Answer],
     ) -> Response:
         try:
             generation = await services.router.start(request)
         except BadRequest as error:
-            raise BadRequest(requests.schema_field(body), error.problem) if error.field == "json_schema" else error from None
+            raise (
+                BadRequest(requests.schema_field(body), error.problem) if error.field == "json_schema" else error
+            ) from None
         answer = answer_for(generation)
         if fields.stream:
             return EventStream(generation, answer.events(bool(fields.stream_options.include_usage)), stall_seconds)
@@ -48,7 +54,9 @@ def openai_routes(services: Services, stall_seconds: float) -> APIRouter:
     async def complete(http: Request) -> Response:
         body = await read_body(http)
         fields, request, reading = requests.read_completion(services, body)
-        return await respond(http, body, fields, request, lambda generation: TextAnswer(generation, reading, fields.echo))
+        return await respond(
+            http, body, fields, request, lambda generation: TextAnswer(generation, reading, fields.echo)
+        )
 
     @routes.post("/chat/completions", openapi_extra=schemas.documented(schemas.ChatCompletion, settings_model))
     async def chat(http: Request) -> Response:
@@ -56,6 +64,8 @@ def openai_routes(services: Services, stall_seconds: float) -> APIRouter:
         fields, request, reading = requests.read_chat(services, body)
         names = {tool.function.name for tool in tools.callable_tools(fields)}
         one_call = not fields.parallel_tool_calls
-        return await respond(http, body, fields, request, lambda generation: ChatAnswer(generation, reading, names, one_call))
+        return await respond(
+            http, body, fields, request, lambda generation: ChatAnswer(generation, reading, names, one_call)
+        )
 
     return routes

@@ -35,7 +35,12 @@ def schema_field(body: Json) -> str:
 
 
 def _request(
-    services: Services, fields: schemas.Generating, others: Json, inputs: list[Input], logprobs: int | None, scores_prompt: bool = False
+    services: Services,
+    fields: schemas.Generating,
+    others: Json,
+    inputs: list[Input],
+    logprobs: int | None,
+    scores_prompt: bool = False,
 ) -> tuple[Request, Reading]:
     if (wanted := fields.response_format) and wanted.type != "text":
         schema = wanted.json_schema and wanted.json_schema.schema_

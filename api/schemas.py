@@ -94,7 +94,9 @@ _Prompt = StrictStr | list[StrictInt]
 
 class Completion(Generating):
     prompt: Annotated[
-        list[_Prompt], Field(min_length=1, max_length=MOST_PROMPTS), BeforeValidator(_as_prompts, _Prompt | list[_Prompt])
+        list[_Prompt],
+        Field(min_length=1, max_length=MOST_PROMPTS),
+        BeforeValidator(_as_prompts, _Prompt | list[_Prompt]),
     ]
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
@@ -107,7 +109,9 @@ class ChatCompletion(Generating):
     tools: list[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    continue_final_message: bool | None = Field(None, validation_alias=AliasChoices("continue_final_message", "continue_"))
+    continue_final_message: bool | None = Field(
+        None, validation_alias=AliasChoices("continue_final_message", "continue_")
+    )
     chat_template_kwargs: Json = {}
     enable_thinking: bool | None = None
 
@@ -143,7 +147,9 @@ class Stop(BaseModel):
 
 
 class LoadArguments(BaseModel):
-    ctx_size: int | None = Field(None, ge=16, le=2**24, validation_alias=AliasChoices("ctx_size", "n_ctx", "max_seq_len"))
+    ctx_size: int | None = Field(
+        None, ge=16, le=2**24, validation_alias=AliasChoices("ctx_size", "n_ctx", "max_seq_len")
+    )
     gpu_layers: int | None = Field(None, ge=-1, le=10_000, validation_alias=AliasChoices("gpu_layers", "n_gpu_layers"))
     quantize: Literal["auto", "none", "int8", "nf4"] | None = None
 

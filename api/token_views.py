@@ -76,7 +76,9 @@ class TokenViews:
                 "remaining": stage.remaining,
                 "top": [named(token, probability=math.exp(logprob)) for token, logprob in stage.top],
                 "removed": [named(token) for token in stage.removed],
-                "lowered": [named(token, before=math.exp(old), after=math.exp(new)) for token, old, new in stage.lowered],
+                "lowered": [
+                    named(token, before=math.exp(old), after=math.exp(new)) for token, old, new in stage.lowered
+                ],
                 "repeats": [
                     named(r.token, length=r.length, position=r.position, passage=self._decoder.decode(r.passage, False))
                     for r in stage.repeats

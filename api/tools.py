@@ -31,7 +31,9 @@ def forced_call_schema(body: ChatCompletion) -> Json | None:
     tools = callable_tools(body)
     blank = {"type": "object", "additionalProperties": False}
     return {
-        "$defs": {f"t{n}": _rebased(tool.function.parameters or blank, f"#/$defs/t{n}") for n, tool in enumerate(tools)},
+        "$defs": {
+            f"t{n}": _rebased(tool.function.parameters or blank, f"#/$defs/t{n}") for n, tool in enumerate(tools)
+        },
         "anyOf": [
             {
                 "type": "object",
@@ -73,7 +75,9 @@ def _with_parsed_arguments(message: Message) -> Json:
             try:
                 call["function"]["arguments"] = json.loads(arguments or "{}")
             except (ValueError, RecursionError):
-                raise BadRequest("messages", f"the arguments of a call of {call['function']['name']} are not JSON") from None
+                raise BadRequest(
+                    "messages", f"the arguments of a call of {call['function']['name']} are not JSON"
+                ) from None
     return fields
 
 
@@ -84,7 +88,11 @@ def _spelt_out(messages: list[Json], tools: list[Json]) -> list[Json]:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
         message["content"] += "".join(f"<tool_call>{call}</tool_call>" for call in calls)
         is_result = message["role"] == "tool"
-        plain.append({"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"} if is_result else message)
+        plain.append(
+            {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+            if is_result
+            else message
+        )
     if tools:
         text = _INSTRUCTIONS.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
         if plain[0]["role"] == "system":

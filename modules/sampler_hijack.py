@@ -26,10 +26,10 @@ class Brief:
 
     prompt: Sequence[int]
     choice: int = 0
-    start: Cursor = Cursor()  # noqa: RUF009
+    start: Cursor = Cursor()
     healed_stem: bytes = b""  # taken off the prompt by token healing
     grammar: str | None = None
-    reporting: Reporting = Reporting()  # noqa: RUF009
+    reporting: Reporting = Reporting()
 
 
 class Sampler:

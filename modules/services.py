@@ -28,7 +28,9 @@ class Reading:
 
 
 class Services:
-    def __init__(self, router: Router, data_folder: Path, options: LoadOptions, open_model: Callable[[LoadOptions], Loader]) -> None:
+    def __init__(
+        self, router: Router, data_folder: Path, options: LoadOptions, open_model: Callable[[LoadOptions], Loader]
+    ) -> None:
         self.router, self.data_folder, self.options, self._open_model = router, data_folder, options, open_model
         self.loaded = options
         self.extensions = router.extensions
@@ -58,8 +60,13 @@ class Services:
         """The flags that were meant for the first model alone do not carry over to another."""
         if model == self.options.model:
             return self.options
-        return dataclasses.replace(self.options, model=model, loader="auto", quantize="auto", lora=None)
+        speculate = "auto" if self.options.speculate == "draft" else self.options.speculate
+        return dataclasses.replace(
+            self.options, model=model, loader="auto", quantize="auto", lora=None, draft_model=None, speculate=speculate
+        )
 
     async def load(self, options: LoadOptions) -> ModelInfo:
         self.loaded = options
-        return await self.router.load(partial(self._open_model, options))
+        draft = dataclasses.replace(options, model=options.draft_model, loader="auto", quantize="auto", lora=None)
+        open_draft_model = partial(self._open_model, draft) if draft.model else None
+        return await self.router.load(partial(self._open_model, options), open_draft_model, options.speculate)

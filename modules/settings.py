@@ -97,6 +97,9 @@ _JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_text)]
 _MirostatMode = Annotated[int, AfterValidator(_mirostat_mode)]
 _LogprobsMode = Annotated[Literal["model", "sampled"], BeforeValidator(_lower)]
 
+Speculation = Literal["auto", "off", "jacobi", "gs-jacobi", "hybrid", "lookup", "draft"]
+_Speculation = Annotated[Speculation, BeforeValidator(lambda value: "off" if value is False else _lower(value))]
+
 _FRACTION: dict[str, Any] = {"ge": 0, "le": 1, "slider": (0, 1, 0.01)}
 _HEAT: dict[str, Any] = {"ge": 0, "le": 100, "slider": (0, 5, 0.01)}
 _FACTOR: dict[str, Any] = {"ge": 0.01, "le": 100, "slider": (0.8, 1.5, 0.01)}
@@ -230,6 +233,14 @@ class Settings(BaseModel):
         ge=0, le=_MOST)
     logprobs_mode: _LogprobsMode = _setting(
         "model", "Text", "Whether logprobs are the model's own or those after the last stage.")
+
+    speculate: _Speculation | None = _setting(
+        None, "Speed", "How tokens are guessed ahead; it never changes the text. Unset, --speculate decides.")
+    speculate_block: int = _setting(
+        3, "Speed", "The block of gs-jacobi and hybrid; for draft, one more than the tokens guessed.",
+        ge=1, le=256, slider=(1, 16, 1))
+    speculate_length: int | None = _setting(
+        None, "Speed", "How far into the reply hybrid uses blocks. Unset, it is the prompt's length.", ge=0, le=_MOST)
     # fmt: on
 
     @property

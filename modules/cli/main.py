@@ -19,6 +19,10 @@ def run(arguments: list[str], opener: Callable[[LoadOptions], Loader] = open_mod
             from modules.cli.generate import generate
 
             return generate(arguments[1:], opener)
+        if arguments[:1] == ["graph"]:
+            from modules.cli.graph import graph
+
+            return graph(arguments[1:], opener)
         from modules.cli.serve import serve
 
         return serve(arguments, opener)

@@ -71,7 +71,7 @@ def _access(flags: argparse.Namespace) -> Access:
         key = secrets.token_urlsafe(24)
         print(f"The key for the page and the API: {key}", flush=True)
     origins = tuple(origin.rstrip("/").lower() for origin in flags.cors_origin)
-    return Access(not flags.listen, key, flags.admin_key, origins)
+    return Access(not flags.listen, key, flags.admin_key, origins, flags.stall_timeout)
 
 
 def serve(arguments: list[str], opener: Opener) -> int:
@@ -107,7 +107,9 @@ async def _serve(flags: argparse.Namespace, services: Services, sockets: list[so
                 await serving
                 await loading
             if not server.should_exit:
-                logger.info("Ready: %sthe API is at %s/v1", "" if flags.nowebui else f"the page is at {address}, ", address)
+                logger.info(
+                    "Ready: %sthe API is at %s/v1", "" if flags.nowebui else f"the page is at {address}, ", address
+                )
                 if not flags.nowebui and not flags.no_browser:
                     asyncio.get_running_loop().run_in_executor(None, webbrowser.open, address)
         finally:

@@ -1,7 +1,9 @@
 """The one generation loop: schedule, run, record."""
 
 import logging
+import time
 
+from modules.engine.drafts.speculator import Speculator
 from modules.engine.messages import Batch, Ending, Output, Submit
 from modules.engine.scheduler import Plan, Scheduler
 from modules.engine.sequence import Sequence
@@ -28,11 +30,18 @@ def _failure(error: Exception) -> Ending:
 
 
 class Engine:
-    def __init__(self, loader: Loader, parallel: int = 8, extensions: Extensions | None = None) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        parallel: int = 8,
+        extensions: Extensions | None = None,
+        speculator: Speculator | None = None,
+    ) -> None:
         self._loader = loader
         self._extensions = extensions or Extensions()
         self.sampler = Sampler(loader.info.vocabulary, self._extensions.stage_kinds)
         self.scheduler = Scheduler(loader, parallel)
+        self.speculator = speculator or Speculator(loader)
         self._sequences: dict[int, Sequence] = {}
         self._refused: list[Output] = []
         self._suspects: list[Sequence] = []  # they shared a pass that failed, so each tries one alone
@@ -44,7 +53,10 @@ class Engine:
     def submit(self, submit: Submit) -> None:
         try:
             settings = self._extensions.settings_model.model_construct(**submit.settings)
-            sequence = Sequence(submit, self.sampler.chain(settings, submit.brief), self._loader.info)
+            chain = self.sampler.chain(settings, submit.brief)
+            sequence = Sequence(
+                submit, chain, self._loader.info, self.speculator.drafter_for(settings, chain, submit.max_tokens)
+            )
         except Exception as error:
             self._refused.append(Output(submit.request, ending=_failure(error)))
             return
@@ -53,11 +65,15 @@ class Engine:
 
     def prune(self, request: int) -> None:
         if sequence := self._sequences.pop(request, None):
+            self.speculator.forget(sequence)
             self.scheduler.remove(sequence, keep_cache=not (sequence.ending and sequence.ending.reason == "error"))
 
     def step(self) -> Batch:
+        is_retry = bool(self._suspects)
         plans = self._isolate(self.scheduler.schedule())
         if plans:
+            if not is_retry:
+                self.speculator.add_drafts(plans, self.scheduler.cache)
             self._run(plans)
         outputs, self._refused = self._refused, []
         for plan in plans:
@@ -77,11 +93,13 @@ class Engine:
         return plans
 
     def _run(self, plans: list[Plan]) -> None:
+        started = time.perf_counter()
         try:
             logits = self._loader.forward([feed for plan in plans for _, feed in plan.feeds])
         except Exception as error:
             self._recover(plans, error)
             return
+        self.speculator.note_cost(plans, time.perf_counter() - started)
         row = 0
         for plan in plans:
             rows = []
@@ -111,7 +129,7 @@ class Engine:
             for track, feed in plan.feeds:
                 track.fed = self._loader.truncate(feed.sequence, feed.start)
         freed_memory = self.scheduler.cache.clear()
-        if len(plans) == 1 and not freed_memory:
+        if len(plans) == 1 and not freed_memory and not plans[0].draft:
             plans[0].sequence.ending = _failure(error)
         else:
             self._suspects = [plan.sequence for plan in plans]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from modules.errors import TillerError
 from modules.loaders.contract import Loader, Logits, ModelInfo
 from modules.sampler_hijack import Brief
-from modules.sampling.records import Record
+from modules.sampling.records import Pass, Record
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Load:
     """The worker's first message. Unloading is the end of its process."""
 
     open_model: Callable[[], Loader]
+    open_draft_model: Callable[[], Loader] | None = None
+    speculate: str = "auto"
     parallel: int = 8
     extension_scripts: tuple[Path, ...] = ()
 
@@ -39,6 +41,7 @@ class Prune:
 @dataclass(frozen=True)
 class Ready:
     info: ModelInfo
+    speculations: tuple[str, ...]  # the methods that this model can use
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,11 @@ class Output:
     records: list[Record] = field(default_factory=list)
     prompt_records: list[Record] = field(default_factory=list)
     end_record: Record | None = None
+    passes: list[Pass] = field(default_factory=list)
     cached_tokens: int = 0
+    drafted_tokens: int = 0  # so far, like the next two
+    accepted_tokens: int = 0
+    model_passes: int = 0
     logits: Logits | None = None
     ending: Ending | None = None
 

@@ -1,5 +1,6 @@
 """One reply in the making."""
 
+from modules.engine.drafts.drafter import Drafter
 from modules.engine.messages import Ending, Output, Submit
 from modules.engine.prefix_cache import Track
 from modules.loaders.contract import Logits, ModelInfo
@@ -10,8 +11,8 @@ from modules.sampling.records import Record
 class Sequence:
     """It has one track, or two with guidance; each is its prompt and then the same reply."""
 
-    def __init__(self, submit: Submit, chain: Chain, info: ModelInfo) -> None:
-        self.submit, self.chain = submit, chain
+    def __init__(self, submit: Submit, chain: Chain, info: ModelInfo, drafter: Drafter | None) -> None:
+        self.submit, self.chain, self.drafter = submit, chain, drafter
         prompts = [submit.brief.prompt, *([submit.negative_prompt] if submit.negative_prompt else [])]
         start = info.decoder_start
         self.tracks = [Track(list(start), tuple(prompt)) if start else Track(list(prompt)) for prompt in prompts]
@@ -22,7 +23,7 @@ class Sequence:
         self._scored = 0 if submit.score_prompt else self._prompt_lengths[0] - 1
         self._prompt_records: list[Record] = []
         self._logits: Logits | None = None
-        self._sent = 0
+        self._sent = self._drafted = self._accepted = self._passes = 0
 
     @property
     def room(self) -> int:
@@ -42,8 +43,8 @@ class Sequence:
             self._scored += 1
             self._prompt_records.append(self.chain.score(row, self.tracks[0].tokens[self._scored]))
 
-    def advance(self, rows: list[Logits], draft: list[int]) -> int:
-        """Samples each track's rows in turn for as long as the draft was right. Returns how much of it was."""
+    def advance(self, rows: list[Logits], draft: list[int]) -> None:
+        """Samples each track's rows in turn for as long as the draft was right."""
         if self.submit.logits_after is not None:
             self._logits = rows[0][0].copy()
         chain, reply = self.chain, self.chain.reply
@@ -61,7 +62,14 @@ class Sequence:
             self.ending = Ending("stop", chain.why_ended)
         elif self.room <= 0:
             self.ending = Ending("length")
-        return max(min(accepted, len(reply) - start), 0)
+        accepted = max(min(accepted, len(reply) - start), 0)
+        self._drafted, self._accepted, self._passes = (
+            self._drafted + len(draft),
+            self._accepted + accepted,
+            self._passes + 1,
+        )
+        if self.drafter is not None:
+            self.drafter.observe(start, draft, accepted, rows[0])
 
     def take_output(self) -> Output | None:
         chain = self.chain
@@ -69,7 +77,12 @@ class Sequence:
         if settled <= self._sent and not self.ending and not self._prompt_records:
             return None
         new = slice(self._sent, settled)
-        output = Output(self.submit.request, chain.reply[new], chain.records[new], self._prompt_records, chain.end_record)
+        output = Output(
+            self.submit.request, chain.reply[new], chain.records[new], self._prompt_records, chain.end_record
+        )
         output.cached_tokens, output.logits, output.ending = self.cached_tokens or 0, self._logits, self.ending
+        output.drafted_tokens, output.accepted_tokens, output.model_passes = self._drafted, self._accepted, self._passes
+        if self.ending and self.drafter is not None:
+            output.passes = list(self.drafter.passes)
         self._sent, self._prompt_records = max(settled, self._sent), []
         return output

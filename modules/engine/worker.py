@@ -8,6 +8,7 @@ import signal
 import threading
 from multiprocessing.connection import Connection
 
+from modules.engine.drafts.speculator import Speculator
 from modules.engine.engine import Engine
 from modules.engine.messages import Load, LoadFailed, Prune, Ready, Submit
 from modules.errors import LoadError, TillerError
@@ -37,7 +38,8 @@ def _exit_with_parent() -> None:
 def _load(load: Load, outbox: Connection) -> Engine | None:
     try:
         loader = load.open_model()
-        engine = Engine(loader, load.parallel, Extensions(load.extension_scripts))
+        speculator = Speculator(loader, load.speculate, load.open_draft_model() if load.open_draft_model else None)
+        engine = Engine(loader, load.parallel, Extensions(load.extension_scripts), speculator)
         engine.sampler.warm_up()
     except TillerError as error:
         outbox.send(LoadFailed(error))
@@ -47,7 +49,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
     else:
         gc.collect()
         gc.freeze()  # a full collection would walk the libraries' millions of objects between two tokens
-        outbox.send(Ready(loader.info))
+        outbox.send(Ready(loader.info, speculator.methods))
         return engine
     return None
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -53,7 +52,7 @@ class Panel:
     """What a panel gets from the page."""
 
     controls: dict[str, Any]  # each setting's Gradio component
-    data_folder: Path
+    saved_texts: Callable[[], list[str]]  # every chat message and notebook
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,9 @@ def find_scripts(names: Sequence[str], folders: Sequence[Path]) -> tuple[Path, .
     for name in names:
         if name not in found:
             places = " or ".join(map(str, folders))
-            raise LoadError(f"There is no extension {name!r}{suggestion(name, found)}: no {name}/script.py in {places}.")
+            raise LoadError(
+                f"There is no extension {name!r}{suggestion(name, found)}: no {name}/script.py in {places}."
+            )
     return tuple(found[name] for name in dict.fromkeys(names))
 
 
@@ -120,7 +122,9 @@ class Extensions:
         taken = {*present, *(alias for field in present.values() for alias in listing(field).aliases)}
         for setting, field in extension.settings.model_fields.items():
             if setting in taken or setting != setting.lower() or field.is_required():
-                raise LoadError(f"The extension {name}'s setting {setting} needs an unused lower-case name and a default.")
+                raise LoadError(
+                    f"The extension {name}'s setting {setting} needs an unused lower-case name and a default."
+                )
         bases: Any = (extension.settings, self.settings_model)
         self.settings_model = create_model("Settings", __base__=bases)
         return tuple(extension.settings.model_fields)
@@ -144,7 +148,9 @@ class Extensions:
         # With hooks on the text, its settings may have an effect while its stage is off.
         extension = self.by_name[name]
         reads = () if extension.change_input or extension.change_output else own_settings
-        self.stage_kinds.insert(names.index(stage.after) + 1, StageKind(stage.name, reads, is_on, build, stage.in_greedy))
+        self.stage_kinds.insert(
+            names.index(stage.after) + 1, StageKind(stage.name, reads, is_on, build, stage.in_greedy)
+        )
 
 
 def _load(script: Path) -> Extension:

@@ -23,7 +23,7 @@ class MissingExtra(LoadError):
         )
 
 
-def import_extra(extra: str) -> ModuleType:
+def import_extra(extra: str, submodule: str = "") -> ModuleType:
     if importlib.util.find_spec(_MODULES[extra]) is None:
         raise MissingExtra(extra)
-    return importlib.import_module(_MODULES[extra])
+    return importlib.import_module(f"{_MODULES[extra]}.{submodule}".rstrip("."))

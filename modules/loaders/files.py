@@ -26,7 +26,9 @@ def local_models(folder: str | Path | None) -> list[str]:
     return [
         entry.name
         for entry in entries
-        if is_gguf(entry) or (entry / "config.json").is_file() or (entry.is_dir() and any(map(is_gguf, entry.iterdir())))
+        if is_gguf(entry)
+        or (entry / "config.json").is_file()
+        or (entry.is_dir() and any(map(is_gguf, entry.iterdir())))
     ]
 
 
@@ -61,7 +63,7 @@ def locate(name: str, model_dir: str | None = None) -> Path:
     repository, _, file = rest.partition("/")
     try:
         validate_repo_id(f"{owner}/{repository}" if rest else name)
-        is_hub_name = is_gguf(file) or not (file or is_gguf(name) and not rest)
+        is_hub_name = is_gguf(file) or not (file or (is_gguf(name) and not rest))
     except hub_errors.HFValidationError:
         is_hub_name = False
     if not is_hub_name:
@@ -77,7 +79,7 @@ def _within(path: Path) -> Path:
         if not (path.parent / "config.json").is_file():
             raise LoadError(f"{path} is not a GGUF file, and there is no config.json beside it.")
         return path.parent
-    if (path / "config.json").is_file() and weight_files(path) or (path / "adapter_config.json").is_file():
+    if ((path / "config.json").is_file() and weight_files(path)) or (path / "adapter_config.json").is_file():
         return path
     files = [entry.name for entry in sorted(path.iterdir()) if is_gguf(entry)]
     if not files:

@@ -38,7 +38,9 @@ def open_model(options: LoadOptions) -> Loader:
     path = files.locate(name, options.model_dir)
     if options.lora:
         options = dataclasses.replace(options, lora=str(files.locate(options.lora, options.model_dir)))
-    options = dataclasses.replace(options, model=Path(name).resolve().name if Path(name).expanduser().exists() else name)
+    options = dataclasses.replace(
+        options, model=Path(name).resolve().name if Path(name).expanduser().exists() else name
+    )
     kind = loader_for(path) if options.loader == "auto" else options.loader
     if (kind == "gguf") != path.is_file():
         raise LoadError(f"The {kind} loader cannot read {path}; leave --loader out.")
@@ -49,9 +51,9 @@ def open_model(options: LoadOptions) -> Loader:
 
         return GgufLoader(path, options)
     if kind == "exllamav2":
-        from modules.loaders.exllama import ExllamaLoader
+        from modules.loaders.exllama import open_exllama
 
-        return ExllamaLoader(path, options)
+        return open_exllama(path, options)
     from modules.loaders.hf.opening import open_transformers
 
     return open_transformers(path, options)

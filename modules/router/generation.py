@@ -29,13 +29,20 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 class Generation:
     """Use it in a `with` block: leaving the block cancels whatever still runs."""
 
     def __init__(
-        self, request: Request, info: ModelInfo, prepared: list[Prepared], replies: list[Reply], on_end: Callable[["Generation"], None]
+        self,
+        request: Request,
+        info: ModelInfo,
+        prepared: list[Prepared],
+        replies: list[Reply],
+        on_end: Callable[["Generation"], None],
     ) -> None:
         self.id = uuid.uuid4().hex
         self.request, self.info, self.prepared = request, info, prepared
@@ -61,8 +68,10 @@ class Generation:
     def usage(self) -> Usage:
         return Usage(
             prompt_tokens=sum(len(prepared.prompt.tokens) for prepared in self.prepared),
-            cached_tokens=sum(reply.cached_tokens for reply in self.replies[:: self.request.n]),
+            cached_tokens=sum(reply.latest.cached_tokens for reply in self.replies[:: self.request.n]),
             completion_tokens=sum(reply.generated for reply in self.replies),
+            drafted_tokens=sum(reply.latest.drafted_tokens for reply in self.replies),
+            accepted_tokens=sum(reply.latest.accepted_tokens for reply in self.replies),
         )
 
     def cancel(self) -> None:

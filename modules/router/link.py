@@ -73,4 +73,6 @@ class ProcessLink:
     def _report_exit(self) -> None:
         self._process.join(1)
         code = self._process.exitcode
-        self._deliver(Lost("it was killed, perhaps for lack of memory" if code == -9 else f"it exited with code {code}"))
+        self._deliver(
+            Lost("it was killed, perhaps for lack of memory" if code == -9 else f"it exited with code {code}")
+        )

@@ -24,7 +24,7 @@ class Request:
     inputs: Sequence[Input]
     settings: Settings
     n: int = 1
-    reporting: Reporting = Reporting()  # noqa: RUF009
+    reporting: Reporting = Reporting()
     score_prompt: bool = False
     truncation_length: int | None = None
     drops_in_steps: bool = False  # leaves out more than it must, so that the next prompts begin the same
@@ -56,7 +56,8 @@ def _too_long(field: str, length: int, limit: int) -> BadRequest:
 class Prompter:
     """Does the router's text work for one model."""
 
-    def __init__(self, info: ModelInfo, extensions: Extensions) -> None:
+    def __init__(self, info: ModelInfo, extensions: Extensions, speculations: Sequence[str]) -> None:
+        self._speculations = speculations
         self.info, self.vocabulary, self._extensions = info, info.vocabulary, extensions
         self.template = ChatTemplate(info.vocabulary)
         self._grammar_tokens = GrammarTokens(info.vocabulary)
@@ -68,6 +69,9 @@ class Prompter:
         self.check_tokens("custom_token_bans", settings.custom_token_bans)
         if request.score_prompt and self.info.decoder_start:
             raise BadRequest("echo", "an encoder-decoder model cannot score its prompt")
+        if settings.speculate not in (None, *self._speculations):
+            why = "needs --draft-model" if "lookup" in self._speculations else "needs a model whose cache can go back"
+            raise BadRequest("speculate", f"{settings.speculate} {why}")
         grammar = grammar_source(settings, self._grammar_tokens)
         negative = None
         if settings.guidance_scale != 1:
@@ -111,13 +115,17 @@ class Prompter:
         written = len(request.logits_after or ())
         if len(tokens) > limit or room - written < (settings.max_tokens != 0):
             raise _too_long("messages" if isinstance(given, Chat) else "prompt", len(tokens) + written, limit)
-        is_blank = not given.continues or not given.messages[-1]["content"] if isinstance(given, Chat) else not prompt.text
+        is_blank = (
+            not given.continues or not given.messages[-1]["content"] if isinstance(given, Chat) else not prompt.text
+        )
         start, stem = Cursor(at_start=(is_blank or has_encoder) and grammar is None), b""
         if settings.token_healing and not (grammar or has_encoder or is_blank or tokens[-1] in self.vocabulary.special):
             stem = self.vocabulary.token_bytes[tokens[-1]]
             start, tokens = Cursor(in_prompt=len(stem)), tokens[:-1] or self._blank()
         brief = Brief(tokens, 0, start, stem, grammar, request.reporting)
-        return Prepared(prompt, brief, room if settings.max_tokens is None else min(settings.max_tokens, room), negative)
+        return Prepared(
+            prompt, brief, room if settings.max_tokens is None else min(settings.max_tokens, room), negative
+        )
 
     def _limit(self, request: Request) -> int:
         return min(request.truncation_length or self.info.context_size, self.info.context_size)
@@ -129,7 +137,9 @@ class Prompter:
 
     def _blank(self) -> list[int]:
         """A model cannot start from nothing; it starts from the token that separates documents."""
-        return self.vocabulary.tokenizer.encode(self.vocabulary.bos_text)[-1:] or [min(self.vocabulary.end_tokens, default=0)]
+        return self.vocabulary.tokenizer.encode(self.vocabulary.bos_text)[-1:] or [
+            min(self.vocabulary.end_tokens, default=0)
+        ]
 
     def _with_changed_input(self, chat: Chat, settings: Settings) -> Chat:
         messages = [
@@ -144,7 +154,9 @@ class Prompter:
         def without_turns_before(index: int) -> Prompt:
             kept = [message for at, message in enumerate(chat.messages) if at >= index or message["role"] == "system"]
             text = self.template.render(dataclasses.replace(chat, messages=kept))
-            return Prompt(self._encode(text, request.settings) or self._blank(), text, 0, len(chat.messages) - len(kept))
+            return Prompt(
+                self._encode(text, request.settings) or self._blank(), text, 0, len(chat.messages) - len(kept)
+            )
 
         whole = without_turns_before(0)
         turns = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from modules.engine.messages import Ending, Output, Submit
 from modules.errors import GenerationFailed
 from modules.extensions.registry import OutputFilters
-from modules.loaders.contract import Logits
 from modules.sampling.records import Record
 from modules.text.decoding import Cursor, Decoder
 from modules.text.matcher import Matcher
@@ -31,10 +30,9 @@ class Reply:
         self.closing_text = ""  # what an extension kept back until the end
         self.ending: Ending | None = None
         self.generated = 0
-        self.cached_tokens = 0
+        self.latest = Output(submit.request)  # it holds the running totals
         self.prompt_records: list[Record] = []
         self.end_token: Token | None = None
-        self.logits: Logits | None = None
         self.first_token_time: float | None = None
         self._decoder, self._stops, self._filters = decoder, stops, filters
         self._cursor, self._state = submit.brief.start, stops.start
@@ -43,7 +41,7 @@ class Reply:
 
     def take(self, output: Output) -> None:
         now = time.perf_counter()
-        self.cached_tokens, self.logits = output.cached_tokens, output.logits
+        self.latest = output
         self.prompt_records += output.prompt_records
         if output.tokens and self.first_token_time is None:
             self.first_token_time = now

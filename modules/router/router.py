@@ -7,7 +7,7 @@ import logging
 import secrets
 from collections.abc import Callable
 
-from modules.engine.messages import Batch, Ending, Load, Prune, Submit
+from modules.engine.messages import Batch, Ending, Load, Prune, Ready, Submit
 from modules.errors import Overloaded, Unavailable
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import Loader, ModelInfo
@@ -30,7 +30,11 @@ class Router:
     """Lives on one event loop."""
 
     def __init__(
-        self, connect: Callable[[Load, Listener], Link], extensions: Extensions, parallel: int = 8, hang_seconds: float = 300
+        self,
+        connect: Callable[[Load, Listener], Link],
+        extensions: Extensions,
+        parallel: int = 8,
+        hang_seconds: float = 300,
     ) -> None:
         self.extensions, self._parallel = extensions, parallel
         self.statistics = Statistics()
@@ -57,9 +61,13 @@ class Router:
     def generations(self) -> list[Generation]:
         return list(dict.fromkeys(generation for generation, _ in self._live.values()))
 
-    async def load(self, open_model: Callable[[], Loader]) -> ModelInfo:
+    async def load(
+        self, open_model: Callable[[], Loader], open_draft_model: Callable[[], Loader] | None, speculate: str
+    ) -> ModelInfo:
         self._prompter = None
-        return await self._supervisor.load(Load(open_model, self._parallel, self.extensions.scripts))
+        return await self._supervisor.load(
+            Load(open_model, open_draft_model, speculate, self._parallel, self.extensions.scripts)
+        )
 
     def unload(self, why: str = "The model was unloaded") -> None:
         self._supervisor.unload(why)
@@ -105,7 +113,15 @@ class Router:
         for one, choice in itertools.product(prepared, range(request.n)):
             brief = dataclasses.replace(one.brief, choice=choice)
             scores = request.score_prompt and choice == 0
-            submit = Submit(next(self._ids), dict(settings), brief, one.max_tokens, one.negative_prompt, scores, request.logits_after)
+            submit = Submit(
+                next(self._ids),
+                dict(settings),
+                brief,
+                one.max_tokens,
+                one.negative_prompt,
+                scores,
+                request.logits_after,
+            )
             replies.append(Reply(submit, decoder, stops, self.extensions.output_filters(settings)))
         return replies
 
@@ -145,7 +161,8 @@ class Router:
             else:
                 self._outlived_a_worker |= ids
 
-    def on_ready(self, info: ModelInfo) -> None:
+    def on_ready(self, ready: Ready) -> None:
+        info = ready.info
         logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
-        self._prompter = self._prompter or Prompter(info, self.extensions)
+        self._prompter = self._prompter or Prompter(info, self.extensions, ready.speculations)
         self._supervisor.send([reply.submit for _, reply in self._live.values()])

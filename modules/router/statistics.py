@@ -1,8 +1,8 @@
 """What the log, `/metrics` and the Model tab show. No prompt or reply is ever part of it."""
 
+import collections
 import logging
 import time
-from collections import deque
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -16,7 +16,10 @@ class Statistics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.last_batch = Batch([], 0, 0, 0, 0)
-        self.steps: deque[tuple[float, int]] = deque(maxlen=512)  # seconds taken and tokens made
+        self.steps: collections.deque[tuple[float, int]] = collections.deque(
+            maxlen=512
+        )  # seconds taken and tokens made
+        self.totals: collections.Counter[str] = collections.Counter()  # of `Usage`'s fields
         self._last_step_time: float | None = None
         self._requests = Counter("tiller_requests", "Finished replies.", ["ending"], registry=registry)
         self._tokens = Counter("tiller_tokens", "Tokens of finished requests.", ["kind"], registry=registry)
@@ -41,14 +44,19 @@ class Statistics:
         endings = [reply.ending for reply in generation.replies if reply.ending]
         for ending in endings:
             self._requests.labels(ending.reason).inc()
+        self.totals.update(vars(usage))
         for kind, count in vars(usage).items():
             self._tokens.labels(kind.removesuffix("_tokens")).inc(count)
         timing = "no token"
-        if first := min((reply.first_token_time for reply in generation.replies if reply.first_token_time), default=None):
+        if first := min(
+            (reply.first_token_time for reply in generation.replies if reply.first_token_time), default=None
+        ):
             self._first_token.observe(first - generation.started)
             rate = (usage.completion_tokens - 1) / max(now - first, 1e-3)
             timing = f"first after {first - generation.started:.2f} s, {rate:.1f} a second"
-        why = ", ".join(sorted({f"{ending.reason} ({ending.detail})" if ending.detail else ending.reason for ending in endings}))
+        why = ", ".join(
+            sorted({f"{ending.reason} ({ending.detail})" if ending.detail else ending.reason for ending in endings})
+        )
         logger.info(
             "%s %s: %d prompt tokens (%d cached), %d new, %s; ended by %s",
             generation.request.origin,

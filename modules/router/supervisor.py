@@ -25,7 +25,7 @@ class Client(Protocol):
 
     def on_worker_lost(self, message: str, will_restart: bool) -> None: ...
 
-    def on_ready(self, info: ModelInfo) -> None: ...
+    def on_ready(self, ready: Ready) -> None: ...
 
 
 class Supervisor:
@@ -86,7 +86,7 @@ class Supervisor:
             self._client.on_batch(news)
         elif isinstance(news, Ready):
             self.state = "ready"
-            self._client.on_ready(news.info)
+            self._client.on_ready(news)
             if self._loading is not None and not self._loading.done():
                 self._loading.set_result(news.info)
         elif isinstance(news, LoadFailed):
@@ -100,7 +100,11 @@ class Supervisor:
         now = time.monotonic()
         self._restarts = [then for then in self._restarts if now - then < _RESTART_WINDOW] + [now]
         if len(self._restarts) > _MOST_RESTARTS:
-            self._fail(LoadError(f"The worker stopped {len(self._restarts)} times in ten minutes (last, {why}). Load the model again."))
+            self._fail(
+                LoadError(
+                    f"The worker stopped {len(self._restarts)} times in ten minutes ({why}); load the model again."
+                )
+            )
             return
         logger.error("The worker stopped: %s. Restarting it", why)
         self._close()

@@ -59,7 +59,7 @@ class WhatIf:
         request = Request([prompt], Settings(max_tokens=0), origin=origin, logits_after=reply)
         with await self._router.start(request) as generation:
             await generation.whole()
-        logits = generation.replies[0].logits
+        logits = generation.replies[0].latest.logits
         if logits is None:
             raise BadRequest("prompt", "the request was stopped before its logits were ready")
         self._logits[prompt, reply] = logits
@@ -68,7 +68,9 @@ class WhatIf:
         return logits
 
     @staticmethod
-    def _run(sampler: Sampler, settings: Settings, one: Prepared, reply: Sequence[int], rows: list[Logits], shown: int) -> tuple[int, list[StageTrace]]:
+    def _run(
+        sampler: Sampler, settings: Settings, one: Prepared, reply: Sequence[int], rows: list[Logits], shown: int
+    ) -> tuple[int, list[StageTrace]]:
         chain = sampler.chain(settings, one.brief)
         for token in reply:
             chain.accept(token)

@@ -52,7 +52,9 @@ class Chain:
         except DeadEnd as dead_end:
             self._retreat(len(self.reply) - 1, str(dead_end))
 
-    def preview(self, shown: int, logits: Floats, negative_logits: Floats | None = None) -> tuple[int, list[StageTrace]]:
+    def preview(
+        self, shown: int, logits: Floats, negative_logits: Floats | None = None
+    ) -> tuple[int, list[StageTrace]]:
         """The token that would be chosen, and why. Commits nothing."""
         candidates = self._candidates(logits, negative_logits)
         tracer = Tracer(self.context, candidates, shown)
@@ -82,7 +84,9 @@ class Chain:
             self.guidance.negative_logits = self._candidates(negative_logits, None).logits
         candidates = Candidates(self.all_ids, logits)
         if not math.isfinite(candidates._highest()):
-            raise GenerationFailed("The model produced NaN or infinite logits; its files or its precision are at fault.")
+            raise GenerationFailed(
+                "The model produced NaN or infinite logits; its files or its precision are at fault."
+            )
         return candidates
 
     def _choose(self, candidates: Candidates) -> None:

@@ -33,7 +33,9 @@ def foreign_fields(fields: Mapping[str, Any], model: type[Settings]) -> list[Ign
     return [
         Ignored(name, "unsupported", "Tiller does not implement it")
         if name in _UNSUPPORTED
-        else Ignored(name, "unknown", f"there is no such setting{suggestion(name, model.model_fields) if place < 50 else ''}")
+        else Ignored(
+            name, "unknown", f"there is no such setting{suggestion(name, model.model_fields) if place < 50 else ''}"
+        )
         for place, (name, value) in enumerate(fields.items())
         if name not in _UNSUPPORTED or str(value).lower() not in _spellings(_UNSUPPORTED[name])
     ]
@@ -61,6 +63,10 @@ def overridden(settings: Settings, kinds: Sequence[stages.StageKind]) -> list[Ig
         reasons["negative_prompt"] = "guidance_scale leaves guidance off"
     if settings.ban_eos_token:
         reasons["min_tokens"] = "overridden by ban_eos_token"
+    if settings.speculate not in (None, "gs-jacobi", "hybrid", "draft"):
+        reasons["speculate_block"] = "overridden by speculate"
+    if settings.speculate not in (None, "hybrid"):
+        reasons["speculate_length"] = "overridden by speculate"
     for grammar in GRAMMAR_SETTINGS:
         if getattr(settings, grammar):
             reasons["token_healing"] = f"overridden by {grammar}"

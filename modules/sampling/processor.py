@@ -60,9 +60,9 @@ class Processor:
         """The reply was cut back to this many tokens."""
 
 
-class EndReply(Exception):  # noqa: N818
+class EndReply(Exception):
     """Raised by `apply` to end the reply here. Its message is reported as the reason."""
 
 
-class DeadEnd(Exception):  # noqa: N818
+class DeadEnd(Exception):
     """The hard rules allow no token at this position."""

@@ -9,6 +9,7 @@ Scored = tuple[int, float]  # a token and its log-probability
 class Reporting:
     logprobs: int | None = None  # how many alternatives
     trace: bool = False
+    passes: bool = False  # what each pass of Jacobi decoding predicted
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class StageTrace:
     removed: list[int]
     lowered: list[tuple[int, float, float]]  # a token and its log-probability before and after
     repeats: list[Repeat]
+
+
+@dataclass(frozen=True)
+class Pass:
+    start: int  # reply tokens that were final before it
+    accepted: int  # guesses after those that it confirmed
+    predictions: list[Scored]  # from position `start` on
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,9 @@ BUILT_IN = (
         lambda s, parts: Dry(parts.context, s),
         in_greedy=True,
     ),
-    StageKind("top_n_sigma", ("top_n_sigma",), lambda s: s.top_n_sigma > 0, lambda s, _: shaping.TopNSigma(s.top_n_sigma)),
+    StageKind(
+        "top_n_sigma", ("top_n_sigma",), lambda s: s.top_n_sigma > 0, lambda s, _: shaping.TopNSigma(s.top_n_sigma)
+    ),
     StageKind(
         "temperature",
         ("temperature",),
@@ -174,4 +176,6 @@ def in_order(kinds: Sequence[StageKind], settings: Settings) -> list[StageKind]:
 
 
 def running(kinds: Sequence[StageKind], settings: Settings) -> list[StageKind]:
-    return [kind for kind in in_order(kinds, settings) if kind.is_on(settings) and not overriding_setting(kind, settings)]
+    return [
+        kind for kind in in_order(kinds, settings) if kind.is_on(settings) and not overriding_setting(kind, settings)
+    ]

@@ -79,7 +79,9 @@ class PhraseBans(TextWatch):
 
     def ban(self, position: int, token: int) -> bool:
         """False once the search has gone on for too long without settling a token."""
-        self._banned = {earlier: tokens for earlier, tokens in self._banned.items() if self.settled <= earlier <= position}
+        self._banned = {
+            earlier: tokens for earlier, tokens in self._banned.items() if self.settled <= earlier <= position
+        }
         self._banned.setdefault(position, []).append(token)
         self._retries += 1
         return self._retries <= _MOST_RETRIES

@@ -66,13 +66,17 @@ class Presets:
     def save(self, name: str, fields: Mapping[str, Any]) -> None:
         existing = self._paths().get(files.check_name("preset", name).casefold())
         is_own_yaml = existing is not None and existing.parent == self._saved and existing.suffix.lower() != ".json"
-        files.write_atomically(existing if existing and is_own_yaml else self._saved / f"{name}.yaml", preset_text(fields))
+        files.write_atomically(
+            existing if existing and is_own_yaml else self._saved / f"{name}.yaml", preset_text(fields)
+        )
 
     def import_file(self, path: Path) -> tuple[str, Preset]:
         """Saves it under the file's name, with a number added if that is taken."""
         preset = parse_preset(files.read_bytes(path), path.name, self._model)
         taken = self._paths()
-        name = next(n for k in range(1, len(taken) + 2) if (n := path.stem + (f" {k}" if k > 1 else "")).casefold() not in taken)
+        name = next(
+            n for k in range(1, len(taken) + 2) if (n := path.stem + (f" {k}" if k > 1 else "")).casefold() not in taken
+        )
         self.save(name, preset.fields)
         return name, preset
 

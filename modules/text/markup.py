@@ -103,8 +103,17 @@ class MarkupReader:
             return []
         calls = []
         for entry in value if isinstance(value, list) else [value]:
-            if not isinstance(entry, dict) or not isinstance(entry.get("name"), str) or entry["name"] not in self._tool_names:
+            if (
+                not isinstance(entry, dict)
+                or not isinstance(entry.get("name"), str)
+                or entry["name"] not in self._tool_names
+            ):
                 return []
             arguments = entry.get("arguments", entry.get("parameters", {}))
-            calls.append(ToolCall(entry["name"], arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)))
+            calls.append(
+                ToolCall(
+                    entry["name"],
+                    arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False),
+                )
+            )
         return calls

@@ -29,7 +29,12 @@ def _position_head(model: Model, batch: Batch, layer: int, is_key: int, token: i
             simd.store(head, start, simd.load(head, start) * factor * simd.load(weights, start))
     if model.rotates[layer]:
         half = len(head) // 2
-        low, high, cosines, sines = head[:half], head[half:], batch.rotations[token, :half], batch.rotations[token, half:]
+        low, high, cosines, sines = (
+            head[:half],
+            head[half:],
+            batch.rotations[token, :half],
+            batch.rotations[token, half:],
+        )
         for index in range(half):
             first, second = low[index], high[index]
             low[index] = first * cosines[index] - second * sines[index]
@@ -114,7 +119,9 @@ def attend(model: Model, batch: Batch, scratch: Scratch, layer: int, item: int, 
         following = pages[page + 1] if page + 1 < end_page else pages[first_page] + values_offset
         for slot in range(0, min(PAGE, length - page * PAGE), WIDTH):
             panel, out = offset + slot * size * ELEMENT_BYTES[kind], scores_at + 4 * (page * PAGE + slot)
-            multiply_panel(kind, rows, heads_at, heads_stride, pages[page] + panel, size, following + panel, out, scores_stride, 0)
+            multiply_panel(
+                kind, rows, heads_at, heads_stride, pages[page] + panel, size, following + panel, out, scores_stride, 0
+            )
     for row in range(rows):
         position = first_position + row // sharing
         _soften(scores[row], first_page * PAGE, end_page * PAGE, position + 1 - window, position)
@@ -123,7 +130,18 @@ def attend(model: Model, batch: Batch, scratch: Scratch, layer: int, item: int, 
         weights, depth, adds = scores_at + 4 * page * PAGE, min(PAGE, length - page * PAGE), int(page > first_page)
         for column in range(0, size, WIDTH):
             panel, out = offset + values_offset + column * PAGE * ELEMENT_BYTES[kind], heads_at + 4 * column
-            multiply_panel(kind, rows, weights, scores_stride, pages[page] + panel, depth, following + panel, out, heads_stride, adds)
+            multiply_panel(
+                kind,
+                rows,
+                weights,
+                scores_stride,
+                pages[page] + panel,
+                depth,
+                following + panel,
+                out,
+                heads_stride,
+                adds,
+            )
 
     for row in range(rows):
         token, head = first_token + row // sharing, kv_head * sharing + row % sharing

@@ -47,7 +47,16 @@ def put_block(operand: Operand, row: int, block: int, values: Any, kind: int) ->
 
 @shared_kernel
 def multiply_panel(
-    kind: int, rows: int, inputs: int, stride: int, panel: int, depth: int, ahead: int, out: int, out_stride: int, adds: int
+    kind: int,
+    rows: int,
+    inputs: int,
+    stride: int,
+    panel: int,
+    depth: int,
+    ahead: int,
+    out: int,
+    out_stride: int,
+    adds: int,
 ) -> None:
     for row in range(0, rows, ROWS):
         count, source, target = min(ROWS, rows - row), inputs + row * stride, out + row * out_stride
@@ -90,7 +99,9 @@ def product_item(matrices: Any, operand: Operand, rows: int, out: Floats, thread
         panel = matrix.panels + output * matrix.depth * ELEMENT_BYTES[matrix.kind]
         inputs, target = row_address(operand, first_row), row_address(out, first_row) + 4 * column
         ahead = panel + _PREFETCH_BYTES
-        multiply_panel(matrix.kind, count, inputs, operand.strides[0], panel, matrix.depth, ahead, target, out.strides[0], 0)
+        multiply_panel(
+            matrix.kind, count, inputs, operand.strides[0], panel, matrix.depth, ahead, target, out.strides[0], 0
+        )
         for row in range(count):
             results = target + row * out.strides[0]
             if matrix.scales:

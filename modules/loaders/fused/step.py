@@ -46,13 +46,15 @@ def _items(model: Model, batch: Batch, phase: int, rows: int, threads: int) -> i
         return model.kv_heads
     if phase == _ATTEND:
         return len(batch.groups) * model.kv_heads
-    if phase == _NORM or phase == _NORM_AGAIN or phase == _ACTIVATE:  # noqa: SIM109
+    if phase == _NORM or phase == _NORM_AGAIN or phase == _ACTIVATE:
         return (rows + _TOKENS_AN_ITEM - 1) // _TOKENS_AN_ITEM
     return product_items(rows, threads)
 
 
 @shared_kernel
-def _project(model: Model, batch: Batch, scratch: Scratch, layer: int, phase: int, rows: int, threads: int, item: int) -> None:
+def _project(
+    model: Model, batch: Batch, scratch: Scratch, layer: int, phase: int, rows: int, threads: int, item: int
+) -> None:
     if layer == len(model.windows):
         first, count, out = 0, 1, batch.logits
     elif phase == _PROJECT:
@@ -77,7 +79,7 @@ def _share(model: Model, batch: Batch, scratch: Scratch, tickets: Tickets, threa
         item = next_item(tickets, turn, items, False)
         while item >= 0:
             tokens = range(item * _TOKENS_AN_ITEM, min((item + 1) * _TOKENS_AN_ITEM, rows))
-            if phase == _NORM or phase == _NORM_AGAIN:  # noqa: SIM109
+            if phase == _NORM or phase == _NORM_AGAIN:
                 for row in tokens:
                     norm = 2 * layer + (phase == _NORM_AGAIN)
                     _normalise(model, batch, scratch, norm, batch.wanted[row] if is_head else row, row)

@@ -58,7 +58,9 @@ def _dot_register(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
     if cpu.AVX2:
         # Sums of two products saturate at 16 bits. The quantiser keeps each pair of inputs below that.
         words = ir.VectorType(_I16, 2 * _REGISTER)
-        names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if cpu.AVX512 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+        names = (
+            ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if cpu.AVX512 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+        )
         pairs = call(builder, f"llvm.x86.{names[0]}", words, [weights, inputs])
         ones = ir.Constant(words, [1] * words.count)
         return builder.add(sums, call(builder, f"llvm.x86.{names[1]}", sums.type, [pairs, ones]))
@@ -77,7 +79,9 @@ def _dot(builder: Any, *vectors: Any) -> Any:
     return shuffle(builder, low, range(WIDTH), high)
 
 
-def _float_products(kind: int, builder: Any, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any) -> None:
+def _float_products(
+    kind: int, builder: Any, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any
+) -> None:
     with cgutils.for_range(builder, depth) as loop:
         _prefetch(builder, ahead, loop.index, WIDTH * ELEMENT_BYTES[kind])
         weights = _widen(builder, kind, panel, loop.index)
@@ -91,7 +95,9 @@ def _int8_products(builder: Any, inputs: list[Any], sums: list[Any], panel: Any,
     with cgutils.for_range(builder, builder.sdiv(depth, I64(BLOCK))) as block:
 
         def field(row: Any, kind: Any, offset: Any) -> Any:
-            return broadcast(builder, builder.load(_at(builder, kind, row, (block.index, BLOCK_BYTES), (offset, 4))), WIDTH)
+            return broadcast(
+                builder, builder.load(_at(builder, kind, row, (block.index, BLOCK_BYTES), (offset, 4))), WIDTH
+            )
 
         for row, exact in zip(inputs, exact_sums, strict=True):
             builder.store(field(row, I32, I64(BLOCK // 4 + 1)), exact)
@@ -123,7 +129,14 @@ def _tile(products: Callable[..., None]) -> Any:
             with builder.if_then(builder.icmp_signed("!=", adds, I64(0))):
                 for target, total in zip(targets, sums, strict=True):
                     builder.store(builder.load(target, align=4), total)
-            products(builder, [_at(builder, I8, inputs, (input_stride, row)) for row in range(count)], sums, panel, depth, ahead)
+            products(
+                builder,
+                [_at(builder, I8, inputs, (input_stride, row)) for row in range(count)],
+                sums,
+                panel,
+                depth,
+                ahead,
+            )
             for target, total in zip(targets, sums, strict=True):
                 builder.store(builder.load(total), target, align=4)
             builder.branch(done)
@@ -144,7 +157,9 @@ int8_tile = _tile(_int8_products)
 @intrinsic
 def store_float16(_: Any, address: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(builder.fptrunc(values[1], ir.HalfType()), builder.inttoptr(values[0], ir.HalfType().as_pointer()))
+        builder.store(
+            builder.fptrunc(values[1], ir.HalfType()), builder.inttoptr(values[0], ir.HalfType().as_pointer())
+        )
 
     return types.void(types.intp, types.float32), generate
 

@@ -1,7 +1,8 @@
-"""What the two loaders that run transformers' own modules share."""
+"""What the loaders that compute with torch share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,38 @@ import torch
 from modules.loaders.contract import Feed, Loader, LoadOptions, Logits, ModelInfo
 
 
+@contextmanager
+def _inference() -> Iterator[None]:
+    try:
+        with torch.inference_mode():
+            yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError from error
+
+
 class TorchLoader(Loader):
+    """Turns torch's tensors and its lack of memory into what the contract asks for."""
+
+    @abstractmethod
+    def _logits(self, feeds: Sequence[Feed]) -> torch.Tensor:
+        """On the model's device."""
+
+    @abstractmethod
+    def _copy(self, source: int, target: int, length: int) -> int: ...
+
+    def forward(self, feeds: Sequence[Feed]) -> Logits:
+        with _inference():
+            logits = self._logits(feeds)[:, : len(self.info.vocabulary)]
+            return logits.float().contiguous().cpu().numpy()  # the step's one crossing to the host
+
+    def copy(self, source: int, target: int, length: int) -> int:
+        with _inference():
+            return self._copy(source, target, length)
+
+
+class ModuleLoader(TorchLoader):
+    """Runs transformers' own modules."""
+
     def __init__(self, module: Any, info: ModelInfo, options: LoadOptions) -> None:
         self.info, self._module = info, module
         self._device = module.get_input_embeddings().weight.device
@@ -23,28 +55,6 @@ class TorchLoader(Loader):
             self.cache_tokens = options.cache_tokens(info.context_size, 2 * values, free)
         else:
             self.cache_tokens = options.cache_tokens(info.context_size, 4 * values)
-
-    @abstractmethod
-    def _logits(self, feeds: Sequence[Feed]) -> torch.Tensor:
-        """On the model's device."""
-
-    def forward(self, feeds: Sequence[Feed]) -> Logits:
-        try:
-            with torch.inference_mode():
-                logits = self._logits(feeds)[:, : len(self.info.vocabulary)]
-                return logits.float().contiguous().cpu().numpy()  # the step's one crossing to the host
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
-
-    def copy(self, source: int, target: int, length: int) -> int:
-        try:
-            with torch.inference_mode():
-                return self._copy(source, target, length)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
-
-    @abstractmethod
-    def _copy(self, source: int, target: int, length: int) -> int: ...
 
     def _tensor(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numba
-import psutil
 import torch
 import transformers
 
@@ -19,10 +18,10 @@ from modules.loaders.files import read_json
 from modules.loaders.fused.linear import kernels_are_right
 from modules.loaders.fused.loader import FusedLoader, fits_fused_step
 from modules.loaders.hf import weights
+from modules.loaders.hf.description import describe
 from modules.loaders.hf.packed import PackedLoader, may_be_packed
 from modules.loaders.hf.separate import SeparateLoader
 from modules.loaders.hf.trial import Trial
-from modules.loaders.hf.vocabulary import read_vocabulary
 from modules.native import cpu
 
 logger = logging.getLogger(__name__)
@@ -58,7 +57,9 @@ def open_transformers(folder: Path, options: LoadOptions) -> Loader:
     try:
         return _open(folder, config, checkpoint, device, form, options)
     except torch.OutOfMemoryError:
-        raise LoadError(f"{options.model} does not fit on the GPU. Try --quantize nf4, a GGUF file or a smaller model.") from None
+        raise LoadError(
+            f"{options.model} does not fit on the GPU. Try --quantize nf4, a GGUF file or a smaller model."
+        ) from None
     except ImportError as error:
         raise LoadError(f"{options.model} needs a package that is not installed: {error}") from None
     except (AttributeError, TypeError) as error:  # a module that reaches into its layers' weights
@@ -115,21 +116,16 @@ def _choose_form(config: Any, device: str, options: LoadOptions) -> _Form:
 def _check_memory(form: _Form, checkpoint: weights.Checkpoint, device: str, options: LoadOptions) -> None:
     as_stored = form in (_AS_STORED, _EXACT)
     needed = checkpoint.file_bytes if as_stored else checkpoint.parameters * form.bytes_per_weight
-    if device == "cpu":
-        free = psutil.virtual_memory().available
-    else:
-        devices = [device] if ":" in device else range(torch.cuda.device_count())
-        free = sum(torch.cuda.mem_get_info(each)[0] for each in devices)
-    if needed > free:
-        smaller = "--quantize int8" if device == "cpu" else "--quantize nf4"
-        advice = "" if form in (_INT8, _NF4, _AS_STORED) else f"{smaller}, "
-        raise LoadError(
-            f"{options.model} needs about {needed / 1e9:.1f} GB in {form.name}, and {free / 1e9:.1f} GB is free. "
-            f"Try {advice}a GGUF file or a smaller model."
-        )
+    smaller = "--quantize int8, " if device == "cpu" else "--quantize nf4, "
+    advice = f"{'' if form in (_INT8, _NF4, _AS_STORED) else smaller}a GGUF file or a smaller model"
+    devices = [device] if ":" in device else range(torch.cuda.device_count())
+    free_on_gpus = None if device == "cpu" else sum(torch.cuda.mem_get_info(each)[0] for each in devices)
+    options.check_memory(needed, f"in {form.name}", advice, free_on_gpus)
 
 
-def _open(folder: Path, config: Any, checkpoint: weights.Checkpoint, device: str, form: _Form, options: LoadOptions) -> Loader:
+def _open(
+    folder: Path, config: Any, checkpoint: weights.Checkpoint, device: str, form: _Form, options: LoadOptions
+) -> Loader:
     model_class = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     module = None
     if form.packed and not options.lora:
@@ -184,28 +180,3 @@ def _from_pretrained(model_class: Any, folder: Path, device: str, form: _Form, o
         # Merging into quantised weights would round most of the adapter away.
         module = adapted.get_base_model() if form in (_NF4, _AS_STORED) else adapted.merge_and_unload()
     return module.eval()
-
-
-def describe(folder: Path, config: Any, options: LoadOptions, method: str) -> ModelInfo:
-    text = config.get_text_config(decoder=True)
-    stored = read_json(folder / "config.json")
-    if (folder / "generation_config.json").is_file():
-        stored |= {key: value for key, value in read_json(folder / "generation_config.json").items() if value is not None}
-
-    def tokens(key: str) -> list[int]:
-        value = stored.get(key, getattr(text, key, None))
-        return [value] if isinstance(value, int) else value if isinstance(value, list) else []
-
-    has_encoder = config.is_encoder_decoder
-    start = (tokens("decoder_start_token_id") or tokens("bos_token_id")) + tokens("forced_bos_token_id")
-    trained = getattr(text, "max_position_embeddings", None) or getattr(text, "n_positions", None)
-    if trained and options.ctx_size and options.ctx_size > trained:
-        logger.warning("--ctx-size %d is more than the model's %d, which is used instead", options.ctx_size, trained)
-    return ModelInfo(
-        name=options.model or folder.name,
-        method=method,
-        vocabulary=read_vocabulary(folder, text.vocab_size, tokens("eos_token_id"), has_encoder, options.trust_remote_code),
-        context_size=options.context_size(trained),
-        decoder_start=tuple(start) if has_encoder else (),
-        pad_token=next((token for token in tokens("pad_token_id") if 0 <= token < text.vocab_size), 0),
-    )

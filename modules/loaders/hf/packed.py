@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface
 
 from modules.loaders.contract import Feed, LoadOptions, ModelInfo
-from modules.loaders.hf.base import TorchLoader
+from modules.loaders.hf.base import ModuleLoader
 
 ATTENTION = "tiller_packed"
 _GROWTH = 128  # positions
@@ -54,7 +54,9 @@ def _attend_one(
         mask = (mask if window is None else mask.triu(length - count - window + 1)).repeat(heads // kv_heads, 1)
     query = query.reshape(kv_heads, -1, query.shape[2])  # heads that share keys become more rows
     if cap is None:
-        result = torch.nn.functional.scaled_dot_product_attention(query[None], keys[None], values[None], mask, scale=scale)
+        result = torch.nn.functional.scaled_dot_product_attention(
+            query[None], keys[None], values[None], mask, scale=scale
+        )
     else:
         scores = torch.tanh((query @ keys.mT).float() * (scale / cap)) * cap
         scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
@@ -91,13 +93,15 @@ def may_be_packed(module: Any) -> bool:
     )
 
 
-class PackedLoader(TorchLoader):
+class PackedLoader(ModuleLoader):
     def __init__(self, module: Any, info: ModelInfo, options: LoadOptions) -> None:
         super().__init__(module, info, options)
         self._caches: dict[int, _Cache] = {}
         config = module.config.get_text_config(decoder=True)
         has_window = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
-        self._needs_window = has_window and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        self._needs_window = has_window and "sliding_attention" in (
+            getattr(config, "layer_types", None) or ["sliding_attention"]
+        )
         AttentionInterface.register(ATTENTION, _attention)
         module.set_attn_implementation(ATTENTION)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from modules.loaders.contract import Feed, LoadOptions, ModelInfo
-from modules.loaders.hf.base import TorchLoader
+from modules.loaders.hf.base import ModuleLoader
 
 
 @dataclass
@@ -19,7 +19,7 @@ class _State:
     encoded: Any = None  # the encoder's output
 
 
-class SeparateLoader(TorchLoader):
+class SeparateLoader(ModuleLoader):
     def __init__(self, module: Any, info: ModelInfo, options: LoadOptions, one_token_a_pass: bool = False) -> None:
         """Some recurrent models can go on from their cache only by `one_token_a_pass`."""
         super().__init__(module, info, options)

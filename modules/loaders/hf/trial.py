@@ -14,7 +14,10 @@ class Trial:
     def __init__(self, module: Any, info: ModelInfo, tolerance: float) -> None:
         """`tolerance` is a share of the logits' spread."""
         self._tolerance = tolerance
-        self._texts = [(info.vocabulary.encode_prompt(text) * 4)[: min(n, info.context_size)] for text, n in zip(_TEXTS, (12, 9), strict=True)]
+        self._texts = [
+            (info.vocabulary.encode_prompt(text) * 4)[: min(n, info.context_size)]
+            for text, n in zip(_TEXTS, (12, 9), strict=True)
+        ]
         self._source = tuple(self._texts[0]) if info.decoder_start else ()
         device = module.get_input_embeddings().weight.device
         rows = []
@@ -23,7 +26,9 @@ class Trial:
             source = torch.tensor([self._source], device=device)
             inputs = {"input_ids": source, "decoder_input_ids": tokens} if self._source else {"input_ids": tokens}
             with torch.inference_mode():
-                rows.append(module(**inputs, use_cache=False).logits[0, :, : len(info.vocabulary)].float().cpu().numpy())
+                rows.append(
+                    module(**inputs, use_cache=False).logits[0, :, : len(info.vocabulary)].float().cpu().numpy()
+                )
         self._expected = np.concatenate(rows)
 
     def difference(self, loader: Loader) -> str | None:
@@ -31,7 +36,9 @@ class Trial:
         rows: list[list[Any]] = [[], []]
         for start, end in ((0, 4), (4, 5), (5, None)):
             parts = [text[start:end] for text in self._texts]
-            logits = loader.forward([Feed(-1 - n, start, part, len(part), self._source) for n, part in enumerate(parts)])
+            logits = loader.forward(
+                [Feed(-1 - n, start, part, len(part), self._source) for n, part in enumerate(parts)]
+            )
             rows[0].append(logits[: len(parts[0])].copy())
             rows[1].append(logits[len(parts[0]) :].copy())
         loader.release(-1)

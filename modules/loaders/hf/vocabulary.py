@@ -68,7 +68,7 @@ def _raw_bytes(piece: str) -> bytes:
 
 def _piece_reader(tokenizer: Any) -> tuple[Callable[[str], bytes], bool]:
     """The spelling of pieces that gives a text back, and whether the text gains a space."""
-    for text in ("a café b", "a b"):
+    for text in ("a café ß", "a b"):
         pieces = tokenizer.convert_ids_to_tokens(tokenizer.encode(text, add_special_tokens=False))
         for reader in (_sentencepiece, _byte_level, _raw_bytes):
             spelt = b"".join(map(reader, pieces))

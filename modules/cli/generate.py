@@ -1,0 +1,108 @@
+"""`tiller generate`: one prompt in, the text streamed out."""
+
+import argparse
+import asyncio
+import csv
+import itertools
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from modules.cli import prompting
+from modules.cli.flags import parser_for
+from modules.cli.wiring import Opener, build_services
+from modules.drawing import time_plot
+from modules.errors import StorageError
+from modules.router.prompts import Request
+from modules.router.reply import Token
+from modules.services import Services
+from modules.settings import Settings, listing
+
+logger = logging.getLogger(__name__)
+
+_REPEATABLE = ("stop", "banned_strings")
+
+
+def _parser(model: type[Settings]) -> argparse.ArgumentParser:
+    parser = parser_for("generate", "Continues one prompt.")
+    prompting.add_prompt_flags(parser)
+    parser.add_argument("--preset", help="a preset's name; the settings below win over it")
+    parser.add_argument(
+        "--timings", type=Path, metavar="FILE", help="each token's time: a plot if it ends in .svg, else CSV"
+    )
+    group = parser.add_argument_group("settings")
+    for name, field in model.model_fields.items():
+        if name != "speculate":  # the model's flag of that name does the same
+            spellings = (f"--{each.replace('_', dash)}" for each in (name, *listing(field).aliases) for dash in "-_")
+            group.add_argument(
+                *dict.fromkeys(spellings),
+                dest=f"setting_{name}",
+                metavar="X",
+                action="append" if name in _REPEATABLE else "store",
+                help=(field.description or "").replace("%", "%%"),
+            )
+    return parser
+
+
+def generate(arguments: list[str], opener: Opener) -> int:
+    # The extensions' settings become flags, so the extensions have to be known first.
+    services = build_services(parser_for("generate", "", add_help=False).parse_known_args(arguments)[0], opener)
+    flags = _parser(services.extensions.settings_model).parse_args(arguments)
+    fields = {
+        name.removeprefix("setting_"): value for name, value in vars(flags).items() if name.startswith("setting_")
+    }
+    reading = services.read_settings(fields, flags.preset)
+    for warning in (*reading.warnings, *(f"{each.setting} has no effect: {each.why}" for each in reading.ignored)):
+        logger.warning("%s", warning)
+    request = Request([prompting.read_prompt(flags)], reading.settings, origin="command")
+    prompting.check_writable(flags.output)
+    prompting.check_writable(flags.timings)
+    try:
+        asyncio.run(_run(services, request, flags))
+    except BrokenPipeError:
+        pass  # the reader has all that it wanted
+    except OSError as error:
+        raise StorageError(f"The output could not be written: {error.strerror}.") from None
+    return 0
+
+
+async def _run(services: Services, request: Request, flags: argparse.Namespace) -> None:
+    tokens: list[Token] = []
+    async with prompting.loaded(services):
+        with await services.router.start(request) as generation, prompting.open_output(flags.output) as output:
+
+            async def write_all() -> None:
+                async for piece in generation.pieces():
+                    tokens.extend(piece.tokens)
+                    output.write(piece.text)
+                    output.flush()
+                    if piece.ending and output.isatty():
+                        print(file=sys.stderr)
+
+            writing = asyncio.create_task(write_all())
+            try:
+                await asyncio.shield(writing)
+            except asyncio.CancelledError:  # Ctrl-C: what is still buffered goes out too
+                generation.cancel()
+                await writing
+                raise
+            finally:
+                if flags.timings:
+                    with prompting.open_output(flags.timings) as file:
+                        _write_timings(file, flags.timings.suffix.lower() == ".svg", tokens, generation.started)
+
+
+def _write_timings(file: TextIO, as_plot: bool, tokens: Sequence[Token], started: float) -> None:
+    gaps = [
+        1000 * (later - earlier) for earlier, later in itertools.pairwise([started, *(token.time for token in tokens)])
+    ]
+    if as_plot:
+        file.write(time_plot(gaps))
+        return
+    rows = [
+        (n, token.id, f"{token.time - started:.6f}", f"{gap:.3f}")
+        for n, (token, gap) in enumerate(zip(tokens, gaps, strict=True))
+    ]
+    csv.writer(file).writerows([("position", "token", "seconds", "milliseconds_since_previous"), *rows])

@@ -1,0 +1,56 @@
+"""The prompt and the output file of the commands that run one request."""
+
+import argparse
+import contextlib
+import logging
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import TextIO
+
+from modules.errors import BadRequest, StorageError
+from modules.router.prompts import Input
+from modules.services import Services
+from modules.store.files import decode_text, read_bytes
+from modules.text.chat_template import Chat
+
+
+def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("prompt", nargs="?", help="without it or --file, standard input is read")
+    source.add_argument("--file", type=Path, help="read the prompt from this file")
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write here instead of to the terminal")
+
+
+def read_prompt(flags: argparse.Namespace) -> Input:
+    if flags.prompt not in (None, "-"):
+        text = flags.prompt.encode(errors="replace").decode()
+    elif flags.file is None and flags.prompt is None and sys.stdin.isatty():
+        raise BadRequest("prompt", "give it as an argument, with --file or on standard input")
+    else:
+        text = decode_text(read_bytes(flags.file) if flags.file else sys.stdin.buffer.read())
+    return Chat([{"role": "user", "content": text}]) if flags.chat else text
+
+
+def check_writable(path: Path | None) -> None:
+    """Before the model is loaded, and without emptying the file."""
+    if path is not None:
+        open_output(path, "a").close()
+
+
+def open_output(path: Path | None, mode: str = "w") -> TextIO:
+    try:
+        return open(path or sys.stdout.fileno(), mode, encoding="utf-8", newline="", closefd=path is not None)  # type: ignore[return-value]
+    except OSError as error:
+        raise StorageError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+@contextlib.asynccontextmanager
+async def loaded(services: Services) -> AsyncIterator[None]:
+    logging.getLogger("modules.router.statistics").setLevel(logging.WARNING)  # its line would cut into the text
+    try:
+        await services.load(services.options)
+        yield
+    finally:
+        services.router.unload()

@@ -1,0 +1,116 @@
+"""`auto`'s guesses: from every source, each weighed by how often that source has been right."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from modules.engine.drafts.drafter import Lookup
+from modules.loaders.contract import Logits
+from modules.sampling.chain import Chain
+
+Source = tuple[str, int]  # its name, and how sure it is
+MODEL: Source = ("draft model", 0)
+
+_LONGEST_DRAFT = 15
+_LEAST_GAIN = 0.08
+_MOST_REMEMBERED = 200_000
+_SURENESS_OF_RUN = (0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 7)
+
+
+class Guess(NamedTuple):
+    token: int
+    source: Source
+
+
+class Experience:
+    """What all of one model's replies have shown so far."""
+
+    def __init__(self) -> None:
+        self.rates: dict[Source, float] = {MODEL: 0.7}
+        # After one token, or two: what the model put next, and by how many votes that leads.
+        self._followers: dict[tuple[int, ...], tuple[int, int]] = {}
+
+    def remember(self, earlier: int, last: int, token: int, is_real: bool) -> None:
+        """A prediction that followed a wrong guess only fills a gap."""
+        if len(self._followers) > _MOST_REMEMBERED:
+            self._followers.clear()
+        if not is_real:
+            self._followers.setdefault((last,), (token, 0))
+            return
+        for key in ((last,), (earlier, last)):
+            known, votes = self._followers.get(key, (token, 0))
+            if known == token:
+                self._followers[key] = (token, min(votes + 1, 4))
+            else:
+                self._followers[key] = (known, votes - 1) if votes > 1 else (token, 1)
+
+    def recall(self, earlier: int, last: int) -> list[Guess]:
+        entries = (("after two", self._followers.get((earlier, last))), ("after one", self._followers.get((last,))))
+        return [Guess(entry[0], (name, entry[1])) for name, entry in entries if entry]
+
+
+class Mix(Lookup):
+    """Every source's next guess is scored against the real token, fed or not, so learning is free."""
+
+    def __init__(self, chain: Chain, experience: Experience) -> None:
+        super().__init__(chain)
+        self._experience = experience
+        self._rates: defaultdict[Source, list[float]] = defaultdict(lambda: [0.0, 0.0])  # this reply's hits and tries
+        self._trajectory: dict[int, int] = {}
+        self._options: list[list[Guess]] = []  # by depth, along the last proposal
+        self._proposal: list[int] = []
+        self._last_two = (-1, -1)
+
+    def rate(self, source: Source) -> float:
+        hits, tries = self._rates[source]
+        return (hits + 6 * self._overall(source)) / (tries + 6)
+
+    def _overall(self, source: Source) -> float:
+        name, sureness = source
+        return self._experience.rates.get(source, 0.2 + 0.1 * sureness if name == "lookup" else 0.15 + 0.1 * sureness)
+
+    def offer(self, limit: int) -> tuple[list[int], list[float]]:
+        """A draft, and for each of its tokens the chance that it and all before it are right."""
+        run, copied = self._continuation(min(limit, _LONGEST_DRAFT))
+        earlier, last = self._last_two = (-1, -1, *self.chain.context.tokens[-2:].tolist())[-2:]
+        tokens: list[int] = []
+        gains, gain, self._options = [], 1.0, []
+        for depth in range(min(limit, _LONGEST_DRAFT)):
+            options = self._experience.recall(earlier, last)
+            if copied:
+                options.append(Guess(copied[depth], ("lookup", _SURENESS_OF_RUN[min(run + depth, 16)])))
+            if (position := len(self.chain.reply) + depth) in self._trajectory:
+                options.append(Guess(self._trajectory[position], ("trajectory", 0)))
+            self._options.append(options)
+            rate, token = max(((self.rate(source), token) for token, source in options), default=(0.0, 0))
+            if (gain := gain * rate) < _LEAST_GAIN:
+                break
+            copied = copied if copied and copied[depth] == token else []
+            tokens.append(token)
+            gains.append(gain)
+            earlier, last = last, token
+        self._proposal = tokens
+        return tokens, gains
+
+    def observe(self, start: int, draft: list[int], accepted: int, rows: Logits) -> None:
+        written = self.chain.reply[start:]
+        for depth, (token, options) in enumerate(zip(written, self._options, strict=False)):
+            if written[:depth] == self._proposal[:depth]:
+                for guess in options:
+                    self._score(guess.source, guess.token == token)
+        if self.model_tokens:
+            for depth in range(min(accepted + 1, len(draft))):
+                self._score(MODEL, depth < accepted)
+        if self._options:
+            earlier, last = self._last_two
+            for token in written:
+                self._experience.remember(earlier, last, token, is_real=True)
+                earlier, last = last, token
+        self._options, self._trajectory = [], {}
+        for row in range(accepted + 1, len(rows)):
+            predicted = self._trajectory[start + row] = int(rows[row].argmax())
+            self._experience.remember(-1, draft[row - 1], predicted, is_real=False)
+
+    def _score(self, source: Source, hit: bool) -> None:
+        record = self._rates[source]
+        record[:] = 0.95 * record[0] + hit, 0.95 * record[1] + 1
+        self._experience.rates[source] = 0.98 * self._overall(source) + 0.02 * hit

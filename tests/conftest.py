@@ -1,0 +1,41 @@
+import importlib.util
+import os
+
+import pytest
+
+from tests.support.servers import MODEL, REAL, Server
+
+
+def lacking(what):
+    """Skips, except in CI, which installs everything but a GPU."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("scripted")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    flags = ("--model", MODEL, "--device", "cpu", "--extensions", "example", "cliche_finder")
+    with Server(tmp_path_factory.mktemp("real"), *flags, command=REAL, page=False) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gguf_file(tmp_path_factory):
+    if importlib.util.find_spec("llama_cpp") is None:
+        lacking("llama-cpp-python, which needs a compiler: python start.py install gguf")
+    from tests.support.models import write_gguf
+
+    return write_gguf(tmp_path_factory.mktemp("gguf") / "smol.gguf")

@@ -1,0 +1,87 @@
+"""Drives an engine in the test's own process."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from modules.engine.engine import Engine
+from modules.engine.messages import Submit
+from modules.router.prompts import Prompter, Request
+from modules.settings import Settings
+
+
+@dataclass
+class Result:
+    tokens: list = field(default_factory=list)
+    records: list = field(default_factory=list)
+    prompt_records: list = field(default_factory=list)
+    last: object = None
+
+
+class Driver:
+    def __init__(self, loader, **options):
+        self.loader, self.engine = loader, Engine(loader, **options)
+        self._extensions = self.engine._extensions
+        self._prompter = Prompter(loader.info, self._extensions, self.engine.speculator.methods)
+        self._ids = itertools.count()
+        self.results = {}
+
+    def submit(self, prompt, request_options=None, **fields):
+        settings: Settings = self._extensions.settings_model(**{"seed": 0, **fields})
+        request = Request([prompt], settings, **(request_options or {}))
+        [one], number = self._prompter.prepare(request), next(self._ids)
+        self.engine.submit(
+            Submit(number, dict(settings), one.brief, one.max_tokens, one.negative_prompt, request.score_prompt)
+        )
+        self.results[number] = Result()
+        return self.results[number]
+
+    def step(self):
+        for output in self.engine.step().outputs:
+            result = self.results[output.request]
+            result.tokens += output.tokens
+            result.records += output.records
+            result.prompt_records += output.prompt_records
+            result.last = output
+        self.engine.scheduler.cache.check_integrity()
+
+    def finish(self):
+        for _ in range(200_000):
+            if not self.engine.busy:
+                return
+            self.step()
+        raise AssertionError("the engine never finished")
+
+    def run(self, prompt, request_options=None, **fields):
+        result = self.submit(prompt, request_options, **fields)
+        self.finish()
+        return result
+
+    def text(self, prompt, **fields):
+        result = self.run(prompt, **fields)
+        assert result.last.ending.reason != "error", result.last.ending
+        return b"".join(self.loader.info.vocabulary.token_bytes[token] for token in result.tokens).decode(
+            errors="replace"
+        )
+
+
+def random_settings(rng):
+    """For the scripted model: some of everything that keeps state or can end a reply."""
+    options = [
+        {"do_sample": False},
+        {"temperature": rng.choice([0.3, 1.5])},
+        {"top_p": 0.9, "min_p": 0.02},
+        {"repetition_penalty": 1.2, "repetition_penalty_range": rng.choice([0, 8]), "frequency_penalty": 0.1},
+        {"dry_multiplier": 0.8, "dry_allowed_length": rng.choice([1, 2])},
+        {"no_repeat_ngram_size": 5},
+        {"xtc_probability": 0.5},
+        {"mirostat_mode": 2, "mirostat_tau": 2},
+        {"adaptive_target": 0.4},
+        {"stop": rng.sample(["a b", "éé", "\n.", "sea wind", "ca"], 2)},
+        {"banned_strings": rng.sample(["the sea", "ab", "É.", "wind and", "a a", "12"], 3)},
+        {"regex": r"[a-z .\n]{5,60}"},
+        {"guidance_scale": 1.5, "negative_prompt": "not this"},
+        {"min_tokens": 20},
+        {"token_healing": True},
+    ]
+    chosen = {name: value for option in rng.sample(options, rng.randint(0, 5)) for name, value in option.items()}
+    return {"max_tokens": rng.randint(1, 40), "seed": rng.randrange(1000), **chosen}

@@ -1,0 +1,98 @@
+"""Starts the real server in a process of its own."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+ROOT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = (sys.executable, str(ROOT / "server.py"))
+SCRIPTED = (sys.executable, "-m", "tests.support.scripted_server")
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, folder, *flags, command=SCRIPTED, page=False, port=0, cwd=ROOT, env=None):
+        self.folder, self._log = folder, folder / "server.log"
+        flags = ["--data-dir", folder, "--listen-port", port, "--no-browser" if page else "--nowebui", *flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen([*command, *map(str, flags)], stdout=log, stderr=log, cwd=cwd, env=env)
+        try:
+            self.url = wait_until(lambda: self._alive() and re.search(r"Listening on (\S+);", self.log), 300)[1]
+            self.port = int(self.url.rpartition(":")[2])
+            self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+            self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+            self.first_health = self.http.get("/health").status_code
+            self.wait_for_model()
+        except BaseException:
+            self.process.kill()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.client.close()
+        self.process.terminate()
+        try:
+            self.process.wait(15)
+        finally:
+            self.process.kill()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def worker(self):
+        return next(
+            child for child in psutil.Process(self.process.pid).children() if "spawn_main" in str(child.cmdline())
+        )
+
+    def wait_for_model(self):
+        wait_until(lambda: self._alive() and self.http.get("/health").status_code == 200, 600)
+
+    def _alive(self):
+        assert self.process.poll() is None, self.log
+        return True
+
+    def complete(self, prompt, **fields):
+        response = self.http.post("/v1/completions", json={"prompt": prompt, **fields})
+        assert response.status_code == 200, response.text
+        return strict_json(response.text)
+
+    def text(self, prompt, **fields):
+        return self.complete(prompt, **fields)["choices"][0]["text"]
+
+    def events(self, path="/v1/completions", **fields):
+        with self.http.stream("POST", path, json={"stream": True, **fields}) as response:
+            assert response.status_code == 200, response.read()
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    yield strict_json(line.removeprefix("data: "))
+
+    def metric(self, name):
+        found = re.search(rf"^tiller_{re.escape(name)} (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        return float(found[1]) if found else 0.0
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)

@@ -1,0 +1,107 @@
+"""The promises of Tiller's own kernels: accuracy, the same bits in any batch, and on any x86 CPU."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from modules.engine.drafts.speculator import Speculator
+from modules.loaders.contract import Feed, LoadOptions
+from modules.loaders.opening import open_model
+from tests.support.engines import Driver
+from tests.support.models import write_tiny
+from tests.support.servers import MODEL, ROOT
+from tests.test_loader_contract import TEXT
+
+
+@pytest.fixture(scope="module")
+def loaders():
+    return {form: open_model(LoadOptions(MODEL, device="cpu", quantize=form)) for form in ("int8", "none")}
+
+
+def assert_batch_invariant(loader):
+    tokens, rng = loader.info.vocabulary.encode_prompt(TEXT * 2), random.Random(0)
+    expected = loader.forward([Feed(0, 0, tokens, len(tokens))]).copy()
+    fed = {1: 0, 2: loader.copy(0, 2, 70), 3: loader.copy(0, 3, 5)}
+    loader.forward([Feed(3, 5, tokens[::-1], 0)])  # leaves stale keys behind
+    loader.truncate(3, 5)
+    while fed:
+        loader._threads = rng.choice([1, len(loader._scratch.heads)])
+        parts = {sequence: tokens[start : start + rng.choice([1, 1, 2, 7, 33])] for sequence, start in fed.items()}
+        logits = loader.forward([Feed(sequence, fed[sequence], part, len(part)) for sequence, part in parts.items()])
+        wanted = np.concatenate(
+            [expected[fed[sequence] : fed[sequence] + len(part)] for sequence, part in parts.items()]
+        )
+        assert logits.tobytes() == wanted.tobytes()
+        fed = {sequence: end for sequence, part in parts.items() if (end := fed[sequence] + len(part)) < len(tokens)}
+    loader._threads = len(loader._scratch.heads)
+    for sequence in range(4):
+        loader.release(sequence)
+
+
+@pytest.mark.parametrize("form", ["int8", "none"])
+def test_logits_are_bit_identical_whatever_the_batch(loaders, form):
+    assert_batch_invariant(loaders[form])
+
+
+def test_int8_is_close_to_32_bit_floats(loaders):
+    tokens = loaders["none"].info.vocabulary.encode_prompt(TEXT)
+    exact, rough = (
+        torch.tensor(loaders[form].forward([Feed(9000, 0, tokens, len(tokens))])).log_softmax(1)
+        for form in ("none", "int8")
+    )
+    assert 0 < (exact.exp() * (exact - rough)).sum(1).mean() < 0.01
+
+
+def test_a_real_draft_model_changes_nothing(loaders):
+    driver = Driver(loaders["none"], speculator=Speculator(loaders["none"], "auto", loaders["int8"]))
+    fields = {"max_tokens": 20, "min_tokens": 20, "temperature": 0.5, "dry_multiplier": 0.8}
+    plain, drafted = (driver.run(TEXT[:60], speculate=method, **fields) for method in ("off", "draft"))
+    assert plain.tokens == drafted.tokens and drafted.last.accepted_tokens >= 4
+    driver.engine.scheduler.cache.clear()
+
+
+def test_a_fused_step_that_differs_is_not_used(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("modules.loaders.hf.opening.fits_fused_step", lambda config: True)
+    loader = open_model(
+        LoadOptions(str(write_tiny(tmp_path, "llama", hidden_act="relu")), device="cpu", quantize="int8")
+    )
+    assert "packed batch" in loader.info.method and "Not using the fused step" in caplog.text
+
+
+NARROWED = """
+import sys
+from modules.native import cpu
+assert cpu.AVX2 and not cpu.AVX512 and not cpu.VNNI
+from tests.test_fused_step import *
+loader = open_model(LoadOptions(MODEL, device="cpu", quantize="int8"))
+assert "fused" in loader.info.method
+assert_batch_invariant(loader)
+"""
+COMPILED_ONLY = """
+import numba
+from modules.loaders.fused import tiles
+product = numba.njit((numba.int64,) * 9)(lambda a, b, c, d, e, f, g, h, i: tiles.int8_tile(a, b, c, d, e, f, g, h, i))
+assert "vpdpbusd" in product.inspect_asm(product.signatures[0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("features", "program"),
+    [("", NARROWED), (",+avxvnni", COMPILED_ONLY), (",+avx512f,+avx512bw,+avx512vl,+avx512vnni", COMPILED_ONLY)],
+    ids=["runs with AVX2 alone", "compiles for AVX-VNNI", "compiles for AVX-512 VNNI"],
+)
+def test_other_x86_processors(features, program):
+    from modules.native import cpu
+
+    if not cpu.AVX2:
+        pytest.skip("needs an x86 processor with AVX2")
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c" + features}
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | target, cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]

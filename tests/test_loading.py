@@ -1,0 +1,168 @@
+"""Finding a model's files, choosing its loader, and saying what is wrong."""
+
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from modules.errors import LoadError
+from modules.loaders import extras, files
+from modules.loaders.contract import Feed, LoadOptions
+from modules.loaders.opening import default_model, loader_for, open_model
+from tests.support.engines import Driver
+from tests.support.models import write_tiny
+from tests.support.servers import MODEL, REAL, ROOT, Server
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("models") / "tiny", "llama")
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    def copy(**changes):
+        folder = shutil.copytree(tiny, tmp_path / "copy")
+        (folder / "config.json").write_text(json.dumps(json.loads((tiny / "config.json").read_text()) | changes))
+        return folder
+
+    return copy
+
+
+def test_the_default_model_suits_the_machine():
+    assert [
+        default_model(cuda, gigabytes * 1e9).split("-")[1] for cuda, gigabytes in ((True, 4), (False, 16), (False, 8))
+    ] == ["1.7B", "1.7B", "360M"]
+
+
+def test_ways_to_name_a_local_model(tiny):
+    assert (
+        files.locate(str(tiny))
+        == files.locate(str(tiny / "model.safetensors"))
+        == files.locate("tiny", str(tiny.parent))
+        == tiny
+    )
+    assert files.local_models(tiny.parent) == ["tiny"]
+    with pytest.raises(LoadError, match="no file or folder"):
+        files.locate(str(tiny / "missing"))
+
+
+@pytest.mark.parametrize("method", ["exl2", "gptq"])
+def test_exllama_is_chosen_from_the_files(copy, method):
+    folder = copy(quantization_config={"quant_method": method})
+    assert loader_for(folder) == "exllamav2"
+    with pytest.raises(LoadError, match="needs a CUDA device"):
+        open_model(LoadOptions(str(folder), device="cpu"))
+
+
+def test_truncated_files(copy, gguf_file, tmp_path):
+    weights, cut = copy() / "model.safetensors", tmp_path / "cut.gguf"
+    os.truncate(weights, 100_000)
+    cut.write_bytes(gguf_file.read_bytes()[:5_000_000])
+    for path in (weights, cut):
+        with pytest.raises(LoadError, match=f"{path.name}.*truncated"):
+            open_model(LoadOptions(str(path)))
+
+
+def test_a_model_too_big_for_memory(tiny, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    with pytest.raises(LoadError, match=r"needs about .* GB is free.*--quantize int8"):
+        open_model(LoadOptions(str(tiny), device="cpu", quantize="none"))
+
+
+def test_a_missing_extra(tmp_path, monkeypatch):
+    (tmp_path / "model.gguf").touch()
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with pytest.raises(extras.MissingExtra, match=r"\[gguf\]"):
+        open_model(LoadOptions(str(tmp_path)))
+
+
+def test_remote_code_runs_only_when_trusted(copy, tmp_path):
+    folder = copy(model_type="novel", auto_map={"AutoConfig": "novel.Config"})
+    (folder / "novel.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nraise ValueError('it ran')")
+    with pytest.raises(LoadError, match="--trust-remote-code"):
+        open_model(LoadOptions(str(folder)))
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(ValueError, match="it ran"):
+        open_model(LoadOptions(str(folder), trust_remote_code=True))
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_lora(tiny, tmp_path, quantize):
+    import peft
+    import transformers
+
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, lora_alpha=32)
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tiny), config)
+    adapted.save_pretrained(tmp_path)
+    expected = adapted(torch.tensor([[5, 6, 7]])).logits[0].detach().numpy()
+    errors = [
+        (
+            open_model(LoadOptions(str(tiny), device="cpu", quantize=quantize, lora=lora)).forward(
+                [Feed(0, 0, [5, 6, 7], 3)]
+            )
+            - expected
+        ).std()
+        for lora in (str(tmp_path), None)
+    ]
+    assert errors[0] < 0.06 * expected.std() < errors[1] / 4
+
+
+def test_a_checkpoint_that_is_quantised_already(tiny, tmp_path):
+    first = open_model(LoadOptions(str(tiny), device="cpu", quantize="nf4"))
+    first._module.save_pretrained(shutil.copytree(tiny, tmp_path / "nf4"))
+    second = open_model(LoadOptions(str(tmp_path / "nf4"), device="cpu"))
+    assert "its own quantisation" in second.info.method
+    assert (
+        Driver(first).run("x", max_tokens=5, do_sample=False).tokens
+        == Driver(second).run("x", max_tokens=5, do_sample=False).tokens
+    )
+
+
+def test_the_encoder_runs_once():
+    loader, runs = open_model(LoadOptions("google-t5/t5-small", device="cpu")), []
+    loader._module.get_encoder().register_forward_hook(lambda *_: runs.append(1))
+    assert (
+        Driver(loader).text("translate English to German: The house is small.", do_sample=False)
+        == " Das Haus ist klein."
+    )
+    assert runs == [1]
+
+
+class RefusingHub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(403 if "gated" in self.path else 404)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+def test_what_the_hub_refuses_is_explained_and_a_downloaded_model_needs_no_hub():
+    files.locate(MODEL)
+    program = "import sys\nfrom modules.loaders.files import *\nfor name in sys.argv[1:]:\n try: print(locate(name))\n except LoadError as e: print(e)"
+    with http.server.HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        output = subprocess.check_output(
+            [sys.executable, "-c", program, "a/gated", "a/unknown", MODEL], env=env, cwd=ROOT, text=True
+        )
+        hub.shutdown()
+    gated, unknown, cached = output.splitlines()
+    assert "Accept its terms" in gated and "no folder, file or Hugging Face model named a/unknown" in unknown
+    assert cached == str(files.locate(MODEL))
+
+
+def test_a_gguf_file_chats_over_http(gguf_file, tmp_path):
+    with Server(tmp_path, "--model", gguf_file, "--ctx-size", 1024, command=REAL) as server:
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.client.chat.completions.create(model="", messages=messages, temperature=0, max_tokens=20, n=3)
+        assert all("Paris" in choice.message.content for choice in reply.choices)
+        wide = server.complete(["a " * 600, "b " * 600], max_tokens=300, speculate="jacobi", stop=["a", "b"])
+        assert wide["usage"]["prompt_tokens"] > 1200
