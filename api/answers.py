@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Iterator
 
 from api.http import Json
-from api.token_views import TokenViews
 from modules.router.generation import Generation, Piece
+from modules.router.token_views import TokenViews
 from modules.services import Reading
 from modules.text.markup import MarkupReader, opens_thinking
 

@@ -12,7 +12,7 @@ from sse_starlette.sse import SendTimeoutError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from modules.errors import BadRequest, GenerationFailed, LoadError, Overloaded, Unavailable
+from modules.errors import BadRequest, GenerationFailed, LoadError, Overloaded, Stale, StorageError, Unavailable
 from modules.router.generation import Generation
 from modules.store.files import decode_text
 
@@ -48,6 +48,10 @@ async def handle_error(_: Request, error: Exception) -> Response:
         return refusal(429, str(error), "rate_limit_exceeded", {"Retry-After": "1"})
     if isinstance(error, Unavailable):
         return refusal(503, str(error), "model_not_ready", {"Retry-After": "5"})
+    if isinstance(error, Stale):
+        return refusal(409, str(error), "stale")
+    if isinstance(error, StorageError):
+        return refusal(422, str(error), "storage")
     if isinstance(error, LoadError):
         return refusal(400, str(error), "model_not_loaded")
     return refusal(500, str(error), "generation_failed", {"x-should-retry": "false"})

@@ -9,9 +9,9 @@ from fastapi import APIRouter, Request, Response
 from api import requests, schemas
 from api.answers import settings_report
 from api.http import json_response, read_body, unless_disconnected
-from api.token_views import TokenViews
 from modules.errors import BadRequest, Unavailable, suggestion
 from modules.router import prompts
+from modules.router.token_views import TokenViews
 from modules.services import Services
 from modules.settings import Settings, validated
 from modules.text.decoding import Decoder

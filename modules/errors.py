@@ -35,6 +35,10 @@ class StorageError(TillerError):
     """A user's file could not be read or written."""
 
 
+class Stale(TillerError):
+    """What the page wanted to change has changed since it last looked."""
+
+
 class LoadError(TillerError):
     """A model or an extension could not be loaded."""
 

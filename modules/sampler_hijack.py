@@ -41,6 +41,9 @@ class Sampler:
         self._grammar_tokens = GrammarTokens(vocabulary)
 
     def chain(self, settings: Settings, brief: Brief) -> Chain:
+        return self._chain(settings, brief, self._kinds)
+
+    def _chain(self, settings: Settings, brief: Brief, kinds: Sequence[stages.StageKind]) -> Chain:
         context = Context(brief.prompt, self._vocabulary.token_bytes, self._vocabulary.end_tokens)
         context._seed = (settings.seed, brief.choice)
         chain = Chain(context, self._all_ids, settings.greedy, brief.reporting, settings.logprobs_mode == "sampled")
@@ -59,7 +62,7 @@ class Sampler:
             chain.stages.append(("guidance", chain.guidance))
 
         parts = stages.Parts(settings, context, self._vocabulary)
-        for kind in stages.running(self._kinds, settings):
+        for kind in stages.running(kinds, settings):
             processor = kind.build(settings, parts)
             chain.stages.append((kind.name, processor))
             if isinstance(processor, Steering):
@@ -88,4 +91,5 @@ class Sampler:
         memory = {"repetition_penalty": 1.1, "dry_multiplier": 1, "logit_bias": {0: 1}, "ban_eos_token": True}
         for fields, grammar in (({**cuts, **shapes, **memory}, None), ({"temperature": 0}, "start: /.*/")):
             brief = Brief([0, 0, 0], grammar=grammar, reporting=Reporting(logprobs=1, trace=True))
-            self.chain(Settings.model_validate(fields), brief).advance(np.zeros(len(self._vocabulary), np.float32))
+            chain = self._chain(Settings.model_validate(fields), brief, stages.BUILT_IN)
+            chain.advance(np.zeros(len(self._vocabulary), np.float32))

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from modules.router.router import Router
 from modules.router.what_if import WhatIf
 from modules.sampling import effects
 from modules.settings import Settings, split_fields, validated
+from modules.store.database import Database
+from modules.store.preferences import Preferences
 from modules.store.presets import Presets
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +39,14 @@ class Services:
         self.presets = Presets(ROOT / "presets", data_folder / "presets", self.extensions.settings_model)
         self.what_if = WhatIf(router)
 
+    @cached_property
+    def database(self) -> Database:
+        return Database(self.data_folder / "tiller.db")
+
+    @property
+    def preferences(self) -> Preferences:
+        return Preferences(self.database)
+
     def read_settings(self, fields: Mapping[str, Any], preset: str | None = None) -> Reading:
         """Explicit fields win over the preset's."""
         model = self.extensions.settings_model
@@ -57,13 +67,13 @@ class Services:
         return await asyncio.to_thread(lambda: files.local_models(self.options.model_dir) + files.downloaded_models())
 
     def options_for(self, model: str) -> LoadOptions:
-        """The flags that were meant for the first model alone do not carry over to another."""
-        if model == self.options.model:
-            return self.options
-        speculate = "auto" if self.options.speculate == "draft" else self.options.speculate
-        return dataclasses.replace(
-            self.options, model=model, loader="auto", quantize="auto", lora=None, draft_model=None, speculate=speculate
-        )
+        """With what was remembered for it. Flags that were meant for the first model do not carry over."""
+        options = self.options
+        if model != options.model:
+            speculate = "auto" if options.speculate == "draft" else options.speculate
+            plain: dict[str, Any] = {"loader": "auto", "quantize": "auto", "lora": None, "draft_model": None}
+            options = dataclasses.replace(options, model=model, speculate=speculate, **plain)
+        return dataclasses.replace(options, **self.preferences.get(f"model/{model}", {}))
 
     async def load(self, options: LoadOptions) -> ModelInfo:
         self.loaded = options

@@ -3,7 +3,10 @@ import os
 
 import pytest
 
+from benchmarks.browsing import find_chromium, open_browser
 from tests.support.servers import MODEL, REAL, Server
+
+pytest_plugins = ["tests.support.pages"]
 
 
 def lacking(what):
@@ -28,8 +31,16 @@ def scripted(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real(tmp_path_factory):
     flags = ("--model", MODEL, "--device", "cpu", "--extensions", "example", "cliche_finder")
-    with Server(tmp_path_factory.mktemp("real"), *flags, command=REAL, page=False) as server:
+    with Server(tmp_path_factory.mktemp("real"), *flags, command=REAL, page=True) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def browser():
+    if (path := find_chromium()) is None:
+        lacking("Chromium or Chrome on PATH")
+    with open_browser(path) as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")

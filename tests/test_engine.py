@@ -96,8 +96,8 @@ def test_auto_drafts_only_while_a_wider_step_is_cheap(cost_of_a_token, drafts):
 
     driver = Driver(ScriptedLoader())
     driver.engine.speculator._costs[1] = FixedCosts()
-    result = driver.run(script("a", "b", "c", loop=True), max_tokens=200)
-    assert result.last.model_passes < 40 if drafts else result.last.model_passes > 150
+    result = driver.run(script("a", "b", "c", loop=True), max_tokens=1000)
+    assert result.last.model_passes < 200 if drafts else result.last.model_passes > 800
 
 
 def test_a_long_prompt_does_not_stall_a_running_reply():

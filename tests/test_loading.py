@@ -1,12 +1,10 @@
 """Finding a model's files, choosing its loader, and saying what is wrong."""
 
-import http.server
 import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +15,7 @@ from modules.loaders import extras, files
 from modules.loaders.contract import Feed, LoadOptions
 from modules.loaders.opening import default_model, loader_for, open_model
 from tests.support.engines import Driver
+from tests.support.mock_hub import mock_hub
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL, REAL, ROOT, Server
 
@@ -136,24 +135,13 @@ def test_the_encoder_runs_once():
     assert runs == [1]
 
 
-class RefusingHub(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(403 if "gated" in self.path else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-
 def test_what_the_hub_refuses_is_explained_and_a_downloaded_model_needs_no_hub():
     files.locate(MODEL)
     program = "import sys\nfrom modules.loaders.files import *\nfor name in sys.argv[1:]:\n try: print(locate(name))\n except LoadError as e: print(e)"
-    with http.server.HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+    with mock_hub() as hub:
         output = subprocess.check_output(
-            [sys.executable, "-c", program, "a/gated", "a/unknown", MODEL], env=env, cwd=ROOT, text=True
+            [sys.executable, "-c", program, "a/gated", "a/unknown", MODEL], env=hub.environment, cwd=ROOT, text=True
         )
-        hub.shutdown()
     gated, unknown, cached = output.splitlines()
     assert "Accept its terms" in gated and "no folder, file or Hugging Face model named a/unknown" in unknown
     assert cached == str(files.locate(MODEL))

@@ -62,15 +62,15 @@ def test_sillytavern_preset():
     }
     preset = parse_preset(json.dumps(theirs).encode(), "p.json", Settings)
     assert preset.fields == {
-        **{
+
             "temperature": 0.9,
             "repetition_penalty": 1.1,
             "dynamic_temperature": False,
             "dynatemp_low": 0,
-            "max_tokens": 200,
-        },
-        **{"dry_sequence_breakers": ["\n", ":"], "json_schema": {}, "ban_eos_token": True},
-        **{"custom_token_bans": [1, 2], "banned_strings": ["a shiver"], "logit_bias": {"7": -2}},
+            "max_tokens": 200
+        ,
+        "dry_sequence_breakers": ["\n", ":"], "json_schema": {}, "ban_eos_token": True,
+        "custom_token_bans": [1, 2], "banned_strings": ["a shiver"], "logit_bias": {"7": -2},
     }
     assert len(preset.warnings) == 1 and "word" in preset.warnings[0]
 
@@ -104,8 +104,7 @@ def test_saving_and_importing_overwrite_nothing_else(presets, tmp_path):
     presets.save("balanced", EXPECTED)
     assert presets.read("Balanced").fields == EXPECTED
     assert (tmp_path / "presets/balanced.yaml").read_text(encoding="utf-8").startswith("tiller_preset: 1\n")
-    (tmp_path / "Balanced.json").write_text('{"temp": 2}')
-    assert presets.import_file(tmp_path / "Balanced.json")[0] == "Balanced 2"
+    assert presets.import_file(b'{"temp": 2}', "Balanced.json")[0] == "Balanced 2"
     assert presets.read("Balanced").fields == EXPECTED
     for name in ("../x", "a\\b", "", "CON", ".hidden"):
         with pytest.raises(BadRequest, match="plain name"):

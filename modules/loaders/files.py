@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -87,8 +89,13 @@ def _within(path: Path) -> Path:
     return path / _only_gguf(files, str(path))
 
 
+def first_gguf_parts(files: list[str]) -> list[str]:
+    """Without vision projectors, and without the later parts of a split file."""
+    return [f for f in files if is_gguf(f) and "mmproj" not in f and ("-of-0" not in f or "-00001-of-" in f)]
+
+
 def _only_gguf(files: list[str], place: str) -> str:
-    choices = [file for file in files if "mmproj" not in file and ("-of-" not in file or "-00001-of-" in file)]
+    choices = first_gguf_parts(files)
     if len(choices) != 1:
         raise LoadError(f"{place} holds several GGUF files. Name one, as in {place}/{files[0]}: {', '.join(files)}")
     return choices[0]
@@ -107,13 +114,18 @@ def _cached(repository: str, file: str) -> Path | None:
 
 
 def _download(repository: str, file: str, hint: str) -> Path:
-    try:
+    with explaining_hub_errors(repository, hint):
         files = [entry.rfilename for entry in hub.model_info(repository).siblings or []]
-        logger.info("Downloading %s", repository)
-        # What marks a model as complete comes last, so that an interrupted download goes on next time.
-        for name in (wanted := _wanted(repository, files, file)):
-            path = Path(hub.hf_hub_download(repository, name))
-        return path if is_gguf(wanted[-1]) else path.parent
+        logger.info("Fetching %s", repository)
+        # What marks a model as complete comes last, so that an interrupted download is noticed next time.
+        paths = [Path(hub.hf_hub_download(repository, name)) for name in wanted_files(repository, files, file)]
+    return paths[-1] if is_gguf(paths[-1]) else paths[-1].parent
+
+
+@contextmanager
+def explaining_hub_errors(repository: str, hint: str = "") -> Iterator[None]:
+    try:
+        yield
     except hub_errors.GatedRepoError:
         raise LoadError(
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then run `hf auth login`."
@@ -130,7 +142,7 @@ def _download(repository: str, file: str, hint: str) -> Path:
         raise LoadError(f"{repository} is not on this machine{hint} and could not be downloaded: {reason}") from None
 
 
-def _wanted(repository: str, files: list[str], file: str) -> list[str]:
+def wanted_files(repository: str, files: list[str], file: str) -> list[str]:
     top = [name for name in files if "/" not in name]
     weights = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
     weights = weights or [name for name in top if name.endswith(".bin") and "model" in name]

@@ -56,7 +56,9 @@ class WhatIf:
         if (prompt, reply) in self._logits:
             self._logits.move_to_end((prompt, reply))
             return self._logits[prompt, reply]
-        request = Request([prompt], Settings(max_tokens=0), origin=origin, logits_after=reply)
+        request = Request(
+            [prompt], self._router.extensions.settings_model(max_tokens=0), origin=origin, logits_after=reply
+        )
         with await self._router.start(request) as generation:
             await generation.whole()
         logits = generation.replies[0].latest.logits

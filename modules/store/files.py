@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import json
+import math
 import os
 import re
 import tempfile
@@ -43,6 +44,13 @@ def decode_text(data: bytes) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def parse_json(text: str, name: str) -> Any:
+    try:
+        return _plain(json.loads(text, strict=False), 0)
+    except (ValueError, RecursionError) as error:
+        raise StorageError(f"{name} is not valid JSON: {error}") from None
+
+
 def parse_data(text: str, name: str) -> Any:
     """JSON or YAML, as plain JSON values with valid text in them."""
     try:
@@ -64,7 +72,7 @@ def _plain(value: Any, depth: int) -> Any:
         return {_plain(str(key), depth): _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item, depth + 1) for item in value]
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

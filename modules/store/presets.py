@@ -70,9 +70,9 @@ class Presets:
             existing if existing and is_own_yaml else self._saved / f"{name}.yaml", preset_text(fields)
         )
 
-    def import_file(self, path: Path) -> tuple[str, Preset]:
+    def import_file(self, data: bytes, file_name: str) -> tuple[str, Preset]:
         """Saves it under the file's name, with a number added if that is taken."""
-        preset = parse_preset(files.read_bytes(path), path.name, self._model)
+        preset, path = parse_preset(data, file_name, self._model), Path(file_name)
         taken = self._paths()
         name = next(
             n for k in range(1, len(taken) + 2) if (n := path.stem + (f" {k}" if k > 1 else "")).casefold() not in taken

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from api.http import Json
 from modules.router.reply import Token
 from modules.sampling.records import Record, StageTrace
 from modules.text.decoding import Cursor, Decoder
 from modules.text.vocabulary import Vocabulary
+
+Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity
 

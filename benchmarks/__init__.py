@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures both sides of its ratios in one run: `python -m benchmarks.NAME --help`."""

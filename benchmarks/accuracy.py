@@ -1,0 +1,66 @@
+"""What int8 costs in accuracy, against transformers in 32-bit floats, and what it takes in memory."""
+
+import argparse
+import importlib
+import threading
+import time
+
+import psutil
+import torch
+import transformers
+
+from benchmarks.workloads import MEDIUM, prose
+from modules.loaders.contract import Feed, Loader, LoadOptions
+from modules.loaders.files import locate
+from modules.loaders.hf.weights import Checkpoint
+from modules.loaders.opening import open_model
+
+WINDOW = 512
+
+
+def load_and_report_memory(model: str) -> Loader:
+    for module in ("modules.loaders.hf.opening", "transformers.models.llama.modeling_llama"):
+        importlib.import_module(module)
+    process, loaded = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not loaded.is_set():
+            samples.append(process.memory_info().rss)
+            time.sleep(0.002)
+
+    threading.Thread(target=watch).start()
+    try:
+        loader = open_model(LoadOptions(model, device="cpu", quantize="int8"))
+    finally:
+        loaded.set()
+    weights, growth = Checkpoint(locate(model)).parameters, max(samples) - samples[0]
+    print(f"Peak memory while loading: {growth / 1e6:.0f} MB over the imports' {samples[0] / 1e6:.0f} MB,", end=" ")
+    print(f"{growth / weights:.2f}x the {weights / 1e6:.0f} MB of int8 weights")
+    return loader
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MEDIUM)
+    parser.add_argument("--windows", type=int, default=6, help=f"of {WINDOW} tokens each")
+    flags = parser.parse_args()
+    loader = load_and_report_memory(flags.model)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(locate(flags.model), dtype=torch.float32)
+    text, figures = loader.info.vocabulary.encode_prompt(prose()), []
+    for window in range(flags.windows):
+        tokens = torch.tensor(text[window * 4 * WINDOW :][: WINDOW + 1])
+        with torch.inference_mode():
+            exact = reference(tokens[None, :-1]).logits[0].log_softmax(1)
+        rough = torch.tensor(loader.forward([Feed(window, 0, tokens[:-1].tolist(), WINDOW)])).log_softmax(1)
+        losses = [float(torch.nn.functional.nll_loss(each, tokens[1:])) for each in (exact, rough)]
+        agreement = float((exact.argmax(1) == rough.argmax(1)).float().mean())
+        figures.append([float((exact.exp() * (exact - rough)).sum(1).mean()), agreement, *losses])
+    means = torch.tensor(figures).mean(0)
+    exact, rough = means[2:].exp()
+    print(f"KL from 32-bit floats {means[0]:.4f}; same top token {means[1]:.1%}")
+    print(f"Perplexity {rough:.3f} against {exact:.3f}: {rough / exact - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Starts servers, loads them, and compares sides in turns."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+ROOT = Path(__file__).parents[1]
+Body = dict[str, Any]
+
+
+@contextlib.contextmanager
+def serving(command: Sequence[object], port_flag: str) -> Iterator[int]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen([*map(str, command), port_flag, str(port)], stdout=log, stderr=log, cwd=ROOT)
+        try:
+            while not _is_ready(port):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{command[0]} did not start:\n{log.read().decode()[-2000:]}")
+                time.sleep(0.5)
+            yield port
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _is_ready(port: int) -> bool:
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+@contextlib.contextmanager
+def tiller(*flags: object) -> Iterator[int]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "server.py", "--nowebui", "--data-dir", folder, *flags]
+        with serving(command, "--listen-port") as port:
+            yield port
+
+
+def post(port: int, path: str, body: Body) -> Any:
+    return (
+        httpx.post(f"http://127.0.0.1:{port}{path}", json=body, timeout=None, trust_env=False).raise_for_status().json()
+    )
+
+
+async def _stream(port: int, body: Body) -> int:
+    """A bare socket, because the client shares its cores with what it measures."""
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Type: application/json\r\n"
+    writer.write(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+    tail = b""
+    while b"data: [DONE]" not in tail[-64:] and (chunk := await reader.read(1 << 16)):
+        tail = (tail + chunk)[-2048:]
+    writer.close()
+    _, found, count = tail.rpartition(b'"completion_tokens":')
+    if not found:
+        raise RuntimeError(f"no usage in the reply, which ended: {tail.decode(errors='replace')}")
+    return int(count.partition(b",")[0].partition(b"}")[0])
+
+
+def tokens_a_second(port: int, bodies: Sequence[Body]) -> float:
+    """Streams all the requests at once, and counts from sending to the last token."""
+
+    async def run() -> float:
+        started = time.perf_counter()
+        counts = await asyncio.gather(*(_stream(port, body) for body in bodies))
+        return sum(counts) / (time.perf_counter() - started)
+
+    return asyncio.run(run())
+
+
+def in_turns(sides: Mapping[str, Callable[[int], float]], rounds: int) -> dict[str, list[float]]:
+    """Each side gets the round's number. The order rotates, so that drift hits all alike."""
+    results: dict[str, list[float]] = {name: [] for name in sides}
+    names = list(sides)
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            results[name].append(sides[name](number))
+    return results
+
+
+def compare(title: str, sides: Mapping[str, Callable[[int], float]], rounds: int, unit: str = "tokens/s") -> None:
+    """Prints each side's median, and the median and range of its ratio to the first side, round by round."""
+    results = in_turns(sides, rounds)
+    baseline = next(iter(results.values()))
+    print(title)
+    for name, values in results.items():
+        ratios = [value / base for value, base in zip(values, baseline, strict=True)]
+        spread = f"{statistics.median(ratios):7.3f}x  ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(
+            f"  {name:<34}{statistics.median(values):11.1f} {unit}  {'' if values is baseline else spread}", flush=True
+        )

@@ -1,0 +1,74 @@
+"""Tiller against llama-server, both over HTTP and with the same threads."""
+
+import argparse
+import shlex
+import time
+from collections.abc import Callable, Mapping
+
+from benchmarks.harness import compare, post, serving, tiller, tokens_a_second
+from benchmarks.workloads import GREEDY, MEDIUM, SAMPLERS, completions, prose
+from modules.loaders.contract import LoadOptions
+
+
+def _compare(title: str, ports: Mapping[str, int], measure: Callable[[int, int], float], rounds: int) -> None:
+    def side(port: int) -> Callable[[int], float]:
+        return lambda number: measure(port, number)
+
+    compare(title, {name: side(port) for name, port in ports.items()}, rounds)
+
+
+def _reading_rate(port: int, prompt: list[int]) -> float:
+    started = time.perf_counter()
+    post(port, "/v1/completions", SAMPLERS | {"prompt": prompt, "max_tokens": 1})
+    return len(prompt) / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-server", required=True, help="its path; build it for this CPU")
+    parser.add_argument("--gguf", required=True, help="the model in Q8_0")
+    parser.add_argument("--model", default=MEDIUM, help="the same model in safetensors; or the GGUF file again")
+    parser.add_argument("--peer-flags", default="", help="more flags for llama-server")
+    parser.add_argument("--context", type=int, help="measure one stream after a prompt of this length instead")
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--threads", type=int, default=LoadOptions().thread_count)
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    slots = ["-np", 1, "-c", flags.context + 1024] if flags.context else ["-np", 8, "-c", 8192]
+    peer = [flags.llama_server, "-m", flags.gguf, "-t", flags.threads, *slots, *shlex.split(flags.peer_flags)]
+    with (
+        serving(peer, "--port") as theirs,
+        tiller("--model", flags.model, "--threads", flags.threads, "--device", "cpu") as ours,
+    ):
+        ports, tokens, rounds = {"llama-server": theirs, "Tiller": ours}, flags.tokens, flags.rounds
+        text = post(ours, "/v1/internal/encode", {"text": prose()})["tokens"]
+        for port in ports.values():
+            tokens_a_second(port, completions(1 if flags.context else 8, 2, 0, SAMPLERS))
+        if flags.context:
+            long = SAMPLERS | {"prompt": text[: flags.context]}
+            _compare(f"Prompt of {flags.context}", ports, lambda port, _: _reading_rate(port, long["prompt"]), 1)
+            _compare(
+                "One stream after it",
+                ports,
+                lambda port, n: tokens_a_second(port, completions(1, tokens, n, long)),
+                rounds,
+            )
+            return
+        name, single = ("greedy", GREEDY) if flags.model == flags.gguf else ("samplers", SAMPLERS)
+        _compare(
+            f"One stream, {name}",
+            ports,
+            lambda port, n: tokens_a_second(port, completions(1, tokens, n, single)),
+            rounds,
+        )
+        _compare(
+            "Eight streams, samplers",
+            ports,
+            lambda port, n: tokens_a_second(port, completions(8, tokens, n, SAMPLERS)),
+            rounds,
+        )
+        _compare("Prompt of 512", ports, lambda port, n: _reading_rate(port, text[512 * n : 512 * (n + 1)]), rounds)
+
+
+if __name__ == "__main__":
+    main()

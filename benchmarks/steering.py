@@ -1,0 +1,41 @@
+"""What samplers, logprobs, a grammar and phrase bans cost with eight streams, as a share of greedy's rate."""
+
+import argparse
+from collections.abc import Callable
+
+from benchmarks.harness import Body, compare, tiller, tokens_a_second
+from benchmarks.workloads import GREEDY, SAMPLERS, SMALL, completions, unused_phrases
+
+_PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["keeper", "sailor", "cook"]}}
+_SCHEMA = {
+    "type": "array",
+    "minItems": 50,
+    "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON), "additionalProperties": False},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMALL, help="Qwen/Qwen3-0.6B, for one, has a vocabulary of 152k")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=10)
+    flags = parser.parse_args()
+    variants = {
+        "greedy": GREEDY,
+        "samplers": SAMPLERS,
+        "samplers and 5 logprobs": SAMPLERS | {"logprobs": 5},
+        "a JSON Schema": GREEDY | {"json_schema": _SCHEMA},
+        "2,000 banned phrases": GREEDY | {"banned_strings": unused_phrases(2000)},
+    }
+    with tiller("--model", flags.model, "--device", flags.device) as port:
+
+        def side(settings: Body) -> Callable[[int], float]:
+            tokens_a_second(port, completions(8, 8, 0, settings))
+            return lambda seed: tokens_a_second(port, completions(8, flags.tokens, seed, settings))
+
+        compare("Eight streams", {name: side(settings) for name, settings in variants.items()}, flags.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Chats as files: Tiller's JSON and Markdown out; Tiller's, text-generation-webui's and SillyTavern's in."""
+
+import json
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import ValidationError
+
+from modules.errors import StorageError
+from modules.store import files
+from modules.store.chats import Message, Setup
+
+FORMAT_VERSION = 1
+_NO_USER_TURN = "<|BEGIN-VISIBLE-CHAT|>"
+
+
+@dataclass(frozen=True)
+class ChatFile:
+    title: str
+    details: dict[str, Any]
+    messages: list[Message]
+    card: dict[str, Any] | None = None
+
+
+def to_json(chat: ChatFile) -> str:
+    details = {key: value for key, value in chat.details.items() if key != "character"}  # an id means nothing elsewhere
+    messages = [message.model_dump(mode="json", exclude_defaults=True) for message in chat.messages]
+    content = {"tiller_chat": FORMAT_VERSION, "title": chat.title, "details": details, "card": chat.card}
+    return json.dumps(content | {"messages": messages}, ensure_ascii=False, indent=1)
+
+
+def to_markdown(chat: ChatFile, names: dict[str, str]) -> str:
+    turns = [f"**{names[message.role]}**\n\n{message.version.text}" for message in chat.messages]
+    return "\n\n".join([f"# {chat.title}", *turns]) + "\n"
+
+
+def parse_chat(data: bytes, name: str) -> ChatFile:
+    text, title = files.decode_text(data).strip(), PurePath(name).stem
+    if not text:
+        raise StorageError(f"{name} is empty.")
+    try:
+        content = files.parse_json(text, name)
+    except StorageError:
+        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        if len(lines) == 1 or not lines[0][1].rstrip().endswith("}"):
+            raise
+        content = [files.parse_json(line, f"{name}, line {number},") for number, line in lines]
+    try:
+        if isinstance(content, dict) and "tiller_chat" in content:
+            return _from_tiller(content, name)
+        if isinstance(content, dict) and {"internal", "data"} & content.keys():
+            return _from_webui(content, title)
+        entries = content if isinstance(content, list) else [content]
+        if all(isinstance(entry, dict) for entry in entries) and any(
+            "mes" in e or "chat_metadata" in e for e in entries
+        ):
+            return _from_sillytavern(entries, title)
+    except (ValidationError, ValueError, TypeError, KeyError, AttributeError) as error:
+        problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        raise StorageError(f"{name} is damaged: {problem[:200]}.") from None
+    raise StorageError(f"{name} is not a chat of Tiller, text-generation-webui or SillyTavern.")
+
+
+def _from_tiller(content: dict[str, Any], name: str) -> ChatFile:
+    if str(content["tiller_chat"]) != str(FORMAT_VERSION):
+        raise StorageError(f"{name} was saved by a newer Tiller; upgrade to open it.")
+    details = content.get("details", {})
+    details |= Setup.model_validate(details | {"character": None}).model_dump()
+    messages = [Message.model_validate(message) for message in content["messages"]]
+    return ChatFile(str(content["title"]), details, messages, dict(content["card"]) if content.get("card") else None)
+
+
+def _with_versions(role: str, text: Any, others: list[Any], shown: Any, **fields: Any) -> Message:
+    """The text that the other app showed wins over its own list of versions, which may lack an edit."""
+    texts, current = list(others) or [text], int(shown or 0)
+    if not 0 <= current < len(texts) or texts[current] != text:
+        texts += [] if text in texts else [text]
+        current = texts.index(text)
+    return Message.model_validate(
+        {"role": role, "versions": [{"text": each} for each in texts], "current": current, **fields}
+    )
+
+
+def _from_webui(content: dict[str, Any], title: str) -> ChatFile:
+    metadata, messages = content.get("metadata") or {}, []
+    rows = content["internal"] if "internal" in content else content["data"]
+    if not isinstance(rows, list) or not all(isinstance(row, list) for row in rows):
+        raise ValueError("its turns should be a list of pairs")
+    for number, (user, assistant, *_) in enumerate(rows):
+        for role, text in (("user", user), ("assistant", assistant)):
+            extra = dict(metadata.get(f"{role}_{number}") or {})
+            attached = [
+                {"name": each["name"], "text": each["content"]}
+                for each in extra.get("attachments", ())
+                if "content" in each
+            ]
+            if text not in ("", None, _NO_USER_TURN) or attached:
+                versions = [version["content"] for version in extra.pop("versions", ())]
+                shown = extra.pop("current_version_index", 0)
+                messages.append(_with_versions(role, text or "", versions, shown, attachments=attached, imported=extra))
+    return ChatFile(title, {}, messages)
+
+
+def _from_sillytavern(entries: list[dict[str, Any]], title: str) -> ChatFile:
+    header = {} if "mes" in entries[0] else entries.pop(0)
+    messages = []
+    for entry in entries:
+        is_user, is_note = (str(entry.get(key)).lower() in ("true", "1") for key in ("is_user", "is_system"))
+        role = "user" if is_user else "system" if is_note else "assistant"
+        text, swipes, shown = entry.pop("mes"), entry.pop("swipes", None) or [], entry.pop("swipe_id", 0)
+        messages.append(_with_versions(role, text, swipes, shown, imported=entry))
+    user_name = next((message.imported.get("name") for message in messages if message.role == "user"), None)
+    return ChatFile(title, {"user_name": str(user_name or ""), "imported": header}, messages)

@@ -1,0 +1,89 @@
+"""Chats: a list of messages, each with its versions."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, model_validator
+
+from modules.errors import Stale
+from modules.store.documents import Documents, Run
+
+
+class Attachment(BaseModel):
+    name: str
+    text: str
+
+
+class Version(BaseModel):
+    text: str
+    run: Run | None = None
+
+
+class Message(BaseModel):
+    id: int = Field(0, exclude=True)
+    role: Literal["user", "assistant", "system"]
+    versions: list[Version] = Field(min_length=1)
+    current: int = 0
+    attachments: list[Attachment] = []
+    imported: dict[str, Any] = {}  # another app's fields, kept as they came
+
+    @model_validator(mode="after")
+    def _shows_a_version(self) -> "Message":
+        self.current = min(max(self.current, 0), len(self.versions) - 1)
+        return self
+
+    @property
+    def version(self) -> Version:
+        return self.versions[self.current]
+
+
+class Setup(BaseModel):
+    system: str = ""
+    user_name: str = ""
+    persona: str = ""
+    character: int | None = None
+
+
+class Chats(Documents):
+    kind = "chat"
+    _holds_text = "SELECT 1 FROM messages WHERE chat = documents.id AND holds(text, ?2)"
+
+    def create_with(self, title: str, details: dict[str, Any], messages: Iterable[Message]) -> int:
+        with self.database.transaction():
+            chat = self.create(title, details)
+            for message in messages:
+                self.add(chat, message)
+        return chat
+
+    def messages(self, chat: int, last: int = -1) -> list[Message]:
+        rows = self.database.rows(
+            "SELECT id, details FROM messages WHERE chat = ? ORDER BY id DESC LIMIT ?", chat, last
+        )
+        return [_message(*row) for row in reversed(rows)]
+
+    def message(self, chat: int, message: int) -> Message:
+        rows = self.database.rows("SELECT id, details FROM messages WHERE chat = ? AND id = ?", chat, message)
+        if not rows:
+            raise Stale("That message has been deleted.")
+        return _message(*rows[0])
+
+    def add(self, chat: int, message: Message) -> None:
+        statement = "INSERT INTO messages (chat, role, text, details) VALUES (?, ?, ?, ?)"
+        message.id = self.database.write(statement, chat, message.role, message.version.text, message.model_dump_json())
+
+    def save(self, message: Message) -> None:
+        statement = "UPDATE messages SET text = ?, details = ? WHERE id = ?"
+        self.database.write(statement, message.version.text, message.model_dump_json(), message.id)
+
+    def remove(self, message: Message) -> None:
+        self.database.write("DELETE FROM messages WHERE id = ?", message.id)
+
+    def all_texts(self) -> list[str]:
+        statement = "SELECT text FROM messages JOIN documents ON documents.id = chat WHERE NOT deleted"
+        return [text for (text,) in self.database.rows(statement)]
+
+
+def _message(number: int, details: str) -> Message:
+    message = Message.model_validate_json(details)
+    message.id = number
+    return message

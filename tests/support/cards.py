@@ -1,0 +1,43 @@
+"""Files as other apps write them."""
+
+import base64
+import io
+import json
+
+from PIL import Image, PngImagePlugin
+
+ORLA = {"spec": "chara_card_v2", "data": {"name": "Orla", "first_mes": "Mind the step."}}
+SILLYTAVERN_CHAT = [
+    {"user_name": "Finn", "character_name": "Orla", "chat_metadata": {"note": "kept"}},
+    {"name": "Finn", "is_user": True, "mes": "Any boats?", "send_date": "May 1"},
+    {"name": "Orla", "is_user": False, "mes": "Not tonight.", "swipes": ["No.", "Not tonight."], "swipe_id": 1},
+]
+
+
+def json_lines(entries):
+    return "\n".join(map(json.dumps, entries))
+
+
+def png_card(card, key="chara"):
+    info, output = PngImagePlugin.PngInfo(), io.BytesIO()
+    info.add_text(key, base64.b64encode(json.dumps(card).encode()).decode())
+    Image.new("RGB", (4, 4), "teal").save(output, "PNG", pnginfo=info)
+    return output.getvalue()
+
+
+def pdf(text):
+    from pypdf import PdfWriter
+    from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+
+    def names(**entries):
+        return DictionaryObject(
+            {NameObject(f"/{k}"): NameObject(v) if isinstance(v, str) else v for k, v in entries.items()}
+        )
+
+    writer, stream, output = PdfWriter(), DecodedStreamObject(), io.BytesIO()
+    page = writer.add_blank_page(200, 200)
+    stream.set_data(f"BT /F1 12 Tf 10 100 Td ({text}) Tj ET".encode())
+    page.update(names(Resources=names(Font=names(F1=names(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica")))))
+    page.replace_contents(stream)
+    writer.write(output)
+    return output.getvalue()

@@ -1,0 +1,140 @@
+import re
+
+import yaml
+from playwright.sync_api import expect
+
+from tests.support.mock_hub import CONTENT, mock_hub
+from tests.support.scripted import script
+from tests.support.servers import Server, wait_until
+
+
+def test_the_chart_follows_the_settings_without_the_model(tab, site):
+    tab.open("Sampler")
+    tab.field("max_tokens").fill("6")
+    tab.field("number input for top_k").fill("1")
+    tab.open("Chat")
+    tab.say(script(rows=[{"a": 1}, {"b": 1}, {"c": 0.7, "1": 0.3}], loop=True))
+    tab.press("Tokens")
+    tab.page.locator(".token").last.click()
+    stages = tab.page.locator("#chart figure")
+    expect(stages.last.locator("li")).to_have_text(["c100.0%", "1removed"])
+    requests = site.metric('requests_total{ending="length"}')
+    tab.open("Sampler", "DRY")
+    tab.field("number input for dry_multiplier").fill("3")
+    expect(tab.page.locator("#chart .passage")).to_have_text("Would repeat: abc")
+    expect(stages.last.locator("li")).to_have_text(["1100.0%", "cremoved"])
+    tab.field("range slider for dry_multiplier").press("Home")
+    expect(tab.page.locator("#chart .passage")).to_have_count(0)
+    assert site.metric('requests_total{ending="length"}') == requests
+    tab.field("do_sample").uncheck()
+    expect(tab.page.locator("#setting-top_k")).to_have_attribute("data-note", re.compile("overridden by greedy"))
+    tab.field("seed").fill("lucky")
+    expect(tab.page.locator("#setting-seed")).to_have_attribute("data-note", re.compile("integer"))
+
+
+def test_order_and_presets(tab):
+    tab.open("Sampler", "Order", "Extensions")
+    expect(tab.field("avoid_letter")).to_be_visible()
+    stages = tab.page.locator("#order li span")
+    stages.nth(2).drag_to(stages.first)
+    tab.press("Move dry up")
+    priority = re.compile("^frequency_penalty, repetition_penalty, dry, presence_penalty")
+    expect(tab.field("sampler_priority")).to_have_value(priority)
+    tab.field("number input for temperature").fill("1.3")
+    tab.field("Save as").fill("Mine")
+    tab.press("Save preset")
+    expect(tab.field("Preset")).to_have_value("Mine")
+    exported = yaml.safe_load(tab.download("Export preset"))
+    assert (exported["temperature"], exported["sampler_priority"][2]) == (1.3, "dry")
+    tab.upload("Import presets", ("Theirs.json", b'{"temp": 7, "top_pp": 1, "stop": ["\\nUser:"]}'))
+    tab.expect_notice("did you mean top_p")
+    expect(tab.field("number input for temperature")).to_have_value("7")
+    with tab.page.expect_response(lambda r: "sampler/check" in r.url and r.request.post_data_json["remember"]):
+        tab.choose("Preset", "Mine")
+    expect(tab.field("number input for temperature")).to_have_value("1.3")
+    tab.reload()
+    tab.open("Sampler")
+    expect(tab.field("number input for temperature")).to_have_value("1.3")
+
+
+def test_comparison_graph_and_an_extensions_panel(tab):
+    tab.open("Sampler", "Blind comparison")
+    tab.choose("First preset", "Balanced")
+    tab.choose("Second preset", "Creative")
+    tab.field("Prompt to compare on").fill(script("red"))
+    tab.press("Compare")
+    expect(tab.field("Reply B")).to_have_value("red")
+    tab.page.wait_for_timeout(500)
+    tab.press("A is better")
+    expect(tab.field("Score")).to_have_value(
+        re.compile("A was Balanced.*\nBalanced 1 : 0|A was Creative.*\nBalanced 0 : 1")
+    )
+    tab.open("Sampler", "Blind comparison", "Dependency graph")
+    tab.field("Prompt for the graph").fill(script("<think>", " fox"))
+    tab.press("Draw graph")
+    expect(tab.page.locator("#graph svg")).to_contain_text("<think>")
+    tab.open("Sampler", "Dependency graph", "cliche_finder")
+    tab.field("More text to search").fill("Her voice barely a whisper. " * 3)
+    tab.press("Find overused phrases")
+    tab.field("her voice barely a whisper").check()
+    tab.press("Ban the ticked phrases")
+    tab.open("Sampler", "Rules")
+    expect(tab.field("banned_strings")).to_have_value("her voice barely a whisper")
+
+
+def test_every_control_has_a_label_and_fits_a_phone(tab):
+    tab.page.set_viewport_size({"width": 390, "height": 800})
+    for name in ("Chat", "Notebook", "Sampler", "Model"):
+        tab.page.evaluate("async name => (await import('/ui/static/page.js')).openTab(name)", name)
+        tab.page.wait_for_timeout(500)
+        for section in tab.page.locator("button.label-wrap:not(.open):visible").element_handles():
+            section.click()
+        unnamed = re.findall(
+            r"- (?:textbox|button|slider|checkbox|combobox|searchbox|spinbutton)(?::.*)?$",
+            tab.page.locator("body").aria_snapshot(),
+            re.M,
+        )
+        assert unnamed == [] and tab.page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_gradio_is_given_no_url_to_fetch(site):
+    file = {"path": f"{site.url}/health", "meta": {"_type": "gradio.FileData"}}
+    assert site.http.post("/gradio_api/queue/join", json={"data": [file], "fn_index": 0}).status_code == 403
+    assert site.http.get(f"/gradio_api/file={site.url}/health").status_code == 403
+    assert "default-src 'self'" in site.http.get("/").headers["content-security-policy"]
+
+
+def test_downloading_loading_and_failing(new_tab, tmp_path):
+    (tmp_path / "models/broken").mkdir(parents=True)
+    (tmp_path / "models/broken/config.json").write_text("{}")
+    (tmp_path / "models/broken/model.safetensors").touch()
+    with mock_hub() as hub, Server(tmp_path, page=True, env=hub.environment) as server:
+        tab = new_tab(server)
+        tab.open("Model")
+        tab.field("Name on Hugging Face").fill("a/model")
+        tab.press("Download")
+        tab.choose("GGUF file", "q8.gguf")
+        tab.press("Download")
+        expect(tab.page.locator("#download")).to_contain_text("of 4 MB")
+        wait_until(lambda: (tmp_path / "models/q8.gguf.part").stat().st_size)
+        tab.press("Cancel download")
+        expect(tab.page.locator("#download")).to_contain_text("Cancelled")
+        tab.press("Download")
+        expect(tab.field("Model to load")).to_have_value("q8.gguf")
+        assert (tmp_path / "models/q8.gguf").read_bytes() == CONTENT and hub.starts[0] == 0 < hub.starts[1]
+        expect(tab.field("Memory estimate")).to_have_value(re.compile("Needs up to"))
+        tab.field("Context size").fill("777")
+        tab.press("Load")
+        expect(tab.page.locator("#status")).to_contain_text("context of 777")
+        tab.choose("Model to load", "broken")
+        expect(tab.field("Context size")).to_have_value("")
+        tab.press("Load")
+        expect(tab.page.locator("#status")).to_contain_text("broken on purpose")
+        tab.choose("Model to load", "q8.gguf")
+        expect(tab.field("Context size")).to_have_value("777")
+        tab.press("Load")
+        expect(tab.page.locator("#status")).to_contain_text("context of 777")
+        server.complete(script("a", "b", loop=True, delay=0.01), max_tokens=40, speculate="lookup")
+        expect(tab.page.locator("#status dd").last).to_have_text("100.0%")
+        tab.press("Unload")
+        expect(tab.page.locator("#model-summary")).to_have_text("No model is loaded.")

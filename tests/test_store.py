@@ -1,0 +1,189 @@
+import json
+import random
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from modules.errors import StorageError
+from modules.store import chat_files, roleplay
+from modules.store.attachments import read_attachment
+from modules.store.characters import Characters, parse_card, read_character
+from modules.store.chats import Chats, Message, Setup, Version
+from modules.store.database import Database
+from modules.store.notebooks import Notebooks
+from modules.store.preferences import Preferences
+from modules.ui.markdown import GrowingMarkdown, Markdown
+from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+@pytest.fixture
+def database(tmp_path):
+    return Database(tmp_path / "tiller.db")
+
+
+def said(role, text):
+    return Message(role=role, versions=[Version(text=text)])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps(ORLA).encode("utf-8-sig"),
+        json.dumps(ORLA["data"]).encode("utf-16"),
+        png_card(ORLA),
+        png_card(ORLA | {"spec": "chara_card_v3", "unknown": [1]}, "ccv3"),
+        b"Name: Orla\r\ngreeting: Mind the step.\r\ncontext:\r\nvoice: low\r\n",
+    ],
+    ids=["v2", "v1", "png", "v3 png", "yaml"],
+)
+def test_cards_open_with_their_greeting_and_lose_no_field(database, data):
+    card, picture = parse_card(data, "card")
+    characters = Characters(database)
+    number = characters.add(card, picture)
+    character = characters.get(number)
+    assert (character.name, roleplay.greeting(Setup(), character)[0].version.text) == ("Orla", "Mind the step.")
+    characters.edit(number, name="Orla")
+    assert (characters.card(number), characters.picture(number)) == (card, picture)
+
+
+@pytest.mark.parametrize(
+    ("parse", "data"),
+    [
+        (p, d)
+        for p in (parse_card, chat_files.parse_chat)
+        for d in (b"", b"null", b"[1]", b"{", b'{"data": 1}', b"\x89PNG..")
+    ],
+)
+def test_a_damaged_file_is_named(parse, data):
+    with pytest.raises(StorageError, match="theirs"):
+        parse(data, "theirs.json")
+
+
+@pytest.mark.parametrize("data", [b"%PDF-1.4 cut", b"\x00\x01\x02\x03\xff" * 9, b" \n"])
+def test_an_attachment_without_text_is_named(data):
+    with pytest.raises(StorageError, match="theirs"):
+        read_attachment(data, "theirs.bin")
+
+
+def test_a_character_shapes_the_prompt():
+    entries = [
+        {"keys": ["LAMP"], "content": "Oil is dear.", "position": "after_char"},
+        {"keys": ["/oi?l/i"], "content": "Whales are rare.", "insertion_order": 1},
+        {"keys": ["lamp"], "secondary_keys": ["fog"], "selective": True, "content": "NO"},
+        {"keys": ["lamp"], "enabled": False, "content": "NO"},
+        {"constant": True, "content": "It is 1890."},
+    ]
+    fields = {
+        "description": "{{Char}} keeps it.",
+        "mes_example": "<START>\n<USER>: Hi",
+        "post_history_instructions": "Stay dry.",
+    }
+    character = read_character(
+        ORLA["data"] | fields | {"character_book": {"entries": entries, "recursive_scanning": True}}
+    )
+    messages = [said("assistant", "<think>x</think>Mind it."), said("user", "The lamp?")]
+    turns, _ = roleplay.turns(Setup(system="Act."), character, messages, "assistant", "")
+    system = "Act.\n\nIt is 1890.\n\nWhales are rare.\n\nOrla keeps it.\n\nOil is dear.\n\nExamples of how Orla talks:\nUser: Hi"
+    assert [turn["content"] for turn in turns] == [
+        system,
+        "[The conversation begins.]",
+        "Mind it.",
+        "The lamp?\n\nStay dry.",
+    ]
+
+
+def test_other_apps_chats_and_a_round_trip():
+    versions = {
+        "assistant_1": {"versions": [{"content": "No."}, {"content": "Not tonight."}], "current_version_index": 1}
+    }
+    webui = {"internal": [["<|BEGIN-VISIBLE-CHAT|>", "Hello."], ["Any boats?", "Not tonight."]], "metadata": versions}
+    for text in (json.dumps(webui), json_lines(SILLYTAVERN_CHAT)):
+        chat = chat_files.parse_chat(text.encode(), "a.json")
+        assert [(m.role, [v.text for v in m.versions], m.current) for m in chat.messages[-2:]] == [
+            ("user", ["Any boats?"], 0),
+            ("assistant", ["No.", "Not tonight."], 1),
+        ]
+        assert chat_files.parse_chat(chat_files.to_json(chat).encode(), "b.json").messages == chat.messages
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_state_of_a_notebook_can_be_read_back(database, seed):
+    notebooks, rng, text = Notebooks(database), random.Random(seed), ""
+    notebook, states = notebooks.new(), {0: ""}
+    for _ in range(60):
+        base = rng.choice(list(states))
+        start = rng.randint(0, len(states[base]))
+        text = (
+            states[base][:start]
+            + "".join(rng.choices("ab🌵\n", k=rng.randint(1, 9)))
+            + states[base][start + rng.randint(0, 5) :]
+        )
+        if text != states[base]:
+            assert notebooks.save_typing(notebook, base, notebooks.get(notebook).revision, text)
+            states[notebooks.get(notebook).details["current"]] = text
+    tree = notebooks.tree(notebook)
+    assert {node: tree.text(node) for node in states} == states
+
+
+def test_a_full_disk_is_explained_and_harms_nothing(database):
+    chats = Chats(database)
+    chat = chats.create_with("kept", {}, [said("user", "hello")])
+    database.rows("PRAGMA max_page_count = 1")
+    with pytest.raises(StorageError, match="disk is full"):
+        chats.create_with("lost", {}, [said("user", "x" * 100_000)])
+    assert chats.search() == [(chat, "kept")] and chats.messages(chat)[0].version.text == "hello"
+
+
+def test_a_newer_or_damaged_database_is_left_alone(tmp_path):
+    with sqlite3.connect(tmp_path / "new.db") as connection:
+        connection.execute("PRAGMA user_version = 99")
+    (tmp_path / "bad.db").write_bytes(b"not a database" * 100)
+    for name, words in (("new.db", "newer Tiller"), ("bad.db", "not a database")):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(StorageError, match=words):
+            Database(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+
+
+def test_what_version_1_stored_still_opens(tmp_path):
+    """The files in tests/formats were written by the first release. Never change them."""
+    with sqlite3.connect(tmp_path / "old.db") as connection:
+        connection.executescript((FORMATS / "database-1.sql").read_text(encoding="utf-8"))
+    database = Database(tmp_path / "old.db")
+    chats, notebooks = Chats(database), Notebooks(database)
+    [(chat, _)], [(notebook, _)] = chats.search(), notebooks.search()
+    exported = chat_files.parse_chat((FORMATS / "chat-1.json").read_bytes(), "chat-1.json")
+    for messages in (chats.messages(chat), exported.messages):
+        assert [message.version.text for message in messages] == ["Mind the step.", "Any boats?", "No."]
+        assert messages[2].version.run.settings["seed"] == 7 and messages[1].attachments[0].text == "six"
+    assert Characters(database).card(chats.get(chat).details["character"]) == exported.card == ORLA
+    assert notebooks.all_texts() == ["The sun rose"] and notebooks.tree(notebook).nodes[2].run.tokens == [
+        (5, " rose", -0.5)
+    ]
+    assert Preferences(database).get("settings", None) == {"temperature": 0.8}
+
+
+def test_markdown_never_holds_the_models_own_markup():
+    sources = [
+        r"$\text{<img src=x onerror=a()>}$",
+        r"$\href{javascript:a()}{x}$",
+        "[x](javascript:a())",
+        "<script>",
+        "```<b>\n<b>",
+        r"\[\style{a}{x}\]",
+    ]
+    for source in sources:
+        html = Markdown().render(source)
+        assert not [part for part in ("<img", "<script", "<b>", "href=", "style=") if part in html]
+
+
+def test_markdown_grows_into_what_it_would_be_at_once():
+    text = "# T\n\nOne **two**\n\n1. a\n\n2. b\n\n```py\nx\n\ny\n```\n\n| a |\n|---|\n| é |\n\nEnd \\(x^2\\)"
+    growing, finished, tail = GrowingMarkdown(Markdown()), "", ""
+    for character in text:
+        patch = growing.add(character)
+        finished, tail = finished + patch.finished, tail[: patch.keep] + patch.rest
+    assert finished + tail == Markdown().render(text) and "<math" in tail and "One" in finished
