@@ -156,7 +156,7 @@ class LoadArguments(BaseModel):
 
 class LoadModel(BaseModel):
     model_name: str
-    args: LoadArguments = LoadArguments()
+    args: LoadArguments = LoadArguments.model_validate({})
 
 
 def split_body(schema: type[Body], body: Json) -> tuple[Body, Json]:

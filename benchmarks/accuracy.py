@@ -1,7 +1,8 @@
 """What int8 costs in accuracy, against transformers in 32-bit floats, and what it takes in memory."""
 
 import argparse
-import importlib
+import gc
+import tempfile
 import threading
 import time
 
@@ -19,8 +20,16 @@ WINDOW = 512
 
 
 def load_and_report_memory(model: str) -> Loader:
-    for module in ("modules.loaders.hf.opening", "transformers.models.llama.modeling_llama"):
-        importlib.import_module(module)
+    """The runtime is what the process holds with a model of almost no weights and the same tokenizer."""
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.LlamaConfig(
+            vocab_size=transformers.AutoConfig.from_pretrained(locate(model)).vocab_size, **sizes
+        )
+        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(locate(model)).save_pretrained(folder)
+        open_model(LoadOptions(folder, device="cpu", quantize="int8"))
+    gc.collect()
     process, loaded = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 
@@ -35,7 +44,7 @@ def load_and_report_memory(model: str) -> Loader:
     finally:
         loaded.set()
     weights, growth = Checkpoint(locate(model)).parameters, max(samples) - samples[0]
-    print(f"Peak memory while loading: {growth / 1e6:.0f} MB over the imports' {samples[0] / 1e6:.0f} MB,", end=" ")
+    print(f"Peak memory while loading: {growth / 1e6:.0f} MB over the runtime's {samples[0] / 1e6:.0f} MB,", end=" ")
     print(f"{growth / weights:.2f}x the {weights / 1e6:.0f} MB of int8 weights")
     return loader
 

@@ -99,10 +99,8 @@ def run(flags: argparse.Namespace, pairs: list[list[str]], threads: int) -> tupl
         )
         same = sum(ours == plain for ours, plain in zip(tally.replies, tallies["off"].replies, strict=True))
         speed_ups = f"{tallies[GENERATE].seconds / tally.seconds:12.2f}{tallies['off'].seconds / tally.seconds:7.2f}"
-        print(
-            f"  {method:<11}{bleu.score:6.2f}{same:13}{tally.tokens / tally.passes:15.2f}{speed_ups}{tally.flops / tally.tokens / 1e6:16.0f}",
-            flush=True,
-        )
+        quality = f"{bleu.score:6.2f}{same:13}{tally.tokens / tally.passes:15.2f}"
+        print(f"  {method:<11}{quality}{speed_ups}{tally.flops / tally.tokens / 1e6:16.0f}", flush=True)
     return tallies, (_step_seconds(loader, prompt, 9) / _step_seconds(loader, prompt, 1) - 1) / 8
 
 

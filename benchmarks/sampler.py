@@ -106,7 +106,7 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     loader = open_model(LoadOptions(SMALL, device="cpu"))
     real = loader.info.vocabulary
-    text = (real.encode_prompt(prose()) * 4)[:131_072]
+    text = (real.encode_prompt(prose()) * 8)[:131_072]
     # The model's own logits. The vocabulary is filled up with draws from the lower half of them.
     rows = loader.forward([Feed(0, 0, text[21_000 : 21_500 - 1], STEPS)])
     filler = np.random.default_rng(0).choice(len(real) // 2, VOCABULARY - len(real))

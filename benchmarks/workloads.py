@@ -51,7 +51,7 @@ _MISSPELT = (
 REWRITES = (
     f"Repeat this notice with every Tuesday changed to Friday:\n\n{_NOTE}",
     f"Correct the spelling in this text and change nothing else:\n\n{_MISSPELT}",
-    f"Rewrite this function with `maxc` renamed to `highest`:\n\n```python\n{inspect.getsource(colorsys.rgb_to_hsv)}```",
+    f"Rename `maxc` to `highest` in this function:\n\n```python\n{inspect.getsource(colorsys.rgb_to_hsv)}```",
     f"Add type annotations to this function:\n\n```python\n{inspect.getsource(colorsys.hls_to_rgb)}```",
 )
 STORIES = tuple(f"Write a short story that begins: {opening}" for opening in OPENINGS[:4])

@@ -1,5 +1,6 @@
 """Turns a request's settings into its chain of logits processors."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from modules.sampling.chain import Chain
 from modules.sampling.grammar import Grammar, GrammarTokens
 from modules.sampling.processor import Context, Processor
 from modules.sampling.records import Reporting
+from modules.sampling.shaping import MinP, TopP
 from modules.sampling.steering import Steering
 from modules.sampling.text_rules import PhraseBans, TextWatch
 from modules.settings import Settings
@@ -67,6 +69,9 @@ class Sampler:
             chain.stages.append((kind.name, processor))
             if isinstance(processor, Steering):
                 chain.steering = processor
+        for (_, first), (_, second) in itertools.pairwise(chain.stages):
+            if isinstance(first, TopP) and isinstance(second, MinP) and not brief.reporting.trace:
+                first.deepest = -math.log(second.share)
         chain.listeners.extend(parts.listeners)
         if settings.stop:
             chain.stops = TextWatch(settings.stop, decoder, brief.start)

@@ -27,11 +27,14 @@ class Fails(Processor):
     def flush(self):
         return "held back"
 
+def theirs(settings, context):
+    return TransformersProcessor(TopKLogitsWarper(settings.their_top_k), context)
+
 extension = Extension(
     settings=Options,
     stages=[
         Stage(name="fails", build=Fails),
-        Stage(name="theirs", is_on=lambda s: s.their_top_k, build=lambda s, context: TransformersProcessor(TopKLogitsWarper(s.their_top_k), context)),
+        Stage(name="theirs", is_on=lambda s: s.their_top_k, build=theirs),
     ],
     change_input=lambda text, settings: 1 / 0 if settings.fail_in == "input" else text,
     change_output=lambda settings: Fails(settings, None) if settings.fail_in in ("output", "nothing") else None,

@@ -137,7 +137,8 @@ def test_the_encoder_runs_once():
 
 def test_what_the_hub_refuses_is_explained_and_a_downloaded_model_needs_no_hub():
     files.locate(MODEL)
-    program = "import sys\nfrom modules.loaders.files import *\nfor name in sys.argv[1:]:\n try: print(locate(name))\n except LoadError as e: print(e)"
+    program = "import sys\nfrom modules.loaders.files import *\n"
+    program += "for name in sys.argv[1:]:\n try: print(locate(name))\n except LoadError as e: print(e)"
     with mock_hub() as hub:
         output = subprocess.check_output(
             [sys.executable, "-c", program, "a/gated", "a/unknown", MODEL], env=hub.environment, cwd=ROOT, text=True

@@ -113,7 +113,7 @@ def test_downloading_loading_and_failing(new_tab, tmp_path):
         tab.open("Model")
         tab.field("Name on Hugging Face").fill("a/model")
         tab.press("Download")
-        tab.choose("GGUF file", "q8.gguf")
+        tab.choose("File to download", "q8.gguf")
         tab.press("Download")
         expect(tab.page.locator("#download")).to_contain_text("of 4 MB")
         wait_until(lambda: (tmp_path / "models/q8.gguf.part").stat().st_size)

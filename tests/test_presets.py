@@ -30,7 +30,7 @@ def presets(tmp_path):
         CLEAN.encode("utf-16"),
         CLEAN.encode("cp1252"),
         'Temperature: "0.7"\nTOP-K: "40"\nDo Sample: Yes\nsampler_priority: Top_K, temperature\nstop: café'.encode(),
-        "temperature: 7e-1\ntop_k: 40.0\ndo_sample: 1\nsampler_priority: |-\n  top_k\n  temperature\nstop: [café]".encode(),
+        "temp: 7e-1\ntop_k: 40.0\ndo_sample: 1\nsampler_priority: |-\n top_k\n temperature\nstop: [café]".encode(),
         json.dumps(EXPECTED, indent="\t").encode(),
     ],
 )
@@ -62,15 +62,17 @@ def test_sillytavern_preset():
     }
     preset = parse_preset(json.dumps(theirs).encode(), "p.json", Settings)
     assert preset.fields == {
-
-            "temperature": 0.9,
-            "repetition_penalty": 1.1,
-            "dynamic_temperature": False,
-            "dynatemp_low": 0,
-            "max_tokens": 200
-        ,
-        "dry_sequence_breakers": ["\n", ":"], "json_schema": {}, "ban_eos_token": True,
-        "custom_token_bans": [1, 2], "banned_strings": ["a shiver"], "logit_bias": {"7": -2},
+        "temperature": 0.9,
+        "repetition_penalty": 1.1,
+        "dynamic_temperature": False,
+        "dynatemp_low": 0,
+        "max_tokens": 200,
+        "dry_sequence_breakers": ["\n", ":"],
+        "json_schema": {},
+        "ban_eos_token": True,
+        "custom_token_bans": [1, 2],
+        "banned_strings": ["a shiver"],
+        "logit_bias": {"7": -2},
     }
     assert len(preset.warnings) == 1 and "word" in preset.warnings[0]
 

@@ -90,6 +90,7 @@ def test_matches_the_reference_through_accepts_and_rewinds(seed):
     rng, size = random.Random(seed), random.Random(seed).choice([33, 64, 1000])
     options = random_stages(rng)
     names = rng.sample(sorted(options), rng.randint(1, 6))
+    names = names if seed % 10 else ["top_p", "min_p"]  # side by side, they take a short cut
     fields = {key: value for name in names for key, value in options[name].items()}
     fields |= {"sampler_priority": names, "repetition_penalty_range": rng.choice([0, 5, 30])}
     alphabet = [3, 4, 5, 3, 4, 1, 2, size - 1][: rng.randint(1, 8)]
@@ -183,9 +184,15 @@ def test_ties():
         {"typical_p": 0},
         {"tfs": 0},
     ]
-    + [{"top_a": 100}, {"no_repeat_ngram_size": 1}, {"xtc_probability": 1, "xtc_threshold": 0}, {"epsilon_cutoff": 1e4}]
-    + [{"dynamic_temperature": True, "dynatemp_low": 0, "dynatemp_high": 0}, {"mirostat_mode": 2, "mirostat_tau": 0}]
-    + [{"dry_multiplier": 100, "dry_base": 100, "dry_allowed_length": 0, "top_n_sigma": 1, "temperature": 0.01}],
+    + [
+        {"top_a": 100},
+        {"no_repeat_ngram_size": 1},
+        {"xtc_probability": 1, "xtc_threshold": 0},
+        {"epsilon_cutoff": 1e4},
+        {"dynamic_temperature": True, "dynatemp_low": 0, "dynatemp_high": 0},
+        {"mirostat_mode": 2, "mirostat_tau": 0},
+        {"dry_multiplier": 100, "dry_base": 100, "dry_allowed_length": 0, "top_n_sigma": 1, "temperature": 0.01},
+    ],
     ids=str,
 )
 def test_extremes_leave_a_distribution(fields):

@@ -86,7 +86,8 @@ def test_a_character_shapes_the_prompt():
     )
     messages = [said("assistant", "<think>x</think>Mind it."), said("user", "The lamp?")]
     turns, _ = roleplay.turns(Setup(system="Act."), character, messages, "assistant", "")
-    system = "Act.\n\nIt is 1890.\n\nWhales are rare.\n\nOrla keeps it.\n\nOil is dear.\n\nExamples of how Orla talks:\nUser: Hi"
+    system = "Act.\n\nIt is 1890.\n\nWhales are rare.\n\nOrla keeps it.\n\nOil is dear.\n\n"
+    system += "Examples of how Orla talks:\nUser: Hi"
     assert [turn["content"] for turn in turns] == [
         system,
         "[The conversation begins.]",

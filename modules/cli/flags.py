@@ -72,6 +72,9 @@ def parser_for(command: str, description: str, add_help: bool = True) -> argpars
     )
     add("--draft-model", help="a small model with the same vocabulary, to guess with")
     add("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
+    add = parser.add_argument_group("cluster").add_argument
+    add("--ray-address", help="run the workers on this Ray cluster: HOST:PORT, or auto")
+    add("--replicas", type=whole_number(1, 1024), default=1, help="how many workers to run there (default: 1)")
     add = parser.add_argument_group("data").add_argument
     add(
         "--data-dir",
@@ -113,4 +116,5 @@ def server_parser() -> argparse.ArgumentParser:
 
 def load_options(flags: argparse.Namespace) -> LoadOptions:
     values = {field.name: getattr(flags, field.name) for field in dataclasses.fields(LoadOptions)}
-    return LoadOptions(**values | {"model_dir": str(flags.model_dir or flags.data_dir / "models")})
+    values["model_dir"] = str(flags.model_dir or flags.data_dir / "models")
+    return LoadOptions(**values)

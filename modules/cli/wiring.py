@@ -6,17 +6,34 @@ from functools import partial
 
 from modules.cli.flags import load_options
 from modules.engine import worker
+from modules.engine.messages import Load
+from modules.errors import BadRequest
 from modules.extensions.registry import Extensions, find_scripts
 from modules.loaders.contract import Loader, LoadOptions
-from modules.router.link import ProcessLink
+from modules.loaders.extras import import_extra
+from modules.router.link import Link, Listener, ProcessLink
 from modules.router.router import Router
 from modules.services import ROOT, Services
 
 Opener = Callable[[LoadOptions], Loader]
 
 
+def _connector(flags: argparse.Namespace) -> Callable[[Load, Listener], Link]:
+    if flags.ray_address is None:
+        if flags.replicas > 1:
+            raise BadRequest("--replicas", "needs --ray-address")
+        return partial(ProcessLink, worker.main)
+    import_extra("ray", "serve")
+    from modules.cluster.link import Cluster, RayLink, join
+
+    gpus = int(flags.device.startswith("cuda"))
+    cluster = Cluster(flags.ray_address, flags.replicas, load_options(flags).thread_count, gpus, flags.hang_timeout)
+    join(cluster)
+    return partial(RayLink, cluster)
+
+
 def build_services(flags: argparse.Namespace, open_model: Opener) -> Services:
     names = [name for entry in flags.extensions for name in entry.split(",") if name]
     extensions = Extensions(find_scripts(names, [ROOT / "extensions", flags.data_dir / "extensions"]))
-    router = Router(partial(ProcessLink, worker.main), extensions, flags.parallel, flags.hang_timeout)
+    router = Router(_connector(flags), extensions, flags.parallel, flags.hang_timeout)
     return Services(router, flags.data_dir, load_options(flags), open_model)

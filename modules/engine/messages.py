@@ -31,6 +31,7 @@ class Submit:
     negative_prompt: list[int] | None = None
     score_prompt: bool = False
     logits_after: tuple[int, ...] | None = None  # asks for the logits that follow this reply
+    conversation: str = ""  # the same for prompts that are likely to share a prefix
 
 
 @dataclass(frozen=True)

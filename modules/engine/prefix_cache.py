@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modules.loaders.contract import Loader
+from modules.text.matcher import common_length
 
 _MOST_IDLE = 64
 
@@ -25,15 +25,6 @@ class Track:
     @property
     def size(self) -> int:
         return len(self.tokens) + len(self.source)
-
-
-def common_length(left: Sequence[int], right: Sequence[int], limit: int) -> int:
-    """A bisection over slices, so that the comparing happens in C."""
-    low, high = 0, min(len(left), len(right), limit)
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
-    return low
 
 
 class PrefixCache:

@@ -66,3 +66,5 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
             if not engine.busy:
                 outbox.send(engine.step())  # so that the router's figures show an idle worker
         outbox.send(engine.step())
+        if not engine.busy:
+            engine.scheduler.cache.check_integrity()  # a restart is better than replies from a confused cache

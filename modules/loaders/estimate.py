@@ -34,4 +34,4 @@ def memory_estimate(options: LoadOptions) -> str:
             token_bytes = 2 * layers * kv_heads * hidden // heads * (4 if options.quantize == "none" else 2)
             cache = f"each full context adds {token_bytes * options.context_size(trained) / 1e9:.1f} GB"
     free = psutil.virtual_memory().available
-    return f"Needs up to {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}. {free / 1e9:.1f} GB of memory is free now."
+    return f"Needs up to {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}. {free / 1e9:.1f} GB is free now."

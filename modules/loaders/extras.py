@@ -6,7 +6,7 @@ from types import ModuleType
 
 from modules.errors import LoadError
 
-_MODULES = {"gguf": "llama_cpp", "exl2": "exllamav2", "nf4": "bitsandbytes", "lora": "peft"}
+_MODULES = {"gguf": "llama_cpp", "exl2": "exllamav2", "nf4": "bitsandbytes", "lora": "peft", "ray": "ray"}
 # The server exits with one of these to tell `start.py` what to install.
 EXIT_CODES = {extra: 80 + place for place, extra in enumerate(_MODULES)}
 
@@ -18,7 +18,7 @@ class MissingExtra(LoadError):
 
     def __str__(self) -> str:
         return (
-            f"This model needs the {self.extra} extra. Start it with `python start.py --model ...`, which installs it, "
+            f"This needs the {self.extra} extra. Start Tiller with `python start.py`, which installs it, "
             f'or run `pip install ".[{self.extra}]"` in Tiller\'s folder.'
         )
 

@@ -1,6 +1,7 @@
 """From a request to the token ids that the worker gets. Nothing that fails here is ever queued."""
 
 import dataclasses
+import hashlib
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +47,15 @@ class Prepared:
     brief: Brief
     max_tokens: int
     negative_prompt: list[int] | None
+    conversation: str
+
+
+def _conversation(given: Input, tokens: list[int]) -> str:
+    """A chat is known by its first question, and a text by its first tokens."""
+    questions = (
+        (message for message in given.messages if message["role"] == "user") if isinstance(given, Chat) else iter(())
+    )
+    return hashlib.blake2b(ascii(next(questions, tokens[:32])).encode(), digest_size=8).hexdigest()
 
 
 def _too_long(field: str, length: int, limit: int) -> BadRequest:
@@ -123,9 +133,8 @@ class Prompter:
             stem = self.vocabulary.token_bytes[tokens[-1]]
             start, tokens = Cursor(in_prompt=len(stem)), tokens[:-1] or self._blank()
         brief = Brief(tokens, 0, start, stem, grammar, request.reporting)
-        return Prepared(
-            prompt, brief, room if settings.max_tokens is None else min(settings.max_tokens, room), negative
-        )
+        max_tokens = room if settings.max_tokens is None else min(settings.max_tokens, room)
+        return Prepared(prompt, brief, max_tokens, negative, _conversation(given, tokens))
 
     def _limit(self, request: Request) -> int:
         return min(request.truncation_length or self.info.context_size, self.info.context_size)

@@ -121,6 +121,7 @@ class Router:
                 one.negative_prompt,
                 scores,
                 request.logits_after,
+                one.conversation,
             )
             replies.append(Reply(submit, decoder, stops, self.extensions.output_filters(settings)))
         return replies

@@ -1,6 +1,7 @@
 """Runs any settings on one position's logits, which the model computes once."""
 
 import asyncio
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from modules.router.prompts import Prepared, Request
 from modules.router.router import Router
 from modules.sampler_hijack import Sampler
 from modules.sampling.processor import DeadEnd, EndReply
-from modules.sampling.records import StageTrace
+from modules.sampling.records import Reporting, StageTrace
 from modules.sampling.trace import SHOWN
 from modules.settings import Settings
 from modules.text.decoding import Cursor, Decoder
@@ -73,7 +74,7 @@ class WhatIf:
     def _run(
         sampler: Sampler, settings: Settings, one: Prepared, reply: Sequence[int], rows: list[Logits], shown: int
     ) -> tuple[int, list[StageTrace]]:
-        chain = sampler.chain(settings, one.brief)
+        chain = sampler.chain(settings, dataclasses.replace(one.brief, reporting=Reporting(trace=True)))
         for token in reply:
             chain.accept(token)
         try:

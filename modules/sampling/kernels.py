@@ -156,15 +156,18 @@ def likeliest(ids: Ids, logits: Floats, count: int) -> tuple[Ids, Floats]:
 
 
 @kernel
-def nucleus(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float) -> tuple[Ids, Floats]:
+def nucleus(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float, deepest: float) -> tuple[Ids, Floats]:
+    """Tokens more than `deepest` below the top are left out even if they are in the nucleus."""
     for reach in (5.0, 8.0, 12.0, np.inf):  # nearly all the mass lies close to the top
-        near_ids, near = at_least(ids, logits, top - reach)
+        near_ids, near = at_least(ids, logits, top - min(reach, deepest))
         weights = probabilities(near, top, log_sum)
         found = 0.0
         for weight in weights:
             found += weight
         if found >= mass:
             break
+        if reach >= deepest:
+            return near_ids, near
     return _heaviest(near_ids, near, near, weights, mass)
 
 
@@ -241,11 +244,10 @@ def remove(ids: Ids, logits: Floats, tokens: Ids) -> bool:
 @kernel
 def keep_masked(logits: Floats, mask: NDArray[np.uint32]) -> None:
     """`mask` has one bit for each token of the vocabulary."""
-    for word in range((len(logits) + 31) // 32):
-        bits = mask[word]
-        if bits == 0:
-            logits[32 * word : 32 * word + 32] = -np.inf
-        elif bits != 0xFFFFFFFF:
-            for bit in range(min(32, len(logits) - 32 * word)):
-                if not (bits >> bit) & 1:
-                    logits[32 * word + bit] = -np.inf
+    for word in range(len(logits) // 32):
+        bits, start = mask[word], np.uint64(32 * word)
+        for bit in range(32):
+            place = start + np.uint64(bit)  # unsigned, so that the loop is vectorised
+            logits[place] = logits[place] if (bits >> bit) & 1 else np.float32(-np.inf)
+    for token in range(len(logits) // 32 * 32, len(logits)):
+        logits[token] = logits[token] if (mask[token // 32] >> token % 32) & 1 else np.float32(-np.inf)

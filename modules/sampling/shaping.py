@@ -65,10 +65,13 @@ class TopK(Processor):
 @dataclass
 class TopP(Processor):
     mass: float
+    deepest: float = math.inf  # if min-p comes next, what it will remove need not be ranked here
 
     def apply(self, candidates: Candidates) -> None:
         top = candidates._highest()
-        ids, logits = kernels.nucleus(candidates.ids, candidates.logits, top, candidates._log_sum(), self.mass)
+        ids, logits = kernels.nucleus(
+            candidates.ids, candidates.logits, top, candidates._log_sum(), self.mass, self.deepest
+        )
         candidates._replace(ids, logits, top)
 
 
@@ -145,7 +148,7 @@ class ExcludeTopChoices(Processor):
         bound = candidates._highest() + candidates._log_sum() + log_threshold
         ids, logits = kernels.at_least(candidates.ids, candidates.logits, bound)
         if len(ids) > 1:
-            removed = ids.tolist()
-            del removed[-1 - int(logits[::-1].argmin())]
+            removed, values = ids.tolist(), logits.tolist()
+            del removed[-1 - values[::-1].index(min(values))]
             if self.protected.isdisjoint(removed):
                 candidates.remove(removed)

@@ -20,7 +20,7 @@ class Version(BaseModel):
 
 
 class Message(BaseModel):
-    id: int = Field(0, exclude=True)
+    id: int = Field(default=0, exclude=True)
     role: Literal["user", "assistant", "system"]
     versions: list[Version] = Field(min_length=1)
     current: int = 0

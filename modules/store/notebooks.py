@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from modules.errors import Stale
 from modules.store.documents import Documents, Run, title_from
+from modules.text.matcher import common_length
 
 EMPTY = 0  # the root: no text at all
 UNTITLED = "Untitled"
@@ -80,17 +81,9 @@ def _take_end(pieces: list[Piece], count: int) -> list[Piece]:
     return taken[::-1]
 
 
-def _shared_start(left: str, right: str) -> int:
-    low, high = 0, min(len(left), len(right))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
-    return low
-
-
 def _difference(old: str, new: str) -> tuple[int, int, str]:
-    start = _shared_start(old, new)
-    end = _shared_start(old[start:][::-1], new[start:][::-1])
+    start = common_length(old, new)
+    end = common_length(old[start:][::-1], new[start:][::-1])
     return start, len(old) - start - end, new[start : len(new) - end]
 
 

@@ -117,7 +117,9 @@ def turns(
 
     With a `lead`, or for the user's turn, the last turn is the one to be continued.
     """
-    spoken = [(message.role, _spoken(message), message.id) for message in messages if message.role != "system"]
+    spoken: list[tuple[str, str, int]] = [
+        (message.role, _spoken(message), message.id) for message in messages if message.role != "system"
+    ]
     system = _system_text(setup, character, [text for _, text, _ in spoken])
     if spoken[0][0] != "user" if spoken else next_role != "user":
         spoken.insert(0, ("user", _OPENING, spoken[0][2] if spoken else 0))

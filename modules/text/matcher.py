@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 
@@ -58,3 +59,12 @@ class Matcher:
         depth = parent.depth + 1
         complete = len(self._patterns[low]) == depth
         return State(depth, depth if complete else fallback.matched, range(low + complete, high), fallback)
+
+
+def common_length(left: Sequence[object], right: Sequence[object], limit: int = sys.maxsize) -> int:
+    """How long a start two texts, or two lists of tokens, share. It bisects, so that the comparing happens in C."""
+    low, high = 0, min(len(left), len(right), limit)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
+    return low

@@ -50,14 +50,14 @@ def chat_tab(page: Page, characters: Characters) -> None:
 
 
 def _setup(page: Page) -> None:
-    with gr.Accordion("System prompt and persona", open=False):
+    with gr.Accordion("System prompt and persona", open=False, elem_id="chat-setup"):
         fields = [
             gr.Textbox(label="System prompt", lines=3, max_lines=12),
             gr.Textbox(label="Your name", max_lines=1),
             gr.Textbox(label="Persona", info="Who you are in this chat.", lines=2, max_lines=8),
         ]
     for field in fields:
-        call(field.input, "chat.changeSetup", fields)
+        call(field.change, "chat.changeSetup", fields)
     call(page.trigger("setup"), "chat.takeSetup", outputs=fields)
 
 

@@ -2,7 +2,6 @@
 
 import html
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -12,6 +11,7 @@ from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.texmath import texmath_plugin
 
 from modules.text.markup import MarkupReader
+from modules.text.matcher import common_length
 
 _MATH_ATTRIBUTES = (
     "display",
@@ -98,5 +98,5 @@ class GrowingMarkdown:
         parts = self._reader.feed(text)
         finished, self._text = self._markdown.split_last_block(self._text + parts.content.replace("\r", ""))
         before, self._html = self._html, self._markdown.render(self._text)
-        keep = len(commonprefix([before, self._html]))
+        keep = common_length(before, self._html)
         return Patch(parts.thinking, self._markdown.render(finished) if finished else "", keep, self._html[keep:])

@@ -114,7 +114,7 @@ class ModelTab:
             repository = gr.Textbox(
                 label="Name on Hugging Face", placeholder="HuggingFaceTB/SmolLM2-360M-Instruct", max_lines=1
             )
-            file = gr.Dropdown([], label="GGUF file", visible=False, interactive=True)
+            file = gr.Dropdown([], label="File to download", visible=False, interactive=True)
             with gr.Row():
                 start, cancel = gr.Button("Download", size="md"), gr.Button("Cancel download", size="md")
             fragment("download")

@@ -26,6 +26,7 @@ def call(event: Any, function: str, inputs: Sequence[Any] = (), outputs: Sequenc
         None,
         list(inputs),
         list(outputs),
+        trigger_mode="multiple",
         js=f"(...values) => window.tiller.run('{function}', ...values.slice(0, {len(inputs)}))",
     )
 

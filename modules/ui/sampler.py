@@ -56,7 +56,7 @@ def _controls(services: Services) -> dict[str, Any]:
     fields, groups = services.extensions.settings_model.model_fields, defaultdict(list)
     for name, field in fields.items():
         groups[listing(field).group].append(name)
-    controls = {}
+    controls: dict[str, Any] = {}
     for group, names in groups.items():
         with gr.Accordion(group, open=group == "Common") as section:
             call(section.expand, "sampler.sectionOpened")
@@ -70,7 +70,7 @@ def _wire(page: Page, services: Services, controls: dict[str, Any], preset: Any,
     components = list(controls.values())
     named = f"Object.fromEntries({json.dumps(list(controls))}.map((name, place) => [name, values[place]]))"
     read_all = f"(...values) => window.tiller.run('sampler.receive', {named})"
-    page.trigger("settings")(None, components, js=read_all)
+    page.trigger("settings")(None, components, js=read_all, trigger_mode="multiple")
     for name, component in controls.items():
         component.change(None, component, js=f"(value) => window.tiller.run('sampler.changed', '{name}', value)")
     for name in ("sampler_priority", "banned_strings"):

@@ -38,6 +38,7 @@ class Tab:
     def choose(self, label, option):
         self.field(label).click()
         self.page.get_by_role("option", name=option, exact=True).click()
+        expect(self.page.get_by_role("option")).to_have_count(0)
 
     def upload(self, button, *files):
         with self.page.expect_file_chooser() as chooser:

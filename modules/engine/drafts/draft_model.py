@@ -3,10 +3,11 @@
 import time
 
 from modules.engine.drafts.costs import StepCosts
-from modules.engine.prefix_cache import PrefixCache, Track, common_length
+from modules.engine.prefix_cache import PrefixCache, Track
 from modules.engine.sequence import Sequence
 from modules.errors import LoadError
 from modules.loaders.contract import Feed, Loader, ModelInfo
+from modules.text.matcher import common_length
 
 
 class DraftModel:

@@ -58,7 +58,7 @@ class Mix(Lookup):
         self._trajectory: dict[int, int] = {}
         self._options: list[list[Guess]] = []  # by depth, along the last proposal
         self._proposal: list[int] = []
-        self._last_two = (-1, -1)
+        self._last_two = [-1, -1]
 
     def rate(self, source: Source) -> float:
         hits, tries = self._rates[source]
@@ -71,7 +71,7 @@ class Mix(Lookup):
     def offer(self, limit: int) -> tuple[list[int], list[float]]:
         """A draft, and for each of its tokens the chance that it and all before it are right."""
         run, copied = self._continuation(min(limit, _LONGEST_DRAFT))
-        earlier, last = self._last_two = (-1, -1, *self.chain.context.tokens[-2:].tolist())[-2:]
+        earlier, last = self._last_two = [-1, -1, *self.chain.context.tokens[-2:].tolist()][-2:]
         tokens: list[int] = []
         gains, gain, self._options = [], 1.0, []
         for depth in range(min(limit, _LONGEST_DRAFT)):

@@ -67,11 +67,12 @@ class PackedLinear(torch.nn.Module):
         return panels.view(torch.uint8).numpy().reshape(len(rows), -1)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        rows = inputs.detach().reshape(-1, self.in_features).float().contiguous().numpy()
+        rows = np.ascontiguousarray(inputs.float().numpy(force=True)).reshape(-1, self.in_features)
+        shape = (*inputs.shape[:-1], self.out_features)
         operand = np.empty((len(rows), 4 * padded(self.in_features)), np.uint8)
         out = np.empty((len(rows), len(self._scales)), np.float32)
         products.linear(self.matrix, rows, operand, out, tickets_for(2), torch.get_num_threads())
-        return torch.from_numpy(out)[:, : self.out_features].reshape(*inputs.shape[:-1], self.out_features).contiguous()
+        return torch.from_numpy(np.ascontiguousarray(out[:, : self.out_features]).reshape(shape))
 
 
 def kernels_are_right() -> bool:

@@ -37,7 +37,10 @@ class GgufFile:
         api, vocab = self.api, self._vocab
         tokens = range(api.llama_vocab_n_tokens(vocab))
         buffer = ctypes.create_string_buffer(4096)
-        token_bytes = [buffer[: api.llama_token_to_piece(vocab, t, buffer, len(buffer), 0, True)] for t in tokens]
+        token_bytes = [
+            ctypes.string_at(buffer, max(api.llama_token_to_piece(vocab, t, buffer, len(buffer), 0, True), 0))
+            for t in tokens
+        ]
         hidden = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN | api.LLAMA_TOKEN_ATTR_UNUSED
         bos, eos = api.llama_vocab_bos(vocab), api.llama_vocab_eos(vocab)
         template = api.llama_model_chat_template(self.model, None)

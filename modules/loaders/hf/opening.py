@@ -53,22 +53,23 @@ def open_transformers(folder: Path, options: LoadOptions) -> Loader:
     checkpoint = weights.Checkpoint(folder)
     device = _device(options)
     form = _choose_form(config, device, options)
-    _check_memory(form, checkpoint, device, options)
     try:
-        return _open(folder, config, checkpoint, device, form, options)
+        try:
+            return _open(folder, config, checkpoint, device, form, options)
+        except (AttributeError, TypeError) as error:  # a module that reaches into its layers' weights
+            if not form.packed:
+                raise
+            if options.quantize == "int8":
+                raise LoadError(
+                    f"{options.model} cannot run with int8 layers ({error}); use --quantize none."
+                ) from None
+            logger.warning("This architecture cannot run on Tiller's kernels (%s); using torch's", error)
+        return _open(folder, config, checkpoint, device, _FLOAT32, options)
     except torch.OutOfMemoryError:
-        raise LoadError(
-            f"{options.model} does not fit on the GPU. Try --quantize nf4, a GGUF file or a smaller model."
-        ) from None
+        advice = "Try --quantize nf4, a GGUF file or a smaller model."
+        raise LoadError(f"{options.model} does not fit on the GPU. {advice}") from None
     except ImportError as error:
         raise LoadError(f"{options.model} needs a package that is not installed: {error}") from None
-    except (AttributeError, TypeError) as error:  # a module that reaches into its layers' weights
-        if form is not _INT8:
-            raise
-        if options.quantize != "auto":
-            raise LoadError(f"{options.model} cannot run with int8 layers ({error}); use --quantize none.") from None
-        logger.warning("This architecture cannot run with int8 layers (%s); using 32-bit floats", error)
-    return open_transformers(folder, dataclasses.replace(options, quantize="none"))
 
 
 def _read_config(folder: Path, options: LoadOptions) -> Any:
@@ -104,13 +105,12 @@ def _choose_form(config: Any, device: str, options: LoadOptions) -> _Form:
         if not ((cpu.AVX2 or cpu.ARM) and kernels_are_right()):
             raise LoadError("The int8 kernels need AVX2 or ARM, and do not work on this CPU; use --quantize none.")
         return _INT8
-    wants_int8 = options.quantize == "auto" and not config.is_encoder_decoder
-    if not (cpu.AVX2 and (wants_int8 or fits_fused_step(config))):
+    if not cpu.AVX2:
         return _FLOAT32
     if not kernels_are_right():
         logger.warning("Tiller's kernels give wrong results on this CPU; using torch's")
         return _FLOAT32
-    return _INT8 if wants_int8 else _EXACT
+    return _INT8 if options.quantize == "auto" and not config.is_encoder_decoder else _EXACT
 
 
 def _check_memory(form: _Form, checkpoint: weights.Checkpoint, device: str, options: LoadOptions) -> None:
@@ -126,6 +126,7 @@ def _check_memory(form: _Form, checkpoint: weights.Checkpoint, device: str, opti
 def _open(
     folder: Path, config: Any, checkpoint: weights.Checkpoint, device: str, form: _Form, options: LoadOptions
 ) -> Loader:
+    _check_memory(form, checkpoint, device, options)
     model_class = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     module = None
     if form.packed and not options.lora:

@@ -140,7 +140,10 @@ const saveSetup = latestOnly(async () => {
 });
 
 export function changeSetup(system, user_name, persona) {
-  view.setup = { ...view.setup, system, user_name, persona };
+  const setup = { ...view.setup, system, user_name, persona };
+  // Gradio reports a change for the values of a newly opened chat too.
+  if (!document.activeElement.closest("#chat-setup") || JSON.stringify(setup) === JSON.stringify(view.setup)) return;
+  view.setup = setup;
   savingSetup = attempt(saveSetup);
 }
 

@@ -120,7 +120,8 @@ export async function inspect(picked) {
 
 export async function ban(phrase) {
   const line = phrase.replaceAll("\\", "\\\\").replaceAll("\n", "\\n");
-  values.banned_strings = [(await read()).banned_strings, line].filter(Boolean).join("\n");
+  await read();
+  values.banned_strings = [values.banned_strings, line].filter(Boolean).join("\n");
   await set("banned_strings", values.banned_strings);
   remember();
 }

@@ -1,0 +1,183 @@
+"""The page in a real browser: its streaming rate, its cost per token in long texts, and the chart's delay."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gradio as gr
+import httpx
+from playwright.sync_api import Browser, Page
+
+from benchmarks.browsing import find_chromium, open_browser
+from benchmarks.harness import compare, post, serving, tokens_a_second
+from benchmarks.workloads import MEDIUM, STORIES, chat, prose
+from tests.support.scripted import script
+
+TOKENS = 200
+# Waiting happens inside the page and without polling, which would itself take time from what is measured.
+_UNTIL = """async (selector) => {
+  while (!document.querySelector(selector)) await new Promise((resolve) => {
+    const watcher = new MutationObserver(() => (watcher.disconnect(), resolve()));
+    watcher.observe(document.body, { subtree: true, childList: true, attributeFilter: ["class"] });
+  });
+}"""
+_TIMED_CHANGE = """async ([control, watched, value]) => {
+  const input = document.querySelector(control), started = performance.now();
+  const changed = new Promise((resolve) => new MutationObserver(resolve)
+    .observe(document.querySelector(watched), { subtree: true, childList: true, characterData: true }));
+  input.value = value;
+  input.dispatchEvent(new Event("input", { bubbles: true }));
+  await changed;
+  return performance.now() - started;
+}"""
+
+
+def _open(browser: Browser, port: int, **remembered: int) -> Page:
+    page = browser.new_page()
+    page.set_default_timeout(120_000)
+    page.add_init_script(f"Object.assign(sessionStorage, {json.dumps(remembered)})")
+    page.goto(f"http://127.0.0.1:{port}")
+    page.locator("#context", has_text="tokens").wait_for()
+    return page
+
+
+def _send(page: Page, text: str) -> None:
+    page.get_by_label("Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def against_the_api(browser: Browser, port: int, rounds: int) -> Page:
+    settings = {"max_tokens": TOKENS, "ban_eos_token": True, "speculate": "off", "seed": 1, "min_p": 0.05}
+    post(port, "/ui/sampler/check", {"values": settings, "remember": True})
+    page, body = _open(browser, port), chat(STORIES[0], TOKENS) | settings
+    tokens_a_second(port, [body | {"max_tokens": 1}])
+
+    def in_the_page(_: int) -> float:
+        page.get_by_role("button", name="New chat").click()
+        page.locator(".welcome").wait_for()
+        page.get_by_label("Message", exact=True).fill(STORIES[0])
+        time.sleep(0.5)
+        started = time.perf_counter()
+        page.keyboard.press("Enter")
+        page.evaluate(_UNTIL, "#chat-tab.writing")
+        page.evaluate(_UNTIL, "#chat-tab:not(.writing)")
+        rate = TOKENS / (time.perf_counter() - started)
+        time.sleep(0.5)
+        return rate
+
+    compare(
+        "One reply, from sending to its end",
+        {"API": lambda _: tokens_a_second(port, [body]), "page": in_the_page},
+        rounds,
+    )
+    return page
+
+
+def chart_delay(browser: Browser, page: Page) -> None:
+    page.get_by_role("button", name="Tokens").click()
+    page.locator(".token").nth(20).click()
+    page.locator("#chart figure").first.wait_for()
+    with gr.Blocks(analytics_enabled=False) as blocks:
+        slider, label = gr.Slider(0, 5, step=0.01, elem_id="slider"), gr.HTML("-", elem_id="label")
+        slider.change(str, slider, label, show_progress="hidden")
+    _, address, _ = blocks.launch(prevent_thread_lock=True, quiet=True, server_name="127.0.0.1", ssr_mode=False)
+    empty = browser.new_page()
+    empty.route(lambda url: not url.startswith(address), lambda route: route.abort())
+    empty.goto(address)
+    empty.locator("#label").wait_for()
+
+    def side(where: Page, control: str, watched: str) -> Callable[[int], float]:
+        def move(number: int) -> float:
+            where.bring_to_front()
+            time.sleep(0.6)
+            return where.evaluate(_TIMED_CHANGE, [f"{control} input[type=range]", watched, 0.5 + number / 50])
+
+        return move
+
+    sides = {
+        "a bare Gradio event": side(empty, "#slider", "#label"),
+        "chart": side(page, "#setting-temperature", "#chart-stages"),
+    }
+    compare("From moving a slider to the redraw", sides, 15, "ms")
+    blocks.close()
+
+
+def _streaming_cost(page: Page, start: Callable[[], None], first_token: str) -> dict[str, float]:
+    """Per token, from the first one for three seconds: bytes received, time, and the browser's own work."""
+    session, received = page.context.new_cdp_session(page), [0]
+    session.send("Performance.enable")
+    session.send("Network.enable")
+
+    def count(event: Any) -> None:
+        received[0] += event["dataLength"]
+
+    def now() -> tuple[int, float, float, int]:
+        words = page.evaluate("s => document.querySelector(s).textContent.split(' ').length", first_token)
+        busy = next(
+            m["value"] for m in session.send("Performance.getMetrics")["metrics"] if m["name"] == "TaskDuration"
+        )
+        return received[0], 1000 * time.perf_counter(), 1000 * busy, words
+
+    session.on("Network.dataReceived", count)
+    start()
+    page.evaluate(_UNTIL, first_token)
+    page.wait_for_function("s => document.querySelector(s).textContent.includes('word')", arg=first_token)
+    before = now()
+    page.wait_for_timeout(3000)
+    *spent, words = (later - earlier for earlier, later in zip(before, now(), strict=True))
+    page.close()
+    return {name: amount / words for name, amount in zip(("bytes", "ms", "ms of browser work"), spent, strict=True)}
+
+
+def long_texts(browser: Browser, port: int, rounds: int) -> None:
+    endless, words = script(" word", loop=True, delay=0.02), (prose() * 8).split(" ")
+
+    def in_chat(messages: int) -> dict[str, float]:
+        turns = json.dumps({"internal": [["And what happened then?", " ".join(words[:40])]] * (messages // 2)})
+        number = httpx.post(f"http://127.0.0.1:{port}/ui/chat/import?name=chat", content=turns, trust_env=False).json()
+        page = _open(browser, port, chat=number)
+        cost = _streaming_cost(page, lambda: _send(page, endless), ".message.writing .tail")
+        post(port, "/ui/chat/stop", {"id": number})
+        return cost
+
+    def in_notebook(count: int) -> dict[str, float]:
+        number = post(port, "/ui/notebook/new", {})["id"]
+        post(port, "/ui/notebook/save", {"id": number, "text": " ".join(words[:count]) + "\n\n" + endless})
+        page = _open(browser, port, notebook=number)
+        page.get_by_role("tab", name="Notebook").click()
+        page.locator("#sheet:not([readonly])").wait_for()
+        cost = _streaming_cost(page, page.get_by_role("button", name="Generate", exact=True).click, "#backdrop mark")
+        post(port, "/ui/notebook/stop", {"id": number})
+        return cost
+
+    for what, measure, sizes in (("messages", in_chat, (2, 2000)), ("words", in_notebook, (100, 100_000))):
+        costs = [{size: measure(size) for size in sizes} for _ in range(rounds)]
+        for unit in costs[0][sizes[0]]:
+            sides = {f"{size} {what}": [each[size][unit] for each in costs].__getitem__ for size in sizes}
+            compare("Per streamed token", sides, rounds, unit)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MEDIUM)
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    with open_browser(find_chromium() or sys.exit("Chromium must be on PATH")) as browser:
+        with tempfile.TemporaryDirectory() as folder:
+            real = [sys.executable, "server.py", "--no-browser", "--data-dir", folder, "--model", flags.model]
+            with serving(real, "--listen-port") as port:
+                page = against_the_api(browser, port, 2 * flags.rounds)
+                chart_delay(browser, page)
+                page.close()
+        with tempfile.TemporaryDirectory() as folder:
+            scripted = [sys.executable, "-m", "tests.support.scripted_server", "--no-browser", "--data-dir", folder]
+            with serving([*scripted, "--speculate", "off"], "--listen-port") as port:
+                long_texts(browser, port, flags.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""The router's line to a Ray Serve application. Routing, health checks and restarts are Ray's."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import serve
+
+from modules.cluster.replica import Replica
+from modules.engine.messages import Batch, Ending, Load, LoadFailed, Output, Prune, Submit
+from modules.errors import LoadError
+from modules.router.link import Listener
+from modules.services import ROOT
+
+_APPLICATION = "tiller"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    address: str
+    replicas: int
+    cpus: int  # of each replica
+    gpus: int
+    hang_seconds: float
+
+
+def join(cluster: Cluster) -> None:
+    """From the main thread. Each node needs Tiller's packages; its code is sent along."""
+    try:
+        environment = {"py_modules": [str(ROOT / "modules")], "excludes": ["__pycache__"]}
+        ray.init(cluster.address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise LoadError(f"There is no Ray cluster at {cluster.address}: {error}") from None
+    offered = ray.cluster_resources()
+    for kind, needed in (("CPU", cluster.cpus), ("GPU", cluster.gpus)):
+        if needed * cluster.replicas > offered.get(kind, 0):
+            shortage = f"need {needed * cluster.replicas} {kind}s, and the cluster has {offered.get(kind, 0):g}"
+            raise LoadError(f"{cluster.replicas} replicas {shortage}; lower --replicas or --threads.")
+    serve.start(proxy_location="Disabled")
+
+
+class RayLink:
+    def __init__(self, cluster: Cluster, load: Load, listener: Listener) -> None:
+        self._cluster, self._listener, self._capacity = cluster, listener, cluster.replicas * load.parallel
+        self._handle: Any = None
+        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._cache = (0, 0)
+        self._starting = asyncio.create_task(self._start(load))
+
+    def send(self, messages: list[Submit | Prune]) -> None:
+        for message in messages:
+            if isinstance(message, Submit):
+                self._calls[message.request] = asyncio.create_task(self._call(message))
+            elif call := self._calls.pop(message.request, None):
+                call.cancel()
+                self._report([])
+
+    def close(self) -> None:
+        for task in (self._starting, *self._calls.values()):
+            task.cancel()
+        with contextlib.suppress(Exception):  # the cluster may be gone
+            serve.delete(_APPLICATION)
+
+    async def _start(self, load: Load) -> None:
+        cluster = self._cluster
+        deployment = serve.deployment(
+            Replica,
+            num_replicas=cluster.replicas,
+            max_ongoing_requests=load.parallel,  # the rest wait with Ray, so a lost replica does not take them along
+            ray_actor_options={"num_cpus": cluster.cpus, "num_gpus": cluster.gpus},
+            health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=1,
+            logging_config={"enable_access_log": False},
+        )
+        try:
+            application = deployment.bind(load, cluster.hang_seconds)
+            self._handle = await asyncio.to_thread(serve.run, application, name=_APPLICATION, route_prefix=None)
+            self._listener(await self._handle.loaded.remote())
+        except Exception as error:
+            self._listener(LoadFailed(LoadError(f"Ray could not start the replicas: {error}")))
+
+    async def _call(self, submit: Submit) -> None:
+        stream = self._handle.options(stream=True, multiplexed_model_id=submit.conversation).generate.remote(submit)
+        try:
+            async for outputs, self._cache in stream:
+                if outputs[-1].ending is not None:
+                    self._calls.pop(submit.request, None)
+                self._report(outputs)
+        except asyncio.CancelledError:
+            stream.cancel()
+            raise
+        except Exception as error:
+            self._calls.pop(submit.request, None)
+            self._report(
+                [Output(submit.request, ending=Ending("error", f"The replica stopped: {type(error).__name__}."))]
+            )
+
+    def _report(self, outputs: list[Output]) -> None:
+        running = min(len(self._calls), self._capacity)
+        self._listener(Batch(outputs, running, len(self._calls) - running, *self._cache))

@@ -1,0 +1,77 @@
+"""A Ray Serve replica: one worker process, with a call for each request instead of a pipe."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from ray import serve
+
+from modules.engine import worker
+from modules.engine.messages import Batch, Ending, Load, LoadFailed, Output, Prune, Ready, Submit
+from modules.errors import LoadError
+from modules.router.link import Lost, News, ProcessLink
+
+
+class Replica:
+    async def __init__(self, load: Load, hang_seconds: float) -> None:  # type: ignore[misc]
+        self._hang_seconds, self._last_heard = hang_seconds, 0.0
+        self._queues: dict[int, asyncio.Queue[Output]] = {}
+        self._cache = (0, 0)
+        self._lost: str | None = None
+        self._loaded: asyncio.Future[Ready | LoadFailed] = asyncio.get_running_loop().create_future()
+        self._link = ProcessLink(worker.main, load, self._on_news)
+        await self._loaded
+
+    async def loaded(self) -> Ready | LoadFailed:
+        return self._loaded.result()
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica that fails this."""
+        if self._queues and time.monotonic() - self._last_heard > self._hang_seconds:
+            self._on_news(Lost(f"it did not answer for {self._hang_seconds:g} seconds"))
+        if self._lost is not None:
+            raise RuntimeError(f"The worker stopped: {self._lost}")
+
+    @serve.multiplexed(max_num_models_per_replica=256)
+    async def _remember(self, conversation: str) -> str:
+        """Ray sends a key to the replica that has seen it, which here is the one that holds the prefix."""
+        return conversation
+
+    async def generate(self, submit: Submit) -> AsyncIterator[tuple[list[Output], tuple[int, int]]]:
+        """Cancelling the call is the prune."""
+        await self._remember(serve.get_multiplexed_model_id())
+        if not self._queues:
+            self._last_heard = time.monotonic()
+        queue = self._queues[submit.request] = asyncio.Queue()
+        self._link.send([submit])
+        self._fail_all_if_lost()
+        try:
+            while True:
+                outputs = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+                yield outputs, self._cache
+                if outputs[-1].ending is not None:
+                    return
+        finally:
+            del self._queues[submit.request]
+            self._link.send([Prune(submit.request)])
+
+    def _on_news(self, news: News) -> None:
+        self._last_heard = time.monotonic()
+        if isinstance(news, Batch):
+            self._cache = (news.cache_used, news.cache_size)
+            for output in news.outputs:
+                if output.request in self._queues:
+                    self._queues[output.request].put_nowait(output)
+        elif not self._loaded.done():
+            self._loaded.set_result(
+                LoadFailed(LoadError(f"A worker stopped while loading: {news.why}."))
+                if isinstance(news, Lost)
+                else news
+            )
+        elif isinstance(news, Lost) and isinstance(self._loaded.result(), Ready):
+            self._lost = news.why
+            self._fail_all_if_lost()
+
+    def _fail_all_if_lost(self) -> None:
+        for request, queue in self._queues.items() if self._lost else ():
+            queue.put_nowait(Output(request, ending=Ending("error", f"The replica's worker stopped: {self._lost}.")))
