@@ -3,12 +3,16 @@
 import argparse
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
+
+import psutil
 
 from benchmarks.harness import ROOT, compare, tiller, tokens_a_second
 from benchmarks.workloads import SAMPLERS, SMALL, completions
@@ -16,14 +20,11 @@ from benchmarks.workloads import SAMPLERS, SMALL, completions
 
 @contextlib.contextmanager
 def local_cluster(cpus: int) -> Iterator[str]:
-    """Yields its address."""
+    """Yields its address. Processes started meanwhile inherit its token."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    environment = os.environ | {
-        "PYTHONPATH": str(ROOT),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "PYTHONUNBUFFERED": "1",
-    }
+    environment = {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     command = [
         str(Path(sys.executable).with_name("ray")),
         "start",
@@ -38,15 +39,20 @@ def local_cluster(cpus: int) -> Iterator[str]:
         "--disable-usage-stats",
         "--object-store-memory=200000000",
     ]
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        head = subprocess.Popen([*command, f"--temp-dir={folder}"], env=environment, stdout=subprocess.PIPE, text=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, environment),
+    ):
+        head = subprocess.Popen([*command, f"--temp-dir={folder}"], stdout=subprocess.PIPE, text=True)
         try:
             if not any("Ray runtime started" in line for line in head.stdout or ()):
                 sys.exit("Ray did not start")
             yield f"127.0.0.1:{port}"
         finally:
-            head.terminate()
-            head.communicate()
+            for process in (*psutil.Process(head.pid).children(recursive=True), head):  # asking takes half a minute
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            head.wait()
 
 
 def main() -> None:

@@ -77,9 +77,9 @@ def test_colours_alternatives_and_bans(tab):
     tab.wait_for_end()
     tab.page.locator("#continuations button").first.click()
     expect(tab.sheet).to_have_value(CHOICES + "red fox.")
-    place_cursor(tab, len(CHOICES), len(CHOICES) + 7)
+    place_cursor(tab, len(CHOICES) + 3, len(CHOICES) + 7)
     tab.press("Ban selection")
-    tab.expect_notice("Banned “red fox”")
+    tab.expect_notice("Banned “fox”")
     tab.press("Retry")
     expect(tab.page.locator("#continuations button").nth(3)).to_have_text("red sea.")
 

@@ -49,7 +49,7 @@ def test_order_and_presets(tab):
     tab.upload("Import presets", ("Theirs.json", b'{"temp": 7, "top_pp": 1, "stop": ["\\nUser:"]}'))
     tab.expect_notice("did you mean top_p")
     expect(tab.field("number input for temperature")).to_have_value("7")
-    with tab.page.expect_response(lambda r: "sampler/check" in r.url and r.request.post_data_json["remember"]):
+    with tab.page.expect_response(lambda r: "sampler/check" in r.url and '"temperature":1.3' in r.request.post_data):
         tab.choose("Preset", "Mine")
     expect(tab.field("number input for temperature")).to_have_value("1.3")
     tab.reload()

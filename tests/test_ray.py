@@ -1,7 +1,6 @@
 """Two replicas on a real local Ray cluster."""
 
 import importlib.util
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,8 +19,7 @@ def cluster(tmp_path_factory):
         lacking("Ray: python start.py install ray")
     with local_cluster(2) as address:
         flags = ("--ray-address", address, "--replicas", 2, "--threads", 1, "--parallel", 2)
-        env = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        with Server(tmp_path_factory.mktemp("ray"), *flags, env=env) as server:
+        with Server(tmp_path_factory.mktemp("ray"), *flags) as server:
             yield server
 
 

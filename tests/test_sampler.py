@@ -183,8 +183,6 @@ def test_ties():
         {"top_p": 0},
         {"typical_p": 0},
         {"tfs": 0},
-    ]
-    + [
         {"top_a": 100},
         {"no_repeat_ngram_size": 1},
         {"xtc_probability": 1, "xtc_threshold": 0},

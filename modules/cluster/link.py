@@ -32,8 +32,8 @@ def join(cluster: Cluster) -> None:
     try:
         environment = {"py_modules": [str(ROOT / "modules")], "excludes": ["__pycache__"]}
         ray.init(cluster.address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
-        raise LoadError(f"There is no Ray cluster at {cluster.address}: {error}") from None
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise LoadError(f"The Ray cluster at {cluster.address} cannot be joined: {error}") from None
     offered = ray.cluster_resources()
     for kind, needed in (("CPU", cluster.cpus), ("GPU", cluster.gpus)):
         if needed * cluster.replicas > offered.get(kind, 0):

@@ -12,10 +12,11 @@ const restored = Promise.withResolvers();
 
 async function read() {
   await restored.promise;
+  const again = setInterval(() => trigger("settings"), 1000); // Gradio drops a click that comes while it is starting
   return new Promise((resolve) => {
     readers.push(resolve);
     trigger("settings");
-  });
+  }).finally(() => clearInterval(again));
 }
 
 export function receive(current) {
@@ -64,11 +65,11 @@ export function changed(name, value) {
   remember();
 }
 
-export function replaced(current) {
+export function replaced(current, isChosen = false) {
   receive(current);
   restored.resolve();
   redraw();
-  attempt(() => check(false));
+  attempt(() => check(isChosen));
 }
 
 function move(from, to) {
@@ -152,9 +153,5 @@ export async function drawGraph(prompt, tokens) {
   }
 }
 
-export function presetChosen(current) {
-  replaced(current);
-  remember();
-}
-
+export const presetChosen = (current) => replaced(current, true);
 export const takeValue = () => outgoing;
