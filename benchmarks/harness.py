@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,8 @@ def tokens_a_second(port: int, bodies: Sequence[Body]) -> float:
         counts = await asyncio.gather(*(_stream(port, body) for body in bodies))
         return sum(counts) / (time.perf_counter() - started)
 
-    return asyncio.run(run())
+    with ThreadPoolExecutor(1) as thread:  # a browser's driver may hold this thread's event loop
+        return thread.submit(asyncio.run, run()).result()
 
 
 def in_turns(sides: Mapping[str, Callable[[int], float]], rounds: int) -> dict[str, list[float]]:

@@ -125,7 +125,7 @@ def test_lists_of_prompts_and_choices(scripted):
 
 def test_trace_and_what_if(scripted):
     prompt = script(rows=[{"a": 1}, {"b": 1}, {"c": 0.6, "1": 0.3, "2": 0.1}], loop=True)
-    fields = {"dry_multiplier": 3, "min_p": 0.2, "logit_bias": {}, "dry_sequence_breakers": [], "top_k": 1}
+    fields = {"dry_multiplier": 3, "min_p": 0.2, "dry_sequence_breakers": [], "top_k": 1}
     trace = scripted.complete(prompt, trace=True, max_tokens=6, **fields)["choices"][0]["trace"]
     model, dry, top_k, _ = trace[5]["stages"]
     assert [token["token"] for token in trace] == list("abcab1")
@@ -167,6 +167,13 @@ def test_no_setting_is_silently_ignored(scripted):
     reasons = {"top_p": "overridden", "dry_base": "overridden", "num_beams": "unsupported", "temprature": "unknown"}
     assert {entry["setting"]: entry["reason"] for entry in ignored} == reasons
     assert "did you mean temperature" in ignored[-1]["why"]
+
+
+def test_a_range_that_nothing_reads_is_reported(scripted):
+    fields = {"max_tokens": 1, "dry_multiplier": 1, "repetition_penalty_range": 9}
+    assert scripted.complete("x", **fields)["ignored_settings"] == []
+    [ignored] = scripted.complete("x", **fields, dry_penalty_last_n=0)["ignored_settings"]
+    assert ignored["setting"] == "repetition_penalty_range"
 
 
 def test_an_explicit_field_wins_over_a_preset(scripted):

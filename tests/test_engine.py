@@ -151,7 +151,7 @@ def test_a_ban_goes_back_to_where_the_phrase_began():
     driver = Driver(ScriptedLoader())
     assert driver.text(script(rows=rows), temperature=0, banned_strings=["the sea"]) == "red a Sea"
     split = script(rows=[{b"\xc3": 0.9, "a": 0.1}, {b"\x89": 0.9, "b": 0.1}])
-    assert driver.text(split, temperature=0, banned_strings=["é"], logit_bias={}).startswith("a")
+    assert driver.text(split, temperature=0, banned_strings=["é"]).startswith("a")
 
 
 def test_a_reply_with_no_way_out_ends_with_a_reason():

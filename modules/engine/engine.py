@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.messages import Batch, Ending, Output, Submit
@@ -68,13 +69,13 @@ class Engine:
             self.speculator.forget(sequence)
             self.scheduler.remove(sequence, keep_cache=not (sequence.ending and sequence.ending.reason == "error"))
 
-    def step(self) -> Batch:
+    def step(self, before_sampling: Callable[[], None] = lambda: None) -> Batch:
         is_retry = bool(self._suspects)
         plans = self._isolate(self.scheduler.schedule())
         if plans:
             if not is_retry:
                 self.speculator.add_drafts(plans, self.scheduler.cache)
-            self._run(plans)
+            self._run(plans, before_sampling)
         outputs, self._refused = self._refused, []
         for plan in plans:
             if output := plan.sequence.take_output():
@@ -92,7 +93,7 @@ class Engine:
                 return alone
         return plans
 
-    def _run(self, plans: list[Plan]) -> None:
+    def _run(self, plans: list[Plan], before_sampling: Callable[[], None]) -> None:
         started = time.perf_counter()
         try:
             logits = self._loader.forward([feed for plan in plans for _, feed in plan.feeds])
@@ -100,6 +101,7 @@ class Engine:
             self._recover(plans, error)
             return
         self.speculator.note_cost(plans, time.perf_counter() - started)
+        before_sampling()
         row = 0
         for plan in plans:
             rows = []

@@ -10,12 +10,14 @@ from multiprocessing.connection import Connection
 
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.engine import Engine
-from modules.engine.messages import Load, LoadFailed, Prune, Ready, Submit
+from modules.engine.messages import Batch, Load, LoadFailed, Ready, Submit
 from modules.errors import LoadError, TillerError
 from modules.extensions.registry import Extensions
 from modules.logs import configure_logging
 
 logger = logging.getLogger(__name__)
+
+_CROWD = 4  # replies
 
 
 def main(inbox: Connection, outbox: Connection) -> None:
@@ -55,16 +57,25 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
 
 
 def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
+    unsent: list[Batch] = []
+
+    def send() -> None:
+        while unsent:
+            outbox.send(unsent.pop(0))
+
     while True:
-        while not engine.busy or inbox.poll():
-            messages: list[Submit | Prune] = inbox.recv()
-            for message in messages:
-                if isinstance(message, Submit):
-                    engine.submit(message)
-                else:
-                    engine.prune(message.request)
-            if not engine.busy:
-                outbox.send(engine.step())  # so that the router's figures show an idle worker
-        outbox.send(engine.step())
+        for message in inbox.recv() if not engine.busy or inbox.poll() else ():
+            if isinstance(message, Submit):
+                engine.submit(message)
+            else:
+                engine.prune(message.request)
+        if inbox.poll():
+            continue
+        # The model needs every core and the sampler only one, so a crowded step's news waits until the
+        # next pass is over. The web process then does its work beside the sampler, and not in the model's way.
+        batch = engine.step(before_sampling=send)
+        unsent.append(batch)
+        if batch.running < _CROWD or any(output.ending for output in batch.outputs):
+            send()
         if not engine.busy:
             engine.scheduler.cache.check_integrity()  # a restart is better than replies from a confused cache

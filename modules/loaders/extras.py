@@ -18,8 +18,8 @@ class MissingExtra(LoadError):
 
     def __str__(self) -> str:
         return (
-            f"This needs the {self.extra} extra. Start Tiller with `python start.py`, which installs it, "
-            f'or run `pip install ".[{self.extra}]"` in Tiller\'s folder.'
+            f"This needs the {self.extra} extra. Run `python start.py install {self.extra}`, "
+            f'or `pip install ".[{self.extra}]"` in Tiller\'s folder.'
         )
 
 

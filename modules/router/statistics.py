@@ -52,7 +52,7 @@ class Statistics:
             (reply.first_token_time for reply in generation.replies if reply.first_token_time), default=None
         ):
             self._first_token.observe(first - generation.started)
-            rate = (usage.completion_tokens - 1) / max(now - first, 1e-3)
+            rate = usage.completion_tokens / (now - generation.started)
             timing = f"first after {first - generation.started:.2f} s, {rate:.1f} a second"
         why = ", ".join(
             sorted({f"{ending.reason} ({ending.detail})" if ending.detail else ending.reason for ending in endings})

@@ -61,6 +61,9 @@ def overridden(settings: Settings, kinds: Sequence[stages.StageKind]) -> list[Ig
         reasons["temperature_last"] = "overridden by greedy decoding"
     if settings.guidance_scale == 1:
         reasons["negative_prompt"] = "guidance_scale leaves guidance off"
+    if settings.dry_penalty_last_n is not None and "penalize_prompt" not in in_use:
+        in_use.discard("repetition_penalty_range")
+        reasons["repetition_penalty_range"] = "overridden by dry_penalty_last_n, and no penalty is on"
     if settings.ban_eos_token:
         reasons["min_tokens"] = "overridden by ban_eos_token"
     if settings.speculate not in (None, "gs-jacobi", "hybrid", "draft"):

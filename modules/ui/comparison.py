@@ -34,7 +34,7 @@ def comparison(page: Page, services: Services) -> list[Any]:
     with gr.Row():
         votes = [gr.Button(label, size="md", min_width=90) for label in ("A is better", "A tie", "B is better")]
     score = gr.Textbox(label="Score", interactive=False)
-    hidden_order = gr.State(None)
+    hidden_order = gr.Textbox(visible=False)  # gr.State would hold a connection open, and a browser allows only six
 
     async def write(first: str | None, second: str | None, text: str) -> AsyncIterator[tuple[Any, ...]]:
         try:
@@ -46,8 +46,8 @@ def comparison(page: Page, services: Services) -> list[Any]:
                 with await services.router.start(page_request(services.router, chat, settings)) as generation:
                     async for piece in generation.pieces():
                         texts[side] += piece.text
-                        yield *texts, None
-            yield *texts, order
+                        yield *texts, ""
+            yield *texts, "\n".join(order)
         except TillerError as error:
             raise gr.Error(html.escape(str(error)), print_exception=False) from None
 
@@ -57,8 +57,8 @@ def comparison(page: Page, services: Services) -> list[Any]:
             f"{first} {wins} : {losses} {second} (ties: {ties})" for first, second, wins, ties, losses in results
         )
 
-    def vote(verdict: int, order: list[str] | None) -> tuple[str, None]:
-        if order is None:
+    def vote(verdict: int, names: str) -> tuple[str, str]:
+        if len(order := (names or "").split("\n")) != 2:
             raise gr.Error("Compare two presets first, and wait for both replies.", print_exception=False)
         pair = sorted(order)
         with services.database.transaction():
@@ -67,7 +67,7 @@ def comparison(page: Page, services: Services) -> list[Any]:
                 results.append([*pair, 0, 0, 0])
             next(row for row in results if row[:2] == pair)[2 + (verdict if order == pair else 2 - verdict)] += 1
             services.preferences.set("comparisons", results)
-        return f"A was {order[0]}, B was {order[1]}.\n{table()}", None
+        return f"A was {order[0]}, B was {order[1]}.\n{table()}", ""
 
     play.click(write, [*menus, prompt], [*replies, hidden_order], show_progress="hidden")
     for verdict, component in enumerate(votes):

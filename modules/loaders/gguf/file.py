@@ -1,6 +1,7 @@
 """A GGUF file's model and tokenizer. The web process opens the tokenizer alone."""
 
 import ctypes
+import logging
 import os
 import threading
 from pathlib import Path
@@ -25,6 +26,8 @@ class GgufFile:
                 f"{path} could not be loaded: it is truncated or damaged, is too big for memory, "
                 "or needs a newer llama-cpp-python."
             )
+        # What it says from here on misleads: it takes the shared cache for one context that is too long.
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
         self._vocab = self.api.llama_model_get_vocab(self.model)
 
     def encode(self, text: str) -> list[int]:
