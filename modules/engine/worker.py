@@ -72,10 +72,10 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
         if inbox.poll():
             continue
         # The model needs every core and the sampler only one, so a crowded step's news waits until the
-        # next pass is over. The web process then does its work beside the sampler, and not in the model's way.
+        # next pass is over, unless a reply begins or ends. The web process then works beside the sampler.
         batch = engine.step(before_sampling=send)
         unsent.append(batch)
-        if batch.running < _CROWD or any(output.ending for output in batch.outputs):
+        if batch.running < _CROWD or any(output.ending or output.model_passes <= 1 for output in batch.outputs):
             send()
         if not engine.busy:
             engine.scheduler.cache.check_integrity()  # a restart is better than replies from a confused cache
