@@ -49,9 +49,10 @@ def local_cluster(cpus: int) -> Iterator[str]:
                 sys.exit("Ray did not start")
             yield f"127.0.0.1:{port}"
         finally:
-            for process in (*psutil.Process(head.pid).children(recursive=True), head):  # asking takes half a minute
+            for process in psutil.Process(head.pid).children(recursive=True):  # asking takes half a minute
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
+            head.kill()
             head.wait()
 
 
