@@ -38,6 +38,8 @@ ENCODER |= {
     "decoder_start_token_id": 2,
     "hidden_size": 64,
 }
+GATED_T5 = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "decoder_start_token_id": 0}
+GATED_T5 |= {"num_decoder_layers": 2, "d_ff": 96}
 
 
 @dataclasses.dataclass
@@ -56,8 +58,9 @@ KINDS = {
     "gguf": Kind(MODEL, "llama.cpp", "auto", 0.08),
     "gpt2": Kind("distilbert/distilgpt2", "packed"),
     "gpt2 int8": Kind("distilbert/distilgpt2", "int8.*packed", "int8", 0.08),
-    "t5": Kind("google-t5/t5-small", "one sequence"),
-    "t5 int8": Kind("google-t5/t5-small", "int8.*one sequence", "int8", 0.08),
+    "t5": Kind("google-t5/t5-small", "T5.*packed"),
+    "t5 int8": Kind("google-t5/t5-small", "int8.*T5.*packed", "int8", 0.08),
+    "gated t5": Kind("t5", "T5.*packed", tiny=GATED_T5),
     "bart": Kind("bart", "one sequence", tiny=ENCODER),
     "marian": Kind("marian", "one sequence", tiny=ENCODER | {"decoder_vocab_size": 49152}),
     "mistral": Kind("mistral", "fused", tiny=SLIDING),

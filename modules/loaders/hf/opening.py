@@ -21,6 +21,7 @@ from modules.loaders.hf import weights
 from modules.loaders.hf.description import describe
 from modules.loaders.hf.packed import PackedLoader, may_be_packed
 from modules.loaders.hf.separate import SeparateLoader
+from modules.loaders.hf.t5 import T5Loader
 from modules.loaders.hf.trial import Trial
 from modules.native import cpu
 
@@ -154,6 +155,8 @@ def _open(
 def _ways(module: Any, form: _Form) -> Iterator[tuple[str, Callable[[Any, ModelInfo, LoadOptions], Loader]]]:
     if form.packed and fits_fused_step(module.config):
         yield "the fused step", FusedLoader
+    if form.packed and module.config.model_type == "t5":
+        yield "T5's layers in a packed batch", T5Loader
     if may_be_packed(module):
         yield "transformers' modules in a packed batch", PackedLoader
     yield "transformers' modules, one sequence at a time", SeparateLoader

@@ -1,7 +1,7 @@
 """Runs all sequences as one row of tokens, with an attention function that keeps them apart."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,33 +9,14 @@ from transformers import AttentionInterface
 
 from modules.loaders.contract import Feed, LoadOptions, ModelInfo
 from modules.loaders.hf.base import ModuleLoader
+from modules.loaders.hf.key_values import KeyValues
 
 ATTENTION = "tiller_packed"
-_GROWTH = 128  # positions
-
-
-@dataclass
-class _Cache:
-    """One sequence's keys and values by layer, each [heads, capacity, size]."""
-
-    layers: dict[int, list[torch.Tensor]] = field(default_factory=dict)
-
-    def extend(self, layer: int, start: int, *new: torch.Tensor) -> list[torch.Tensor]:
-        end = start + new[0].shape[1]
-        stored = self.layers.get(layer)
-        if stored is None or stored[0].shape[1] < end:
-            grown = [part.new_empty(part.shape[0], end + max(_GROWTH, end // 8), part.shape[2]) for part in new]
-            for target, old in zip(grown, stored or (), strict=False):
-                target[:, :start] = old[:, :start]
-            stored = self.layers[layer] = grown
-        for target, part in zip(stored, new, strict=True):
-            target[:, start:end] = part
-        return [target[:, :end] for target in stored]
 
 
 @dataclass
 class _Pass:
-    spans: list[tuple[_Cache, int, int]]  # each sequence's cache, length so far and number of new tokens
+    spans: list[tuple[KeyValues, int, int]]  # each sequence's cache, length so far and number of new tokens
     layer: int = 0
     saw_window: bool = False
 
@@ -96,7 +77,7 @@ def may_be_packed(module: Any) -> bool:
 class PackedLoader(ModuleLoader):
     def __init__(self, module: Any, info: ModelInfo, options: LoadOptions) -> None:
         super().__init__(module, info, options)
-        self._caches: dict[int, _Cache] = {}
+        self._caches: dict[int, KeyValues] = {}
         config = module.config.get_text_config(decoder=True)
         has_window = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
         self._needs_window = has_window and "sliding_attention" in (
@@ -114,7 +95,7 @@ class PackedLoader(ModuleLoader):
             tokens += feed.tokens
             positions += range(feed.start, feed.start + len(feed.tokens))
             wanted += range(len(tokens) - feed.rows, len(tokens))
-            current.spans.append((self._caches.setdefault(feed.sequence, _Cache()), feed.start, len(feed.tokens)))
+            current.spans.append((self._caches.setdefault(feed.sequence, KeyValues()), feed.start, len(feed.tokens)))
         logits: torch.Tensor = self._module(
             input_ids=self._tensor(tokens)[None],
             position_ids=self._tensor(positions)[None],
@@ -130,10 +111,7 @@ class PackedLoader(ModuleLoader):
         return length
 
     def _copy(self, source: int, target: int, length: int) -> int:
-        cache = _Cache()
-        for layer, parts in self._caches[source].layers.items():
-            cache.extend(layer, 0, *(part[:, :length] for part in parts))
-        self._caches[target] = cache
+        self._caches[target] = self._caches[source].prefix(length)
         return length
 
     def release(self, sequence: int) -> None:
