@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from modules.errors import StorageError
+from modules.settings import Settings
 from modules.store import chat_files, roleplay
 from modules.store.attachments import read_attachment
 from modules.store.characters import Characters, parse_card, read_character
@@ -13,6 +14,7 @@ from modules.store.chats import Chats, Message, Setup, Version
 from modules.store.database import Database
 from modules.store.notebooks import Notebooks
 from modules.store.preferences import Preferences
+from modules.store.presets import parse_preset
 from modules.ui.markdown import GrowingMarkdown, Markdown
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
 
@@ -60,6 +62,24 @@ def test_cards_open_with_their_greeting_and_lose_no_field(database, data):
 def test_a_damaged_file_is_named(parse, data):
     with pytest.raises(StorageError, match="theirs"):
         parse(data, "theirs.json")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"messages": [{"role": "narrator", "versions": [{"text": ""}]}]}, "role: should be"),
+        ({"messages": [{"role": "user", "versions": [{}]}]}, "versions.0.text"),
+        ({"messages": ...}, "'messages' is missing"),
+        ({"tiller_chat": None}, "tiller_chat should be the number"),
+        ({"tiller_chat": "2"}, "newer Tiller"),
+    ],
+)
+def test_a_damaged_chat_names_its_field(changes, words):
+    content = {"tiller_chat": 1.0, "title": "Boats", "messages": []}
+    assert chat_files.parse_chat(json.dumps(content).encode(), "a.json").title == "Boats"
+    damaged = {key: value for key, value in (content | changes).items() if value is not ...}
+    with pytest.raises(StorageError, match=words):
+        chat_files.parse_chat(json.dumps(damaged).encode(), "a.json")
 
 
 @pytest.mark.parametrize("data", [b"%PDF-1.4 cut", b"\x00\x01\x02\x03\xff" * 9, b" \n"])
@@ -165,6 +185,8 @@ def test_what_version_1_stored_still_opens(tmp_path):
         (5, " rose", -0.5)
     ]
     assert Preferences(database).get("settings", None) == {"temperature": 0.8}
+    preset = parse_preset((FORMATS / "preset-1.yaml").read_bytes(), "preset-1.yaml", Settings)
+    assert (preset.fields, preset.warnings) == ({"temperature": 0.8, "banned_strings": ["café"]}, [])
 
 
 def test_markdown_never_holds_the_models_own_markup():

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from pydantic import ValidationError
-
-from modules.errors import StorageError
+from modules.errors import BadRequest, StorageError
+from modules.settings import validated
 from modules.store import files
 from modules.store.chats import Message, Setup
 
@@ -56,18 +55,17 @@ def parse_chat(data: bytes, name: str) -> ChatFile:
             "mes" in e or "chat_metadata" in e for e in entries
         ):
             return _from_sillytavern(entries, title)
-    except (ValidationError, ValueError, TypeError, KeyError, AttributeError) as error:
-        problem = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+    except (BadRequest, ValueError, TypeError, KeyError, AttributeError) as error:
+        problem = f"the field {error} is missing" if isinstance(error, KeyError) else str(error)
         raise StorageError(f"{name} is damaged: {problem[:200]}.") from None
     raise StorageError(f"{name} is not a chat of Tiller, text-generation-webui or SillyTavern.")
 
 
 def _from_tiller(content: dict[str, Any], name: str) -> ChatFile:
-    if str(content["tiller_chat"]) != str(FORMAT_VERSION):
-        raise StorageError(f"{name} was saved by a newer Tiller; upgrade to open it.")
+    files.check_version(name, "tiller_chat", content["tiller_chat"], FORMAT_VERSION)
     details = content.get("details", {})
-    details |= Setup.model_validate(details | {"character": None}).model_dump()
-    messages = [Message.model_validate(message) for message in content["messages"]]
+    details |= validated(Setup, details | {"character": None}).model_dump()
+    messages = [validated(Message, message) for message in content["messages"]]
     return ChatFile(str(content["title"]), details, messages, dict(content["card"]) if content.get("card") else None)
 
 
@@ -77,8 +75,8 @@ def _with_versions(role: str, text: Any, others: list[Any], shown: Any, **fields
     if not 0 <= current < len(texts) or texts[current] != text:
         texts += [] if text in texts else [text]
         current = texts.index(text)
-    return Message.model_validate(
-        {"role": role, "versions": [{"text": each} for each in texts], "current": current, **fields}
+    return validated(
+        Message, {"role": role, "versions": [{"text": each} for each in texts], "current": current, **fields}
     )
 
 

@@ -77,6 +77,14 @@ def _plain(value: Any, depth: int) -> Any:
     return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def check_version(name: str, field: str, found: Any, newest: int) -> None:
+    whole = re.fullmatch(r"([1-9][0-9]{0,8})(\.0*)?", str(found).strip())
+    if whole is None:
+        raise StorageError(f"{name}: {field} should be the number of its format, such as {newest}.")
+    if int(whole[1]) > newest:
+        raise StorageError(f"{name} was saved by a newer Tiller; upgrade to open it.")
+
+
 def write_atomically(path: Path, text: str) -> None:
     temporary = None
     try:

@@ -31,8 +31,7 @@ def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
     if not isinstance(content, dict):
         raise StorageError(f"{name} should hold settings, one `name: value` on each line.")
     content = {key.strip().lower().replace(" ", "_").replace("-", "_"): value for key, value in content.items()}
-    if str(content.pop(_VERSION_KEY, FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise StorageError(f"{name} was saved by a newer Tiller; upgrade to open it.")
+    files.check_version(name, _VERSION_KEY, content.pop(_VERSION_KEY, FORMAT_VERSION), FORMAT_VERSION)
     warnings = translate(content)
     known, others = split_fields(model, content)
     try:
