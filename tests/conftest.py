@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,11 @@ from benchmarks.browsing import find_chromium, open_browser
 from tests.support.servers import MODEL, REAL, Server
 
 pytest_plugins = ["tests.support.pages"]
+
+
+def pytest_configure():
+    """A shell's background jobs ignore Ctrl-C, and would pass that on to the programs under test."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def lacking(what):
