@@ -66,8 +66,9 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
+        written = len(self.request.logits_after or ())
         return Usage(
-            prompt_tokens=sum(len(prepared.prompt.tokens) for prepared in self.prepared),
+            prompt_tokens=sum(len(prepared.prompt.tokens) + written for prepared in self.prepared),
             cached_tokens=sum(reply.latest.cached_tokens for reply in self.replies[:: self.request.n]),
             completion_tokens=sum(reply.generated for reply in self.replies),
             drafted_tokens=sum(reply.latest.drafted_tokens for reply in self.replies),
