@@ -26,9 +26,12 @@ _UNTIL = """async (selector) => {
   });
 }"""
 _TIMED_CHANGE = """async ([control, watched, value]) => {
+  const text = () => document.querySelector(watched)?.textContent, before = text();
+  const changed = new Promise((resolve) => {
+    const watcher = new MutationObserver(() => text() && text() !== before && (watcher.disconnect(), resolve()));
+    watcher.observe(document.body, { subtree: true, childList: true, characterData: true });
+  });
   const input = document.querySelector(control), started = performance.now();
-  const changed = new Promise((resolve) => new MutationObserver(resolve)
-    .observe(document.querySelector(watched), { subtree: true, childList: true, characterData: true }));
   input.value = value;
   input.dispatchEvent(new Event("input", { bubbles: true }));
   await changed;
@@ -82,8 +85,8 @@ def chart_delay(browser: Browser, page: Page) -> None:
     page.locator(".token").nth(20).click()
     page.locator("#chart figure").first.wait_for()
     with gr.Blocks(analytics_enabled=False) as blocks:
-        slider, label = gr.Slider(0, 5, step=0.01, elem_id="slider"), gr.HTML("-", elem_id="label")
-        slider.change(str, slider, label, show_progress="hidden")
+        slider, label = gr.Slider(0, 5, step=0.01, elem_id="slider"), gr.HTML("<output>-</output>", elem_id="label")
+        slider.change(lambda value: f"<output>{value}</output>", slider, label, show_progress="hidden")
     _, address, _ = blocks.launch(prevent_thread_lock=True, quiet=True, server_name="127.0.0.1", ssr_mode=False)
     empty = browser.new_page()
     empty.route(lambda url: not url.startswith(address), lambda route: route.abort())
@@ -99,7 +102,7 @@ def chart_delay(browser: Browser, page: Page) -> None:
         return move
 
     sides = {
-        "a bare Gradio event": side(empty, "#slider", "#label"),
+        "a bare Gradio event": side(empty, "#slider", "#label output"),
         "chart": side(page, "#setting-temperature", "#chart-stages"),
     }
     compare("From moving a slider to the redraw", sides, 15, "ms")

@@ -10,6 +10,19 @@ from tests.support.servers import Server, wait_until
 ENDLESS = script(" word", loop=True, delay=0.05)
 
 
+def test_the_page_works_when_its_script_arrives_after_gradio_has_started(tab):
+    held = []
+    tab.page.route("**/ui/static/chart.js", lambda route: held.append(route))
+    tab.page.reload(wait_until="commit")
+    tab.box.wait_for()
+    tab.page.wait_for_timeout(2000)
+    [route] = held
+    route.continue_()
+    tab.wait_until_ready()
+    tab.say(script("Here"))
+    expect(tab.bodies.last).to_have_text("Here")
+
+
 def test_a_real_model_chats_while_the_api_streams(new_tab, real):
     tab = new_tab(real)
     tab.open("Sampler")

@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from modules.store.characters import Characters
-from modules.ui.parts import Page, button, call, explained, fragment
+from modules.ui.parts import Page, button, call, explained, fragment, script
 
 
 def chat_tab(page: Page, characters: Characters) -> None:
@@ -87,5 +87,5 @@ def _characters(page: Page, characters: Characters) -> None:
     shown = {"inputs": chosen, "outputs": [chosen, *fields], "preprocess": False, "show_progress": "hidden"}
     chosen.input(show, **shown)
     page.load(show, **shown)
-    page.trigger("characters")(show, js="() => window.tiller.run('chat.takeCharacter')", **shown)
+    page.trigger("characters")(show, js=script("chat.takeCharacter"), **shown)
     save.click(store, [chosen, *fields], [chosen, *fields], preprocess=False, show_progress="hidden")

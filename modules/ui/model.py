@@ -15,7 +15,7 @@ from modules.loaders.contract import LoadOptions
 from modules.loaders.downloads import Download, gguf_choices
 from modules.loaders.estimate import memory_estimate
 from modules.services import Services
-from modules.ui.parts import Page, explained, fragment
+from modules.ui.parts import Page, explained, fragment, script
 from modules.ui.shared_routes import Json
 
 _QUIET = {"preprocess": False, "show_progress": "hidden"}
@@ -97,7 +97,7 @@ class ModelTab:
             services.router.unload()
 
         shown = {"inputs": model, "outputs": [model, *options], **_QUIET}
-        downloaded = page.trigger("models")(show, js="() => window.tiller.run('model.takeDownloaded')", **shown)
+        downloaded = page.trigger("models")(show, js=script("model.takeDownloaded"), **shown)
         for event in (
             page.load(show, **shown).then,
             model.select(show, **shown).then,

@@ -20,15 +20,16 @@ def fragment(name: str, **options: Any) -> Any:
     )
 
 
+def script(function: str, *arguments: str) -> str:
+    """JavaScript for a Gradio event, whose inputs are `values`. The page's script may still be loading."""
+    listed = ", ".join([f"'{function}'", *arguments])
+    return f"async (...values) => (await import('/ui/static/main.js')).run({listed})"
+
+
 def call(event: Any, function: str, inputs: Sequence[Any] = (), outputs: Sequence[Any] = ()) -> Any:
     """Has a Gradio event run one of the script's functions, in the browser."""
-    return event(
-        None,
-        list(inputs),
-        list(outputs),
-        trigger_mode="multiple",
-        js=f"(...values) => window.tiller.run('{function}', ...values.slice(0, {len(inputs)}))",
-    )
+    js = script(function, f"...values.slice(0, {len(inputs)})")
+    return event(None, list(inputs), list(outputs), trigger_mode="multiple", js=js)
 
 
 def button(label: str, function: str, inputs: Sequence[Any] = (), **options: Any) -> Any:

@@ -15,7 +15,7 @@ from modules.services import Services
 from modules.settings import listing
 from modules.ui.comparison import comparison
 from modules.ui.controls import control_for, control_updates
-from modules.ui.parts import Page, button, call, explained, fragment
+from modules.ui.parts import Page, button, call, explained, fragment, script
 
 FIRST_PRESET = "Balanced"
 
@@ -69,10 +69,9 @@ def _controls(services: Services) -> dict[str, Any]:
 def _wire(page: Page, services: Services, controls: dict[str, Any], preset: Any, compared: list[Any]) -> None:
     components = list(controls.values())
     named = f"Object.fromEntries({json.dumps(list(controls))}.map((name, place) => [name, values[place]]))"
-    read_all = f"(...values) => window.tiller.run('sampler.receive', {named})"
-    page.trigger("settings")(None, components, js=read_all, trigger_mode="multiple")
+    page.trigger("settings")(None, components, js=script("sampler.receive", named), trigger_mode="multiple")
     for name, component in controls.items():
-        component.change(None, component, js=f"(value) => window.tiller.run('sampler.changed', '{name}', value)")
+        component.change(None, component, js=script("sampler.changed", json.dumps(name), "values[0]"))
     for name in ("sampler_priority", "banned_strings"):
         call(page.trigger(name), "sampler.takeValue", outputs=[controls[name]])
 
@@ -97,9 +96,9 @@ def _wire(page: Page, services: Services, controls: dict[str, Any], preset: Any,
         return [*menus(FIRST_PRESET if stored is None else None), *control_updates(settings)]
 
     shown = {"outputs": [preset, *compared, *components], "preprocess": False, "show_progress": "hidden"}
-    page.load(restore, **shown).then(None, components, js=read_all.replace("sampler.receive", "sampler.replaced"))
+    page.load(restore, **shown).then(None, components, js=script("sampler.replaced", named))
     for event in (
         preset.select(choose, preset, **shown),
-        page.trigger("preset")(choose, preset, js="() => window.tiller.run('sampler.takeValue')", **shown),
+        page.trigger("preset")(choose, preset, js=script("sampler.takeValue"), **shown),
     ):
-        event.success(None, components, js=read_all.replace("sampler.receive", "sampler.presetChosen"))
+        event.success(None, components, js=script("sampler.presetChosen", named))

@@ -8,12 +8,10 @@ import * as sampler from "./sampler.js";
 
 const parts = { chat, model, notebook, page, sampler };
 
-function run(name, ...values) {
+export function run(name, ...values) {
   const [part, action] = name.split(".");
   return page.attempt(() => parts[part][action](...values));
 }
-
-window.tiller = { run };
 
 document.addEventListener("click", (event) => {
   const source = event.target.closest("[data-do]");
