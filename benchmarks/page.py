@@ -53,34 +53,45 @@ def _send(page: Page, text: str) -> None:
     page.keyboard.press("Enter")
 
 
-def against_the_api(browser: Browser, port: int, rounds: int) -> Page:
+def _timed_reply(page: Page) -> float:
+    page.get_by_label("Message", exact=True).fill(STORIES[0])
+    time.sleep(0.5)
+    started = time.perf_counter()
+    page.keyboard.press("Enter")
+    page.evaluate(_UNTIL, "#chat-tab.writing")
+    page.evaluate(_UNTIL, "#chat-tab:not(.writing)")
+    return TOKENS / (time.perf_counter() - started)
+
+
+def against_the_api(browser: Browser, port: int, rounds: int) -> None:
+    """An open Gradio page uses some of a core even when idle, so the API is measured without one and with one."""
     settings = {"max_tokens": TOKENS, "ban_eos_token": True, "speculate": "off", "seed": 1, "min_p": 0.05}
     post(port, "/ui/sampler/check", {"values": settings, "remember": True})
-    page, body = _open(browser, port), chat(STORIES[0], TOKENS) | settings
+    body = chat(STORIES[0], TOKENS) | settings
     tokens_a_second(port, [body | {"max_tokens": 1}])
 
-    def in_the_page(_: int) -> float:
-        page.get_by_role("button", name="New chat").click()
-        page.locator(".welcome").wait_for()
-        page.get_by_label("Message", exact=True).fill(STORIES[0])
+    def through_the_api(_: object) -> float:
         time.sleep(0.5)
-        started = time.perf_counter()
-        page.keyboard.press("Enter")
-        page.evaluate(_UNTIL, "#chat-tab.writing")
-        page.evaluate(_UNTIL, "#chat-tab:not(.writing)")
-        rate = TOKENS / (time.perf_counter() - started)
-        time.sleep(0.5)
-        return rate
+        return tokens_a_second(port, [body])
 
-    compare(
-        "One reply, from sending to its end",
-        {"API": lambda _: tokens_a_second(port, [body]), "page": in_the_page},
-        rounds,
-    )
-    return page
+    def with_a_tab(measure: Callable[[Page], float]) -> Callable[[int], float]:
+        def side(_: int) -> float:
+            with _open(browser, port) as page:
+                time.sleep(2)  # the browser goes on compiling scripts after the page is ready
+                return measure(page)
+
+        return side
+
+    sides = {
+        "API": through_the_api,
+        "API, beside an idle tab": with_a_tab(through_the_api),
+        "page": with_a_tab(_timed_reply),
+    }
+    compare("One reply, from sending to its end", sides, rounds)
 
 
 def chart_delay(browser: Browser, page: Page) -> None:
+    _timed_reply(page)
     page.get_by_role("button", name="Tokens").click()
     page.locator(".token").nth(20).click()
     page.locator("#chart figure").first.wait_for()
@@ -106,7 +117,8 @@ def chart_delay(browser: Browser, page: Page) -> None:
         "chart": side(page, "#setting-temperature", "#chart-stages"),
     }
     compare("From moving a slider to the redraw", sides, 15, "ms")
-    blocks.close()
+    empty.close()
+    blocks.close(verbose=False)
 
 
 def _streaming_cost(page: Page, start: Callable[[], None], first_token: str) -> dict[str, float]:
@@ -173,9 +185,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             real = [sys.executable, "server.py", "--no-browser", "--data-dir", folder, "--model", flags.model]
             with serving(real, "--listen-port") as port:
-                page = against_the_api(browser, port, 2 * flags.rounds)
-                chart_delay(browser, page)
-                page.close()
+                against_the_api(browser, port, 3 * flags.rounds)
+                with _open(browser, port) as page:
+                    chart_delay(browser, page)
         with tempfile.TemporaryDirectory() as folder:
             scripted = [sys.executable, "-m", "tests.support.scripted_server", "--no-browser", "--data-dir", folder]
             with serving([*scripted, "--speculate", "off"], "--listen-port") as port:

@@ -19,8 +19,8 @@ def test_the_page_works_when_its_script_arrives_after_gradio_has_started(tab):
     [route] = held
     route.continue_()
     tab.wait_until_ready()
-    tab.say(script("Here"))
-    expect(tab.bodies.last).to_have_text("Here")
+    tab.say(script("red"))
+    expect(tab.bodies.last).to_have_text("red")
 
 
 def test_a_real_model_chats_while_the_api_streams(new_tab, real):

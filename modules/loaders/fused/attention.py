@@ -92,9 +92,11 @@ def _soften(scores: Floats, start: int, end: int, first_seen: int, last_seen: in
 
 
 @shared_kernel
-def attend(model: Model, batch: Batch, scratch: Scratch, layer: int, item: int, thread: int) -> None:
+def attend(model: Model, batch: Batch, scratch: Scratch, layer: int, first_needed: int, item: int, thread: int) -> None:
     """One group of tokens and one key head. The result becomes the input of the output projection."""
     group, kv_head = divmod(item, model.kv_heads)
+    if batch.groups[group, 0] + batch.groups[group, 1] <= first_needed:
+        return
     first_token, size, sharing = batch.groups[group, 0], model.head_size, model.heads // model.kv_heads
     rows = batch.groups[group, 1] * sharing
     heads, scores = scratch.heads[thread], scratch.scores[thread]

@@ -52,8 +52,19 @@ def _items(model: Model, batch: Batch, phase: int, rows: int, threads: int) -> i
 
 
 @shared_kernel
+def _needed_rows(model: Model, batch: Batch, layer: int, phase: int) -> tuple[int, int]:
+    """The first and the end. Once the last layer has its keys and values, only the logits are left to serve."""
+    tokens = len(batch.positions)
+    if layer == len(model.windows):
+        return 0, len(batch.wanted)
+    if layer == len(model.windows) - 1 and phase > _REMEMBER:
+        return batch.wanted[0] if len(batch.wanted) else tokens, tokens
+    return 0, tokens
+
+
+@shared_kernel
 def _project(
-    model: Model, batch: Batch, scratch: Scratch, layer: int, phase: int, rows: int, threads: int, item: int
+    model: Model, batch: Batch, scratch: Scratch, layer: int, phase: int, start: int, end: int, threads: int, item: int
 ) -> None:
     if layer == len(model.windows):
         first, count, out = 0, 1, batch.logits
@@ -66,7 +77,9 @@ def _project(
     else:
         first, count, out = DOWN, 1, scratch.delta
     first += layer * MATRICES_PER_LAYER
-    product_item(model.matrices[first : first + count], scratch.operand, rows, out, threads, item)
+    product_item(
+        model.matrices[first : first + count], scratch.operand[start:], end - start, out[start:], threads, item
+    )
 
 
 @shared_kernel
@@ -74,11 +87,11 @@ def _share(model: Model, batch: Batch, scratch: Scratch, tickets: Tickets, threa
     for turn in range(len(tickets)):
         layer, phase = divmod(turn, _PHASES)
         is_head = layer == len(model.windows)
-        rows = len(batch.wanted) if is_head else len(batch.positions)
-        items = _items(model, batch, phase, rows, threads)
+        start, end = _needed_rows(model, batch, layer, phase)
+        items = _items(model, batch, phase, end - start, threads)
         item = next_item(tickets, turn, items, False)
         while item >= 0:
-            tokens = range(item * _TOKENS_AN_ITEM, min((item + 1) * _TOKENS_AN_ITEM, rows))
+            tokens = range(start + item * _TOKENS_AN_ITEM, min(start + (item + 1) * _TOKENS_AN_ITEM, end))
             if phase == _NORM or phase == _NORM_AGAIN:
                 for row in tokens:
                     norm = 2 * layer + (phase == _NORM_AGAIN)
@@ -89,9 +102,9 @@ def _share(model: Model, batch: Batch, scratch: Scratch, tickets: Tickets, threa
             elif phase == _REMEMBER:
                 remember(model, batch, scratch, layer, item)
             elif phase == _ATTEND:
-                attend(model, batch, scratch, layer, item, thread)
+                attend(model, batch, scratch, layer, start, item, thread)
             else:
-                _project(model, batch, scratch, layer, phase, rows, threads, item)
+                _project(model, batch, scratch, layer, phase, start, end, threads, item)
             item = next_item(tickets, turn, items, True)
 
 
