@@ -95,21 +95,22 @@ class Generation:
     async def pieces(self) -> AsyncIterator[Piece]:
         """Each choice's last piece has its ending. Raises `GenerationFailed` after the text before a fault."""
         count = self.request.settings.buffer_tokens
-        unfinished = dict(enumerate(self.replies))
+        unfinished, due = dict(enumerate(self.replies)), 0.0
         while unfinished:
             await self._news.wait()
+            # Slower models never get here early, and so are spared a timer's wake-up on their cores.
+            if not count and not self.ended and (early := due - time.perf_counter()) > 0:
+                await asyncio.sleep(early)
             self._news.clear()
-            due = None
+            now = time.perf_counter()
             for choice, reply in list(unfinished.items()):
                 for piece in self._drain(choice, reply, count):
-                    due = due or time.perf_counter() + _EVENT_INTERVAL
+                    due = now + _EVENT_INTERVAL
                     if piece.ending:
                         del unfinished[choice]
                     yield piece
                 if reply.ending and reply.ending.reason == "error" and not reply.ready:
                     raise GenerationFailed(reply.ending.detail)
-            if due and not count and not self.ended:
-                await asyncio.sleep(due - time.perf_counter())
 
     async def whole(self) -> list[Piece]:
         """One piece for each choice."""
