@@ -31,9 +31,16 @@ class Tab:
         (within or self.page).get_by_role("button", name=name, exact=True).last.click()
 
     def open(self, tab, *sections):
-        self.page.get_by_role("tab", name=tab).click()
+        self._reveal(self.page.get_by_role("tab", name=tab))
         for section in sections:
-            self.page.get_by_role("button", name=section).locator("visible=true").first.click()
+            self._reveal(self.page.get_by_role("button", name=section).locator("visible=true").first)
+
+    def _reveal(self, opener):
+        """Gradio gives new controls their values a frame after it shows them, over anything typed in between."""
+        opener.click()
+        self.page.evaluate(
+            "async () => { for (let frame = 0; frame < 5; frame++) await new Promise(requestAnimationFrame) }"
+        )
 
     def choose(self, label, option):
         self.field(label).click()
