@@ -1,6 +1,8 @@
 import json
 import re
+import time
 
+import psutil
 from playwright.sync_api import expect
 
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, pdf, png_card
@@ -8,6 +10,13 @@ from tests.support.scripted import script
 from tests.support.servers import Server, wait_until
 
 ENDLESS = script(" word", loop=True, delay=0.05)
+
+
+def test_an_idle_server_seldom_wakes(site):
+    process = psutil.Process(site.process.pid)
+    before, started = process.num_ctx_switches().voluntary, time.monotonic()
+    time.sleep(1)
+    assert (process.num_ctx_switches().voluntary - before) / (time.monotonic() - started) < 200
 
 
 def test_the_page_works_when_its_script_arrives_after_gradio_has_started(tab):
