@@ -30,23 +30,34 @@ def _index(tokens: Ids, first: int, table: Ids, latest: Ids) -> None:
 
 
 @kernel
-def _extend(tokens: Ids, last: int, first: int, table: Ids, latest: Ids) -> None:
-    """Visits only the new token's earlier occurrences: every other run has just ended."""
-    position = table[last, _PREVIOUS] = latest[tokens[last]]
-    latest[tokens[last]] = last
+def _occurrences(last: int, first: int, table: Ids, out: Ids) -> int:
+    """Lists where the last token stood before. Each link is a cache miss, so they are followed only once."""
+    count, position = 0, table[last, _PREVIOUS]
     while position >= first:
-        distance = last - position
-        table[distance, _RUN] = table[distance, _RUN] + 1 if table[distance, _RUN_ENDED_AT] == last - 1 else 1
-        table[distance, _RUN_ENDED_AT] = last
-        position = table[position, _PREVIOUS]
+        out[count], position = position, table[position, _PREVIOUS]
+        count += 1
+    return count
 
 
 @kernel
-def _followers(tokens: Ids, last: int, first: int, table: Ids, shortest: int, longest: int, rows: Ids, out: Ids) -> int:
+def _extend(tokens: Ids, last: int, first: int, table: Ids, latest: Ids, earlier: Ids) -> int:
+    """Visits only the new token's earlier occurrences: every other run has just ended."""
+    table[last, _PREVIOUS], latest[tokens[last]] = latest[tokens[last]], last
+    count = _occurrences(last, first, table, earlier)
+    for position in earlier[:count]:
+        distance = last - position
+        table[distance, _RUN] = table[distance, _RUN] + 1 if table[distance, _RUN_ENDED_AT] == last - 1 else 1
+        table[distance, _RUN_ENDED_AT] = last
+    return count
+
+
+@kernel
+def _followers(
+    tokens: Ids, last: int, first: int, table: Ids, earlier: Ids, shortest: int, longest: int, rows: Ids, out: Ids
+) -> int:
     """`rows` is scratch space by token id, and is left all zero."""
     count = 0
-    position = table[last, _PREVIOUS]
-    while position >= first:
+    for position in earlier:
         length = min(table[last - position, _RUN], position + 1 - first, longest)
         if length >= shortest:
             token = tokens[position + 1]
@@ -56,7 +67,6 @@ def _followers(tokens: Ids, last: int, first: int, table: Ids, shortest: int, lo
                 rows[token] = count
             if length > out[rows[token] - 1, LENGTH]:
                 out[rows[token] - 1, LENGTH], out[rows[token] - 1, POSITION] = length, position + 1
-        position = table[position, _PREVIOUS]
     for row in range(count):
         rows[out[row, TOKEN]] = 0
     return count
@@ -84,19 +94,25 @@ class Repeats(Processor):
         context = self._context
         if context._length == 0 or longest < shortest:
             return self._found[:0]
-        last = context._length - 1
-        count = _followers(context._buffer, last, self.first, self._table, shortest, longest, self._rows, self._found)
+        last, earlier = context._length - 1, self._earlier[: self._earlier_count]
+        count = _followers(
+            context._buffer, last, self.first, self._table, earlier, shortest, longest, self._rows, self._found
+        )
         return self._found[:count]
 
     def accept(self, token: int) -> None:
-        if self._context._length > len(self._table):
+        tokens, last = self._context._buffer, self._context._length - 1
+        if last >= len(self._table):
             self._reindex()
         else:
-            _extend(self._context._buffer, self._context._length - 1, self.first, self._table, self._latest)
+            self._earlier_count = _extend(tokens, last, self.first, self._table, self._latest, self._earlier)
 
     def rewind(self, reply_length: int) -> None:
         self._reindex()
 
     def _reindex(self) -> None:
-        self._table: Ids = np.empty((len(self._context._buffer), 3), np.int32)
+        self._table: Ids = np.empty((len(self._context._buffer), 3), np.int32, order="F")  # the links stay dense
+        self._earlier: Ids = np.empty(len(self._table), np.int32)
         _index(self._context.tokens, self.first, self._table, self._latest)
+        last = self._context._length - 1
+        self._earlier_count = _occurrences(last, self.first, self._table, self._earlier) if last >= 0 else 0
