@@ -28,7 +28,7 @@ def main() -> None:
         parts.append(f'<text x="12" y="{y + 4}">{html.escape(work.replace("`", ""))}</text>')
         parts.append(f'<path d="M{_x(low)} {y}H{_x(high)}" stroke="{colour}" stroke-width="2"/>')
         parts.append(f'<circle cx="{_x(median)}" cy="{y}" r="4" fill="{colour}"/>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{bottom + 28}" font-family="sans-serif"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{bottom + 28}" font-family="sans-serif"'
     lines = [f'{head} font-size="12">', '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"]
     (ROOT / "docs/benchmarks.svg").write_text("\n".join(lines), encoding="utf-8")
 
