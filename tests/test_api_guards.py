@@ -174,3 +174,10 @@ def test_schemathesis_finds_no_server_error(tmp_path):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
         assert result.returncode == 0, result.stdout[-4000:]
         assert server.metric('tokens_total{kind="prompt"}') > 0 and "Traceback" not in server.log
+
+
+def test_endless_headers_are_refused(scripted):
+    with socket.create_connection(("127.0.0.1", scripted.port), timeout=20) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nX-Long: ".ljust((64 << 10) + 1, b"a"))
+        answer = client.makefile("rb").read()
+    assert answer.startswith(b"HTTP/1.1 400") and b"64 KB" in answer

@@ -17,6 +17,7 @@ import uvicorn
 
 from api.app import create_app
 from api.guards import Access
+from api.protocol import BoundedProtocol
 from modules.cli.flags import server_parser
 from modules.cli.wiring import Opener, build_services
 from modules.errors import TillerError
@@ -95,7 +96,9 @@ async def _serve(flags: argparse.Namespace, services: Services, sockets: list[so
 
             mount_page(app, services)
         gc.freeze()
-        config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2)
+        config = uvicorn.Config(
+            app, http=BoundedProtocol, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2
+        )
         server = _Server(config, services)
         address = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
         logger.info("Listening on %s; loading the model (the first start also compiles for a minute)", address)
