@@ -1,28 +1,38 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from modules.errors import LoadError
 from modules.extensions.registry import Extensions
 from tests.support.scripted import script
-from tests.support.servers import Server
+from tests.support.servers import Server, wait_until
 
 FAULTY = """
 from pydantic import BaseModel
 from transformers import TopKLogitsWarper
-from modules.extensions.interface import Extension, Processor, Stage, TransformersProcessor
+from modules.extensions.interface import EndReply, Extension, Processor, Stage, TransformersProcessor
 
 class Options(BaseModel):
     fail_in: str = ""
+    fail_at: int = 1
+    fail_with: str = "error"
     their_top_k: int = 0
 
 class Fails(Processor):
     def __init__(self, settings, context):
-        self.place = settings.fail_in
-        1 / (self.place != "build")
+        self.place, self.calls_left = settings.fail_in, settings.fail_at
+        self.error = EndReply("enough") if settings.fail_with == "end" else ZeroDivisionError()
+        self.call("build")
+    def call(self, place):
+        self.calls_left -= place == self.place
+        if self.calls_left == 0:
+            raise self.error
     def apply(self, candidates):
-        1 / (self.place != "apply")
+        self.call("apply")
     def accept(self, token):
-        1 / (self.place != "accept")
+        self.call("accept")
     def feed(self, text):
+        self.call("feed")
         return None if self.place == "output" else ""
     def flush(self):
         return "held back"
@@ -37,7 +47,7 @@ extension = Extension(
         Stage(name="theirs", is_on=lambda s: s.their_top_k, build=theirs),
     ],
     change_input=lambda text, settings: 1 / 0 if settings.fail_in == "input" else text,
-    change_output=lambda settings: Fails(settings, None) if settings.fail_in in ("output", "nothing") else None,
+    change_output=lambda settings: Fails(settings, None) if settings.fail_in in ("output", "feed", "nothing") else None,
 )
 """
 
@@ -66,6 +76,24 @@ def test_a_fault_is_named_and_fails_only_its_request(server, place):
     response = server.http.post("/v1/completions", json={"prompt": script("a"), "fail_in": place})
     assert response.status_code == 500 and "The extension faulty failed" in response.text
     assert "".join(event["choices"][0]["text"] for event in (first, *other)) == "abcabc"
+
+
+@pytest.mark.parametrize(
+    ("place", "error", "status"),
+    [("accept", "error", 500), ("accept", "end", 200), ("apply", "error", 500), ("feed", "end", 500)],
+)
+@pytest.mark.parametrize("call", [7, 8])
+def test_a_fault_amid_accepted_drafts_spares_the_other_streams(server, place, error, status, call):
+    body = {"prompt": script(*"abc", loop=True, delay=0.02), "max_tokens": 30, "speculate": "lookup", "logprobs": 2}
+    fault = {"fail_in": place, "fail_at": call, "fail_with": error}
+    with ThreadPoolExecutor() as pool:
+        faulty = pool.submit(server.http.post, "/v1/completions", json=body | fault, timeout=10)
+        wait_until(lambda: server.metric("running_requests") or faulty.done())  # the faulty one leads each step
+        other = server.text(**body | {"speculate": "off"})
+    assert other == "abc" * 10 and faulty.result().status_code == status
+    if status == 200:
+        choice = faulty.result().json()["choices"][0]
+        assert len(choice["text"]) == call and choice["logprobs"]["token_logprobs"] == [0] * call
 
 
 def test_a_filter_may_hold_text_until_the_end(server):

@@ -1,6 +1,5 @@
 """The one generation loop: schedule, run, record."""
 
-import logging
 import time
 from collections.abc import Callable
 
@@ -8,26 +7,9 @@ from modules.engine.drafts.speculator import Speculator
 from modules.engine.messages import Batch, Ending, Output, Submit
 from modules.engine.scheduler import Plan, Scheduler
 from modules.engine.sequence import Sequence
-from modules.errors import TillerError
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import Loader, Logits
 from modules.sampler_hijack import Sampler
-
-logger = logging.getLogger(__name__)
-
-_OUT_OF_MEMORY = (
-    "This request does not fit in memory. Shorten it, lower --ctx-size, --parallel or --cache-size, "
-    "or load a smaller or quantised model."
-)
-
-
-def _failure(error: Exception) -> Ending:
-    if isinstance(error, TillerError):
-        return Ending("error", str(error))
-    if isinstance(error, MemoryError):
-        return Ending("error", _OUT_OF_MEMORY)
-    logger.error("A request failed", exc_info=error)
-    return Ending("error", f"Generation failed: {type(error).__name__}: {error}")
 
 
 class Engine:
@@ -59,7 +41,7 @@ class Engine:
                 submit, chain, self._loader.info, self.speculator.drafter_for(settings, chain, submit.max_tokens)
             )
         except Exception as error:
-            self._refused.append(Output(submit.request, ending=_failure(error)))
+            self._refused.append(Output(submit.request, ending=Ending.from_error(error)))
             return
         self._sequences[submit.request] = sequence
         self.scheduler.waiting.append(sequence)
@@ -112,7 +94,7 @@ class Engine:
             try:
                 self._record(plan, rows)
             except Exception as error:
-                plan.sequence.ending = _failure(error)
+                plan.sequence.ending = Ending.from_error(error)
 
     def _record(self, plan: Plan, rows: list[Logits]) -> None:
         sequence = plan.sequence
@@ -132,6 +114,6 @@ class Engine:
                 track.fed = self._loader.truncate(feed.sequence, feed.start)
         freed_memory = self.scheduler.cache.clear()
         if len(plans) == 1 and not freed_memory and not plans[0].draft:
-            plans[0].sequence.ending = _failure(error)
+            plans[0].sequence.ending = Ending.from_error(error)
         else:
             self._suspects = [plan.sequence for plan in plans]

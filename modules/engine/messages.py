@@ -1,5 +1,6 @@
 """All that passes between the router and the worker."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,13 @@ from modules.errors import TillerError
 from modules.loaders.contract import Loader, Logits, ModelInfo
 from modules.sampler_hijack import Brief
 from modules.sampling.records import Pass, Record
+
+logger = logging.getLogger(__name__)
+
+_OUT_OF_MEMORY = (
+    "This request does not fit in memory. Shorten it, lower --ctx-size, --parallel or --cache-size, "
+    "or load a smaller or quantised model."
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,15 @@ class LoadFailed:
 class Ending:
     reason: Literal["stop", "length", "cancelled", "error"]
     detail: str | None = None
+
+    @classmethod
+    def from_error(cls, error: Exception) -> "Ending":
+        if isinstance(error, TillerError):
+            return cls("error", str(error))
+        if isinstance(error, MemoryError):
+            return cls("error", _OUT_OF_MEMORY)
+        logger.error("A request failed", exc_info=error)
+        return cls("error", f"Generation failed: {type(error).__name__}: {error}")
 
 
 @dataclass(slots=True)

@@ -33,12 +33,12 @@ def find_scripts(names: Sequence[str], folders: Sequence[Path]) -> tuple[Path, .
 
 
 @contextmanager
-def _blamed_on(name: str) -> Iterator[None]:
+def _blamed_on(name: str, may_end_reply: bool = False) -> Iterator[None]:
     try:
         yield
-    except EndReply:
-        raise
     except (Exception, SystemExit) as error:
+        if may_end_reply and isinstance(error, EndReply):
+            raise
         logger.exception("The extension %s failed", name)
         raise GenerationFailed(f"The extension {name} failed: {type(error).__name__}: {error}") from error
 
@@ -48,15 +48,15 @@ class _GuardedProcessor(Processor):
         self._name, self._processor = name, processor
 
     def apply(self, candidates: Candidates) -> None:
-        with _blamed_on(self._name):
+        with _blamed_on(self._name, may_end_reply=True):
             self._processor.apply(candidates)
 
     def accept(self, token: int) -> None:
-        with _blamed_on(self._name):
+        with _blamed_on(self._name, may_end_reply=True):
             self._processor.accept(token)
 
     def rewind(self, reply_length: int) -> None:
-        with _blamed_on(self._name):
+        with _blamed_on(self._name, may_end_reply=True):
             self._processor.rewind(reply_length)
 
 

@@ -45,12 +45,9 @@ class Reply:
         self.prompt_records += output.prompt_records
         if output.tokens and self.first_token_time is None:
             self.first_token_time = now
-        try:
-            for place, token in enumerate(output.tokens):
-                if self.ending is None:
-                    self._add(token, output.records[place] if output.records else None, now)
-        except GenerationFailed as error:
-            self.end(Ending("error", str(error)))
+        for place, token in enumerate(output.tokens):
+            if self.ending is None:
+                self._add(token, output.records[place] if output.records else None, now)
         if output.end_record is not None:
             self.end_token = Token(output.end_record.token, "", self._cursor, output.end_record, now)
         if output.ending is not None:

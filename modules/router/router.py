@@ -144,7 +144,10 @@ class Router:
             if output.request not in self._live:
                 continue
             generation, reply = self._live[output.request]
-            reply.take(output)
+            try:
+                reply.take(output)
+            except Exception as error:  # the step's other replies must still get their tokens
+                reply.end(Ending.from_error(error))
             if reply.ending is not None:
                 del self._live[output.request]
                 if output.ending is None:

@@ -95,15 +95,15 @@ class Chain:
         tracer = Tracer(self.context, candidates) if self.reporting.trace else None
         before_steering = self._run_stages(candidates, tracer)
         token = self._draw(candidates)
+        record = self._record(reported, token, tracer) if reports else None
         if token in self.context.end_tokens:
-            self.ended = True
-            self.end_record = self._record(reported, token, tracer) if reports else None
+            self.ended, self.end_record = True, record
             return
+        if record is not None:  # first, because a stage may raise once the token is in the reply
+            self.records.append(record)
         self.accept(token)
         if self.steering is not None:
             self.steering.learn(token, before_steering, candidates)
-        if reports:
-            self.records.append(self._record(reported, token, tracer))
         if self.phrase_bans is not None and self.phrase_bans.match is not None:
             self._retreat(self.phrase_bans.token_at(self.phrase_bans.match), "every way tried led to a banned string")
         elif self.stops is not None and self.stops.match is not None:
