@@ -10,7 +10,7 @@ from api import requests, schemas
 from api.answers import settings_report
 from api.http import json_response, read_body, unless_disconnected
 from modules.errors import BadRequest, Unavailable, suggestion
-from modules.router import prompts
+from modules.router.request import Request as GenerationRequest
 from modules.router.token_views import TokenViews
 from modules.services import Services
 from modules.settings import Settings, validated
@@ -22,7 +22,7 @@ def text_routes(services: Services) -> APIRouter:
 
     async def tokens_of(http: Request) -> list[int]:
         body = validated(schemas.Text, await read_body(http))
-        return await asyncio.to_thread(router.prompter.vocabulary.encode_prompt, body.text, body.add_bos_token)
+        return await asyncio.to_thread(router.model.vocabulary.encode_prompt, body.text, body.add_bos_token)
 
     @routes.post("/encode", openapi_extra=schemas.documented(schemas.Text))
     async def encode(http: Request) -> Response:
@@ -36,14 +36,14 @@ def text_routes(services: Services) -> APIRouter:
     @routes.post("/decode", openapi_extra=schemas.documented(schemas.Tokens))
     async def decode(http: Request) -> Response:
         body = validated(schemas.Tokens, await read_body(http))
-        router.prompter.check_tokens("tokens", body.tokens)
-        decoder = Decoder(router.prompter.vocabulary, body.skip_special_tokens)
+        router.model.vocabulary.check_tokens("tokens", body.tokens)
+        decoder = Decoder(router.model.vocabulary, body.skip_special_tokens)
         return json_response({"text": await asyncio.to_thread(decoder.decode, body.tokens)})
 
     @routes.post("/chat-prompt", openapi_extra=schemas.documented(schemas.ChatCompletion))
     async def chat_prompt(http: Request) -> Response:
         _, request, _ = requests.read_chat(services, await read_body(http))
-        prompt = await asyncio.to_thread(router.prompter.prompt, request, request.inputs[0])
+        prompt = await asyncio.to_thread(router.model.prompts.build, request, request.inputs[0])
         return json_response({"prompt": prompt.text})
 
     return routes
@@ -57,9 +57,9 @@ def generation_routes(services: Services) -> APIRouter:
     async def logits(http: Request) -> Response:
         fields, others = schemas.split_body(schemas.Logits, await read_body(http))
         settings: Settings = services.read_settings(others, fields.preset).settings
-        request = prompts.Request([fields.prompt], settings)
+        request = GenerationRequest([fields.prompt], settings)
         outcome = await unless_disconnected(http, services.what_if.ask(request, shown=fields.top_logits))
-        decoder = Decoder(router.prompter.vocabulary)
+        decoder = Decoder(router.model.vocabulary)
         probabilities: dict[str, float] = {}
         for token, logprob in outcome.trace[-1 if fields.use_samplers else 0].top:
             probabilities.setdefault(decoder.label(outcome.cursor, token), math.exp(logprob))
@@ -73,7 +73,7 @@ def generation_routes(services: Services) -> APIRouter:
         if len(request.inputs) != 1:
             raise BadRequest("prompt", "should be a single prompt")
         outcome = await unless_disconnected(http, services.what_if.ask(request, reply))
-        trace = TokenViews(router.prompter.vocabulary).trace(outcome.cursor, outcome.token, outcome.trace)
+        trace = TokenViews(router.model.vocabulary).trace(outcome.cursor, outcome.token, outcome.trace)
         return json_response(trace | {"used_model": outcome.used_model} | settings_report(reading))
 
     @routes.post("/stop-generation", openapi_extra=schemas.documented(schemas.Stop))
@@ -93,7 +93,7 @@ def model_routes(services: Services) -> APIRouter:
     @routes.get("/info")
     async def model_info() -> Response:
         try:
-            info = services.router.prompter.info
+            info = services.router.model.info
         except Unavailable:
             return json_response({"model_name": "None", "lora_names": [], "loader": None, "context_size": None})
         fields = {"model_name": info.name, "loader": info.method, "context_size": info.context_size}

@@ -8,8 +8,8 @@ from api import requests, schemas, tools
 from api.answers import Answer, ChatAnswer, TextAnswer
 from api.http import EventStream, Json, json_response, read_body, unless_disconnected
 from modules.errors import BadRequest, Unavailable
-from modules.router import prompts
 from modules.router.generation import Generation
+from modules.router.request import Request as GenerationRequest
 from modules.services import Services
 
 
@@ -17,14 +17,14 @@ def openai_routes(services: Services, stall_seconds: float) -> APIRouter:
     routes, settings_model = APIRouter(prefix="/v1"), services.extensions.settings_model
 
     def model_entry() -> Json:
-        info = services.router.prompter.info
+        info = services.router.model.info
         return {"id": info.name, "object": "model", "created": 0, "owned_by": "tiller"}
 
     async def respond(
         http: Request,
         body: Json,
         fields: schemas.Generating,
-        request: prompts.Request,
+        request: GenerationRequest,
         answer_for: Callable[[Generation], Answer],
     ) -> Response:
         try:

@@ -3,7 +3,7 @@
 from api import schemas, tools
 from api.http import Json
 from modules.errors import BadRequest
-from modules.router.prompts import Input, Request
+from modules.router.request import Input, Request
 from modules.sampling.records import Reporting
 from modules.services import Reading, Services
 
@@ -20,7 +20,7 @@ def read_chat(services: Services, body: Json) -> tuple[schemas.ChatCompletion, R
     if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
         body = {"top_logprobs": count, **body, "logprobs": count > 0}
     fields, others = schemas.split_body(schemas.ChatCompletion, body)
-    chat = tools.chat_from(fields, services.router.prompter.template.knows_tools)
+    chat = tools.chat_from(fields, services.router.model.prompts.template.knows_tools)
     if schema := tools.forced_call_schema(fields):
         fields.response_format, others["json_schema"] = None, schema
     logprobs = fields.top_logprobs if fields.logprobs or fields.top_logprobs else None

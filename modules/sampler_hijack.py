@@ -9,7 +9,7 @@ import numpy as np
 
 from modules.sampling import rules, stages
 from modules.sampling.chain import Chain
-from modules.sampling.grammar import Grammar, GrammarTokens
+from modules.sampling.grammar import Grammar
 from modules.sampling.processor import Context, Processor
 from modules.sampling.records import Reporting
 from modules.sampling.shaping import MinP, TopP
@@ -17,6 +17,7 @@ from modules.sampling.steering import Steering
 from modules.sampling.text_rules import PhraseBans, TextWatch
 from modules.settings import Settings
 from modules.text.decoding import Cursor, Decoder
+from modules.text.grammar import GrammarCompiler
 from modules.text.vocabulary import Vocabulary
 
 _BANNING_BIAS = -100
@@ -40,7 +41,7 @@ class Sampler:
     def __init__(self, vocabulary: Vocabulary, kinds: Sequence[stages.StageKind] = stages.BUILT_IN) -> None:
         self._vocabulary, self._kinds = vocabulary, kinds
         self._all_ids = np.arange(len(vocabulary), dtype=np.int32)
-        self._grammar_tokens = GrammarTokens(vocabulary)
+        self._grammars = GrammarCompiler(vocabulary)
 
     def chain(self, settings: Settings, brief: Brief) -> Chain:
         return self._chain(settings, brief, self._kinds)
@@ -80,7 +81,7 @@ class Sampler:
 
     def _token_rules(self, settings: Settings, brief: Brief, context: Context) -> Iterator[tuple[str, Processor]]:
         if brief.grammar is not None:
-            yield "grammar", Grammar(brief.grammar, self._grammar_tokens)
+            yield "grammar", Grammar(self._grammars.matcher(brief.grammar))
         if brief.healed_stem:
             yield "token_healing", rules.Healing(context, brief.healed_stem, self._vocabulary.special)
         biases = {token: bias for token, bias in settings.logit_bias.items() if bias > _BANNING_BIAS}

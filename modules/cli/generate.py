@@ -15,8 +15,8 @@ from modules.cli.flags import parser_for
 from modules.cli.wiring import Opener, build_services
 from modules.drawing import time_plot
 from modules.errors import StorageError
-from modules.router.prompts import Request
 from modules.router.reply import Token
+from modules.router.request import Request
 from modules.services import Services
 from modules.settings import Settings, listing
 

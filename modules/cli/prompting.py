@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from modules.errors import BadRequest, StorageError
-from modules.router.prompts import Input
+from modules.router.request import Input
 from modules.services import Services
 from modules.store.files import decode_text, read_bytes
 from modules.text.chat_template import Chat

@@ -2,10 +2,6 @@
 
 import gc
 import logging
-import multiprocessing
-import os
-import signal
-import threading
 from multiprocessing.connection import Connection
 
 from modules.engine.drafts.speculator import Speculator
@@ -14,6 +10,7 @@ from modules.engine.messages import Batch, Load, LoadFailed, Ready, Submit
 from modules.errors import LoadError, TillerError
 from modules.extensions.registry import Extensions
 from modules.logs import configure_logging
+from modules.processes import become_child
 
 logger = logging.getLogger(__name__)
 
@@ -21,20 +18,13 @@ _CROWD = 4  # replies
 
 
 def main(inbox: Connection, outbox: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group; the server decides
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    become_child()
     configure_logging()
     try:
         if engine := _load(inbox.recv(), outbox):
             _serve(engine, inbox, outbox)
     except (EOFError, BrokenPipeError):
         return
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(0)
 
 
 def _load(load: Load, outbox: Connection) -> Engine | None:

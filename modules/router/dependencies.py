@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from modules.errors import BadRequest
-from modules.router.prompts import Input, Request
+from modules.router.request import Input, Request
 from modules.router.router import Router
 from modules.sampling.records import Reporting
 from modules.text.decoding import Cursor, Decoder

@@ -10,8 +10,8 @@ from typing import Any
 from modules.engine.messages import Ending
 from modules.errors import GenerationFailed
 from modules.loaders.contract import ModelInfo
-from modules.router.prompts import Prepared, Request
 from modules.router.reply import Reply, Token
+from modules.router.request import Prepared, Request
 
 _EVENT_INTERVAL = 1 / 60
 

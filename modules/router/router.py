@@ -13,8 +13,10 @@ from modules.extensions.registry import Extensions
 from modules.loaders.contract import Loader, ModelInfo
 from modules.router.generation import Generation
 from modules.router.link import Link, Listener
-from modules.router.prompts import Prepared, Prompter, Request
+from modules.router.loaded_model import LoadedModel
+from modules.router.preprocessing import prepare
 from modules.router.reply import Reply
+from modules.router.request import Prepared, Request
 from modules.router.statistics import Statistics
 from modules.router.supervisor import State, Supervisor
 from modules.text.chat_template import Chat
@@ -39,7 +41,7 @@ class Router:
         self.extensions, self._parallel = extensions, parallel
         self.statistics = Statistics()
         self._supervisor = Supervisor(connect, self, hang_seconds)
-        self._prompter: Prompter | None = None
+        self._model: LoadedModel | None = None
         self._refusal: str | None = None
         self._ids = itertools.count()
         self._live: dict[int, tuple[Generation, Reply]] = {}
@@ -50,12 +52,12 @@ class Router:
         return self._supervisor.state
 
     @property
-    def prompter(self) -> Prompter:
-        """The loaded model's; raises `Unavailable` if there is none."""
-        if self._prompter is None or self.state not in ("ready", "restarting"):
+    def model(self) -> LoadedModel:
+        """Raises `Unavailable` if there is none."""
+        if self._model is None or self.state not in ("ready", "restarting"):
             waiting = "The model is still loading." if self.state == "loading" else "No model is loaded."
             raise Unavailable(self._supervisor.problem or waiting)
-        return self._prompter
+        return self._model
 
     @property
     def generations(self) -> list[Generation]:
@@ -64,14 +66,14 @@ class Router:
     async def load(
         self, open_model: Callable[[], Loader], open_draft_model: Callable[[], Loader] | None, speculate: str
     ) -> ModelInfo:
-        self._prompter = None
+        self._model = None
         return await self._supervisor.load(
             Load(open_model, open_draft_model, speculate, self._parallel, self.extensions.scripts)
         )
 
     def unload(self, why: str = "The model was unloaded") -> None:
         self._supervisor.unload(why)
-        self._prompter = None
+        self._model = None
 
     def refuse_new(self, why: str) -> None:
         self._refusal = why
@@ -80,15 +82,15 @@ class Router:
         """Checks and queues a request."""
         if self._refusal is not None:
             raise Unavailable(self._refusal)
-        prompter = self.prompter
+        model = self.model
         self._check_queue(request)
-        request = self._completed(request, prompter)
-        prepared = await asyncio.to_thread(prompter.prepare, request)
-        if prompter is not self.prompter:
+        request = self._completed(request, model)
+        prepared = await asyncio.to_thread(prepare, model, request)
+        if model is not self.model:
             raise Unavailable("The model was switched; send the request again.")
         self._check_queue(request)
-        replies = self._replies(request, prepared, prompter)
-        generation = Generation(request, prompter.info, prepared, replies, self._on_end)
+        replies = self._replies(request, prepared, model)
+        generation = Generation(request, model.info, prepared, replies, self._on_end)
         self._live.update({reply.submit.request: (generation, reply) for reply in replies})
         self._supervisor.send([reply.submit for reply in replies])
         return generation
@@ -98,16 +100,16 @@ class Router:
             raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
 
     @staticmethod
-    def _completed(request: Request, prompter: Prompter) -> Request:
+    def _completed(request: Request, model: LoadedModel) -> Request:
         settings = request.settings
         changes: dict[str, object] = {"seed": secrets.randbelow(2**31)} if settings.seed == -1 else {}
-        if prompter.template.stop_strings and isinstance(request.inputs[0], Chat):
-            changes["stop"] = tuple(dict.fromkeys(settings.stop + prompter.template.stop_strings))
+        if model.prompts.template.stop_strings and isinstance(request.inputs[0], Chat):
+            changes["stop"] = tuple(dict.fromkeys(settings.stop + model.prompts.template.stop_strings))
         return dataclasses.replace(request, settings=settings.model_copy(update=changes))
 
-    def _replies(self, request: Request, prepared: list[Prepared], prompter: Prompter) -> list[Reply]:
+    def _replies(self, request: Request, prepared: list[Prepared], model: LoadedModel) -> list[Reply]:
         settings = request.settings
-        decoder = Decoder(prompter.vocabulary, settings.skip_special_tokens)
+        decoder = Decoder(model.vocabulary, settings.skip_special_tokens)
         stops = Matcher(stop.encode() for stop in settings.stop)
         replies = []
         for one, choice in itertools.product(prepared, range(request.n)):
@@ -168,5 +170,5 @@ class Router:
     def on_ready(self, ready: Ready) -> None:
         info = ready.info
         logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
-        self._prompter = self._prompter or Prompter(info, self.extensions, ready.speculations)
+        self._model = self._model or LoadedModel(info, self.extensions, ready.speculations)
         self._supervisor.send([reply.submit for _, reply in self._live.values()])

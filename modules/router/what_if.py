@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from modules.errors import BadRequest, GenerationFailed
 from modules.loaders.contract import Logits, ModelInfo
-from modules.router.prompts import Prepared, Request
+from modules.router.preprocessing import prepare
+from modules.router.request import Prepared, Request
 from modules.router.router import Router
 from modules.sampler_hijack import Sampler
 from modules.sampling.processor import DeadEnd, EndReply
@@ -37,18 +38,18 @@ class WhatIf:
 
     async def ask(self, request: Request, reply: Sequence[int] = (), shown: int = SHOWN) -> Outcome:
         """About the position after the request's prompt and `reply`."""
-        prompter = self._router.prompter
-        if self._sampler is None or self._info is not prompter.info:
-            self._info, self._sampler = prompter.info, Sampler(prompter.vocabulary, self._router.extensions.stage_kinds)
+        model = self._router.model
+        if self._sampler is None or self._info is not model.info:
+            self._info, self._sampler = model.info, Sampler(model.vocabulary, self._router.extensions.stage_kinds)
             self._logits.clear()
         sampler = self._sampler
-        prompter.check_tokens("reply_tokens", reply)
-        [one] = await asyncio.to_thread(prompter.prepare, request)
+        model.vocabulary.check_tokens("reply_tokens", reply)
+        [one] = await asyncio.to_thread(prepare, model, request)
         keys = [(tuple(prompt), tuple(reply)) for prompt in (one.brief.prompt, one.negative_prompt) if prompt]
         used_model = any(key not in self._logits for key in keys)
         rows = [(await self._logits_at(*key, request.origin)).copy() for key in keys]
         token, trace = await asyncio.to_thread(self._run, sampler, request.settings, one, reply, rows, shown)
-        decoder, cursor = Decoder(prompter.vocabulary), one.brief.start
+        decoder, cursor = Decoder(model.vocabulary), one.brief.start
         for earlier in reply:
             _, cursor = decoder.step(cursor, earlier)
         return Outcome(token, trace, cursor, used_model)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from modules.errors import suggestion
 from modules.sampling import stages
-from modules.sampling.grammar import GRAMMAR_SETTINGS
 from modules.settings import Settings
+from modules.text.grammar import GRAMMAR_SETTINGS
 
 # Other servers' settings, each with the value at which it does nothing there either.
 _UNSUPPORTED: Mapping[str, Any] = MappingProxyType(

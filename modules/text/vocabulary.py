@@ -1,9 +1,11 @@
 """What a loader tells the rest of the app about its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
+
+from modules.errors import BadRequest
 
 
 class Tokenizer(Protocol):
@@ -38,6 +40,11 @@ class Vocabulary:
     @cached_property
     def line_and_reply_ends(self) -> frozenset[int]:
         return self.end_tokens | {token for token, data in enumerate(self.token_bytes) if data == b"\n"}
+
+    def check_tokens(self, field: str, tokens: Collection[int]) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < len(self):
+                raise BadRequest(field, f"token id {token} is outside the vocabulary, 0 to {len(self) - 1}")
 
     def encode_prompt(self, text: str, add_bos: bool = True) -> list[int]:
         tokens = self.tokenizer.encode(text)

@@ -188,11 +188,11 @@ class ChatActions:
             messages.append(Message(role="user", versions=[Version(text=action.text)], attachments=action.attachments))
         chat, origins = self._conversation(action.id, messages, action.lead)
         request = page_request(router, chat, self._services.read_settings(action.settings).settings)
-        prompt = router.prompter.prompt(request, chat)
+        prompt = router.model.prompts.build(request, chat)
         return {
             "prompt": prompt.text,
             "used": len(prompt.tokens),
-            "size": router.prompter.info.context_size,
+            "size": router.model.info.context_size,
             "first_kept": origins[prompt.dropped_messages] if prompt.dropped_messages else None,
         }
 

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 
 from modules.errors import Stale, TillerError
 from modules.router.generation import Generation
-from modules.router.prompts import Input, Request
+from modules.router.request import Input, Request
 from modules.router.router import Router
 from modules.sampling.records import Reporting
 from modules.settings import Settings
@@ -23,7 +23,7 @@ _FINISHED_KEPT = 32
 
 
 def page_request(router: Router, given: Input, settings: Settings) -> Request:
-    limit = router.prompter.info.context_size
+    limit = router.model.info.context_size
     return Request(
         [given], settings, reporting=Reporting(logprobs=0), truncation_length=limit, drops_in_steps=True, origin="page"
     )

@@ -138,7 +138,7 @@ class ModelTab:
 
     def _loaded_name(self) -> str | None:
         try:
-            return self._services.router.prompter.info.name
+            return self._services.router.model.info.name
         except Unavailable:
             return None
 
@@ -148,7 +148,7 @@ class ModelTab:
         @routes.post("/status")
         async def status() -> Json:
             try:
-                info = router.prompter.info
+                info = router.model.info
                 summary, how = info.name, f"{info.method}; context of {info.context_size}"
             except Unavailable as error:
                 summary, how = str(error), ""

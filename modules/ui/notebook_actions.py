@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from modules.errors import BadRequest
-from modules.router.prompts import Input, Prepared
+from modules.router.request import Input, Prepared
 from modules.services import Services
 from modules.store.documents import Run
 from modules.store.notebooks import EMPTY, Node, Notebooks, Tree
@@ -98,7 +98,7 @@ class NotebookActions:
 
     def _prompt_text(self, tree: Tree, parent: int, cursor: int) -> str:
         """Only the end of a long text can fit, so only that is tokenised. The cut moves in large steps."""
-        step = self._router.prompter.info.context_size * _CHARACTERS_A_TOKEN
+        step = self._router.model.info.context_size * _CHARACTERS_A_TOKEN
         return tree.text(parent)[max(cursor // step - 1, 0) * step : cursor]
 
     def _span(self, action: Action) -> tuple[Tree, Node, Run]:
@@ -176,8 +176,8 @@ class NotebookActions:
         """Goes on from another token in the place of the one at `index`."""
         tree, node, run = self._span(action)
         prepared, kept = await self._prepared(tree, node, run), run.tokens[: action.index]
-        self._router.prompter.check_tokens("token", [action.token])
-        decoder, cursor = Decoder(self._router.prompter.vocabulary), prepared.brief.start
+        self._router.model.vocabulary.check_tokens("token", [action.token])
+        decoder, cursor = Decoder(self._router.model.vocabulary), prepared.brief.start
         for token, _, _ in kept:
             _, cursor = decoder.step(cursor, token)
         forced = [*kept, (action.token, decoder.step(cursor, action.token)[0], action.logprob)]

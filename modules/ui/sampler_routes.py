@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from modules.drawing import dependency_graph
-from modules.router import prompts
 from modules.router.dependencies import find_dependencies
+from modules.router.request import Request as GenerationRequest
 from modules.router.token_views import TokenViews
 from modules.sampling import stages
 from modules.services import Reading, Services
@@ -63,8 +63,8 @@ def sampler_routes(services: Services) -> APIRouter:
     async def what_if(body: Question) -> Json:
         has_own_seed = str(body.values.get("seed", "")).strip() not in ("", "-1")
         fixed = {name: value for name, value in body.fixed.items() if name != "seed" or not has_own_seed}
-        request = prompts.Request([body.prompt], read(body, **fixed).settings, origin="page")
-        outcome, vocabulary = await services.what_if.ask(request, body.reply), services.router.prompter.vocabulary
+        request = GenerationRequest([body.prompt], read(body, **fixed).settings, origin="page")
+        outcome, vocabulary = await services.what_if.ask(request, body.reply), services.router.model.vocabulary
         special = [token for stage in outcome.trace for token, _ in stage.top if token in vocabulary.special]
         return TokenViews(vocabulary).trace(outcome.cursor, outcome.token, outcome.trace) | {"special": special}
 

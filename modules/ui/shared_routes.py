@@ -8,7 +8,8 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from modules.errors import BadRequest
-from modules.router.prompts import Input, Prepared
+from modules.router.preprocessing import prepare
+from modules.router.request import Input, Prepared
 from modules.services import Services
 from modules.store.documents import Documents, Run
 from modules.ui.jobs import Jobs, page_request
@@ -28,11 +29,11 @@ def download(text: str, name: str) -> Response:
 
 async def prepared_again(services: Services, given: Input, run: Run) -> Prepared:
     """The prompt that this run had."""
-    prompter = services.router.prompter
-    if run.model != prompter.info.name:
+    model = services.router.model
+    if run.model != model.info.name:
         raise BadRequest("model", f"this text was written by {run.model}; load that model first")
     request = page_request(services.router, given, services.read_settings(run.settings).settings)
-    return (await asyncio.to_thread(prompter.prepare, request))[0]
+    return (await asyncio.to_thread(prepare, model, request))[0]
 
 
 def position_in(run: Run, prepared: Prepared, index: int) -> Json:

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 
 from modules.engine.engine import Engine
 from modules.engine.messages import Submit
-from modules.router.prompts import Prompter, Request
+from modules.router.loaded_model import LoadedModel
+from modules.router.preprocessing import prepare
+from modules.router.request import Request
 from modules.settings import Settings
+from modules.text.grammar import GrammarCompiler
 
 
 @dataclass
@@ -21,14 +24,15 @@ class Driver:
     def __init__(self, loader, **options):
         self.loader, self.engine = loader, Engine(loader, **options)
         self._extensions = self.engine._extensions
-        self._prompter = Prompter(loader.info, self._extensions, self.engine.speculator.methods)
+        self._model = LoadedModel(loader.info, self._extensions, self.engine.speculator.methods)
+        self._model.check_grammar = GrammarCompiler(loader.info.vocabulary).check  # without a process for each test
         self._ids = itertools.count()
         self.results = {}
 
     def submit(self, prompt, request_options=None, **fields):
         settings: Settings = self._extensions.settings_model(**{"seed": 0, **fields})
         request = Request([prompt], settings, **(request_options or {}))
-        [one], number = self._prompter.prepare(request), next(self._ids)
+        [one], number = prepare(self._model, request), next(self._ids)
         self.engine.submit(
             Submit(number, dict(settings), one.brief, one.max_tokens, one.negative_prompt, request.score_prompt)
         )

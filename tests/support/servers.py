@@ -59,10 +59,12 @@ class Server:
         return self._log.read_text(errors="replace")
 
     @property
+    def children(self):
+        return [child for child in psutil.Process(self.process.pid).children() if "spawn_main" in str(child.cmdline())]
+
+    @property
     def worker(self):
-        return next(
-            child for child in psutil.Process(self.process.pid).children() if "spawn_main" in str(child.cmdline())
-        )
+        return max(self.children, key=lambda child: child.memory_info().rss)
 
     def wait_for_model(self):
         wait_until(lambda: self._alive() and self.http.get("/health").status_code == 200, 600)

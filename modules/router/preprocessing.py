@@ -1,0 +1,56 @@
+"""From a request to what the worker gets. Nothing that fails here is ever queued."""
+
+import hashlib
+
+from modules.errors import BadRequest
+from modules.router.loaded_model import LoadedModel
+from modules.router.request import Input, Prepared, Request
+from modules.router.validation import check_request, checked_grammar
+from modules.sampler_hijack import Brief
+from modules.text.chat_template import Chat
+from modules.text.decoding import Cursor
+
+
+def prepare(model: LoadedModel, request: Request) -> list[Prepared]:
+    """One for each of its inputs. It may take seconds, so it runs in a thread."""
+    check_request(model, request)
+    settings, negative = request.settings, None
+    grammar = checked_grammar(model, settings)
+    if settings.guidance_scale != 1:
+        negative = model.prompts.encode(settings.negative_prompt, settings) or model.prompts.blank()
+        if len(negative) >= model.info.context_size:
+            raise _too_long("negative_prompt", len(negative), model.info.context_size)
+    return [_prepare_one(model, request, given, grammar, negative) for given in request.inputs]
+
+
+def _prepare_one(
+    model: LoadedModel, request: Request, given: Input, grammar: str | None, negative: list[int] | None
+) -> Prepared:
+    prompt, settings = model.prompts.build(request, given), request.settings
+    limit = request.length_limit(model.info.context_size)
+    tokens, has_encoder = prompt.tokens, bool(model.info.decoder_start)
+    room = limit - (len(model.info.decoder_start) if has_encoder else max(len(tokens), len(negative or ())))
+    written = len(request.logits_after or ())
+    if len(tokens) > limit or room - written < (settings.max_tokens != 0):
+        raise _too_long("messages" if isinstance(given, Chat) else "prompt", len(tokens) + written, limit)
+    is_blank = not given.continues or not given.messages[-1]["content"] if isinstance(given, Chat) else not prompt.text
+    start, stem = Cursor(at_start=(is_blank or has_encoder) and grammar is None), b""
+    if settings.token_healing and not (grammar or has_encoder or is_blank or tokens[-1] in model.vocabulary.special):
+        stem = model.vocabulary.token_bytes[tokens[-1]]
+        start, tokens = Cursor(in_prompt=len(stem)), tokens[:-1] or model.prompts.blank()
+    brief = Brief(tokens, 0, start, stem, grammar, request.reporting)
+    max_tokens = room if settings.max_tokens is None else min(settings.max_tokens, room)
+    return Prepared(prompt, brief, max_tokens, negative, _conversation(given, tokens))
+
+
+def _conversation(given: Input, tokens: list[int]) -> str:
+    """A chat is known by its first question, and a text by its first tokens."""
+    questions = (
+        (message for message in given.messages if message["role"] == "user") if isinstance(given, Chat) else iter(())
+    )
+    return hashlib.blake2b(ascii(next(questions, tokens[:32])).encode(), digest_size=8).hexdigest()
+
+
+def _too_long(field: str, length: int, limit: int) -> BadRequest:
+    problem = f"{length} tokens leave no room for a reply in a context of {limit}; shorten it or set truncation_length"
+    return BadRequest(field, problem, "context_length_exceeded")

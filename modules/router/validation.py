@@ -1,0 +1,34 @@
+"""The checks on a request's settings that depend on the loaded model."""
+
+from modules.errors import BadRequest
+from modules.router.loaded_model import LoadedModel
+from modules.router.request import Request
+from modules.router.sandbox import SandboxFailed
+from modules.sampling import stages
+from modules.settings import Settings
+from modules.text.grammar import GRAMMAR_SETTINGS
+
+
+def check_request(model: LoadedModel, request: Request) -> None:
+    settings = request.settings
+    stages.in_order(model.extensions.stage_kinds, settings)
+    model.vocabulary.check_tokens("logit_bias", settings.logit_bias)
+    model.vocabulary.check_tokens("custom_token_bans", settings.custom_token_bans)
+    if request.score_prompt and model.info.decoder_start:
+        raise BadRequest("echo", "an encoder-decoder model cannot score its prompt")
+    if settings.speculate not in (None, *model.speculations):
+        why = "needs --draft-model" if "lookup" in model.speculations else "needs a model whose cache can go back"
+        raise BadRequest("speculate", f"{settings.speculate} {why}")
+
+
+def checked_grammar(model: LoadedModel, settings: Settings) -> str | None:
+    """The request's grammar, in a form that is safe to compile in the server and in the worker."""
+    fields = [name for name in GRAMMAR_SETTINGS if getattr(settings, name)]
+    if not fields:
+        return None
+    if len(fields) > 1:
+        raise BadRequest(fields[1], f"cannot be combined with {fields[0]}; send one grammar")
+    try:
+        return model.check_grammar(fields[0], getattr(settings, fields[0]))
+    except SandboxFailed as error:
+        raise BadRequest(fields[0], f"is too deeply nested or too large: compiling it {error}") from None
