@@ -112,7 +112,7 @@ class TextAnswer(Answer):
         offset = self._offsets.get(piece.choice, 0 if self._echo else len(prepared.prompt.text))
         if self._echo and piece.choice not in self._offsets:
             records = replies[piece.choice - nth].prompt_records
-            tokens = self._views.prompt_tokens(prepared.brief.prompt, prepared.prompt.text, records) + tokens
+            tokens = self._views.prompt_tokens(prepared.sampler_input.prompt, prepared.prompt.text, records) + tokens
             text = prepared.prompt.text + text
         if self._echo and piece.ending and (end_token := replies[piece.choice].end_token):
             tokens = [*tokens, end_token]  # harnesses drop the last entry, taking it for the generated token
@@ -128,7 +128,7 @@ class ChatAnswer(Answer):
     def __init__(self, generation: Generation, reading: Reading, tool_names: Collection[str], one_call: bool) -> None:
         super().__init__(generation, reading)
         prepared = generation.prepared[0]
-        is_thinking = opens_thinking(prepared.prompt.text) and prepared.brief.grammar is None
+        is_thinking = opens_thinking(prepared.prompt.text) and prepared.sampler_input.grammar is None
         self._readers = [MarkupReader(is_thinking, tool_names) for _ in generation.replies]
         self._calls = [0] * len(generation.replies)
         self._one_call = one_call

@@ -18,7 +18,7 @@ from modules.engine.messages import Submit
 from modules.loaders.contract import Feed, Loader, LoadOptions
 from modules.loaders.files import locate
 from modules.loaders.opening import open_model
-from modules.sampler_hijack import Brief
+from modules.sampler_hijack import SamplerInput
 from modules.settings import Settings
 from modules.store.files import decode_text
 from modules.text.decoding import Decoder
@@ -39,7 +39,7 @@ class Tally:
 def _ours(engine: Engine, method: str, prompt: list[int], limit: int) -> tuple[list[int], int, int, int]:
     """The reply, its tokens with the end token, the passes and the rows fed."""
     engine.submit(
-        Submit(0, dict(Settings.model_validate({"do_sample": False, "speculate": method})), Brief(prompt), limit)
+        Submit(0, dict(Settings.model_validate({"do_sample": False, "speculate": method})), SamplerInput(prompt), limit)
     )
     outputs = []
     while engine.busy:

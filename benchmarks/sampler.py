@@ -12,8 +12,8 @@ from benchmarks.harness import compare
 from benchmarks.workloads import SAMPLERS, SMALL, prose
 from modules.loaders.contract import Feed, LoadOptions
 from modules.loaders.opening import open_model
-from modules.sampler_hijack import Brief, Sampler
-from modules.sampling.candidates import Candidates
+from modules.sampler_hijack import Sampler, SamplerInput
+from modules.sampling.candidates import SamplerCandidates
 from modules.settings import Settings, split_fields
 from modules.text.vocabulary import Vocabulary
 
@@ -60,7 +60,7 @@ def whole_chain(vocabulary: Vocabulary, text: list[int], rows: np.ndarray, break
         return rate(lambda n: their_chain(tokens[:, : len(text) - STEPS + n], torch.tensor(rows[n : n + 1]), breakers))
 
     def ours(_: int) -> float:
-        chain = sampler.chain(settings, Brief(text[:-STEPS]))
+        chain = sampler.chain(settings, SamplerInput(text[:-STEPS]))
         return rate(lambda n: chain.advance(rows[n].copy()))
 
     compare(
@@ -85,8 +85,8 @@ def dry_alone(name: str, vocabulary: Vocabulary, text: Sequence[int], breakers: 
 
     def ours(window: int) -> Callable[[int], float]:
         def measure(_: int) -> float:
-            chain = sampler.chain(Settings(dry_multiplier=0.8, dry_penalty_last_n=0), Brief(text[-window:-256]))
-            candidates = Candidates(chain.all_ids, np.zeros(len(vocabulary), np.float32))
+            chain = sampler.chain(Settings(dry_multiplier=0.8, dry_penalty_last_n=0), SamplerInput(text[-window:-256]))
+            candidates = SamplerCandidates(chain.all_ids, np.zeros(len(vocabulary), np.float32))
 
             def step(n: int) -> None:
                 chain.accept(text[n - 256])

@@ -10,11 +10,11 @@ import numpy as np
 from modules.sampling import rules, stages
 from modules.sampling.chain import Chain
 from modules.sampling.grammar import Grammar
-from modules.sampling.processor import Context, Processor
+from modules.sampling.processor import LogitsProcessor, SamplerContext
 from modules.sampling.records import Reporting
-from modules.sampling.shaping import MinP, TopP
 from modules.sampling.steering import Steering
-from modules.sampling.text_rules import PhraseBans, TextWatch
+from modules.sampling.text_rules import PhraseBans, TextMatcher
+from modules.sampling.warpers import MinP, TopP
 from modules.settings import Settings
 from modules.text.decoding import Cursor, Decoder
 from modules.text.grammar import GrammarCompiler
@@ -24,7 +24,7 @@ _BANNING_BIAS = -100
 
 
 @dataclass(frozen=True)
-class Brief:
+class SamplerInput:
     """What a chain needs to know about its request, besides the settings."""
 
     prompt: Sequence[int]
@@ -43,23 +43,25 @@ class Sampler:
         self._all_ids = np.arange(len(vocabulary), dtype=np.int32)
         self._grammars = GrammarCompiler(vocabulary)
 
-    def chain(self, settings: Settings, brief: Brief) -> Chain:
-        return self._chain(settings, brief, self._kinds)
+    def chain(self, settings: Settings, sampler_input: SamplerInput) -> Chain:
+        return self._chain(settings, sampler_input, self._kinds)
 
-    def _chain(self, settings: Settings, brief: Brief, kinds: Sequence[stages.StageKind]) -> Chain:
-        context = Context(brief.prompt, self._vocabulary.token_bytes, self._vocabulary.end_tokens)
-        context._seed = (settings.seed, brief.choice)
-        chain = Chain(context, self._all_ids, settings.greedy, brief.reporting, settings.logprobs_mode == "sampled")
-        chain.stages.extend(self._token_rules(settings, brief, context))
+    def _chain(self, settings: Settings, sampler_input: SamplerInput, kinds: Sequence[stages.StageKind]) -> Chain:
+        vocabulary, seed = self._vocabulary, (settings.seed, sampler_input.choice)
+        context = SamplerContext(sampler_input.prompt, vocabulary.token_bytes, vocabulary.end_tokens, seed)
+        chain = Chain(
+            context, self._all_ids, settings.greedy, sampler_input.reporting, settings.logprobs_mode == "sampled"
+        )
+        chain.stages.extend(self._token_rules(settings, sampler_input, context))
 
         decoder = Decoder(self._vocabulary, settings.skip_special_tokens)
         if settings.banned_strings:
-            chain.phrase_bans = PhraseBans(settings.banned_strings, decoder, brief.start)
+            chain.phrase_bans = PhraseBans(settings.banned_strings, decoder, sampler_input.start)
             chain.stages.append(("banned_strings", chain.phrase_bans))
         if settings.ban_eos_token or settings.min_tokens:
             length = math.inf if settings.ban_eos_token else settings.min_tokens
             name = "ban_eos_token" if settings.ban_eos_token else "min_tokens"
-            chain.stages.append((name, rules.NoEnding(context, length)))
+            chain.stages.append((name, rules.SuppressEos(context, length)))
         if settings.guidance_scale != 1:
             chain.guidance = rules.Guidance(settings.guidance_scale)
             chain.stages.append(("guidance", chain.guidance))
@@ -71,19 +73,21 @@ class Sampler:
             if isinstance(processor, Steering):
                 chain.steering = processor
         for (_, first), (_, second) in itertools.pairwise(chain.stages):
-            if isinstance(first, TopP) and isinstance(second, MinP) and not brief.reporting.trace:
+            if isinstance(first, TopP) and isinstance(second, MinP) and not sampler_input.reporting.trace:
                 first.deepest = -math.log(second.share)
         chain.listeners.extend(parts.listeners)
         if settings.stop:
-            chain.stops = TextWatch(settings.stop, decoder, brief.start)
+            chain.stops = TextMatcher(settings.stop, decoder, sampler_input.start)
             chain.listeners.append(chain.stops)
         return chain
 
-    def _token_rules(self, settings: Settings, brief: Brief, context: Context) -> Iterator[tuple[str, Processor]]:
-        if brief.grammar is not None:
-            yield "grammar", Grammar(self._grammars.matcher(brief.grammar))
-        if brief.healed_stem:
-            yield "token_healing", rules.Healing(context, brief.healed_stem, self._vocabulary.special)
+    def _token_rules(
+        self, settings: Settings, sampler_input: SamplerInput, context: SamplerContext
+    ) -> Iterator[tuple[str, LogitsProcessor]]:
+        if sampler_input.grammar is not None:
+            yield "grammar", Grammar(self._grammars.matcher(sampler_input.grammar))
+        if sampler_input.healed_stem:
+            yield "token_healing", rules.TokenHealing(context, sampler_input.healed_stem, self._vocabulary.special)
         biases = {token: bias for token, bias in settings.logit_bias.items() if bias > _BANNING_BIAS}
         if banned := {*settings.custom_token_bans, *(settings.logit_bias.keys() - biases.keys())}:
             yield "token_bans", rules.TokenBans(banned)
@@ -96,6 +100,6 @@ class Sampler:
         shapes = {"temperature": 0.9, "smoothing_factor": 0.1, "eta_cutoff": 1, "xtc_probability": 1}
         memory = {"repetition_penalty": 1.1, "dry_multiplier": 1, "logit_bias": {0: 1}, "ban_eos_token": True}
         for fields, grammar in (({**cuts, **shapes, **memory}, None), ({"temperature": 0}, "start: /.*/")):
-            brief = Brief([0, 0, 0], grammar=grammar, reporting=Reporting(logprobs=1, trace=True))
-            chain = self._chain(Settings.model_validate(fields), brief, stages.BUILT_IN)
+            sampler_input = SamplerInput([0, 0, 0], grammar=grammar, reporting=Reporting(logprobs=1, trace=True))
+            chain = self._chain(Settings.model_validate(fields), sampler_input, stages.BUILT_IN)
             chain.advance(np.zeros(len(self._vocabulary), np.float32))

@@ -29,7 +29,7 @@ def outcomes(results):
     return [(result.tokens, result.last.ending) for result in results]
 
 
-@pytest.mark.parametrize("loader", [{}, {"context_size": 160, "cache_tokens": 320}, {"goes_back": False}], ids=str)
+@pytest.mark.parametrize("loader", [{}, {"context_size": 160, "cache_tokens": 320}, {"can_rollback": False}], ids=str)
 @pytest.mark.parametrize("seed", range(3))
 def test_joining_leaving_and_pausing_change_no_reply(seed, loader):
     work, driver, rng = workload(seed), Driver(ScriptedLoader(**loader), parallel=5), random.Random(seed)
@@ -41,7 +41,7 @@ def test_joining_leaving_and_pausing_change_no_reply(seed, loader):
         for _ in range(rng.randint(0, 4)):
             driver.step()
             assert sum(map(len, driver.loader.sequences.values())) <= driver.loader.cache_tokens
-        driver.engine.prune(doomed)
+        driver.engine.abort(doomed)
     driver.finish()
     assert outcomes(results) == outcomes(alone(work))
     driver.engine.scheduler.cache.clear()
@@ -109,7 +109,7 @@ def test_a_long_prompt_does_not_stall_a_running_reply():
     while not newcomer.tokens:
         driver.step()
         steps += 1
-    assert len(running.tokens) == steps and driver.loader.widest == 1 + driver.loader.shared_chunk
+    assert len(running.tokens) == steps and driver.loader.widest == 1 + driver.loader.mixed_prefill_chunk
 
 
 def test_only_new_tokens_are_computed():
@@ -125,7 +125,7 @@ def test_scoring_a_prompt_holds_one_chunk_of_logits():
     driver = Driver(ScriptedLoader())
     driver.run("x" * 900, max_tokens=1)
     result = driver.run("x" * 900, {"score_prompt": True, "reporting": Reporting(logprobs=1)}, max_tokens=0)
-    assert len(result.prompt_records) == 899 and driver.loader.widest <= driver.loader.chunk + 1
+    assert len(result.prompt_records) == 899 and driver.loader.widest <= driver.loader.prefill_chunk + 1
 
 
 @pytest.mark.parametrize(("fault", "message"), [("memory", "lower --ctx-size"), ("nan", "NaN")])

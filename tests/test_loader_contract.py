@@ -149,11 +149,11 @@ def test_truncate_and_copy_tell_the_truth(subject):
     fork, cut = a[:40] + a[3:9], a[:10] + a[20:25]
     loader.forward([subject.feed(2000, a, 0, 65, rows=0)])
     copied = loader.copy(2000, 2001, 40)
-    assert copied == 40 if loader.goes_back else copied <= 40
+    assert copied == 40 if loader.can_rollback else copied <= 40
     subject.assert_close(loader.forward([subject.feed(2001, fork, copied, 46, rows=6)]), subject.expected(fork)[40:])
     subject.assert_close(loader.forward([subject.feed(2000, a, 65, 67)]), subject.expected(a)[65:67])
     kept = loader.truncate(2000, 10)
-    assert kept == 10 if loader.goes_back else kept <= 10
+    assert kept == 10 if loader.can_rollback else kept <= 10
     subject.assert_close(loader.forward([subject.feed(2000, cut, kept, 15, rows=5)]), subject.expected(cut)[10:])
     loader.release(2000)
     loader.release(2001)

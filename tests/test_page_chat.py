@@ -184,7 +184,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
         "data": ORLA["data"] | {"character_book": {"entries": [{"keys": ["lamp"], "content": "It burns whale oil."}]}}
     }
     tab.open("Chat", "System prompt and persona")
-    tab.field("System prompt").fill("Be brief.")
+    tab.field("System prompt").fill("Be sampler_input.")
     tab.field("Your name").fill("Finn")
     tab.field("Persona").fill("A sailor.")
     tab.open("Chat", "Characters")
@@ -200,7 +200,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
     tab.say("About the lamp " + script("a"))
     tab.press("Show prompt")
     for part in (
-        "Be brief.",
+        "Be sampler_input.",
         "It burns whale oil.",
         "She helps Finn.",
         "About Finn: A sailor.",

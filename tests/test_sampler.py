@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from modules.errors import BadRequest
-from modules.sampler_hijack import Brief, Sampler
+from modules.sampler_hijack import Sampler, SamplerInput
 from modules.sampling import stages
-from modules.sampling.candidates import Candidates
+from modules.sampling.candidates import SamplerCandidates
 from modules.sampling.records import Reporting
 from modules.settings import Settings, validated
 from modules.text.vocabulary import Vocabulary
@@ -24,12 +24,12 @@ def chain_for(prompt, size=32, words=(), reporting=None, choice=0, **fields):
     token_bytes += [b"w%d " % token for token in range(len(token_bytes), size)]
     vocabulary = Vocabulary(token_bytes, frozenset({0}), frozenset({0}), None)
     return Sampler(vocabulary).chain(
-        validated(Settings, fields), Brief(prompt, choice, reporting=reporting or Reporting())
+        validated(Settings, fields), SamplerInput(prompt, choice, reporting=reporting or Reporting())
     )
 
 
 def distribution(chain, logits):
-    candidates = Candidates(chain.all_ids, np.array(logits, np.float32))
+    candidates = SamplerCandidates(chain.all_ids, np.array(logits, np.float32))
     for _, processor in chain.stages:
         processor.apply(candidates)
     result = np.zeros(len(logits))

@@ -10,7 +10,7 @@ import ray
 from ray import serve
 
 from modules.cluster.replica import Replica
-from modules.engine.messages import Batch, Ending, Load, LoadFailed, Output, Prune, Submit
+from modules.engine.messages import Abort, Ending, Load, LoadFailed, Output, StepOutput, Submit
 from modules.errors import LoadError
 from modules.router.link import Listener
 from modules.services import ROOT
@@ -50,7 +50,7 @@ class RayLink:
         self._cache = (0, 0)
         self._starting = asyncio.create_task(self._start(load))
 
-    def send(self, messages: list[Submit | Prune]) -> None:
+    def send(self, messages: list[Submit | Abort]) -> None:
         for message in messages:
             if isinstance(message, Submit):
                 self._calls[message.request] = asyncio.create_task(self._call(message))
@@ -101,4 +101,4 @@ class RayLink:
 
     def _report(self, outputs: list[Output]) -> None:
         running = min(len(self._calls), self._capacity)
-        self._listener(Batch(outputs, running, len(self._calls) - running, *self._cache))
+        self._listener(StepOutput(outputs, running, len(self._calls) - running, *self._cache))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from ray import serve
 
 from modules.engine import worker
-from modules.engine.messages import Batch, Ending, Load, LoadFailed, Output, Prune, Ready, Submit
+from modules.engine.messages import Abort, Ending, Load, LoadFailed, Output, Ready, StepOutput, Submit
 from modules.errors import LoadError
 from modules.router.link import Lost, News, ProcessLink
 
@@ -38,7 +38,7 @@ class Replica:
         return conversation
 
     async def generate(self, submit: Submit) -> AsyncIterator[tuple[list[Output], tuple[int, int]]]:
-        """Cancelling the call is the prune."""
+        """Cancelling the call is the abort."""
         await self._remember(serve.get_multiplexed_model_id())
         if not self._queues:
             self._last_heard = time.monotonic()
@@ -53,11 +53,11 @@ class Replica:
                     return
         finally:
             del self._queues[submit.request]
-            self._link.send([Prune(submit.request)])
+            self._link.send([Abort(submit.request)])
 
     def _on_news(self, news: News) -> None:
         self._last_heard = time.monotonic()
-        if isinstance(news, Batch):
+        if isinstance(news, StepOutput):
             self._cache = (news.cache_used, news.cache_size)
             for output in news.outputs:
                 if output.request in self._queues:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from modules.engine.drafts.speculator import Speculator
-from modules.engine.messages import Batch, Ending, Output, Submit
+from modules.engine.messages import Ending, Output, StepOutput, Submit
 from modules.engine.scheduler import Plan, Scheduler
 from modules.engine.sequence import Sequence
 from modules.extensions.registry import Extensions
@@ -36,7 +36,7 @@ class Engine:
     def submit(self, submit: Submit) -> None:
         try:
             settings = self._extensions.settings_model.model_construct(**submit.settings)
-            chain = self.sampler.chain(settings, submit.brief)
+            chain = self.sampler.chain(settings, submit.sampler_input)
             sequence = Sequence(
                 submit, chain, self._loader.info, self.speculator.drafter_for(settings, chain, submit.max_tokens)
             )
@@ -46,12 +46,12 @@ class Engine:
         self._sequences[submit.request] = sequence
         self.scheduler.waiting.append(sequence)
 
-    def prune(self, request: int) -> None:
+    def abort(self, request: int) -> None:
         if sequence := self._sequences.pop(request, None):
             self.speculator.forget(sequence)
             self.scheduler.remove(sequence, keep_cache=not (sequence.ending and sequence.ending.reason == "error"))
 
-    def step(self, before_sampling: Callable[[], None] = lambda: None) -> Batch:
+    def step(self, before_sampling: Callable[[], None] = lambda: None) -> StepOutput:
         is_retry = bool(self._suspects)
         plans = self._isolate(self.scheduler.schedule())
         if plans:
@@ -63,10 +63,10 @@ class Engine:
             if output := plan.sequence.take_output():
                 outputs.append(output)
                 if output.ending:
-                    self.prune(output.request)
+                    self.abort(output.request)
         scheduler = self.scheduler
         cache = (scheduler.cache.used, self._loader.cache_tokens)
-        return Batch(outputs, len(scheduler.running), len(scheduler.waiting), *cache)
+        return StepOutput(outputs, len(scheduler.running), len(scheduler.waiting), *cache)
 
     def _isolate(self, plans: list[Plan]) -> list[Plan]:
         while self._suspects:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from modules.errors import TillerError
 from modules.loaders.contract import Loader, Logits, ModelInfo
-from modules.sampler_hijack import Brief
+from modules.sampler_hijack import SamplerInput
 from modules.sampling.records import Pass, Record
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Load:
 class Submit:
     request: int  # never reused
     settings: dict[str, Any]
-    brief: Brief
+    sampler_input: SamplerInput
     max_tokens: int
     negative_prompt: list[int] | None = None
     score_prompt: bool = False
@@ -43,7 +43,7 @@ class Submit:
 
 
 @dataclass(frozen=True)
-class Prune:
+class Abort:
     request: int
 
 
@@ -92,7 +92,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Batch:
+class StepOutput:
     outputs: list[Output]
     running: int
     waiting: int

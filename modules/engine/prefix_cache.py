@@ -47,7 +47,7 @@ class PrefixCache:
             track.id, track.fed = donor.id, donor.fed
             self.truncate(track, length)
         else:
-            if self._idle and len(self._active) + len(self._idle) >= self._loader.most_sequences:
+            if self._idle and len(self._active) + len(self._idle) >= self._loader.max_sequences:
                 self._release(self._idle.pop(0))
             track.id, track.fed = next(self._ids), 0
             if donor is not None and donor.id is not None and length:
@@ -93,10 +93,10 @@ class PrefixCache:
         assert len({track.id for track in tracks} - {None}) == len(tracks), "each track has a sequence of its own"
         assert all(0 <= track.fed <= len(track.tokens) for track in self._active), "only known tokens are fed"
         assert all(0 < track.fed == len(track.tokens) for track in self._idle), "an idle track is whole"
-        assert len(tracks) <= self._loader.most_sequences
+        assert len(tracks) <= self._loader.max_sequences
 
     def _is_crowded(self, newcomer: Track) -> bool:
-        out_of_sequences = len(self._active) + len(self._idle) >= self._loader.most_sequences
+        out_of_sequences = len(self._active) + len(self._idle) >= self._loader.max_sequences
         return out_of_sequences or self.used + newcomer.size > self._loader.cache_tokens
 
     def _release(self, track: Track) -> None:

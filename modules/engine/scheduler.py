@@ -35,9 +35,9 @@ class Scheduler:
     def schedule(self) -> list[Plan]:
         self._admit()
         while not self.cache.make_room() and len(self.running) > 1:
-            self._pause(self.running[-1])
+            self._preempt(self.running[-1])
         somebody_waits = any(sequence.chain.reply for sequence in self.running) and len(self.running) > 1
-        budget = self._loader.shared_chunk if somebody_waits else self._loader.chunk
+        budget = self._loader.mixed_prefill_chunk if somebody_waits else self._loader.prefill_chunk
         plans = []
         for sequence in self.running:
             plan, budget = self._plan(sequence, budget)
@@ -50,7 +50,7 @@ class Scheduler:
         for track in sequence.tracks:
             self.cache.detach(track, keep_cache)
 
-    def _pause(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         """The cache is full. The reply goes on later, from its tokens."""
         self.remove(sequence, keep_cache=False)
         self.waiting.appendleft(sequence)
@@ -75,13 +75,13 @@ class Scheduler:
         everyone = [*self.running, newcomer]
         tracks = sum(len(sequence.tracks) for sequence in everyone)
         tokens = sum(sequence.size for sequence in everyone)
-        return tracks <= self._loader.most_sequences and tokens + tracks <= self._loader.cache_tokens
+        return tracks <= self._loader.max_sequences and tokens + tracks <= self._loader.cache_tokens
 
     def _twin_is_prefilling(self, sequence: Sequence) -> bool:
         """This is how `n` choices, or requests with one long system prompt, compute it once."""
         track = sequence.tracks[0]
         reusable = sequence.first_needed_row(track)
-        return self._loader.goes_back and any(
+        return self._loader.can_rollback and any(
             track.shares_with(other.tracks[0], reusable) >= other.tracks[0].fed + _WORTH_WAITING_FOR
             for other in self.running
         )

@@ -13,7 +13,7 @@ class Sequence:
 
     def __init__(self, submit: Submit, chain: Chain, info: ModelInfo, drafter: Drafter | None) -> None:
         self.submit, self.chain, self.drafter = submit, chain, drafter
-        prompts = [submit.brief.prompt, *([submit.negative_prompt] if submit.negative_prompt else [])]
+        prompts = [submit.sampler_input.prompt, *([submit.negative_prompt] if submit.negative_prompt else [])]
         start = info.decoder_start
         self.tracks = [Track(list(start), tuple(prompt)) if start else Track(list(prompt)) for prompt in prompts]
         self.tracks[0].tokens += submit.logits_after or ()

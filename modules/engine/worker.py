@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.engine import Engine
-from modules.engine.messages import Batch, Load, LoadFailed, Ready, Submit
+from modules.engine.messages import Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
 from modules.extensions.registry import Extensions
 from modules.logs import configure_logging
@@ -14,7 +14,7 @@ from modules.processes import become_child
 
 logger = logging.getLogger(__name__)
 
-_CROWD = 4  # replies
+_LARGE_BATCH = 4  # replies
 
 
 def main(inbox: Connection, outbox: Connection) -> None:
@@ -47,7 +47,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
 
 
 def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
-    unsent: list[Batch] = []
+    unsent: list[StepOutput] = []
 
     def send() -> None:
         while unsent:
@@ -58,14 +58,14 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
             if isinstance(message, Submit):
                 engine.submit(message)
             else:
-                engine.prune(message.request)
+                engine.abort(message.request)
         if inbox.poll():
             continue
         # The model needs every core and the sampler only one, so a crowded step's news waits until the
         # next pass is over, unless a reply begins or ends. The web process then works beside the sampler.
-        batch = engine.step(before_sampling=send)
-        unsent.append(batch)
-        if batch.running < _CROWD or any(output.ending or output.model_passes <= 1 for output in batch.outputs):
+        step = engine.step(before_sampling=send)
+        unsent.append(step)
+        if step.running < _LARGE_BATCH or any(output.ending or output.model_passes <= 1 for output in step.outputs):
             send()
         if not engine.busy:
             engine.scheduler.cache.check_integrity()  # a restart is better than replies from a confused cache

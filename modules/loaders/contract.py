@@ -92,10 +92,10 @@ class Loader(ABC):
 
     info: ModelInfo
     cache_tokens: int  # the most tokens that all sequences together may hold
-    most_sequences = 256
-    shared_chunk = 64  # prompt tokens in a step that other replies are waiting for
-    chunk = 256  # and in a step that nobody is waiting for
-    goes_back = True  # whether `truncate` is cheap enough for drafts
+    max_sequences = 256
+    mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for
+    prefill_chunk = 256  # and in a step that nobody is waiting for
+    can_rollback = True  # whether `truncate` is cheap enough for drafts
 
     @abstractmethod
     def forward(self, feeds: Sequence[Feed]) -> Logits:

@@ -31,7 +31,7 @@ def open_exllama(folder: Path, options: LoadOptions) -> "ExllamaLoader":
 
 
 class ExllamaLoader(TorchLoader):
-    shared_chunk, chunk = 512, 1024
+    mixed_prefill_chunk, prefill_chunk = 512, 1024
 
     def __init__(self, api: Any, folder: Path, options: LoadOptions) -> None:
         self._api = api

@@ -97,10 +97,10 @@ splat = _operation(_VECTOR, 1)(lambda builder, vector: vector)
 maximum = _operation(_VECTOR, 2)(_larger)
 minimum = _operation(_VECTOR, 2)(_smaller)
 absolute = _operation(_VECTOR, 1)(lambda builder, vector: call(builder, "llvm.fabs.v64f32", _FLOATS, [vector]))
-rounded = _operation(_VECTOR, 1)(lambda builder, vector: call(builder, "llvm.rint.v64f32", _FLOATS, [vector]))
+rint = _operation(_VECTOR, 1)(lambda builder, vector: call(builder, "llvm.rint.v64f32", _FLOATS, [vector]))
 swap_pairs = _operation(_VECTOR, 1)(lambda builder, vector: _partner(builder, vector, 1))
-highest = _operation(types.float32, 1)(lambda builder, vector: _reduce(builder, vector, _larger))
-total = _operation(types.float32, 1)(lambda builder, vector: _reduce(builder, vector, ir.IRBuilder.fadd))
+reduce_max = _operation(types.float32, 1)(lambda builder, vector: _reduce(builder, vector, _larger))
+reduce_sum = _operation(types.float32, 1)(lambda builder, vector: _reduce(builder, vector, ir.IRBuilder.fadd))
 
 
 def _overload(symbol: Any, instruction: Callable[..., Any]) -> None:

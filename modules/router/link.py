@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Protocol
 
-from modules.engine.messages import Batch, Load, LoadFailed, Prune, Ready, Submit
+from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,14 @@ class Lost:
     why: str
 
 
-News = Ready | LoadFailed | Batch | Lost
+News = Ready | LoadFailed | StepOutput | Lost
 Listener = Callable[[News], None]
 
 
 class Link(Protocol):
     """Made on the event loop from a `Load` and a `Listener`, which it calls on that loop until it is closed."""
 
-    def send(self, messages: list[Submit | Prune]) -> None:
+    def send(self, messages: list[Submit | Abort]) -> None:
         """Never blocks."""
 
     def close(self) -> None:
@@ -48,7 +48,7 @@ class ProcessLink:
         self._sender.submit(self._to_worker.send, load)
         threading.Thread(target=self._receive, daemon=True).start()
 
-    def send(self, messages: list[Submit | Prune]) -> None:
+    def send(self, messages: list[Submit | Abort]) -> None:
         self._sender.submit(self._to_worker.send, messages)
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from modules.errors import BadRequest
 from modules.router.loaded_model import LoadedModel
 from modules.router.request import Input, Prepared, Request
 from modules.router.validation import check_request, checked_grammar
-from modules.sampler_hijack import Brief
+from modules.sampler_hijack import SamplerInput
 from modules.text.chat_template import Chat
 from modules.text.decoding import Cursor
 
@@ -38,9 +38,9 @@ def _prepare_one(
     if settings.token_healing and not (grammar or has_encoder or is_blank or tokens[-1] in model.vocabulary.special):
         stem = model.vocabulary.token_bytes[tokens[-1]]
         start, tokens = Cursor(in_prompt=len(stem)), tokens[:-1] or model.prompts.blank()
-    brief = Brief(tokens, 0, start, stem, grammar, request.reporting)
+    sampler_input = SamplerInput(tokens, 0, start, stem, grammar, request.reporting)
     max_tokens = room if settings.max_tokens is None else min(settings.max_tokens, room)
-    return Prepared(prompt, brief, max_tokens, negative, _conversation(given, tokens))
+    return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens))
 
 
 def _conversation(given: Input, tokens: list[int]) -> str:

@@ -35,7 +35,7 @@ class Reply:
         self.end_token: Token | None = None
         self.first_token_time: float | None = None
         self._decoder, self._stops, self._filters = decoder, stops, filters
-        self._cursor, self._state = submit.brief.start, stops.start
+        self._cursor, self._state = submit.sampler_input.start, stops.start
         self._held: deque[tuple[Token, int]] = deque()  # with the length of its text in bytes
         self._held_bytes = 0
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from modules.sampler_hijack import Brief
+from modules.sampler_hijack import SamplerInput
 from modules.sampling.records import Reporting
 from modules.settings import Settings
 from modules.text.chat_template import Chat
@@ -39,7 +39,7 @@ class Prompt:
 @dataclass(frozen=True)
 class Prepared:
     prompt: Prompt
-    brief: Brief
+    sampler_input: SamplerInput
     max_tokens: int
     negative_prompt: list[int] | None
     conversation: str

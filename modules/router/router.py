@@ -7,7 +7,7 @@ import logging
 import secrets
 from collections.abc import Callable
 
-from modules.engine.messages import Batch, Ending, Load, Prune, Ready, Submit
+from modules.engine.messages import Abort, Ending, Load, Ready, StepOutput, Submit
 from modules.errors import Overloaded, Unavailable
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import Loader, ModelInfo
@@ -113,12 +113,12 @@ class Router:
         stops = Matcher(stop.encode() for stop in settings.stop)
         replies = []
         for one, choice in itertools.product(prepared, range(request.n)):
-            brief = dataclasses.replace(one.brief, choice=choice)
+            sampler_input = dataclasses.replace(one.sampler_input, choice=choice)
             scores = request.score_prompt and choice == 0
             submit = Submit(
                 next(self._ids),
                 dict(settings),
-                brief,
+                sampler_input,
                 one.max_tokens,
                 one.negative_prompt,
                 scores,
@@ -130,7 +130,7 @@ class Router:
 
     def _on_end(self, generation: Generation) -> None:
         ids = [reply.submit.request for reply in generation.replies]
-        self._supervisor.send([Prune(request) for request in ids if self._live.pop(request, None)])
+        self._supervisor.send([Abort(request) for request in ids if self._live.pop(request, None)])
         self._outlived_a_worker.difference_update(ids)
         self.statistics.note_end(generation)
 
@@ -140,9 +140,9 @@ class Router:
     def has_work(self) -> bool:
         return bool(self._live)
 
-    def on_batch(self, batch: Batch) -> None:
-        self.statistics.note_batch(batch)
-        for output in batch.outputs:
+    def on_step(self, step: StepOutput) -> None:
+        self.statistics.note_step(step)
+        for output in step.outputs:
             if output.request not in self._live:
                 continue
             generation, reply = self._live[output.request]
@@ -153,12 +153,12 @@ class Router:
             if reply.ending is not None:
                 del self._live[output.request]
                 if output.ending is None:
-                    self._supervisor.send([Prune(output.request)])
+                    self._supervisor.send([Abort(output.request)])
             generation.notify()
 
     def on_worker_lost(self, message: str, will_restart: bool) -> None:
         """A request with no output yet gets one more try. It may be what killed the worker, so not two."""
-        self.statistics.note_batch(Batch([], 0, 0, 0, 0))
+        self.statistics.note_step(StepOutput([], 0, 0, 0, 0))
         for generation in self.generations:
             ids = {reply.submit.request for reply in generation.replies}
             has_begun = any(reply.generated or reply.prompt_records for reply in generation.replies)

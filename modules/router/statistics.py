@@ -6,7 +6,7 @@ import time
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from modules.engine.messages import Batch
+from modules.engine.messages import StepOutput
 from modules.router.generation import Generation
 
 logger = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 class Statistics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self.last_batch = Batch([], 0, 0, 0, 0)
+        self.last_step = StepOutput([], 0, 0, 0, 0)
         self.steps: collections.deque[tuple[float, int]] = collections.deque(
             maxlen=512
         )  # seconds taken and tokens made
@@ -25,19 +25,19 @@ class Statistics:
         self._tokens = Counter("tiller_tokens", "Tokens of finished requests.", ["kind"], registry=registry)
         self._first_token = Histogram("tiller_first_token_seconds", "Time to the first token.", registry=registry)
         for name, description, read in (
-            ("running_requests", "Replies in the batch.", lambda: self.last_batch.running),
-            ("waiting_requests", "Replies waiting for a place.", lambda: self.last_batch.waiting),
-            ("cache_used_tokens", "Tokens in the cache.", lambda: self.last_batch.cache_used),
-            ("cache_size_tokens", "Tokens that the cache may hold.", lambda: self.last_batch.cache_size),
+            ("running_requests", "Replies in the batch.", lambda: self.last_step.running),
+            ("waiting_requests", "Replies waiting for a place.", lambda: self.last_step.waiting),
+            ("cache_used_tokens", "Tokens in the cache.", lambda: self.last_step.cache_used),
+            ("cache_size_tokens", "Tokens that the cache may hold.", lambda: self.last_step.cache_size),
         ):
             Gauge(f"tiller_{name}", description, registry=registry).set_function(read)
 
-    def note_batch(self, batch: Batch) -> None:
+    def note_step(self, step: StepOutput) -> None:
         now = time.perf_counter()
-        if self._last_step_time is not None and (tokens := sum(len(output.tokens) for output in batch.outputs)):
+        if self._last_step_time is not None and (tokens := sum(len(output.tokens) for output in step.outputs)):
             self.steps.append((now - self._last_step_time, tokens))
-        self._last_step_time = now if batch.running else None
-        self.last_batch = batch
+        self._last_step_time = now if step.running else None
+        self.last_step = step
 
     def note_end(self, generation: Generation) -> None:
         now, usage = time.perf_counter(), generation.usage

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from modules.engine.messages import Batch, Load, LoadFailed, Prune, Ready, Submit
+from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
 from modules.loaders.contract import ModelInfo
 from modules.router.link import Link, Listener, Lost, News
@@ -21,7 +21,7 @@ class Client(Protocol):
     @property
     def has_work(self) -> bool: ...
 
-    def on_batch(self, batch: Batch) -> None: ...
+    def on_step(self, step: StepOutput) -> None: ...
 
     def on_worker_lost(self, message: str, will_restart: bool) -> None: ...
 
@@ -55,7 +55,7 @@ class Supervisor:
         self.state, self.problem = "empty", None
         self._client.on_worker_lost(f"{why} during this reply.", will_restart=False)
 
-    def send(self, messages: list[Submit | Prune]) -> None:
+    def send(self, messages: list[Submit | Abort]) -> None:
         """Drops them unless the worker is ready; after a restart the client sends what is still due."""
         if self._link is not None and self.state == "ready" and messages:
             self._link.send(messages)
@@ -82,8 +82,8 @@ class Supervisor:
 
     def _on_news(self, news: News) -> None:
         self._last_heard = time.monotonic()
-        if isinstance(news, Batch):
-            self._client.on_batch(news)
+        if isinstance(news, StepOutput):
+            self._client.on_step(news)
         elif isinstance(news, Ready):
             self.state = "ready"
             self._client.on_ready(news)

@@ -45,11 +45,11 @@ class WhatIf:
         sampler = self._sampler
         model.vocabulary.check_tokens("reply_tokens", reply)
         [one] = await asyncio.to_thread(prepare, model, request)
-        keys = [(tuple(prompt), tuple(reply)) for prompt in (one.brief.prompt, one.negative_prompt) if prompt]
+        keys = [(tuple(prompt), tuple(reply)) for prompt in (one.sampler_input.prompt, one.negative_prompt) if prompt]
         used_model = any(key not in self._logits for key in keys)
         rows = [(await self._logits_at(*key, request.origin)).copy() for key in keys]
         token, trace = await asyncio.to_thread(self._run, sampler, request.settings, one, reply, rows, shown)
-        decoder, cursor = Decoder(model.vocabulary), one.brief.start
+        decoder, cursor = Decoder(model.vocabulary), one.sampler_input.start
         for earlier in reply:
             _, cursor = decoder.step(cursor, earlier)
         return Outcome(token, trace, cursor, used_model)
@@ -75,7 +75,7 @@ class WhatIf:
     def _run(
         sampler: Sampler, settings: Settings, one: Prepared, reply: Sequence[int], rows: list[Logits], shown: int
     ) -> tuple[int, list[StageTrace]]:
-        chain = sampler.chain(settings, dataclasses.replace(one.brief, reporting=Reporting(trace=True)))
+        chain = sampler.chain(settings, dataclasses.replace(one.sampler_input, reporting=Reporting(trace=True)))
         for token in reply:
             chain.accept(token)
         try:

@@ -14,7 +14,7 @@ class Candidates:
     its sum until it changes, so change it only through its methods.
     """
 
-    __slots__ = ("_log_total", "_top", "ids", "logits")
+    __slots__ = ("_cached_log_sum", "_cached_max", "ids", "logits")
 
     def __init__(self, ids: Ids, logits: Floats) -> None:
         self._replace(ids, logits)
@@ -25,11 +25,11 @@ class Candidates:
         each = np.empty(len(ids), np.float32)
         each[:] = amounts
         kernels.add(self.ids, self.logits, ids, each)
-        self._changed()
+        self._invalidate()
 
     def remove(self, tokens: ArrayLike) -> bool:
         """Does nothing, and returns False, if no token would be left."""
-        self._changed()
+        self._invalidate()
         return kernels.remove(self.ids, self.logits, _token_array(tokens))
 
     def set_logits(self, logits: ArrayLike) -> None:
@@ -43,59 +43,76 @@ class Candidates:
 
     def probabilities(self) -> Floats:
         """One for each of `ids`."""
-        return kernels.probabilities(self.logits, self._highest(), self._log_sum())
+        return kernels.probabilities(self.logits, self._max_logit(), self._log_sum_exp())
 
     def logprob(self, token: int) -> float:
-        return kernels.logit_of(self.ids, self.logits, token) - self._highest() - self._log_sum()
+        return kernels.logit_of(self.ids, self.logits, token) - self._max_logit() - self._log_sum_exp()
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
         """Tokens with their log-probabilities, highest first."""
         if count <= 0:
             return []
-        ids, logits = kernels.likeliest(self.ids, self.logits, count)
-        top, log_sum = self._highest(), self._log_sum()
+        ids, logits = kernels.top_k(self.ids, self.logits, count)
+        top, log_sum = self._max_logit(), self._log_sum_exp()
         pairs = [(token, logit - top - log_sum) for token, logit in zip(ids.tolist(), logits.tolist(), strict=True)]
         return sorted(pairs, key=lambda pair: -pair[1])
 
-    # The rest is for the built-in stages, not for extensions.
-
     def _replace(self, ids: Ids, logits: Floats, top: float | None = None) -> None:
         self.ids, self.logits = ids, logits
-        self._top: float | None = top
-        self._log_total: float | None = None
+        self._cached_max: float | None = top
+        self._cached_log_sum: float | None = None
 
-    def _changed(self) -> None:
-        self._top = self._log_total = None
+    def _invalidate(self) -> None:
+        self._cached_max = self._cached_log_sum = None
 
-    def _copy(self) -> "Candidates":
-        twin = Candidates(self.ids, self.logits.copy())
-        twin._top, twin._log_total = self._top, self._log_total
+    def _max_logit(self) -> float:
+        if self._cached_max is None:
+            self._cached_max = kernels.max_logit(self.logits)
+        return self._cached_max
+
+    def _log_sum_exp(self) -> float:
+        if self._cached_log_sum is None:
+            self._cached_log_sum = kernels.log_sum_exp(self.logits, self._max_logit())
+        return self._cached_log_sum
+
+
+class SamplerCandidates(Candidates):
+    """With what the built-in stages need besides. None of that is promised to extensions."""
+
+    __slots__ = ()
+
+    def replace(self, ids: Ids, logits: Floats, top: float | None = None) -> None:
+        self._replace(ids, logits, top)
+
+    def invalidate(self) -> None:
+        """To be called after a kernel has changed `logits` in place."""
+        self._invalidate()
+
+    def copy(self) -> "SamplerCandidates":
+        twin = SamplerCandidates(self.ids, self.logits.copy())
+        twin._cached_max, twin._cached_log_sum = self._cached_max, self._cached_log_sum
         return twin
 
-    def _highest(self) -> float:
-        if self._top is None:
-            self._top = kernels.highest(self.logits)
-        return self._top
+    def max_logit(self) -> float:
+        return self._max_logit()
 
-    def _log_sum(self) -> float:
-        """Minus the top token's log-probability."""
-        if self._log_total is None:
-            self._log_total = kernels.log_total(self.logits, self._highest())
-        return self._log_total
+    def log_sum_exp(self) -> float:
+        """Of the logits less their maximum; so it is minus the top token's log-probability."""
+        return self._log_sum_exp()
 
-    def _entropy(self) -> float:
-        return kernels.entropy(self.logits, self._highest(), self._log_sum())
+    def entropy(self) -> float:
+        return kernels.entropy(self.logits, self._max_logit(), self._log_sum_exp())
 
-    def _count(self) -> int:
+    def count(self) -> int:
         return int(np.count_nonzero(self.logits > -np.inf))
 
-    def _keep_from(self, logit: float) -> None:
+    def keep_from(self, logit: float) -> None:
         """The highest always stays."""
-        top = self._highest()
+        top = self._max_logit()
         self._replace(*kernels.at_least(self.ids, self.logits, min(logit, top)), top)
 
-    def _keep_from_logprob(self, logprob: float) -> None:
-        self._keep_from(self._highest() + self._log_sum() + logprob)
+    def keep_from_logprob(self, logprob: float) -> None:
+        self.keep_from(self._max_logit() + self._log_sum_exp() + logprob)
 
 
 def _token_array(tokens: ArrayLike) -> Ids:

@@ -4,30 +4,30 @@ import math
 from dataclasses import dataclass, field
 
 from modules.errors import GenerationFailed
-from modules.sampling import chance, kernels
-from modules.sampling.candidates import Candidates
+from modules.sampling import kernels, rng
+from modules.sampling.candidates import SamplerCandidates
 from modules.sampling.kernels import Floats, Ids
-from modules.sampling.processor import Context, DeadEnd, EndReply, Processor
+from modules.sampling.processor import DeadEnd, EndReply, LogitsProcessor, SamplerContext
 from modules.sampling.records import Record, Reporting, StageTrace
 from modules.sampling.rules import Guidance
 from modules.sampling.steering import Steering
-from modules.sampling.text_rules import PhraseBans, TextWatch
+from modules.sampling.text_rules import PhraseBans, TextMatcher
 from modules.sampling.trace import Tracer
 
 
 @dataclass
 class Chain:
-    context: Context
+    context: SamplerContext
     all_ids: Ids
     greedy: bool
     reporting: Reporting
     sampled_logprobs: bool
-    stages: list[tuple[str, Processor]] = field(default_factory=list)
-    listeners: list[Processor] = field(default_factory=list)  # they follow the reply but change no logit
+    stages: list[tuple[str, LogitsProcessor]] = field(default_factory=list)
+    listeners: list[LogitsProcessor] = field(default_factory=list)  # they follow the reply but change no logit
     steering: Steering[object] | None = None  # the last stage, if it learns from the draw
     guidance: Guidance | None = None
     phrase_bans: PhraseBans | None = None
-    stops: TextWatch | None = None
+    stops: TextMatcher | None = None
 
     reply: list[int] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)  # one per token, if anything is reported
@@ -50,7 +50,7 @@ class Chain:
         except EndReply as ending:
             self.ended, self.why_ended = True, str(ending)
         except DeadEnd as dead_end:
-            self._retreat(len(self.reply) - 1, str(dead_end))
+            self._backtrack(len(self.reply) - 1, str(dead_end))
 
     def preview(
         self, shown: int, logits: Floats, negative_logits: Floats | None = None
@@ -66,7 +66,7 @@ class Chain:
         return self._record(self._candidates(logits, None), token, None)
 
     def accept(self, token: int) -> None:
-        self.context._append(token)
+        self.context.append(token)
         self.reply.append(token)
         for listener in self.listeners:
             listener.accept(token)
@@ -74,24 +74,24 @@ class Chain:
             processor.accept(token)
 
     def rewind(self, length: int) -> None:
-        self.context._length = self.context.prompt_length + length
+        self.context.rewind(length)
         del self.reply[length:], self.records[length:]
         for processor in [*self.listeners, *(processor for _, processor in self.stages)]:
             processor.rewind(length)
 
-    def _candidates(self, logits: Floats, negative_logits: Floats | None) -> Candidates:
+    def _candidates(self, logits: Floats, negative_logits: Floats | None) -> SamplerCandidates:
         if self.guidance is not None and negative_logits is not None:
             self.guidance.negative_logits = self._candidates(negative_logits, None).logits
-        candidates = Candidates(self.all_ids, logits)
-        if not math.isfinite(candidates._highest()):
+        candidates = SamplerCandidates(self.all_ids, logits)
+        if not math.isfinite(candidates.max_logit()):
             raise GenerationFailed(
                 "The model produced NaN or infinite logits; its files or its precision are at fault."
             )
         return candidates
 
-    def _choose(self, candidates: Candidates) -> None:
+    def _choose(self, candidates: SamplerCandidates) -> None:
         reports = self.reporting.trace or self.reporting.logprobs is not None
-        reported = candidates._copy() if reports and not self.sampled_logprobs else candidates
+        reported = candidates.copy() if reports and not self.sampled_logprobs else candidates
         tracer = Tracer(self.context, candidates) if self.reporting.trace else None
         before_steering = self._run_stages(candidates, tracer)
         token = self._draw(candidates)
@@ -105,32 +105,32 @@ class Chain:
         if self.steering is not None:
             self.steering.learn(token, before_steering, candidates)
         if self.phrase_bans is not None and self.phrase_bans.match is not None:
-            self._retreat(self.phrase_bans.token_at(self.phrase_bans.match), "every way tried led to a banned string")
+            self._backtrack(self.phrase_bans.token_at(self.phrase_bans.match), "every way tried led to a banned string")
         elif self.stops is not None and self.stops.match is not None:
             self.ended = True
 
-    def _run_stages(self, candidates: Candidates, tracer: Tracer | None) -> Candidates:
+    def _run_stages(self, candidates: SamplerCandidates, tracer: Tracer | None) -> SamplerCandidates:
         """Returns the candidates as the steering stage got them."""
         before_steering = candidates
         for name, processor in self.stages:
             if processor is self.steering:
-                before_steering = candidates._copy()
+                before_steering = candidates.copy()
             processor.apply(candidates)
             if tracer is not None:
                 tracer.after(name, processor, candidates)
         return before_steering
 
-    def _draw(self, candidates: Candidates) -> int:
-        top = candidates._highest()
+    def _draw(self, candidates: SamplerCandidates) -> int:
+        top = candidates.max_logit()
         if self.greedy:
             return int(candidates.ids[kernels.first_at_least(candidates.logits, top)])
-        return chance.draw(candidates.ids, candidates.logits, top, self.context._key("draw"), len(self.reply))
+        return rng.draw(candidates.ids, candidates.logits, top, self.context.rng_key("draw"), len(self.reply))
 
-    def _record(self, candidates: Candidates, token: int, tracer: Tracer | None) -> Record:
+    def _record(self, candidates: SamplerCandidates, token: int, tracer: Tracer | None) -> Record:
         alternatives = candidates.likeliest(self.reporting.logprobs or 0)
         return Record(token, candidates.logprob(token), alternatives, tracer.stages if tracer else None)
 
-    def _retreat(self, position: int, reason: str) -> None:
+    def _backtrack(self, position: int, reason: str) -> None:
         """Bans the token at that position and goes back to it; ends the reply if it cannot."""
         bans = self.phrase_bans
         if bans is None or position < bans.settled:

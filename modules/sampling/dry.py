@@ -5,15 +5,15 @@ import math
 import numpy as np
 
 from modules.sampling import kernels
-from modules.sampling.candidates import Candidates
-from modules.sampling.processor import Context
+from modules.sampling.candidates import SamplerCandidates
+from modules.sampling.processor import SamplerContext
 from modules.sampling.repeats import TOKEN, Repeats
 from modules.settings import Settings
 from modules.text.matcher import Matcher, State
 
 
 class Dry(Repeats):
-    def __init__(self, context: Context, settings: Settings) -> None:
+    def __init__(self, context: SamplerContext, settings: Settings) -> None:
         window = settings.dry_penalty_last_n
         super().__init__(context, settings.repetition_penalty_range if window is None else window)
         self._multiplier, self._base = settings.dry_multiplier, settings.dry_base
@@ -32,7 +32,7 @@ class Dry(Repeats):
         token_bytes = self._context.token_bytes
         return [row for row in found if self._matcher.feed(state, token_bytes[row[TOKEN]])[1] is None]
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         if matches := self.matches():
             powers = [min(length - self._allowed, self._highest_power) for _, length, _ in matches]
             amounts = [-min(self._multiplier * self._base**power, kernels.LIMIT) for power in powers]
@@ -59,9 +59,9 @@ class Dry(Repeats):
 
 
 class NoRepeatNgram(Repeats):
-    def __init__(self, context: Context, size: int) -> None:
+    def __init__(self, context: SamplerContext, size: int) -> None:
         super().__init__(context)
         self._size = size
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         candidates.remove(self._context.tokens if self._size == 1 else self.followers(self._size - 1)[:, TOKEN])

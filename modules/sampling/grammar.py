@@ -5,11 +5,11 @@ import numpy as np
 
 from modules.errors import GenerationFailed
 from modules.sampling import kernels
-from modules.sampling.candidates import Candidates
-from modules.sampling.processor import DeadEnd, Processor
+from modules.sampling.candidates import SamplerCandidates
+from modules.sampling.processor import DeadEnd, LogitsProcessor
 
 
-class Grammar(Processor):
+class Grammar(LogitsProcessor):
     """Comes first, while the candidates are still the whole vocabulary."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
@@ -17,12 +17,12 @@ class Grammar(Processor):
         self._consumed = 0
         self._check()
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         self._check()
-        kernels.keep_masked(candidates.logits, mask)
-        candidates._changed()
-        if candidates._highest() == -np.inf:
+        kernels.apply_bitmask(candidates.logits, mask)
+        candidates.invalidate()
+        if candidates.max_logit() == -np.inf:
             raise DeadEnd("the model has no token that the grammar allows here")
 
     def accept(self, token: int) -> None:

@@ -22,14 +22,14 @@ def clamp(value: float) -> float:
 
 
 @kernel
-def highest(logits: Floats) -> float:
+def max_logit(logits: Floats) -> float:
     """NaN if any logit is NaN or +inf."""
     top, broken = simd.splat(-np.inf), np.uint64(0)
     for start in range(0, len(logits), LANES):
         block = simd.load_padded(logits, start, -np.inf)
         top = simd.maximum(block, top)
         broken |= simd.lanes_not_below(block, np.inf)
-    return np.nan if broken else float(simd.highest(top))
+    return np.nan if broken else float(simd.reduce_max(top))
 
 
 @kernel
@@ -42,14 +42,14 @@ def first_at_least(logits: Floats, bound: float) -> int:
 
 
 @kernel
-def log_total(logits: Floats, top: float) -> float:
+def log_sum_exp(logits: Floats, top: float) -> float:
     """ln of the sum of exp(logit - top)."""
     total = 0.0
     for group in range(0, len(logits), 32 * LANES):  # short float32 sums lose no small terms
         part = simd.splat(0.0)
         for start in range(group, min(group + 32 * LANES, len(logits)), LANES):
             part = part + simd.exp(simd.load_padded(logits, start, -np.inf) - top)
-        total += simd.total(part)
+        total += simd.reduce_sum(part)
     return math.log(total)
 
 
@@ -58,7 +58,7 @@ def entropy(logits: Floats, top: float, log_sum: float) -> float:
     weighted = 0.0
     for start in range(0, len(logits), LANES):
         gap = simd.maximum(simd.load_padded(logits, start, -np.inf) - top, -100.0)
-        weighted += simd.total(simd.exp(gap) * gap)
+        weighted += simd.reduce_sum(simd.exp(gap) * gap)
     return max(log_sum - weighted / math.exp(log_sum), 0.0)
 
 
@@ -92,16 +92,16 @@ def at_least(ids: Ids, logits: Floats, bound: float) -> tuple[Ids, Floats]:
 
 
 @inner_kernel
-def _heaviest(ids: Ids, logits: Floats, keys: Floats, weights: Floats, mass: float) -> tuple[Ids, Floats]:
+def _weighted_quickselect(ids: Ids, logits: Floats, keys: Floats, weights: Floats, mass: float) -> tuple[Ids, Floats]:
     """The fewest tokens, highest key first and then lowest id, whose weights reach `mass`.
 
     A weighted quickselect: each round keeps only the side of a pivot on which the cut lies.
     """
     open_places, count = np.arange(len(keys)), len(keys)
-    pivot, luck = np.float32(-np.inf), 1
+    pivot, state = np.float32(-np.inf), 1
     while count:
-        luck = (luck * 48271) % 2147483647  # any fixed choice of pivot is quadratic on some input
-        pivot = keys[open_places[luck % count]]
+        state = (state * 48271) % 2147483647  # any fixed choice of pivot is quadratic on some input
+        pivot = keys[open_places[state % count]]
         above, equal, higher = 0.0, 0.0, 0
         for place in open_places[:count]:
             higher += keys[place] > pivot
@@ -141,7 +141,7 @@ def probabilities(logits: Floats, top: float, log_sum: float) -> Floats:
 
 
 @kernel
-def likeliest(ids: Ids, logits: Floats, count: int) -> tuple[Ids, Floats]:
+def top_k(ids: Ids, logits: Floats, count: int) -> tuple[Ids, Floats]:
     """At most `count` tokens, in the order of their ids; a tie goes to the lowest id."""
     bound = -np.inf
     if count <= LANES < len(logits):  # each lane's maximum is a token, so `count` of them bound the rest
@@ -150,13 +150,13 @@ def likeliest(ids: Ids, logits: Floats, count: int) -> tuple[Ids, Floats]:
             tops = simd.maximum(simd.load_padded(logits, start, -np.inf), tops)
         lanes = np.empty(LANES, np.float32)
         simd.store(lanes, 0, tops)
-        bound = _heaviest(ids[:LANES], lanes, lanes, np.ones(LANES, np.float32), float(count))[1].min()
+        bound = _weighted_quickselect(ids[:LANES], lanes, lanes, np.ones(LANES, np.float32), float(count))[1].min()
     ids, logits = at_least(ids, logits, bound)
-    return _heaviest(ids, logits, logits, np.ones(len(ids), np.float32), float(count))
+    return _weighted_quickselect(ids, logits, logits, np.ones(len(ids), np.float32), float(count))
 
 
 @kernel
-def nucleus(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float, deepest: float) -> tuple[Ids, Floats]:
+def top_p(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float, deepest: float) -> tuple[Ids, Floats]:
     """Tokens more than `deepest` below the top are left out even if they are in the nucleus."""
     for reach in (5.0, 8.0, 12.0, np.inf):  # nearly all the mass lies close to the top
         near_ids, near = at_least(ids, logits, top - min(reach, deepest))
@@ -168,7 +168,7 @@ def nucleus(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float, d
             break
         if reach >= deepest:
             return near_ids, near
-    return _heaviest(near_ids, near, near, weights, mass)
+    return _weighted_quickselect(near_ids, near, near, weights, mass)
 
 
 @kernel
@@ -178,7 +178,7 @@ def typical(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float) -
     closeness = np.empty_like(logits)
     for place in range(len(logits)):
         closeness[place] = -abs(logits[place] - top - typical_gap)
-    return _heaviest(ids, logits, closeness, probabilities(logits, top, log_sum), mass)
+    return _weighted_quickselect(ids, logits, closeness, probabilities(logits, top, log_sum), mass)
 
 
 @kernel
@@ -198,7 +198,7 @@ def smooth(logits: Floats, top: float, factor: float, curve: float) -> None:
 
 
 @inner_kernel
-def place_of(ids: Ids, token: int) -> int:
+def index_of(ids: Ids, token: int) -> int:
     """-1 if the token has left the list."""
     if 0 <= token < len(ids) and ids[token] == token:
         return token
@@ -211,14 +211,14 @@ def place_of(ids: Ids, token: int) -> int:
 
 @kernel
 def logit_of(ids: Ids, logits: Floats, token: int) -> float:
-    place = place_of(ids, token)
+    place = index_of(ids, token)
     return float(logits[place]) if place >= 0 else -np.inf
 
 
 @kernel
 def add(ids: Ids, logits: Floats, tokens: Ids, amounts: Floats) -> None:
     for entry in range(len(tokens)):
-        place = place_of(ids, tokens[entry])
+        place = index_of(ids, tokens[entry])
         if place >= 0 and logits[place] > -np.inf:
             logits[place] = clamp(logits[place] + amounts[entry])
 
@@ -228,21 +228,21 @@ def remove(ids: Ids, logits: Floats, tokens: Ids) -> bool:
     """Changes nothing, and returns False, if no token would be left."""
     before = np.empty(len(tokens), np.float32)
     for entry in range(len(tokens)):
-        place = place_of(ids, tokens[entry])
+        place = index_of(ids, tokens[entry])
         if place >= 0:
             before[entry], logits[place] = logits[place], -np.inf
     for logit in logits:
         if logit > -np.inf:
             return True
     for entry in range(len(tokens) - 1, -1, -1):
-        place = place_of(ids, tokens[entry])
+        place = index_of(ids, tokens[entry])
         if place >= 0:
             logits[place] = before[entry]
     return False
 
 
 @kernel
-def keep_masked(logits: Floats, mask: NDArray[np.uint32]) -> None:
+def apply_bitmask(logits: Floats, mask: NDArray[np.uint32]) -> None:
     """`mask` has one bit for each token of the vocabulary."""
     for word in range(len(logits) // 32):
         bits, start = mask[word], np.uint64(32 * word)

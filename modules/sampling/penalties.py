@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from modules.native.compiler import kernel
-from modules.sampling.candidates import Candidates
-from modules.sampling.kernels import Floats, Ids, clamp, place_of
-from modules.sampling.processor import Context, Processor
+from modules.sampling.candidates import SamplerCandidates
+from modules.sampling.kernels import Floats, Ids, clamp, index_of
+from modules.sampling.processor import LogitsProcessor, SamplerContext
 
 _TOKEN, _COUNT = 0, 1
 
@@ -33,19 +33,19 @@ def _slide(tokens: Ids, old: tuple[int, int], new: tuple[int, int], slots: Ids, 
 
 
 @kernel
-def _penalise(ids: Ids, logits: Floats, table: Ids, size: int, divisor: float, once: float, each: float) -> None:
+def _apply_penalties(ids: Ids, logits: Floats, table: Ids, size: int, divisor: float, once: float, each: float) -> None:
     for row in range(size):
-        place = place_of(ids, table[row, _TOKEN])
+        place = index_of(ids, table[row, _TOKEN])
         if place >= 0 and logits[place] > -np.inf:
             logit = logits[place]
             scaled = logit / divisor if logit > 0 else logit * divisor
             logits[place] = clamp(scaled - once - each * table[row, _COUNT])
 
 
-class TokenCounts(Processor):
+class TokenCounts(LogitsProcessor):
     """How often each token occurs among the last `window` from position `first` on; 0 is no window."""
 
-    def __init__(self, context: Context, window: int, first: int = 0) -> None:
+    def __init__(self, context: SamplerContext, window: int, first: int = 0) -> None:
         self._context, self._window, self._first = context, window, first
         self.table: Ids = np.empty((len(context.token_bytes), 2), np.int32)
         self.rewind(0)
@@ -60,22 +60,24 @@ class TokenCounts(Processor):
         self._catch_up()
 
     def _start(self) -> int:
-        return max(self._first, self._context._length - self._window) if self._window > 0 else self._first
+        return max(self._first, self._context.length - self._window) if self._window > 0 else self._first
 
     def _catch_up(self) -> None:
-        span = (self._start(), self._context._length)
-        self.size = _slide(self._context._buffer, self._span, span, self._slots, self.table, self.size)
+        span = (self._start(), self._context.length)
+        self.size = _slide(self._context.buffer, self._span, span, self._slots, self.table, self.size)
         self._span = span
 
 
 @dataclass
-class Penalty(Processor):
+class Penalty(LogitsProcessor):
     counts: TokenCounts
     divisor: float = 1.0
     once: float = 0.0
     each: float = 0.0
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         counts = self.counts
-        _penalise(candidates.ids, candidates.logits, counts.table, counts.size, self.divisor, self.once, self.each)
-        candidates._changed()
+        _apply_penalties(
+            candidates.ids, candidates.logits, counts.table, counts.size, self.divisor, self.once, self.each
+        )
+        candidates.invalidate()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from modules.sampling import chance
-from modules.sampling.candidates import Candidates
+from modules.sampling import rng
+from modules.sampling.candidates import Candidates, SamplerCandidates
 from modules.sampling.kernels import Ids
 
 
@@ -33,24 +33,50 @@ class Context:
 
     def random(self, purpose: str) -> float:
         """A number in (0, 1) fixed by the seed, the choice, the position in the reply and `purpose`."""
-        return chance.uniform(self._key(purpose), self.reply_length)
+        return rng.uniform(self._key(purpose), self.reply_length)
 
     def _key(self, purpose: str) -> int:
         if purpose not in self._keys:
-            self._keys[purpose] = chance.stream_key(*self._seed, purpose)
+            self._keys[purpose] = rng.stream_key(*self._seed, purpose)
         return self._keys[purpose]
 
-    def _append(self, token: int) -> None:
+
+class SamplerContext(Context):
+    """With what the chain and the built-in stages need besides. None of that is promised to extensions."""
+
+    def __init__(
+        self, prompt: Sequence[int], token_bytes: Sequence[bytes], end_tokens: frozenset[int], seed: tuple[int, int]
+    ) -> None:
+        """`seed` is the request's seed and the number of the choice."""
+        super().__init__(prompt, token_bytes, end_tokens)
+        self._seed = seed
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    @property
+    def buffer(self) -> Ids:
+        """`tokens` and spare room, which spares a kernel's caller the slicing."""
+        return self._buffer
+
+    def rng_key(self, purpose: str) -> int:
+        return self._key(purpose)
+
+    def append(self, token: int) -> None:
         if self._length == len(self._buffer):
             self._buffer = np.concatenate([self._buffer, self._buffer])
         self._buffer[self._length] = token
         self._length += 1
 
+    def rewind(self, reply_length: int) -> None:
+        self._length = self.prompt_length + reply_length
 
-class Processor:
+
+class LogitsProcessor:
     """One stage, with its state for one reply. The context is up to date whenever it is called."""
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         """Changes this step's candidates and nothing else: the step may never be committed."""
 
     def accept(self, token: int) -> None:
@@ -58,6 +84,13 @@ class Processor:
 
     def rewind(self, reply_length: int) -> None:
         """The reply was cut back to this many tokens."""
+
+
+class Processor(LogitsProcessor):
+    """An extension's stage, which uses only what is public of the candidates."""
+
+    def apply(self, candidates: Candidates) -> None:
+        """Changes this step's candidates and nothing else: the step may never be committed."""
 
 
 class EndReply(Exception):

@@ -4,7 +4,7 @@ import numpy as np
 
 from modules.native.compiler import kernel
 from modules.sampling.kernels import Ids
-from modules.sampling.processor import Context, Processor
+from modules.sampling.processor import LogitsProcessor, SamplerContext
 
 # Columns of the table. The first is indexed by position, the others by distance from the end.
 _PREVIOUS, _RUN, _RUN_ENDED_AT = 0, 1, 2
@@ -72,10 +72,10 @@ def _followers(
     return count
 
 
-class Repeats(Processor):
+class Repeats(LogitsProcessor):
     """Looks at the last `window` tokens, or at all if that is 0 or less."""
 
-    def __init__(self, context: Context, window: int = 0) -> None:
+    def __init__(self, context: SamplerContext, window: int = 0) -> None:
         self._context, self._window = context, window
         self._latest: Ids = np.empty(len(context.token_bytes), np.int32)
         self._rows: Ids = np.zeros(len(context.token_bytes), np.int32)
@@ -84,7 +84,7 @@ class Repeats(Processor):
 
     @property
     def first(self) -> int:
-        return max(self._context._length - self._window, 0) if self._window > 0 else 0
+        return max(self._context.length - self._window, 0) if self._window > 0 else 0
 
     def followers(self, shortest: int, longest: int = 2**31 - 1) -> Ids:
         """A row of TOKEN, LENGTH and POSITION for each token that followed a run that ends the context.
@@ -92,16 +92,16 @@ class Repeats(Processor):
         LENGTH is that of its longest such run, and POSITION is where the token stood after it.
         """
         context = self._context
-        if context._length == 0 or longest < shortest:
+        if context.length == 0 or longest < shortest:
             return self._found[:0]
-        last, earlier = context._length - 1, self._earlier[: self._earlier_count]
+        last, earlier = context.length - 1, self._earlier[: self._earlier_count]
         count = _followers(
-            context._buffer, last, self.first, self._table, earlier, shortest, longest, self._rows, self._found
+            context.buffer, last, self.first, self._table, earlier, shortest, longest, self._rows, self._found
         )
         return self._found[:count]
 
     def accept(self, token: int) -> None:
-        tokens, last = self._context._buffer, self._context._length - 1
+        tokens, last = self._context.buffer, self._context.length - 1
         if last >= len(self._table):
             self._reindex()
         else:
@@ -111,8 +111,8 @@ class Repeats(Processor):
         self._reindex()
 
     def _reindex(self) -> None:
-        self._table: Ids = np.empty((len(self._context._buffer), 3), np.int32, order="F")  # the links stay dense
+        self._table: Ids = np.empty((len(self._context.buffer), 3), np.int32, order="F")  # the links stay dense
         self._earlier: Ids = np.empty(len(self._table), np.int32)
         _index(self._context.tokens, self.first, self._table, self._latest)
-        last = self._context._length - 1
+        last = self._context.length - 1
         self._earlier_count = _occurrences(last, self.first, self._table, self._earlier) if last >= 0 else 0

@@ -4,66 +4,66 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from modules.sampling.candidates import Candidates
+from modules.sampling.candidates import SamplerCandidates
 from modules.sampling.kernels import Floats
-from modules.sampling.processor import Context, DeadEnd, Processor
+from modules.sampling.processor import DeadEnd, LogitsProcessor, SamplerContext
 
 
-class TokenBans(Processor):
+class TokenBans(LogitsProcessor):
     def __init__(self, tokens: Iterable[int]) -> None:
         self._tokens = np.fromiter(tokens, np.int32)
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         if not candidates.remove(self._tokens):
             raise DeadEnd("every token that could come next is banned")
 
 
-class LogitBias(Processor):
+class LogitBias(LogitsProcessor):
     def __init__(self, biases: Mapping[int, float]) -> None:
         self._tokens = np.fromiter(biases, np.int32)
         self._amounts = np.fromiter(biases.values(), np.float32)
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         candidates.add(self._tokens, self._amounts)
 
 
-class NoEnding(Processor):
+class SuppressEos(LogitsProcessor):
     """Gives way when only an end token is left, as after a grammar is complete."""
 
-    def __init__(self, context: Context, length: float) -> None:
+    def __init__(self, context: SamplerContext, length: float) -> None:
         self._context, self._length = context, length
         self._tokens = np.fromiter(context.end_tokens, np.int32)
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         if self._context.reply_length < self._length:
             candidates.remove(self._tokens)
 
 
-class Healing(Processor):
+class TokenHealing(LogitsProcessor):
     """The first token must begin with the bytes that were taken off the prompt."""
 
-    def __init__(self, context: Context, stem: bytes, special: frozenset[int]) -> None:
+    def __init__(self, context: SamplerContext, stem: bytes, special: frozenset[int]) -> None:
         self._context = context
         self._others = np.array(
             [token for token, data in enumerate(context.token_bytes) if not data.startswith(stem) or token in special],
             np.int32,
         )
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         if self._context.reply_length == 0:
             candidates.remove(self._others)
 
 
-class Guidance(Processor):
+class Guidance(LogitsProcessor):
     def __init__(self, scale: float) -> None:
         self._scale = scale
         self.negative_logits: Floats = np.empty(0, np.float32)  # the chain sets them for each step
 
-    def apply(self, candidates: Candidates) -> None:
-        negative = _log_softmax(Candidates(candidates.ids, self.negative_logits))
+    def apply(self, candidates: SamplerCandidates) -> None:
+        negative = _log_softmax(SamplerCandidates(candidates.ids, self.negative_logits))
         candidates.set_logits(negative + self._scale * (_log_softmax(candidates) - negative))
 
 
-def _log_softmax(candidates: Candidates) -> Floats:
+def _log_softmax(candidates: SamplerCandidates) -> Floats:
     """With a floor, because -inf on both sides would make NaN."""
-    return np.maximum(candidates.logits - candidates._highest() - candidates._log_sum(), np.float32(-1e4))
+    return np.maximum(candidates.logits - candidates.max_logit() - candidates.log_sum_exp(), np.float32(-1e4))

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from modules.errors import BadRequest, suggestion
-from modules.sampling import shaping
+from modules.sampling import warpers
 from modules.sampling.dry import Dry, NoRepeatNgram
 from modules.sampling.penalties import Penalty, TokenCounts
-from modules.sampling.processor import Context, Processor
+from modules.sampling.processor import LogitsProcessor, SamplerContext
 from modules.sampling.steering import AdaptiveP, Mirostat
 from modules.settings import Settings
 from modules.text.vocabulary import Vocabulary
@@ -21,9 +21,9 @@ STEERING = ("adaptive_p", "mirostat")
 class Parts:
     """What the stages of one reply share."""
 
-    def __init__(self, settings: Settings, context: Context, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: Settings, context: SamplerContext, vocabulary: Vocabulary) -> None:
         self._settings, self.context, self.vocabulary = settings, context, vocabulary
-        self.listeners: list[Processor] = []
+        self.listeners: list[LogitsProcessor] = []
 
     @cached_property
     def counts(self) -> TokenCounts:
@@ -38,7 +38,7 @@ class StageKind:
     name: str
     reads: tuple[str, ...]  # its settings; the first turns it on
     is_on: Callable[[Any], bool]
-    build: Callable[[Any, Parts], Processor]
+    build: Callable[[Any, Parts], LogitsProcessor]
     in_greedy: bool = False
 
 
@@ -75,44 +75,44 @@ BUILT_IN = (
         in_greedy=True,
     ),
     StageKind(
-        "top_n_sigma", ("top_n_sigma",), lambda s: s.top_n_sigma > 0, lambda s, _: shaping.TopNSigma(s.top_n_sigma)
+        "top_n_sigma", ("top_n_sigma",), lambda s: s.top_n_sigma > 0, lambda s, _: warpers.TopNSigma(s.top_n_sigma)
     ),
     StageKind(
         "temperature",
         ("temperature",),
         lambda s: s.temperature not in (0, 1),
-        lambda s, _: shaping.Temperature(s.temperature),
+        lambda s, _: warpers.Temperature(s.temperature),
     ),
     StageKind(
         "dynamic_temperature",
         ("dynamic_temperature", "dynatemp_low", "dynatemp_high", "dynatemp_exponent"),
         lambda s: s.dynamic_temperature,
-        lambda s, _: shaping.DynamicTemperature(s.dynatemp_low, s.dynatemp_high, s.dynatemp_exponent),
+        lambda s, _: warpers.DynamicTemperature(s.dynatemp_low, s.dynatemp_high, s.dynatemp_exponent),
     ),
     StageKind(
         "quadratic_sampling",
         ("smoothing_factor", "smoothing_curve"),
         lambda s: s.smoothing_factor > 0,
-        lambda s, _: shaping.Quadratic(s.smoothing_factor, s.smoothing_curve),
+        lambda s, _: warpers.Quadratic(s.smoothing_factor, s.smoothing_curve),
     ),
-    StageKind("top_k", ("top_k",), lambda s: s.top_k > 0, lambda s, _: shaping.TopK(s.top_k)),
-    StageKind("top_p", ("top_p",), lambda s: s.top_p < 1, lambda s, _: shaping.TopP(s.top_p)),
-    StageKind("typical_p", ("typical_p",), lambda s: s.typical_p < 1, lambda s, _: shaping.TypicalP(s.typical_p)),
+    StageKind("top_k", ("top_k",), lambda s: s.top_k > 0, lambda s, _: warpers.TopK(s.top_k)),
+    StageKind("top_p", ("top_p",), lambda s: s.top_p < 1, lambda s, _: warpers.TopP(s.top_p)),
+    StageKind("typical_p", ("typical_p",), lambda s: s.typical_p < 1, lambda s, _: warpers.TypicalP(s.typical_p)),
     StageKind(
         "epsilon_cutoff",
         ("epsilon_cutoff",),
         lambda s: s.epsilon_cutoff > 0,
-        lambda s, _: shaping.EpsilonCutoff(s.epsilon_cutoff),
+        lambda s, _: warpers.EpsilonCutoff(s.epsilon_cutoff),
     ),
-    StageKind("eta_cutoff", ("eta_cutoff",), lambda s: s.eta_cutoff > 0, lambda s, _: shaping.EtaCutoff(s.eta_cutoff)),
-    StageKind("tfs", ("tfs",), lambda s: s.tfs < 1, lambda s, parts: shaping.TailFree(s.tfs, len(parts.vocabulary))),
-    StageKind("top_a", ("top_a",), lambda s: s.top_a > 0, lambda s, _: shaping.TopA(s.top_a)),
-    StageKind("min_p", ("min_p",), lambda s: s.min_p > 0, lambda s, _: shaping.MinP(s.min_p)),
+    StageKind("eta_cutoff", ("eta_cutoff",), lambda s: s.eta_cutoff > 0, lambda s, _: warpers.EtaCutoff(s.eta_cutoff)),
+    StageKind("tfs", ("tfs",), lambda s: s.tfs < 1, lambda s, parts: warpers.TailFree(s.tfs, len(parts.vocabulary))),
+    StageKind("top_a", ("top_a",), lambda s: s.top_a > 0, lambda s, _: warpers.TopA(s.top_a)),
+    StageKind("min_p", ("min_p",), lambda s: s.min_p > 0, lambda s, _: warpers.MinP(s.min_p)),
     StageKind(
         "xtc",
         ("xtc_probability", "xtc_threshold"),
         lambda s: s.xtc_probability > 0,
-        lambda s, parts: shaping.ExcludeTopChoices(
+        lambda s, parts: warpers.ExcludeTopChoices(
             s.xtc_threshold, s.xtc_probability, parts.vocabulary.line_and_reply_ends, parts.context
         ),
     ),

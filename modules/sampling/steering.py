@@ -6,20 +6,20 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from modules.sampling.candidates import Candidates
-from modules.sampling.processor import Processor
+from modules.sampling.candidates import SamplerCandidates
+from modules.sampling.processor import LogitsProcessor
 
 State = TypeVar("State")
 
 
-class Steering(Processor, ABC, Generic[State]):
+class Steering(LogitsProcessor, ABC, Generic[State]):
     def __init__(self, initial: State) -> None:
         self._states = [initial]
 
     @abstractmethod
-    def _next(self, token: int, before: Candidates, after: Candidates) -> State: ...
+    def _next(self, token: int, before: SamplerCandidates, after: SamplerCandidates) -> State: ...
 
-    def learn(self, token: int, before: Candidates, after: Candidates) -> None:
+    def learn(self, token: int, before: SamplerCandidates, after: SamplerCandidates) -> None:
         """Follows `accept` with the candidates as this stage got them and as it left them."""
         self._states[-1] = self._next(token, before, after)
 
@@ -35,10 +35,10 @@ class Mirostat(Steering[float]):
         super().__init__(2 * tau)
         self._tau, self._eta = tau, eta
 
-    def apply(self, candidates: Candidates) -> None:
-        candidates._keep_from_logprob(-self._states[-1] * math.log(2))
+    def apply(self, candidates: SamplerCandidates) -> None:
+        candidates.keep_from_logprob(-self._states[-1] * math.log(2))
 
-    def _next(self, token: int, before: Candidates, after: Candidates) -> float:
+    def _next(self, token: int, before: SamplerCandidates, after: SamplerCandidates) -> float:
         surprise = -after.logprob(token) / math.log(2)
         return self._states[-1] - self._eta * (surprise - self._tau)
 
@@ -48,12 +48,12 @@ class AdaptiveP(Steering[tuple[float, float]]):
         super().__init__((target / (1 - decay), 1 / (1 - decay)))
         self._target, self._decay = target, decay
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         weighted, weight = self._states[-1]
         aim = min(max(2 * self._target - weighted / weight, 0.0), 1.0)
         distance = np.abs(candidates.probabilities() - aim) / 0.3
         candidates.set_logits(5 - 10 * distance**2 / (1 + distance))
 
-    def _next(self, token: int, before: Candidates, after: Candidates) -> tuple[float, float]:
+    def _next(self, token: int, before: SamplerCandidates, after: SamplerCandidates) -> tuple[float, float]:
         weighted, weight = self._states[-1]
         return math.exp(before.logprob(token)) + self._decay * weighted, 1 + self._decay * weight

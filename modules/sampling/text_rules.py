@@ -4,12 +4,12 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from modules.sampling.candidates import Candidates
-from modules.sampling.processor import DeadEnd, Processor
+from modules.sampling.candidates import SamplerCandidates
+from modules.sampling.processor import DeadEnd, LogitsProcessor
 from modules.text.decoding import Cursor, Decoder
 from modules.text.matcher import Matcher, State
 
-_MOST_RETRIES = 1000
+_MAX_RETRIES = 1000
 
 
 class _Mark(NamedTuple):
@@ -18,7 +18,7 @@ class _Mark(NamedTuple):
     length: int  # of the matched text so far, in bytes
 
 
-class TextWatch(Processor):
+class TextMatcher(LogitsProcessor):
     """After each token, `match` is the byte of the reply at which a completed pattern begins."""
 
     def __init__(self, patterns: Iterable[str], decoder: Decoder, start: Cursor) -> None:
@@ -44,7 +44,7 @@ class TextWatch(Processor):
         self.match = None
 
 
-class PhraseBans(TextWatch):
+class PhraseBans(TextMatcher):
     """`settled` tokens can no longer be taken back, so they may be sent."""
 
     def __init__(self, phrases: Iterable[str], decoder: Decoder, start: Cursor) -> None:
@@ -57,7 +57,7 @@ class PhraseBans(TextWatch):
     def _as_matched(text: str) -> bytes:
         return text.casefold().encode()
 
-    def apply(self, candidates: Candidates) -> None:
+    def apply(self, candidates: SamplerCandidates) -> None:
         banned = self._banned.get(len(self._marks) - 1)
         if banned and not candidates.remove(banned):
             raise DeadEnd("every way to go on leads to a banned string")
@@ -84,4 +84,4 @@ class PhraseBans(TextWatch):
         }
         self._banned.setdefault(position, []).append(token)
         self._retries += 1
-        return self._retries <= _MOST_RETRIES
+        return self._retries <= _MAX_RETRIES

@@ -14,7 +14,7 @@ from modules.store.chats import Attachment, Chats, Message, Setup, Version
 from modules.store.documents import title_from
 from modules.text.chat_template import Chat
 from modules.text.markup import MarkupReader, opens_thinking
-from modules.ui.jobs import Draft, Job, Jobs, page_request
+from modules.ui.jobs import Completion, Job, Jobs, page_request
 from modules.ui.markdown import Markdown
 from modules.ui.shared_routes import Json, position_in, prepared_again
 
@@ -91,20 +91,26 @@ class ChatActions:
     def _before(self, action: Action) -> list[Message]:
         return [message for message in self.chats.messages(action.id) if message.id < action.message]
 
-    async def _draft(self, action: Action, messages: Sequence[Message], lead: str, role: str = "assistant") -> Draft:
+    async def _complete(
+        self, action: Action, messages: Sequence[Message], lead: str, role: str = "assistant"
+    ) -> Completion:
         settings = self._services.read_settings(action.settings).settings
         chat, _ = await asyncio.to_thread(self._conversation, action.id, messages, lead, role)
-        draft = await Draft.start(self._services.router, page_request(self._services.router, chat, settings))
-        draft.run.lead = lead
-        draft.parts.append(lead or (_THINK if opens_thinking(draft.generation.prepared[0].prompt.text) else ""))
-        return draft
+        completion = await Completion.start(self._services.router, page_request(self._services.router, chat, settings))
+        completion.run.lead = lead
+        completion.parts.append(
+            lead or (_THINK if opens_thinking(completion.generation.prepared[0].prompt.text) else "")
+        )
+        return completion
 
-    def _write_into(self, chat: int, message: Message, draft: Draft, new_messages: Sequence[Message] = ()) -> None:
+    def _write_into(
+        self, chat: int, message: Message, completion: Completion, new_messages: Sequence[Message] = ()
+    ) -> None:
         """Nothing is stored until the request has been accepted, so a refusal leaves the chat as it was."""
 
         def save(job: Job) -> None:
-            message.versions[message.current] = Version(text=draft.text, run=draft.run)
-            if job.done and not draft.text and len(message.versions) > 1:
+            message.versions[message.current] = Version(text=completion.text, run=completion.run)
+            if job.done and not completion.text and len(message.versions) > 1:
                 del message.versions[message.current]
                 message.current -= 1
             self.chats.save(message)
@@ -116,9 +122,9 @@ class ChatActions:
                 self.chats.save(message)
                 self.chats.touch(chat)
         except BaseException:
-            draft.generation.cancel()
+            completion.generation.cancel()
             raise
-        self.jobs.add(chat, Job([draft], [message.id], save))
+        self.jobs.add(chat, Job([completion], [message.id], save))
 
     async def send(self, action: Action) -> None:
         asked = []
@@ -127,30 +133,30 @@ class ChatActions:
         history = [*self.chats.messages(action.id), *asked]
         if not history or (not asked and history[-1].role != "user"):
             raise BadRequest("message", "write something first")
-        draft, reply = (
-            await self._draft(action, history, action.lead),
+        completion, reply = (
+            await self._complete(action, history, action.lead),
             Message(role="assistant", versions=[Version(text=action.lead)]),
         )
-        self._write_into(action.id, reply, draft, [*asked, reply])
+        self._write_into(action.id, reply, completion, [*asked, reply])
         if asked and self.chats.get(action.id).title == UNTITLED:
             self.chats.rename(action.id, title_from(action.text) or action.attachments[0].name)
 
     async def regenerate(self, action: Action) -> None:
         message = self.chats.message(action.id, action.message)
-        draft = await self._draft(action, self._before(action), action.lead)
+        completion = await self._complete(action, self._before(action), action.lead)
         message.versions.append(Version(text=action.lead))
         message.current = len(message.versions) - 1
-        self._write_into(action.id, message, draft)
+        self._write_into(action.id, message, completion)
 
     async def extend(self, action: Action) -> None:
         message = self.chats.message(action.id, action.message)
         self._write_into(
-            action.id, message, await self._draft(action, self._before(action), message.version.text, message.role)
+            action.id, message, await self._complete(action, self._before(action), message.version.text, message.role)
         )
 
     async def impersonate(self, action: Action) -> None:
-        draft = await self._draft(action, self.chats.messages(action.id), action.text, "user")
-        self.jobs.add(action.id, Job([draft], [0], lambda job: None))
+        completion = await self._complete(action, self.chats.messages(action.id), action.text, "user")
+        self.jobs.add(action.id, Job([completion], [0], lambda job: None))
 
     async def swipe(self, action: Action) -> None:
         message = self.chats.message(action.id, action.message)

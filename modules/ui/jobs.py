@@ -30,13 +30,13 @@ def page_request(router: Router, given: Input, settings: Settings) -> Request:
 
 
 @dataclass
-class Draft:
+class Completion:
     generation: Generation
     run: Run
     parts: list[str] = field(default_factory=list)
 
     @classmethod
-    async def start(cls, router: Router, request: Request) -> "Draft":
+    async def start(cls, router: Router, request: Request) -> "Completion":
         generation = await router.start(request)
         settings = generation.request.settings.model_dump(mode="json", exclude_defaults=True)
         return cls(generation, Run(model=generation.info.name, settings=settings))
@@ -47,20 +47,22 @@ class Draft:
 
 
 class Job:
-    def __init__(self, drafts: Sequence[Draft], targets: Sequence[int], save: Callable[["Job"], None]) -> None:
-        self.drafts, self.targets, self._save = drafts, targets, save  # a target is a message or a node
+    def __init__(
+        self, completions: Sequence[Completion], targets: Sequence[int], save: Callable[["Job"], None]
+    ) -> None:
+        self.completions, self.targets, self._save = completions, targets, save  # a target is a message or a node
         self.done = False
         self.notice: str | None = None
         self._watchers: list[asyncio.Event] = []
         self._task = asyncio.create_task(self._run())
 
     async def stop(self) -> None:
-        for draft in self.drafts:
-            draft.generation.cancel()
+        for completion in self.completions:
+            completion.generation.cancel()
         await asyncio.shield(self._task)
 
     async def _run(self) -> None:
-        writing = asyncio.gather(*map(self._write, self.drafts))
+        writing = asyncio.gather(*map(self._write, self.completions))
         while not self.done:
             await asyncio.wait([writing], timeout=_SAVE_INTERVAL)
             self.done = writing.done()
@@ -68,15 +70,15 @@ class Job:
                 self._save(self)
             except TillerError as error:
                 self.notice = str(error)
-                for draft in self.drafts:
-                    draft.generation.cancel()
+                for completion in self.completions:
+                    completion.generation.cancel()
         self._wake()
 
-    async def _write(self, draft: Draft) -> None:
+    async def _write(self, completion: Completion) -> None:
         try:
-            async for piece in draft.generation.pieces():
-                draft.parts.append(piece.text)
-                draft.run.tokens += [
+            async for piece in completion.generation.pieces():
+                completion.parts.append(piece.text)
+                completion.run.tokens += [
                     (t.id, t.text, round(max(t.record.logprob, -99), 4)) for t in piece.tokens if t.record
                 ]
                 if piece.ending and piece.ending.detail:
@@ -90,17 +92,20 @@ class Job:
             watcher.set()
 
     def follow(self, view: Callable[[list[str]], Any]) -> StreamingResponse:
-        """Lines of JSON: `view` of each draft's new text, from its start, and at last the ending."""
+        """Lines of JSON: `view` of each completion's new text, from its start, and at last the ending."""
 
         async def lines() -> AsyncIterator[str]:
-            news, seen = asyncio.Event(), [0] * len(self.drafts)
+            news, seen = asyncio.Event(), [0] * len(self.completions)
             self._watchers.append(news)
             try:
                 while True:
                     news.clear()
                     is_last = self.done
-                    texts = ["".join(draft.parts[count:]) for draft, count in zip(self.drafts, seen, strict=True)]
-                    seen = [len(draft.parts) for draft in self.drafts]
+                    texts = [
+                        "".join(completion.parts[count:])
+                        for completion, count in zip(self.completions, seen, strict=True)
+                    ]
+                    seen = [len(completion.parts) for completion in self.completions]
                     if any(texts):
                         yield json.dumps({"add": view(texts)}, separators=(",", ":")) + "\n"
                     if is_last:

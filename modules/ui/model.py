@@ -152,16 +152,16 @@ class ModelTab:
                 summary, how = info.name, f"{info.method}; context of {info.context_size}"
             except Unavailable as error:
                 summary, how = str(error), ""
-            steps, batch, totals = list(router.statistics.steps), router.statistics.last_batch, router.statistics.totals
+            steps, step, totals = list(router.statistics.steps), router.statistics.last_step, router.statistics.totals
             recent, download = steps[-32:], self._download
             return {
                 "state": router.state,
                 "summary": summary,
                 "how": how,
                 "rate": sum(count for _, count in recent) / sum(seconds for seconds, _ in recent) if recent else None,
-                "running": batch.running,
-                "waiting": batch.waiting,
-                "cache": batch.cache_used / batch.cache_size if batch.cache_size else None,
+                "running": step.running,
+                "waiting": step.waiting,
+                "cache": step.cache_used / step.cache_size if step.cache_size else None,
                 "acceptance": totals["accepted_tokens"] / totals["drafted_tokens"]
                 if totals["drafted_tokens"]
                 else None,

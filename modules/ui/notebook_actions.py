@@ -14,7 +14,7 @@ from modules.services import Services
 from modules.store.documents import Run
 from modules.store.notebooks import EMPTY, Node, Notebooks, Tree
 from modules.text.decoding import Decoder
-from modules.ui.jobs import Draft, Job, Jobs, page_request
+from modules.ui.jobs import Completion, Job, Jobs, page_request
 from modules.ui.shared_routes import Json, position_in, prepared_again
 
 Token = tuple[int, str, float]
@@ -120,33 +120,36 @@ class NotebookActions:
         each_fields: Sequence[Json],
         forced: Sequence[Token] = (),
     ) -> None:
-        drafts: list[Draft] = []
+        completions: list[Completion] = []
         try:
             for fields in each_fields:
                 settings = self._services.read_settings(fields).settings
                 request = page_request(
                     self._router, given, settings.model_copy(update={"token_healing": False}) if forced else settings
                 )
-                draft = await Draft.start(
+                completion = await Completion.start(
                     self._router, dataclasses.replace(request, truncation_length=None) if forced else request
                 )
-                draft.run.tokens, draft.run.forced = list(forced), len(forced)
-                draft.run.settings |= {"token_healing": True} if settings.token_healing else {}
-                draft.parts.append("".join(text for _, text, _ in forced))
-                drafts.append(draft)
+                completion.run.tokens, completion.run.forced = list(forced), len(forced)
+                completion.run.settings |= {"token_healing": True} if settings.token_healing else {}
+                completion.parts.append("".join(text for _, text, _ in forced))
+                completions.append(completion)
             with self.notebooks.database.transaction():
-                nodes = [self.notebooks.add(action.id, parent, cursor, 0, draft.text, draft.run) for draft in drafts]
+                nodes = [
+                    self.notebooks.add(action.id, parent, cursor, 0, completion.text, completion.run)
+                    for completion in completions
+                ]
                 self.notebooks.touch(action.id, current=nodes[0])
         except BaseException:
-            for draft in drafts:
-                draft.generation.cancel()
+            for completion in completions:
+                completion.generation.cancel()
             raise
 
         def save(_: Job) -> None:
-            for node, draft in zip(nodes, drafts, strict=True):
-                self.notebooks.save_span(node, draft.text, draft.run)
+            for node, completion in zip(nodes, completions, strict=True):
+                self.notebooks.save_span(node, completion.text, completion.run)
 
-        self.jobs.add(action.id, Job(drafts, nodes, save))
+        self.jobs.add(action.id, Job(completions, nodes, save))
 
     async def _write_afresh(self, action: Action, tree: Tree, parent: int, cursor: int) -> None:
         seed = self._services.read_settings(action.settings).settings.seed
@@ -166,7 +169,7 @@ class NotebookActions:
         tree, node, run = self._span(action)
         prepared, forced = await self._prepared(tree, node, run), run.tokens[: run.forced]
         given: Input = (
-            [*prepared.brief.prompt, *(token for token, _, _ in forced)]
+            [*prepared.sampler_input.prompt, *(token for token, _, _ in forced)]
             if forced
             else self._prompt_text(tree, node.parent, node.start)
         )
@@ -177,13 +180,13 @@ class NotebookActions:
         tree, node, run = self._span(action)
         prepared, kept = await self._prepared(tree, node, run), run.tokens[: action.index]
         self._router.model.vocabulary.check_tokens("token", [action.token])
-        decoder, cursor = Decoder(self._router.model.vocabulary), prepared.brief.start
+        decoder, cursor = Decoder(self._router.model.vocabulary), prepared.sampler_input.start
         for token, _, _ in kept:
             _, cursor = decoder.step(cursor, token)
         forced = [*kept, (action.token, decoder.step(cursor, action.token)[0], action.logprob)]
         # These decide the prompt, so they stay as they were and a replay finds the same one.
         shaping = {name: run.settings.get(name) for name in ("max_tokens", "token_healing", "add_bos_token")}
-        given = [*prepared.brief.prompt, *(token for token, _, _ in forced)]
+        given = [*prepared.sampler_input.prompt, *(token for token, _, _ in forced)]
         await self._write(action, node.parent, node.start, given, [action.settings | shaping], forced)
 
     async def go(self, action: Action) -> None:

@@ -38,7 +38,7 @@ def mount_page(app: FastAPI, services: Services) -> None:
         page.render_triggers()
     blocks.queue(default_concurrency_limit=None)
     # Gradio has no option for these. Its idle queue would wake a thousand times a second, on the model's cores.
-    blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.05, 0.5
+    blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.05, 0.5  # noqa: SLF001
     for routes in (chat_routes(services, chats), notebook_routes(notebooks), sampler_routes(services), model.routes()):
         app.include_router(routes, include_in_schema=False)
     app.mount("/ui/static", StaticFiles(directory=STATIC))

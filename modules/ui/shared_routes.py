@@ -42,9 +42,12 @@ def position_in(run: Run, prepared: Prepared, index: int) -> Json:
         raise BadRequest("token", "it is no longer there")
     ids, given = [token for token, _, _ in run.tokens], min(run.forced, index)
     return {
-        "prompt": [*prepared.brief.prompt, *ids[:given]] if given else prepared.prompt.tokens,
+        "prompt": [*prepared.sampler_input.prompt, *ids[:given]] if given else prepared.prompt.tokens,
         "reply": ids[given:index],
-        "fixed": {"seed": run.settings.get("seed", 0), "token_healing": bool(prepared.brief.healed_stem) and not given},
+        "fixed": {
+            "seed": run.settings.get("seed", 0),
+            "token_healing": bool(prepared.sampler_input.healed_stem) and not given,
+        },
         "written": ids[index],
         "before": "".join(text for _, text, _ in run.tokens[max(index - 12, 0) : index]),
     }

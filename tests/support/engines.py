@@ -34,7 +34,7 @@ class Driver:
         request = Request([prompt], settings, **(request_options or {}))
         [one], number = prepare(self._model, request), next(self._ids)
         self.engine.submit(
-            Submit(number, dict(settings), one.brief, one.max_tokens, one.negative_prompt, request.score_prompt)
+            Submit(number, dict(settings), one.sampler_input, one.max_tokens, one.negative_prompt, request.score_prompt)
         )
         self.results[number] = Result()
         return self.results[number]

@@ -64,9 +64,9 @@ def vocabulary(sentencepiece=False):
 
 
 class ScriptedLoader(Loader):
-    def __init__(self, context_size=8192, sentencepiece=False, cache_tokens=50_000, goes_back=True, name="scripted"):
+    def __init__(self, context_size=8192, sentencepiece=False, cache_tokens=50_000, can_rollback=True, name="scripted"):
         self.info = ModelInfo(name, "a script", vocabulary(sentencepiece), context_size)
-        self.cache_tokens, self.goes_back = cache_tokens, goes_back
+        self.cache_tokens, self.can_rollback = cache_tokens, can_rollback
         self.sequences = {}
         self.fed = 0
         self.widest = 0
@@ -119,7 +119,7 @@ class ScriptedLoader(Loader):
 
     def truncate(self, sequence, length):
         tokens = self.sequences.setdefault(sequence, [])
-        del tokens[length if self.goes_back or length == len(tokens) else 0 :]
+        del tokens[length if self.can_rollback or length == len(tokens) else 0 :]
         self._scripts.pop(sequence, None)
         return len(tokens)
 

@@ -17,14 +17,14 @@ class DraftModel:
         ours, theirs = ([data for data in one.vocabulary.token_bytes if data] for one in (main, info))
         if ours != theirs or main.decoder_start != info.decoder_start:
             raise LoadError(f"The draft model {info.name} does not have the vocabulary of {main.name}.")
-        if not loader.goes_back:
+        if not loader.can_rollback:
             raise LoadError(f"{info.name} cannot be a draft model, because its cache cannot go back.")
         self._loader, self._cache = loader, PrefixCache(loader)
         self._size = min(len(main.vocabulary), len(info.vocabulary))
         self._tracks: dict[Sequence, Track] = {}
         self.costs = StepCosts()
 
-    def guess(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """A sequence gets no guesses while the model is still catching up on its prompt."""
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in wanted}
         following = [sequence for sequence, count in wanted.items() if self._follow(sequence, count)]
@@ -65,5 +65,5 @@ class DraftModel:
 
     def _next_feed(self, track: Track) -> Feed:
         assert track.id is not None
-        tokens = track.tokens[track.fed : track.fed + self._loader.shared_chunk]
+        tokens = track.tokens[track.fed : track.fed + self._loader.mixed_prefill_chunk]
         return Feed(track.id, track.fed, tokens, int(track.fed + len(tokens) == len(track.tokens)), track.source)

@@ -8,7 +8,7 @@ from modules.sampling.chain import Chain
 from modules.sampling.records import Pass
 from modules.sampling.repeats import LENGTH, POSITION, Repeats
 
-_LOOKUP_SHORTEST, _LOOKUP_DRAFT = 2, 8
+_LOOKUP_MIN_MATCH, _LOOKUP_DRAFT = 2, 8
 
 
 class Drafter:
@@ -58,7 +58,7 @@ class Lookup(Drafter):
 
     def propose(self, limit: int) -> list[int]:
         length, tokens = self._continuation(min(limit, _LOOKUP_DRAFT))
-        return tokens if length >= _LOOKUP_SHORTEST else []
+        return tokens if length >= _LOOKUP_MIN_MATCH else []
 
     def _continuation(self, count: int) -> tuple[int, list[int]]:
         """The run's length, and what followed it."""

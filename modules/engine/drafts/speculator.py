@@ -4,10 +4,10 @@ import logging
 from collections import defaultdict
 from typing import get_args
 
+from modules.engine.drafts.auto import MODEL, AutoDrafter, DraftStats
 from modules.engine.drafts.costs import StepCosts
 from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.drafter import Drafter, Jacobi, Lookup
-from modules.engine.drafts.mix import MODEL, Experience, Mix
 from modules.engine.prefix_cache import PrefixCache
 from modules.engine.scheduler import Plan
 from modules.engine.sequence import Sequence
@@ -19,27 +19,27 @@ from modules.settings import Settings, Speculation
 logger = logging.getLogger(__name__)
 
 _MARGIN = 1.04  # a draft must promise this much more than none, because costs are noisy
-_LONGEST_MODEL_DRAFT = 6
+_MAX_MODEL_DRAFT = 6
 
 
 class Speculator:
     def __init__(self, loader: Loader, default: str = "auto", draft_loader: Loader | None = None) -> None:
         self._loader, self._default = loader, default
         self._draft_model = DraftModel(draft_loader, loader.info) if draft_loader else None
-        self._experience = Experience()
+        self._stats = DraftStats()
         self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by the number of tracks in the step
-        possible = get_args(Speculation) if loader.goes_back else ("auto", "off")
+        possible = get_args(Speculation) if loader.can_rollback else ("auto", "off")
         self.methods: tuple[str, ...] = tuple(method for method in possible if method != "draft" or draft_loader)
         if default not in self.methods:
-            why = "--draft-model" if loader.goes_back else "a model whose cache can go back"
+            why = "--draft-model" if loader.can_rollback else "a model whose cache can go back"
             raise LoadError(f"--speculate {default} needs {why}.")
 
     def drafter_for(self, settings: Settings, chain: Chain, max_tokens: int) -> Drafter | None:
         method, block, pad = settings.speculate or self._default, settings.speculate_block, self._loader.info.pad_token
-        if method == "off" or not self._loader.goes_back or max_tokens < 1:
+        if method == "off" or not self._loader.can_rollback or max_tokens < 1:
             return None
         if method == "auto":
-            return Mix(chain, self._experience)
+            return AutoDrafter(chain, self._stats)
         if method == "lookup":
             return Lookup(chain)
         if method == "draft":
@@ -55,16 +55,16 @@ class Speculator:
 
     def add_drafts(self, plans: list[Plan], cache: PrefixCache) -> None:
         drafts: dict[Sequence, list[int]] = {}
-        mixes: dict[Sequence, Mix] = {}
+        drafters: dict[Sequence, AutoDrafter] = {}
         for plan in plans:
             sequence = plan.sequence
-            if isinstance(sequence.drafter, Mix):
+            if isinstance(sequence.drafter, AutoDrafter):
                 sequence.drafter.model_tokens = 0
-                mixes[sequence] = sequence.drafter
+                drafters[sequence] = sequence.drafter
             elif sequence.drafter is not None and plan.samples:
                 drafts[sequence] = sequence.drafter.propose(self._limit(sequence, len(plans)))
-        if mixes and self._is_decoding(plans):
-            drafts |= self._best_mix(mixes, plans, sum(map(len, drafts.values())))
+        if drafters and self._is_decoding(plans):
+            drafts |= self._best_drafts(drafters, plans, sum(map(len, drafts.values())))
         drafts |= self._model_drafts([plan.sequence for plan in plans if plan.samples])
         extra = sum(len(draft) * len(sequence.tracks) for sequence, draft in drafts.items())
         if extra and cache.make_room(extra):
@@ -86,13 +86,15 @@ class Speculator:
         )
 
     def _limit(self, sequence: Sequence, sharing: int) -> int:
-        return min(sequence.room - 1, max(self._loader.chunk // sharing, 1))
+        return min(sequence.room - 1, max(self._loader.prefill_chunk // sharing, 1))
 
-    def _best_mix(self, mixes: dict[Sequence, Mix], plans: list[Plan], other_drafts: int) -> dict[Sequence, list[int]]:
+    def _best_drafts(
+        self, drafters: dict[Sequence, AutoDrafter], plans: list[Plan], other_drafts: int
+    ) -> dict[Sequence, list[int]]:
         """Takes guesses, likeliest first, up to the width with the most expected tokens a second."""
         tracks = sum(len(plan.feeds) for plan in plans)
         costs, width = self._costs[tracks], tracks + other_drafts
-        offers = {sequence: mix.offer(self._limit(sequence, len(plans))) for sequence, mix in mixes.items()}
+        offers = {sequence: drafter.offer(self._limit(sequence, len(plans))) for sequence, drafter in drafters.items()}
         if not costs.knows(width):
             return {}
         best_rate, lengths = self._best_lengths(
@@ -100,14 +102,14 @@ class Speculator:
         )
         if self._draft_model is not None:
             guessed = {
-                sequence: [mix.rate(MODEL) ** n for n in range(1, min(_LONGEST_MODEL_DRAFT, sequence.room - 1) + 1)]
-                for sequence, mix in mixes.items()
+                sequence: [drafter.rate(MODEL) ** n for n in range(1, min(_MAX_MODEL_DRAFT, sequence.room - 1) + 1)]
+                for sequence, drafter in drafters.items()
             }
-            pass_seconds = self._draft_model.costs.seconds(len(mixes))
+            pass_seconds = self._draft_model.costs.seconds(len(drafters))
             rate, counts = self._best_lengths(guessed, costs, width, len(plans), pass_seconds)
             if rate > best_rate:
                 for sequence, count in counts.items():
-                    mixes[sequence].model_tokens = count
+                    drafters[sequence].model_tokens = count
                 return {}
         return {sequence: offers[sequence][0][:length] for sequence, length in lengths.items()}
 
@@ -131,7 +133,7 @@ class Speculator:
             return {}
         counts = {s: min(s.drafter.model_tokens, self._limit(s, len(sequences))) for s in sequences if s.drafter}
         try:
-            return self._draft_model.guess({sequence: count for sequence, count in counts.items() if count > 0})
+            return self._draft_model.propose({sequence: count for sequence, count in counts.items() if count > 0})
         except Exception:
             logger.exception("The draft model failed; this step goes without it")
             for sequence in sequences:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from modules.loaders.fused.layout import PAGE, Batch, Model, Scratch
-from modules.loaders.fused.products import Floats, multiply_panel, put_block, row_address
+from modules.loaders.fused.matmul import Floats, multiply_panel, row_address, store_activations
 from modules.loaders.fused.tiles import BLOCK, ELEMENT_BYTES, FLOAT16, WIDTH, store_float16
 from modules.native import simd
 from modules.native.compiler import shared_kernel
@@ -18,22 +18,22 @@ def inverse_rms(values: Floats, epsilon: float) -> np.float32:
     for start in range(0, len(values), BLOCK):
         block = simd.load(values, start)
         squares = squares + block * block
-    return np.float32(1 / np.sqrt(simd.total(squares) / len(values) + epsilon))
+    return np.float32(1 / np.sqrt(simd.reduce_sum(squares) / len(values) + epsilon))
 
 
 @shared_kernel
-def _position_head(model: Model, batch: Batch, layer: int, is_key: int, token: int, head: Floats) -> None:
+def _norm_and_rope(model: Model, batch: Batch, layer: int, is_key: int, token: int, head: Floats) -> None:
     if len(model.head_norms):
         factor, weights = inverse_rms(head, model.epsilon), model.head_norms[2 * layer + is_key]
         for start in range(0, len(head), BLOCK):
             simd.store(head, start, simd.load(head, start) * factor * simd.load(weights, start))
-    if model.rotates[layer]:
+    if model.uses_rope[layer]:
         half = len(head) // 2
         low, high, cosines, sines = (
             head[:half],
             head[half:],
-            batch.rotations[token, :half],
-            batch.rotations[token, half:],
+            batch.cos_sin[token, :half],
+            batch.cos_sin[token, half:],
         )
         for index in range(half):
             first, second = low[index], high[index]
@@ -57,14 +57,14 @@ def _store(kind: int, address: int, index: int, value: np.float32) -> None:
 
 
 @shared_kernel
-def remember(model: Model, batch: Batch, scratch: Scratch, layer: int, kv_head: int) -> None:
+def store_kv(model: Model, batch: Batch, scratch: Scratch, layer: int, kv_head: int) -> None:
     """Writes one head's new keys and values into the cache."""
     size = model.head_size
     offset, values_offset = _keys_offset(model, layer, kv_head)
     for token in range(len(batch.positions)):
         key = scratch.wide[token, (model.heads + kv_head) * size :][:size]
         value = scratch.wide[token, (model.heads + model.kv_heads + kv_head) * size :][:size]
-        _position_head(model, batch, layer, 1, token, key)
+        _norm_and_rope(model, batch, layer, 1, token, key)
         page, slot = divmod(batch.positions[token], PAGE)
         keys = batch.pages[batch.first_pages[token] + page] + offset
         for index in range(size):
@@ -74,7 +74,7 @@ def remember(model: Model, batch: Batch, scratch: Scratch, layer: int, kv_head: 
 
 
 @shared_kernel
-def _soften(scores: Floats, start: int, end: int, first_seen: int, last_seen: int) -> None:
+def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_seen: int) -> None:
     """Unseen positions get exactly 0, so they change no sum however many of them the group adds."""
     for position in range(start, first_seen):
         scores[position] = -np.inf
@@ -83,29 +83,31 @@ def _soften(scores: Floats, start: int, end: int, first_seen: int, last_seen: in
     tops = simd.splat(-np.inf)
     for position in range(start, end, PAGE):
         tops = simd.maximum(simd.load(scores, position), tops)
-    top, sums = simd.highest(tops), simd.splat(0.0)
+    top, sums = simd.reduce_max(tops), simd.splat(0.0)
     for position in range(start, end, PAGE):
         weights = simd.exp(simd.load(scores, position) - top)
         simd.store(scores, position, weights)
         sums = sums + weights
-    scores[-1] = simd.total(sums)
+    scores[-1] = simd.reduce_sum(sums)
 
 
 @shared_kernel
-def attend(model: Model, batch: Batch, scratch: Scratch, layer: int, first_needed: int, item: int, thread: int) -> None:
+def paged_attention(
+    model: Model, batch: Batch, scratch: Scratch, layer: int, first_needed: int, item: int, thread: int
+) -> None:
     """One group of tokens and one key head. The result becomes the input of the output projection."""
     group, kv_head = divmod(item, model.kv_heads)
     if batch.groups[group, 0] + batch.groups[group, 1] <= first_needed:
         return
-    first_token, size, sharing = batch.groups[group, 0], model.head_size, model.heads // model.kv_heads
-    rows = batch.groups[group, 1] * sharing
+    first_token, size, group_size = batch.groups[group, 0], model.head_size, model.heads // model.kv_heads
+    rows = batch.groups[group, 1] * group_size
     heads, scores = scratch.heads[thread], scratch.scores[thread]
     for row in range(rows):
-        token, head = first_token + row // sharing, kv_head * sharing + row % sharing
+        token, head = first_token + row // group_size, kv_head * group_size + row % group_size
         query = scratch.wide[token, head * size :]
         for start in range(0, size, BLOCK):
             simd.store(heads[row], start, simd.load(query, start))
-        _position_head(model, batch, layer, 0, token, heads[row])
+        _norm_and_rope(model, batch, layer, 0, token, heads[row])
         for start in range(0, size, BLOCK):
             simd.store(heads[row], start, simd.load(heads[row], start) * model.attention_scale)
 
@@ -125,8 +127,8 @@ def attend(model: Model, batch: Batch, scratch: Scratch, layer: int, first_neede
                 kind, rows, heads_at, heads_stride, pages[page] + panel, size, following + panel, out, scores_stride, 0
             )
     for row in range(rows):
-        position = first_position + row // sharing
-        _soften(scores[row], first_page * PAGE, end_page * PAGE, position + 1 - window, position)
+        position = first_position + row // group_size
+        _masked_softmax(scores[row], first_page * PAGE, end_page * PAGE, position + 1 - window, position)
     for page in range(first_page, end_page):
         following = pages[page + 1] if page + 1 < end_page else pages[first_page] + values_offset
         weights, depth, adds = scores_at + 4 * page * PAGE, min(PAGE, length - page * PAGE), int(page > first_page)
@@ -146,7 +148,9 @@ def attend(model: Model, batch: Batch, scratch: Scratch, layer: int, first_neede
             )
 
     for row in range(rows):
-        token, head = first_token + row // sharing, kv_head * sharing + row % sharing
+        token, head = first_token + row // group_size, kv_head * group_size + row % group_size
         for start in range(0, size, BLOCK):
             attended = simd.load(heads[row], start) / scores[row, -1]
-            put_block(scratch.operand, token, (head * size + start) // BLOCK, attended, model.matrices[0].kind)
+            store_activations(
+                scratch.activations, token, (head * size + start) // BLOCK, attended, model.matrices[0].kind
+            )

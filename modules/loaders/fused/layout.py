@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.loaders.fused.products import Floats, Operand
+from modules.loaders.fused.matmul import Activations, Floats
 
 Ints = NDArray[np.int64]
 
@@ -18,7 +18,7 @@ class Model(NamedTuple):
     norms: Floats  # [2 * layers + 1, hidden]
     head_norms: Floats  # [2 * layers, D] for queries and keys; empty if the model has none
     windows: Ints  # [layers] how many positions a layer sees
-    rotates: Ints  # [layers] whether a layer uses RoPE
+    uses_rope: Ints  # [layers] whether a layer uses RoPE
     heads: int
     kv_heads: int
     head_size: int
@@ -30,16 +30,16 @@ class Model(NamedTuple):
 class Batch(NamedTuple):
     hidden: Floats  # [T, hidden] embeddings at first
     positions: Ints  # [T]
-    rotations: Floats  # [T, D] cosines, then sines
+    cos_sin: Floats  # [T, D] cosines, then sines
     first_pages: Ints  # [T] where a token's sequence starts in `pages`
     pages: Ints  # addresses; a page is [layers, kv_heads, keys then values, PAGE * D]
     groups: Ints  # [groups, 2] first token and count of neighbours that attend together
-    wanted: Ints  # the tokens whose logits are needed
+    logit_rows: Ints  # the tokens whose logits are needed
     logits: Floats
 
 
 class Scratch(NamedTuple):
-    operand: Operand  # [T, ...] inputs of the next product
+    activations: Activations  # [T, ...] inputs of the next product
     wide: Floats  # [T, ...] queries, keys and values; or gate and up
     delta: Floats  # [T, hidden] what the last block adds to `hidden`
     heads: Floats  # [threads, rows of a group, D] queries, then what they attended to

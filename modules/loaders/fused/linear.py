@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modules.loaders.fused import products
+from modules.loaders.fused import matmul
 from modules.loaders.fused.tiles import BFLOAT16, BLOCK, ELEMENT_BYTES, FLOAT16, FLOAT32, INT8, WIDTH
 from modules.native.memory import aligned_bytes
-from modules.native.teamwork import tickets_for
+from modules.native.work_queue import new_work_queue
 
 _VALUES_AT_ONCE = 1 << 21
 _ARENA_BYTES = 64 << 20
@@ -53,13 +53,13 @@ class PackedLinear(torch.nn.Module):
             rows = torch.nn.functional.pad(rows, (0, depth - self.in_features, 0, padded(len(rows)) - len(rows)))
             self._panels[start : start + step] = self._pack(rows, kind, self._scales[start : start + step])
         scales, shifts = self._scales.ctypes.data if int8 else 0, 0 if bias is None else self._bias.ctypes.data
-        self.matrix = np.array([(kind, outputs, depth, self._panels.ctypes.data, scales, shifts)], products.MATRIX)
+        self.matrix = np.array([(kind, outputs, depth, self._panels.ctypes.data, scales, shifts)], matmul.MATRIX)
 
     @staticmethod
-    def _pack(rows: torch.Tensor, kind: int, scales: products.Floats) -> NDArray[np.uint8]:
+    def _pack(rows: torch.Tensor, kind: int, scales: matmul.Floats) -> NDArray[np.uint8]:
         if kind == INT8:
             quants = np.empty(rows.shape, np.int8)
-            products.quantise_rows(np.array(rows.float().numpy(), order="C"), quants, scales)
+            matmul.quantise_rows(np.array(rows.float().numpy(), order="C"), quants, scales)
             rows = torch.from_numpy((quants.view(np.uint8) ^ np.uint8(128)).view(np.int32))
         elif kind == FLOAT32:
             rows = rows.float()
@@ -69,9 +69,9 @@ class PackedLinear(torch.nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         rows = np.ascontiguousarray(inputs.float().numpy(force=True)).reshape(-1, self.in_features)
         shape = (*inputs.shape[:-1], self.out_features)
-        operand = np.empty((len(rows), 4 * padded(self.in_features)), np.uint8)
+        activations = np.empty((len(rows), 4 * padded(self.in_features)), np.uint8)
         out = np.empty((len(rows), len(self._scales)), np.float32)
-        products.linear(self.matrix, rows, operand, out, tickets_for(2), torch.get_num_threads())
+        matmul.linear(self.matrix, rows, activations, out, new_work_queue(2), torch.get_num_threads())
         return torch.from_numpy(np.ascontiguousarray(out[:, : self.out_features]).reshape(shape))
 
 

@@ -13,7 +13,7 @@ from modules.loaders.fused.layout import PAGE, Batch, Model, Scratch
 from modules.loaders.fused.linear import padded
 from modules.loaders.fused.tiles import BLOCK, ELEMENT_BYTES, FLOAT16, FLOAT32, INT8
 from modules.native.memory import aligned_bytes
-from modules.native.teamwork import tickets_for
+from modules.native.work_queue import new_work_queue
 
 _FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 _ATTENTION_ROWS = 24
@@ -52,7 +52,7 @@ def _describe(module: Any) -> Model:
         norms=_stacked([*norms, module.model.norm]),
         head_norms=_stacked([norm for a in attentions if hasattr(a, "q_norm") for norm in (a.q_norm, a.k_norm)]),
         windows=np.array(windows, np.int64),
-        rotates=np.array([getattr(a, "use_rope", 1) for a in attentions], np.int64),
+        uses_rope=np.array([getattr(a, "use_rope", 1) for a in attentions], np.int64),
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_size=attentions[0].head_dim,
@@ -85,13 +85,13 @@ class FusedLoader(Loader):
         self._embeddings = module.get_input_embeddings().weight.detach()
         cosines, sines = module.model.rotary_emb(torch.zeros(1), torch.arange(info.context_size + 1)[None])
         half = model.head_size // 2
-        self._rotations = torch.cat([cosines[0, :, :half], sines[0, :, :half]], dim=1).numpy()
+        self._cos_sin = torch.cat([cosines[0, :, :half], sines[0, :, :half]], dim=1).numpy()
         token_bytes = len(model.windows) * model.kv_heads * 2 * model.head_size * ELEMENT_BYTES[model.cache_kind]
         self._page_bytes = PAGE * token_bytes
         self.cache_tokens = options.cache_tokens(info.context_size, token_bytes)
         self._pages: dict[int, list[_Page]] = {}
         self._group_tokens = max(_ATTENTION_ROWS // (model.heads // model.kv_heads), 1)
-        self._scratch = self._new_scratch(self.chunk)
+        self._scratch = self._new_scratch(self.prefill_chunk)
         self._logits = _floats(0, int(model.matrices[-1]["outputs"]))
 
     def forward(self, feeds: Sequence[Feed]) -> Logits:
@@ -100,7 +100,7 @@ class FusedLoader(Loader):
         first_pages: list[int] = []
         addresses: list[int] = []
         groups: list[tuple[int, int]] = []
-        wanted: list[int] = []
+        logit_rows: list[int] = []
         for feed in feeds:
             count, most = len(feed.tokens), self._group_tokens
             groups += [(len(tokens) + first, min(most, count - first)) for first in range(0, count, most)]
@@ -108,24 +108,24 @@ class FusedLoader(Loader):
             positions += range(feed.start, feed.start + count)
             first_pages += [len(addresses)] * count
             addresses += [page.address for page in self._writable_pages(feed)]
-            wanted += range(len(tokens) - feed.rows, len(tokens))
+            logit_rows += range(len(tokens) - feed.rows, len(tokens))
         if len(tokens) > len(self._scratch.delta):
             self._scratch = self._new_scratch(padded(len(tokens)))
-        if len(wanted) > len(self._logits):
-            self._logits = _floats(len(wanted), self._logits.shape[1])
+        if len(logit_rows) > len(self._logits):
+            self._logits = _floats(len(logit_rows), self._logits.shape[1])
         batch = Batch(
             hidden=self._embeddings[tokens].float().numpy(),
             positions=np.array(positions, np.int64),
-            rotations=self._rotations[positions],  # also refuses a position that the scratch space has no room for
+            cos_sin=self._cos_sin[positions],  # also refuses a position that the scratch space has no room for
             first_pages=np.array(first_pages, np.int64),
             pages=np.array(addresses, np.int64),
             groups=np.array(groups, np.int64),
-            wanted=np.array(wanted, np.int64),
+            logit_rows=np.array(logit_rows, np.int64),
             logits=self._logits,
         )
-        tickets = tickets_for(step.phase_count(len(self._model.windows)))
-        step.forward(self._model, batch, self._scratch, tickets, self._threads)
-        return self._logits[: len(wanted), : len(self.info.vocabulary)]
+        queue = new_work_queue(step.phase_count(len(self._model.windows)))
+        step.forward(self._model, batch, self._scratch, queue, self._threads)
+        return self._logits[: len(logit_rows), : len(self.info.vocabulary)]
 
     def truncate(self, sequence: int, length: int) -> int:
         del self._pages.setdefault(sequence, [])[-(-length // PAGE) :]
@@ -152,9 +152,9 @@ class FusedLoader(Loader):
         model, layers = self._model, self._model.matrices[:-1]
         rows = self._group_tokens * (model.heads // model.kv_heads)
         return Scratch(
-            operand=_floats(tokens, int(layers["depth"].max()) + _SKEW).view(np.uint8),
+            activations=_floats(tokens, int(layers["depth"].max()) + _SKEW).view(np.uint8),
             wide=_floats(tokens, 3 * int(layers["outputs"].max()) + _SKEW),
             delta=_floats(tokens, model.norms.shape[1] + _SKEW),
             heads=_floats(self._threads, rows, model.head_size),
-            scores=_floats(self._threads, rows, padded(len(self._rotations)) + _SKEW),
+            scores=_floats(self._threads, rows, padded(len(self._cos_sin)) + _SKEW),
         )

@@ -2,16 +2,18 @@
 
 import numba
 
-from modules.loaders.fused.attention import attend, inverse_rms, remember
+from modules.loaders.fused.attention import inverse_rms, paged_attention, store_kv
 from modules.loaders.fused.layout import ATTENTION_OUT, DOWN, GATE, MATRICES_PER_LAYER, QUERY, Batch, Model, Scratch
-from modules.loaders.fused.products import product_item, product_items, put_block
+from modules.loaders.fused.matmul import matmul_item, matmul_items, store_activations
 from modules.loaders.fused.tiles import BLOCK
 from modules.native import simd
 from modules.native.compiler import parallel_kernel, shared_kernel
-from modules.native.teamwork import Tickets, next_item
+from modules.native.work_queue import WorkQueue, next_item
 
 # The phases of a layer. After the last layer come the first two again, for the logits.
-_NORM, _PROJECT, _REMEMBER, _ATTEND, _MIX_HEADS, _NORM_AGAIN, _EXPAND, _ACTIVATE, _CONTRACT, _PHASES = range(10)
+_ATTENTION_NORM, _QKV_PROJ, _STORE_KV, _ATTENTION, _O_PROJ, _MLP_NORM, _GATE_UP_PROJ, _SWIGLU, _DOWN_PROJ, _PHASES = (
+    range(10)
+)
 _TOKENS_AN_ITEM = 4
 
 
@@ -20,7 +22,7 @@ def phase_count(layers: int) -> int:
 
 
 @shared_kernel
-def _normalise(model: Model, batch: Batch, scratch: Scratch, norm: int, token: int, row: int) -> None:
+def _add_and_rms_norm(model: Model, batch: Batch, scratch: Scratch, norm: int, token: int, row: int) -> None:
     hidden = batch.hidden[token]
     if norm > 0:
         for start in range(0, len(hidden), BLOCK):
@@ -28,27 +30,27 @@ def _normalise(model: Model, batch: Batch, scratch: Scratch, norm: int, token: i
     factor = inverse_rms(hidden, model.epsilon)
     for start in range(0, len(hidden), BLOCK):
         values = simd.load(hidden, start) * factor * simd.load(model.norms[norm], start)
-        put_block(scratch.operand, row, start // BLOCK, values, model.matrices[0].kind)
+        store_activations(scratch.activations, row, start // BLOCK, values, model.matrices[0].kind)
 
 
 @shared_kernel
-def _activate(model: Model, scratch: Scratch, layer: int, token: int) -> None:
+def _swiglu(model: Model, scratch: Scratch, layer: int, token: int) -> None:
     width = model.matrices[layer * MATRICES_PER_LAYER + GATE].outputs
     for start in range(0, width, BLOCK):
         gate, up = simd.load(scratch.wide[token], start), simd.load(scratch.wide[token], width + start)
         activated = gate / (simd.exp(simd.minimum(0.0 - gate, 80.0)) + 1.0) * up
-        put_block(scratch.operand, token, start // BLOCK, activated, model.matrices[0].kind)
+        store_activations(scratch.activations, token, start // BLOCK, activated, model.matrices[0].kind)
 
 
 @shared_kernel
 def _items(model: Model, batch: Batch, phase: int, rows: int, threads: int) -> int:
-    if phase == _REMEMBER:
+    if phase == _STORE_KV:
         return model.kv_heads
-    if phase == _ATTEND:
+    if phase == _ATTENTION:
         return len(batch.groups) * model.kv_heads
-    if phase == _NORM or phase == _NORM_AGAIN or phase == _ACTIVATE:
+    if phase == _ATTENTION_NORM or phase == _MLP_NORM or phase == _SWIGLU:
         return (rows + _TOKENS_AN_ITEM - 1) // _TOKENS_AN_ITEM
-    return product_items(rows, threads)
+    return matmul_items(rows, threads)
 
 
 @shared_kernel
@@ -56,64 +58,64 @@ def _needed_rows(model: Model, batch: Batch, layer: int, phase: int) -> tuple[in
     """The first and the end. Once the last layer has its keys and values, only the logits are left to serve."""
     tokens = len(batch.positions)
     if layer == len(model.windows):
-        return 0, len(batch.wanted)
-    if layer == len(model.windows) - 1 and phase > _REMEMBER:
-        return batch.wanted[0] if len(batch.wanted) else tokens, tokens
+        return 0, len(batch.logit_rows)
+    if layer == len(model.windows) - 1 and phase > _STORE_KV:
+        return batch.logit_rows[0] if len(batch.logit_rows) else tokens, tokens
     return 0, tokens
 
 
 @shared_kernel
-def _project(
+def _matmul(
     model: Model, batch: Batch, scratch: Scratch, layer: int, phase: int, start: int, end: int, threads: int, item: int
 ) -> None:
     if layer == len(model.windows):
         first, count, out = 0, 1, batch.logits
-    elif phase == _PROJECT:
+    elif phase == _QKV_PROJ:
         first, count, out = QUERY, 3, scratch.wide
-    elif phase == _MIX_HEADS:
+    elif phase == _O_PROJ:
         first, count, out = ATTENTION_OUT, 1, scratch.delta
-    elif phase == _EXPAND:
+    elif phase == _GATE_UP_PROJ:
         first, count, out = GATE, 2, scratch.wide
     else:
         first, count, out = DOWN, 1, scratch.delta
     first += layer * MATRICES_PER_LAYER
-    product_item(
-        model.matrices[first : first + count], scratch.operand[start:], end - start, out[start:], threads, item
+    matmul_item(
+        model.matrices[first : first + count], scratch.activations[start:], end - start, out[start:], threads, item
     )
 
 
 @shared_kernel
-def _share(model: Model, batch: Batch, scratch: Scratch, tickets: Tickets, threads: int, thread: int) -> None:
-    for turn in range(len(tickets)):
+def _thread_main(model: Model, batch: Batch, scratch: Scratch, queue: WorkQueue, threads: int, thread: int) -> None:
+    for turn in range(len(queue)):
         layer, phase = divmod(turn, _PHASES)
         is_head = layer == len(model.windows)
         start, end = _needed_rows(model, batch, layer, phase)
         items = _items(model, batch, phase, end - start, threads)
-        item = next_item(tickets, turn, items, False)
+        item = next_item(queue, turn, items, False)
         while item >= 0:
             tokens = range(start + item * _TOKENS_AN_ITEM, min(start + (item + 1) * _TOKENS_AN_ITEM, end))
-            if phase == _NORM or phase == _NORM_AGAIN:
+            if phase == _ATTENTION_NORM or phase == _MLP_NORM:
                 for row in tokens:
-                    norm = 2 * layer + (phase == _NORM_AGAIN)
-                    _normalise(model, batch, scratch, norm, batch.wanted[row] if is_head else row, row)
-            elif phase == _ACTIVATE:
+                    norm = 2 * layer + (phase == _MLP_NORM)
+                    _add_and_rms_norm(model, batch, scratch, norm, batch.logit_rows[row] if is_head else row, row)
+            elif phase == _SWIGLU:
                 for row in tokens:
-                    _activate(model, scratch, layer, row)
-            elif phase == _REMEMBER:
-                remember(model, batch, scratch, layer, item)
-            elif phase == _ATTEND:
-                attend(model, batch, scratch, layer, start, item, thread)
+                    _swiglu(model, scratch, layer, row)
+            elif phase == _STORE_KV:
+                store_kv(model, batch, scratch, layer, item)
+            elif phase == _ATTENTION:
+                paged_attention(model, batch, scratch, layer, start, item, thread)
             else:
-                _project(model, batch, scratch, layer, phase, start, end, threads, item)
-            item = next_item(tickets, turn, items, True)
+                _matmul(model, batch, scratch, layer, phase, start, end, threads, item)
+            item = next_item(queue, turn, items, True)
 
 
 @parallel_kernel
-def _run(model: tuple, batch: tuple, scratch: tuple, tickets: Tickets, threads: int) -> None:  # type: ignore[type-arg]
+def _run(model: tuple, batch: tuple, scratch: tuple, queue: WorkQueue, threads: int) -> None:  # type: ignore[type-arg]
     for thread in numba.prange(threads):
-        _share(Model(*model), Batch(*batch), Scratch(*scratch), tickets, threads, numba.int64(thread))
+        _thread_main(Model(*model), Batch(*batch), Scratch(*scratch), queue, threads, numba.int64(thread))
 
 
-def forward(model: Model, batch: Batch, scratch: Scratch, tickets: Tickets, threads: int) -> None:
+def forward(model: Model, batch: Batch, scratch: Scratch, queue: WorkQueue, threads: int) -> None:
     """Fills `batch.logits`, and the cache's pages."""
-    _run(tuple(model), tuple(batch), tuple(scratch), tickets, threads)
+    _run(tuple(model), tuple(batch), tuple(scratch), queue, threads)

@@ -28,14 +28,14 @@ class GgufLoader(Loader):
         if not on_gpu and (gpu_layers > 0 or options.device.startswith("cuda")):
             logger.warning("This llama-cpp-python was built without GPU support; the model runs on the CPU")
         if on_gpu:
-            self.shared_chunk = self.chunk = _BATCH
+            self.mixed_prefill_chunk = self.prefill_chunk = _BATCH
         else:
             options.check_memory(path.stat().st_size, "as it is", "a smaller quantisation or a smaller model")
         context_size = options.context_size(api.llama_model_n_ctx_train(file.model))
         method = f"GGUF on the {'GPU' if on_gpu else 'CPU'}, llama.cpp"
         self.info = ModelInfo(options.model or path.name, method, file.vocabulary(), context_size)
-        self.goes_back = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
-        self.most_sequences = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
+        self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
+        self.max_sequences = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
         head_size = api.llama_model_n_embd(file.model) // max(api.llama_model_n_head(file.model), 1)
         token_bytes = 4 * api.llama_model_n_layer(file.model) * api.llama_model_n_head_kv(file.model) * head_size
         # llama.cpp claims its whole cache at once, so the default is the least that always suffices.
@@ -52,7 +52,7 @@ class GgufLoader(Loader):
         parameters = self._api.llama_context_default_params()
         parameters.n_ctx = self.cache_tokens + _BATCH
         parameters.n_batch = parameters.n_ubatch = _BATCH
-        parameters.n_seq_max = self.most_sequences
+        parameters.n_seq_max = self.max_sequences
         parameters.n_threads = parameters.n_threads_batch = threads
         parameters.kv_unified = True  # or copying part of a sequence aborts
         parameters.swa_full = True  # or a sliding window cannot go back
@@ -104,5 +104,5 @@ class GgufLoader(Loader):
 
     def _slot(self, sequence: int) -> int:
         if sequence not in self._slots:
-            self._slots[sequence] = min(set(range(self.most_sequences)) - set(self._slots.values()))
+            self._slots[sequence] = min(set(range(self.max_sequences)) - set(self._slots.values()))
         return self._slots[sequence]

@@ -50,7 +50,7 @@ class ModuleLoader(TorchLoader):
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         values = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
         if self._device.type == "cuda":
-            self.shared_chunk, self.chunk = 512, 1024
+            self.mixed_prefill_chunk, self.prefill_chunk = 512, 1024
             free = torch.cuda.mem_get_info(self._device)[0]
             self.cache_tokens = options.cache_tokens(info.context_size, 2 * values, free)
         else:

@@ -138,7 +138,7 @@ def _open(
             weights.pack_linears(module, form is _INT8)
     info = describe(folder, config, options, f"{form.name} on {'the CPU' if device == 'cpu' else device}")
     trial = Trial(module, info, form.tolerance)
-    attention = module.config._attn_implementation
+    attention = module.config._attn_implementation  # noqa: SLF001 (transformers has no other way to ask)
     for way, build in _ways(module, form):
         try:
             loader = build(module, dataclasses.replace(info, method=f"{info.method}, {way}"), options)

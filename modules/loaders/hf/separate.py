@@ -28,7 +28,7 @@ class SeparateLoader(ModuleLoader):
         self._selects_rows = "logits_to_keep" in inspect.signature(module.forward).parameters
         self.forward([Feed(-1, 0, [0, 0], 0, (0,))])
         config = module.config.get_text_config(decoder=True)
-        self.goes_back = self.truncate(-1, 1) == 1 and not getattr(config, "sliding_window", None)
+        self.can_rollback = self.truncate(-1, 1) == 1 and not getattr(config, "sliding_window", None)
         self.release(-1)
 
     def _logits(self, feeds: Sequence[Feed]) -> torch.Tensor:

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from modules.native.compiler import shared_kernel
 from modules.native.simd import I32, I64, call
 
-Tickets = NDArray[np.int64]
+WorkQueue = NDArray[np.int64]
 
 _TAKEN, _DONE = 0, 1
 _SPINS_BEFORE_YIELDING = 4000
 
 
-def tickets_for(phases: int) -> Tickets:
+def new_work_queue(phases: int) -> WorkQueue:
     return np.zeros((phases, 2), np.int64)
 
 
@@ -50,9 +50,9 @@ def _yield_core(_: Any) -> Any:
 
 
 @shared_kernel
-def next_item(tickets: Tickets, phase: int, items: int, finished_one: bool) -> int:
+def next_item(queue: WorkQueue, phase: int, items: int, finished_one: bool) -> int:
     """Returns an item to work on; or -1, once all of the phase's items are done."""
-    counters = np.int64(tickets.ctypes.data) + 16 * phase
+    counters = np.int64(queue.ctypes.data) + 16 * phase
     if finished_one:
         _increment(counters + 8 * _DONE)
     item: int = _increment(counters + 8 * _TAKEN)

@@ -45,9 +45,9 @@ def draw(ids: Ids, logits: Floats, top: float, key: int, position: int) -> int:
         for lane in range(len(tokens)):  # -ln(1 - u) >= u rules most tokens out without a logarithm
             contenders += _uniform(key, position, tokens[lane]) < weights[lane] * best_time
         for lane in range(len(tokens) if contenders else 0):
-            chance = _uniform(key, position, tokens[lane])
-            if chance < weights[lane] * best_time:
-                time = -math.log1p(-chance) / weights[lane]
+            sample = _uniform(key, position, tokens[lane])
+            if sample < weights[lane] * best_time:
+                time = -math.log1p(-sample) / weights[lane]
                 if time < best_time:
                     winner, best_time = tokens[lane], time
     return winner

@@ -10,53 +10,53 @@ from modules.sampling.chain import Chain
 Source = tuple[str, int]  # its name, and how sure it is
 MODEL: Source = ("draft model", 0)
 
-_LONGEST_DRAFT = 15
-_LEAST_GAIN = 0.08
-_MOST_REMEMBERED = 200_000
-_SURENESS_OF_RUN = (0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 7)
+_MAX_DRAFT = 15
+_MIN_GAIN = 0.08
+_MAX_NGRAMS = 200_000
+_CONFIDENCE_OF_RUN = (0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 7)
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     source: Source
 
 
-class Experience:
+class DraftStats:
     """What all of one model's replies have shown so far."""
 
     def __init__(self) -> None:
         self.rates: dict[Source, float] = {MODEL: 0.7}
         # After one token, or two: what the model put next, and by how many votes that leads.
-        self._followers: dict[tuple[int, ...], tuple[int, int]] = {}
+        self._ngrams: dict[tuple[int, ...], tuple[int, int]] = {}
 
-    def remember(self, earlier: int, last: int, token: int, is_real: bool) -> None:
+    def add_ngram(self, earlier: int, last: int, token: int, is_real: bool) -> None:
         """A prediction that followed a wrong guess only fills a gap."""
-        if len(self._followers) > _MOST_REMEMBERED:
-            self._followers.clear()
+        if len(self._ngrams) > _MAX_NGRAMS:
+            self._ngrams.clear()
         if not is_real:
-            self._followers.setdefault((last,), (token, 0))
+            self._ngrams.setdefault((last,), (token, 0))
             return
         for key in ((last,), (earlier, last)):
-            known, votes = self._followers.get(key, (token, 0))
+            known, votes = self._ngrams.get(key, (token, 0))
             if known == token:
-                self._followers[key] = (token, min(votes + 1, 4))
+                self._ngrams[key] = (token, min(votes + 1, 4))
             else:
-                self._followers[key] = (known, votes - 1) if votes > 1 else (token, 1)
+                self._ngrams[key] = (known, votes - 1) if votes > 1 else (token, 1)
 
-    def recall(self, earlier: int, last: int) -> list[Guess]:
-        entries = (("after two", self._followers.get((earlier, last))), ("after one", self._followers.get((last,))))
-        return [Guess(entry[0], (name, entry[1])) for name, entry in entries if entry]
+    def predict(self, earlier: int, last: int) -> list[DraftToken]:
+        entries = (("after two", self._ngrams.get((earlier, last))), ("after one", self._ngrams.get((last,))))
+        return [DraftToken(entry[0], (name, entry[1])) for name, entry in entries if entry]
 
 
-class Mix(Lookup):
+class AutoDrafter(Lookup):
     """Every source's next guess is scored against the real token, fed or not, so learning is free."""
 
-    def __init__(self, chain: Chain, experience: Experience) -> None:
+    def __init__(self, chain: Chain, stats: DraftStats) -> None:
         super().__init__(chain)
-        self._experience = experience
+        self._stats = stats
         self._rates: defaultdict[Source, list[float]] = defaultdict(lambda: [0.0, 0.0])  # this reply's hits and tries
         self._trajectory: dict[int, int] = {}
-        self._options: list[list[Guess]] = []  # by depth, along the last proposal
+        self._options: list[list[DraftToken]] = []  # by depth, along the last proposal
         self._proposal: list[int] = []
         self._last_two = [-1, -1]
 
@@ -65,24 +65,24 @@ class Mix(Lookup):
         return (hits + 6 * self._overall(source)) / (tries + 6)
 
     def _overall(self, source: Source) -> float:
-        name, sureness = source
-        return self._experience.rates.get(source, 0.2 + 0.1 * sureness if name == "lookup" else 0.15 + 0.1 * sureness)
+        name, confidence = source
+        return self._stats.rates.get(source, 0.2 + 0.1 * confidence if name == "lookup" else 0.15 + 0.1 * confidence)
 
     def offer(self, limit: int) -> tuple[list[int], list[float]]:
         """A draft, and for each of its tokens the chance that it and all before it are right."""
-        run, copied = self._continuation(min(limit, _LONGEST_DRAFT))
+        run, copied = self._continuation(min(limit, _MAX_DRAFT))
         earlier, last = self._last_two = [-1, -1, *self.chain.context.tokens[-2:].tolist()][-2:]
         tokens: list[int] = []
         gains, gain, self._options = [], 1.0, []
-        for depth in range(min(limit, _LONGEST_DRAFT)):
-            options = self._experience.recall(earlier, last)
+        for depth in range(min(limit, _MAX_DRAFT)):
+            options = self._stats.predict(earlier, last)
             if copied:
-                options.append(Guess(copied[depth], ("lookup", _SURENESS_OF_RUN[min(run + depth, 16)])))
+                options.append(DraftToken(copied[depth], ("lookup", _CONFIDENCE_OF_RUN[min(run + depth, 16)])))
             if (position := len(self.chain.reply) + depth) in self._trajectory:
-                options.append(Guess(self._trajectory[position], ("trajectory", 0)))
+                options.append(DraftToken(self._trajectory[position], ("trajectory", 0)))
             self._options.append(options)
             rate, token = max(((self.rate(source), token) for token, source in options), default=(0.0, 0))
-            if (gain := gain * rate) < _LEAST_GAIN:
+            if (gain := gain * rate) < _MIN_GAIN:
                 break
             copied = copied if copied and copied[depth] == token else []
             tokens.append(token)
@@ -103,14 +103,14 @@ class Mix(Lookup):
         if self._options:
             earlier, last = self._last_two
             for token in written:
-                self._experience.remember(earlier, last, token, is_real=True)
+                self._stats.add_ngram(earlier, last, token, is_real=True)
                 earlier, last = last, token
         self._options, self._trajectory = [], {}
         for row in range(accepted + 1, len(rows)):
             predicted = self._trajectory[start + row] = int(rows[row].argmax())
-            self._experience.remember(-1, draft[row - 1], predicted, is_real=False)
+            self._stats.add_ngram(-1, draft[row - 1], predicted, is_real=False)
 
     def _score(self, source: Source, hit: bool) -> None:
         record = self._rates[source]
         record[:] = 0.95 * record[0] + hit, 0.95 * record[1] + 1
-        self._experience.rates[source] = 0.98 * self._overall(source) + 0.02 * hit
+        self._stats.rates[source] = 0.98 * self._overall(source) + 0.02 * hit

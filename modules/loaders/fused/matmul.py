@@ -11,10 +11,10 @@ from modules.loaders.fused.tiles import BFLOAT16, BLOCK, BLOCK_BYTES, ELEMENT_BY
 from modules.native import simd
 from modules.native.compiler import kernel, parallel_kernel, shared_kernel
 from modules.native.memory import bytes_at, floats_at, ints_at
-from modules.native.teamwork import Tickets, next_item
+from modules.native.work_queue import WorkQueue, next_item
 
 Floats = NDArray[np.float32]
-Operand = NDArray[np.uint8]  # rows of inputs: float32, or int8 blocks
+Activations = NDArray[np.uint8]  # rows of inputs: float32, or int8 blocks
 
 # Sizes are padded to whole blocks; `scales` and `bias` are addresses, or 0.
 MATRIX = np.dtype([(name, np.int64) for name in ("kind", "outputs", "depth", "panels", "scales", "bias")])
@@ -29,20 +29,20 @@ def row_address(array: NDArray[Any], row: int) -> int:
 
 
 @shared_kernel
-def put_block(operand: Operand, row: int, block: int, values: Any, kind: int) -> None:
+def store_activations(activations: Activations, row: int, block: int, values: Any, kind: int) -> None:
     """Writes 64 inputs in the form that weights of this kind take."""
     if kind != INT8:
-        simd.store(floats_at(row_address(operand, row)), block * BLOCK, values)
+        simd.store(floats_at(row_address(activations, row)), block * BLOCK, values)
         return
     values = simd.hadamard(values)
     # Bounding each pair's sum as well keeps CPUs without VNNI from saturating: 255 * 128 < 2**15.
-    bound = simd.highest(simd.maximum(simd.absolute(values), simd.absolute(values + simd.swap_pairs(values))))
+    bound = simd.reduce_max(simd.maximum(simd.absolute(values), simd.absolute(values + simd.swap_pairs(values))))
     scale = max(bound, np.float32(1e-30)) / np.float32(127)
-    quants = simd.rounded(values * (np.float32(1) / scale))
-    address = row_address(operand, row) + block * BLOCK_BYTES
+    quants = simd.rint(values * (np.float32(1) / scale))
+    address = row_address(activations, row) + block * BLOCK_BYTES
     simd.store(bytes_at(address), 0, quants)
-    floats_at(address + BLOCK)[0] = scale + np.float32(0) * simd.total(values)  # so that NaN is not lost
-    ints_at(address + BLOCK + 4)[0] = -128 * np.int32(simd.total(quants))
+    floats_at(address + BLOCK)[0] = scale + np.float32(0) * simd.reduce_sum(values)  # so that NaN is not lost
+    ints_at(address + BLOCK + 4)[0] = -128 * np.int32(simd.reduce_sum(quants))
 
 
 @shared_kernel
@@ -77,13 +77,13 @@ def _runs(rows: int, threads: int) -> int:
 
 
 @shared_kernel
-def product_items(rows: int, threads: int) -> int:
+def matmul_items(rows: int, threads: int) -> int:
     return _runs(rows, threads) * ((rows + _ROWS_AT_ONCE - 1) // _ROWS_AT_ONCE)
 
 
 @shared_kernel
-def product_item(matrices: Any, operand: Operand, rows: int, out: Floats, threads: int, item: int) -> None:
-    """One share of `out = operand @ matrices`, the matrices' outputs side by side."""
+def matmul_item(matrices: Any, activations: Activations, rows: int, out: Floats, threads: int, item: int) -> None:
+    """One share of `out = activations @ matrices`, the matrices' outputs side by side."""
     runs = _runs(rows, threads)
     first_row = item // runs * _ROWS_AT_ONCE
     count = min(_ROWS_AT_ONCE, rows - first_row)
@@ -97,10 +97,10 @@ def product_item(matrices: Any, operand: Operand, rows: int, out: Floats, thread
             index += 1
         matrix, output = matrices[index], column - first_column
         panel = matrix.panels + output * matrix.depth * ELEMENT_BYTES[matrix.kind]
-        inputs, target = row_address(operand, first_row), row_address(out, first_row) + 4 * column
+        inputs, target = row_address(activations, first_row), row_address(out, first_row) + 4 * column
         ahead = panel + _PREFETCH_BYTES
         multiply_panel(
-            matrix.kind, count, inputs, operand.strides[0], panel, matrix.depth, ahead, target, out.strides[0], 0
+            matrix.kind, count, inputs, activations.strides[0], panel, matrix.depth, ahead, target, out.strides[0], 0
         )
         for row in range(count):
             results = target + row * out.strides[0]
@@ -111,34 +111,40 @@ def product_item(matrices: Any, operand: Operand, rows: int, out: Floats, thread
 
 
 @shared_kernel
-def _linear_share(matrices: Any, inputs: Floats, operand: Operand, out: Floats, tickets: Tickets, threads: int) -> None:
+def _linear_thread(
+    matrices: Any, inputs: Floats, activations: Activations, out: Floats, queue: WorkQueue, threads: int
+) -> None:
     rows = len(inputs)
-    row = next_item(tickets, 0, rows, False)
+    row = next_item(queue, 0, rows, False)
     while row >= 0:
         for block in range(matrices[0].depth // BLOCK):
-            put_block(operand, row, block, simd.load_padded(inputs[row], block * BLOCK, 0.0), matrices[0].kind)
-        row = next_item(tickets, 0, rows, True)
-    item = next_item(tickets, 1, product_items(rows, threads), False)
+            store_activations(
+                activations, row, block, simd.load_padded(inputs[row], block * BLOCK, 0.0), matrices[0].kind
+            )
+        row = next_item(queue, 0, rows, True)
+    item = next_item(queue, 1, matmul_items(rows, threads), False)
     while item >= 0:
-        product_item(matrices, operand, rows, out, threads, item)
-        item = next_item(tickets, 1, product_items(rows, threads), True)
+        matmul_item(matrices, activations, rows, out, threads, item)
+        item = next_item(queue, 1, matmul_items(rows, threads), True)
 
 
 @parallel_kernel
-def linear(matrices: Any, inputs: Floats, operand: Operand, out: Floats, tickets: Tickets, threads: int) -> None:
+def linear(
+    matrices: Any, inputs: Floats, activations: Activations, out: Floats, queue: WorkQueue, threads: int
+) -> None:
     for _ in numba.prange(threads):
-        _linear_share(matrices, inputs, operand, out, tickets, threads)
+        _linear_thread(matrices, inputs, activations, out, queue, threads)
 
 
 @kernel
 def quantise_rows(weights: Floats, quants: NDArray[np.int8], scales: Floats) -> None:
-    """Rotates each row in place, as `put_block` will rotate the inputs, and gives it one scale."""
+    """Rotates each row in place, as `store_activations` will rotate the inputs, and gives it one scale."""
     for row in range(len(weights)):
         values, largest = weights[row], simd.splat(1e-30)
         for start in range(0, len(values), BLOCK):
             rotated = simd.hadamard(simd.load(values, start))
             simd.store(values, start, rotated)
             largest = simd.maximum(largest, simd.absolute(rotated))
-        scales[row] = simd.highest(largest) / 127
+        scales[row] = simd.reduce_max(largest) / 127
         for start in range(0, len(values), BLOCK):
-            simd.store(quants[row], start, simd.rounded(simd.load(values, start) / scales[row]))
+            simd.store(quants[row], start, simd.rint(simd.load(values, start) / scales[row]))
