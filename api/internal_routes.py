@@ -1,7 +1,6 @@
 """text-generation-webui's routes under /v1/internal, and what-if."""
 
 import asyncio
-import dataclasses
 import math
 
 from fastapi import APIRouter, Request, Response
@@ -109,7 +108,7 @@ def model_routes(services: Services) -> APIRouter:
         if body.model_name not in names:  # so that a request can neither start a download nor leave the folder
             raise BadRequest("model_name", f"is not in /v1/internal/model/list{suggestion(body.model_name, names)}")
         changes = body.args.model_dump(exclude_none=True)
-        await asyncio.shield(services.load(dataclasses.replace(services.options_for(body.model_name), **changes)))
+        await asyncio.shield(services.load(services.options_for(body.model_name).changed(changes)))
         return json_response("OK")
 
     @routes.post("/unload")

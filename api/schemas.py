@@ -3,8 +3,10 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt, StrictStr, create_model
+from pydantic.fields import FieldInfo
 
 from api.http import Json
+from modules.loaders.options import LoadOptions, usage
 from modules.settings import Settings, validated
 
 MOST_CHOICES = 16
@@ -146,12 +148,16 @@ class Stop(BaseModel):
     id: str | None = None
 
 
-class LoadArguments(BaseModel):
-    ctx_size: int | None = Field(
-        None, ge=16, le=2**24, validation_alias=AliasChoices("ctx_size", "n_ctx", "max_seq_len")
-    )
-    gpu_layers: int | None = Field(None, ge=-1, le=10_000, validation_alias=AliasChoices("gpu_layers", "n_gpu_layers"))
-    quantize: Literal["auto", "none", "int8", "nf4"] | None = None
+def _load_argument(name: str, field: FieldInfo) -> Any:
+    """The load option, but unset by default and under its aliases too."""
+    kind: Any = Annotated[field.annotation, *field.metadata]
+    spellings = AliasChoices(name, *usage(field).aliases)
+    return kind | None, Field(None, description=field.description, validation_alias=spellings)
+
+
+LoadArguments: Any = create_model(
+    "LoadArguments", **{name: _load_argument(name, field) for name, field in LoadOptions.per_model_fields().items()}
+)
 
 
 class LoadModel(BaseModel):

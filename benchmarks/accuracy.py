@@ -11,10 +11,11 @@ import torch
 import transformers
 
 from benchmarks.workloads import MEDIUM, prose
-from modules.loaders.contract import Feed, Loader, LoadOptions
+from modules.loaders.contract import Feed, Loader
 from modules.loaders.files import locate
 from modules.loaders.hf.weights import Checkpoint
 from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
 
 WINDOW = 512
 
@@ -28,7 +29,7 @@ def load_and_report_memory(model: str) -> Loader:
         )
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
         transformers.AutoTokenizer.from_pretrained(locate(model)).save_pretrained(folder)
-        open_model(LoadOptions(folder, device="cpu", quantize="int8"))
+        open_model(LoadOptions(model=folder, device="cpu", quantize="int8"))
     gc.collect()
     process, loaded = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
@@ -40,7 +41,7 @@ def load_and_report_memory(model: str) -> Loader:
 
     threading.Thread(target=watch).start()
     try:
-        loader = open_model(LoadOptions(model, device="cpu", quantize="int8"))
+        loader = open_model(LoadOptions(model=model, device="cpu", quantize="int8"))
     finally:
         loaded.set()
     weights, growth = Checkpoint(locate(model)).parameters, max(samples) - samples[0]

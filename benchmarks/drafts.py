@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from benchmarks.harness import Body, compare, post, serving, tiller, tokens_a_second
 from benchmarks.workloads import GREEDY, MEDIUM, OPENINGS, REWRITES, SAMPLERS, STORIES, chat, completions
-from modules.loaders.contract import LoadOptions
+from modules.loaders.options import LoadOptions
 
 
 def _one_each(port: int, texts: Sequence[str], tokens: int, settings: Body) -> Callable[[int], float]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from benchmarks.harness import compare, post, serving, tiller, tokens_a_second
 from benchmarks.workloads import GREEDY, MEDIUM, SAMPLERS, completions, prose
-from modules.loaders.contract import LoadOptions
+from modules.loaders.options import LoadOptions
 
 
 def _compare(title: str, ports: Mapping[str, int], measure: Callable[[int, int], float], rounds: int) -> None:

@@ -15,9 +15,10 @@ from benchmarks.flops import Flops
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.engine import Engine
 from modules.engine.messages import Submit
-from modules.loaders.contract import Feed, Loader, LoadOptions
+from modules.loaders.contract import Feed, Loader
 from modules.loaders.files import locate
 from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
 from modules.sampler_hijack import SamplerInput
 from modules.settings import Settings
 from modules.store.files import decode_text
@@ -71,8 +72,10 @@ def _step_seconds(loader: Loader, prompt: list[int], width: int) -> float:
 
 def run(flags: argparse.Namespace, pairs: list[list[str]], threads: int) -> tuple[dict[str, Tally], float]:
     """Also returns what one more row adds to a step, as a share of a plain step."""
-    loader = open_model(LoadOptions(flags.model, device="cpu", quantize=flags.quantize, threads=threads))
-    draft = open_model(LoadOptions(flags.draft_model, device="cpu", threads=threads)) if flags.draft_model else None
+    loader = open_model(LoadOptions(model=flags.model, device="cpu", quantize=flags.quantize, threads=threads))
+    draft = (
+        open_model(LoadOptions(model=flags.draft_model, device="cpu", threads=threads)) if flags.draft_model else None
+    )
     engine = Engine(loader, speculator=Speculator(loader, "auto", draft))
     engine.sampler.warm_up()
     auto = transformers.AutoModelForSeq2SeqLM if loader.info.decoder_start else transformers.AutoModelForCausalLM

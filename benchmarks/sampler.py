@@ -10,8 +10,9 @@ import transformers
 
 from benchmarks.harness import compare
 from benchmarks.workloads import SAMPLERS, SMALL, prose
-from modules.loaders.contract import Feed, LoadOptions
+from modules.loaders.contract import Feed
 from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
 from modules.sampler_hijack import Sampler, SamplerInput
 from modules.sampling.candidates import SamplerCandidates
 from modules.settings import Settings, split_fields
@@ -104,7 +105,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    loader = open_model(LoadOptions(SMALL, device="cpu"))
+    loader = open_model(LoadOptions(model=SMALL, device="cpu"))
     real = loader.info.vocabulary
     text = (real.encode_prompt(prose()) * 8)[:131_072]
     # The model's own logits. The vocabulary is filled up with draws from the lower half of them.

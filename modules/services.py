@@ -1,7 +1,7 @@
 """What the page, the API and the command line all work with."""
 
 import asyncio
-import dataclasses
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,7 +10,8 @@ from typing import Any
 
 from modules.errors import BadRequest, StorageError
 from modules.loaders import files
-from modules.loaders.contract import Loader, LoadOptions, ModelInfo
+from modules.loaders.contract import Loader, ModelInfo
+from modules.loaders.options import LoadOptions
 from modules.router.router import Router
 from modules.router.what_if import WhatIf
 from modules.sampling import effects
@@ -18,6 +19,8 @@ from modules.settings import Settings, split_fields, validated
 from modules.store.database import Database
 from modules.store.preferences import Preferences
 from modules.store.presets import Presets
+
+logger = logging.getLogger(__name__)
 
 ROOT = Path(__file__).parents[1]
 
@@ -67,16 +70,20 @@ class Services:
         return await asyncio.to_thread(lambda: files.local_models(self.options.model_dir) + files.downloaded_models())
 
     def options_for(self, model: str) -> LoadOptions:
-        """With what was remembered for it. Flags that were meant for the first model do not carry over."""
-        options = self.options
-        if model != options.model:
-            speculate = "auto" if options.speculate == "draft" else options.speculate
-            plain: dict[str, Any] = {"loader": "auto", "quantize": "auto", "lora": None, "draft_model": None}
-            options = dataclasses.replace(options, model=model, speculate=speculate, **plain)
-        return dataclasses.replace(options, **self.preferences.get(f"model/{model}", {}))
+        """The flags, and over them what was remembered for this model."""
+        options = self.options if model == self.options.model else self.options.for_another_model(model)
+        for name, value in self.preferences.get(f"model/{model}", {}).items():
+            try:
+                options = options.changed({name: value})
+            except BadRequest as error:
+                logger.warning("An option remembered for %s is left out: %s", model, error)
+        return options
+
+    def remember_options(self, options: LoadOptions) -> None:
+        self.preferences.set(f"model/{options.model}", options.model_dump(include={*LoadOptions.per_model_fields()}))
 
     async def load(self, options: LoadOptions) -> ModelInfo:
         self.loaded = options
-        draft = dataclasses.replace(options, model=options.draft_model, loader="auto", quantize="auto", lora=None)
-        open_draft_model = partial(self._open_model, draft) if draft.model else None
+        draft = options.draft_model
+        open_draft_model = partial(self._open_model, options.for_another_model(draft)) if draft else None
         return await self.router.load(partial(self._open_model, options), open_draft_model, options.speculate)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -28,15 +28,27 @@ def listing(field: FieldInfo) -> Listing:
     return next((item for item in field.metadata if isinstance(item, Listing)), Listing("Extensions"))
 
 
+def choices(annotation: Any) -> list[str]:
+    """The values that a field may take, if it lists them."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in choices(inner)]
+
+
+def bounds(field: FieldInfo) -> dict[str, Any]:
+    """Those of `ge`, `gt` and `le` that it has."""
+    return {key: getattr(item, key) for item in field.metadata for key in ("ge", "gt", "le") if hasattr(item, key)}
+
+
 def _setting(
     default: Any,
     group: str,
     description: str,
     *aliases: str,
     slider: tuple[float, float, float] | None = None,
-    **bounds: Any,
+    **limits: Any,
 ) -> Any:
-    field = Field(default, description=description, **bounds)
+    field = Field(default, description=description, **limits)
     field.metadata.append(Listing(group, aliases, slider))
     return field
 
@@ -76,7 +88,7 @@ def _json_text(value: Any) -> Any:
     return json.loads(value) if value.strip() else {}
 
 
-def _lower(value: Any) -> Any:
+def lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
@@ -90,15 +102,15 @@ Text = Annotated[str, AfterValidator(_encodable)]
 _Strings = Annotated[tuple[Text, ...], Field(max_length=MAX_STRINGS)]
 _Phrases = Annotated[_Strings, BeforeValidator(_one_or_many)]
 _Breakers = Annotated[_Strings, BeforeValidator(_quoted_list)]
-_Names = Annotated[tuple[Annotated[Text, BeforeValidator(_lower)], ...], BeforeValidator(_separated)]
+_Names = Annotated[tuple[Annotated[Text, BeforeValidator(lower_case)], ...], BeforeValidator(_separated)]
 _TokenIds = Annotated[tuple[int, ...], BeforeValidator(_separated)]
 _Biases = Annotated[dict[int, Annotated[float, Field(ge=-1e6, le=1e6)]], BeforeValidator(_json_text)]
 _JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_text)]
 _MirostatMode = Annotated[int, AfterValidator(_mirostat_mode)]
-_LogprobsMode = Annotated[Literal["model", "sampled"], BeforeValidator(_lower)]
+_LogprobsMode = Annotated[Literal["model", "sampled"], BeforeValidator(lower_case)]
 
 Speculation = Literal["auto", "off", "jacobi", "gs-jacobi", "hybrid", "lookup", "draft"]
-_Speculation = Annotated[Speculation, BeforeValidator(lambda value: "off" if value is False else _lower(value))]
+_Speculation = Annotated[Speculation, BeforeValidator(lambda value: "off" if value is False else lower_case(value))]
 
 _FRACTION: dict[str, Any] = {"ge": 0, "le": 1, "slider": (0, 1, 0.01)}
 _HEAT: dict[str, Any] = {"ge": 0, "le": 100, "slider": (0, 5, 0.01)}

@@ -1,19 +1,20 @@
 import re
 
-from modules import settings_reference
+from modules import reference
 from modules.cli.flags import server_parser
 from modules.sampling.stages import BUILT_IN
 from tests.support.servers import ROOT
 
 
-def test_the_settings_reference_is_current():
-    page = settings_reference.PAGE.read_text(encoding="utf-8")
-    assert page == settings_reference.updated_page()
+def test_the_generated_tables_are_current():
+    for path, text in reference.updated_pages().items():
+        assert path.read_text(encoding="utf-8") == text
+    page = (ROOT / "docs/samplers.md").read_text(encoding="utf-8")
     assert re.findall(r"^\| \d+ \| `(\w+)`", page, re.MULTILINE) == [kind.name for kind in BUILT_IN]
 
 
 def test_every_flag_is_documented():
-    page = (ROOT / "docs/getting-started.md").read_text(encoding="utf-8")
+    page = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("getting-started.md", "loaders.md"))
     assert [
         flag for flag in re.findall(r"\[(--[\w-]+)", server_parser().format_usage()) if f"`{flag}" not in page
     ] == []

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from modules.engine.drafts.speculator import Speculator
-from modules.loaders.contract import Feed, LoadOptions
+from modules.loaders.contract import Feed
 from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
 from tests.support.engines import Driver
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL, ROOT
@@ -20,7 +21,7 @@ from tests.test_loader_contract import TEXT
 
 @pytest.fixture(scope="module")
 def loaders():
-    return {form: open_model(LoadOptions(MODEL, device="cpu", quantize=form)) for form in ("int8", "none")}
+    return {form: open_model(LoadOptions(model=MODEL, device="cpu", quantize=form)) for form in ("int8", "none")}
 
 
 def assert_batch_invariant(loader):
@@ -68,7 +69,7 @@ def test_a_real_draft_model_changes_nothing(loaders):
 def test_a_fused_step_that_differs_is_not_used(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("modules.loaders.hf.opening.fits_fused_step", lambda config: True)
     loader = open_model(
-        LoadOptions(str(write_tiny(tmp_path, "llama", hidden_act="relu")), device="cpu", quantize="int8")
+        LoadOptions(model=str(write_tiny(tmp_path, "llama", hidden_act="relu")), device="cpu", quantize="int8")
     )
     assert "packed batch" in loader.info.method and "Not using the fused step" in caplog.text
 
@@ -78,7 +79,7 @@ import sys
 from modules.native import cpu
 assert cpu.AVX2 and not cpu.AVX512 and not cpu.VNNI
 from tests.test_fused_step import *
-loader = open_model(LoadOptions(MODEL, device="cpu", quantize="int8"))
+loader = open_model(LoadOptions(model=MODEL, device="cpu", quantize="int8"))
 assert "fused" in loader.info.method
 assert_batch_invariant(loader)
 """

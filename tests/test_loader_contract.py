@@ -9,10 +9,11 @@ import pytest
 import torch
 import transformers
 
-from modules.loaders.contract import Feed, LoadOptions
+from modules.loaders.contract import Feed
 from modules.loaders.exllama import ExllamaLoader
 from modules.loaders.files import locate
 from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
 from tests.support import exllama_stand_in
 from tests.support.engines import Driver
 from tests.support.models import write_tiny
@@ -115,7 +116,7 @@ def subject(request, tmp_path_factory):
         else write_tiny(tmp_path_factory.mktemp("tiny"), kind.model, **kind.tiny)
     )
     path = request.getfixturevalue("gguf_file") if name == "gguf" else folder
-    options = LoadOptions(str(path), device=kind.device, quantize=kind.quantize, ctx_size=512)
+    options = LoadOptions(model=str(path), device=kind.device, quantize=kind.quantize, ctx_size=512)
     loader = ExllamaLoader(exllama_stand_in, folder, options) if name == "exllama" else open_model(options)
     auto = transformers.AutoModelForSeq2SeqLM if loader.info.decoder_start else transformers.AutoModelForCausalLM
     reference = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")

@@ -12,8 +12,9 @@ import torch
 
 from modules.errors import LoadError
 from modules.loaders import extras, files
-from modules.loaders.contract import Feed, LoadOptions
+from modules.loaders.contract import Feed
 from modules.loaders.opening import default_model, loader_for, open_model
+from modules.loaders.options import LoadOptions
 from tests.support.engines import Driver
 from tests.support.mock_hub import mock_hub
 from tests.support.models import write_tiny
@@ -58,7 +59,7 @@ def test_exllama_is_chosen_from_the_files(copy, method):
     folder = copy(quantization_config={"quant_method": method})
     assert loader_for(folder) == "exllamav2"
     with pytest.raises(LoadError, match="needs a CUDA device"):
-        open_model(LoadOptions(str(folder), device="cpu"))
+        open_model(LoadOptions(model=str(folder), device="cpu"))
 
 
 def test_truncated_files(copy, gguf_file, tmp_path):
@@ -67,30 +68,30 @@ def test_truncated_files(copy, gguf_file, tmp_path):
     cut.write_bytes(gguf_file.read_bytes()[:5_000_000])
     for path in (weights, cut):
         with pytest.raises(LoadError, match=f"{path.name}.*truncated"):
-            open_model(LoadOptions(str(path)))
+            open_model(LoadOptions(model=str(path)))
 
 
 def test_a_model_too_big_for_memory(tiny, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
     with pytest.raises(LoadError, match=r"needs about .* GB is free.*--quantize int8"):
-        open_model(LoadOptions(str(tiny), device="cpu", quantize="none"))
+        open_model(LoadOptions(model=str(tiny), device="cpu", quantize="none"))
 
 
 def test_a_missing_extra(tmp_path, monkeypatch):
     (tmp_path / "model.gguf").touch()
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     with pytest.raises(extras.MissingExtra, match=r"\[gguf\]"):
-        open_model(LoadOptions(str(tmp_path)))
+        open_model(LoadOptions(model=str(tmp_path)))
 
 
 def test_remote_code_runs_only_when_trusted(copy, tmp_path):
     folder = copy(model_type="novel", auto_map={"AutoConfig": "novel.Config"})
     (folder / "novel.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nraise ValueError('it ran')")
     with pytest.raises(LoadError, match="--trust-remote-code"):
-        open_model(LoadOptions(str(folder)))
+        open_model(LoadOptions(model=str(folder)))
     assert not (tmp_path / "ran").exists()
     with pytest.raises(ValueError, match="it ran"):
-        open_model(LoadOptions(str(folder), trust_remote_code=True))
+        open_model(LoadOptions(model=str(folder), trust_remote_code=True))
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8"])
@@ -104,7 +105,7 @@ def test_lora(tiny, tmp_path, quantize):
     expected = adapted(torch.tensor([[5, 6, 7]])).logits[0].detach().numpy()
     errors = [
         (
-            open_model(LoadOptions(str(tiny), device="cpu", quantize=quantize, lora=lora)).forward(
+            open_model(LoadOptions(model=str(tiny), device="cpu", quantize=quantize, lora=lora)).forward(
                 [Feed(0, 0, [5, 6, 7], 3)]
             )
             - expected
@@ -115,9 +116,9 @@ def test_lora(tiny, tmp_path, quantize):
 
 
 def test_a_checkpoint_that_is_quantised_already(tiny, tmp_path):
-    first = open_model(LoadOptions(str(tiny), device="cpu", quantize="nf4"))
+    first = open_model(LoadOptions(model=str(tiny), device="cpu", quantize="nf4"))
     first._module.save_pretrained(shutil.copytree(tiny, tmp_path / "nf4"))
-    second = open_model(LoadOptions(str(tmp_path / "nf4"), device="cpu"))
+    second = open_model(LoadOptions(model=str(tmp_path / "nf4"), device="cpu"))
     assert "its own quantisation" in second.info.method
     assert (
         Driver(first).run("x", max_tokens=5, do_sample=False).tokens
@@ -126,7 +127,7 @@ def test_a_checkpoint_that_is_quantised_already(tiny, tmp_path):
 
 
 def test_the_encoder_runs_once():
-    loader, runs = open_model(LoadOptions("google-t5/t5-small", device="cpu")), []
+    loader, runs = open_model(LoadOptions(model="google-t5/t5-small", device="cpu")), []
     loader._module.get_encoder().register_forward_hook(lambda *_: runs.append(1))
     assert (
         Driver(loader).text("translate English to German: The house is small.", do_sample=False)

@@ -1,17 +1,17 @@
 """The flags that the commands share, and the server's own."""
 
 import argparse
-import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import get_args
+from typing import Any
 
 import platformdirs
+from pydantic.fields import FieldInfo
 
-from modules.loaders.contract import LoadOptions
-from modules.loaders.opening import LOADERS
-from modules.settings import Speculation
+from modules.errors import BadRequest
+from modules.loaders.options import LoadOptions, usage
+from modules.settings import bounds, choices
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
@@ -23,14 +23,27 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
-def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
-        raise argparse.ArgumentTypeError(f"should be auto, cpu, cuda or cuda:N, not {text!r}")
-    return text.lower()
-
-
 def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
+
+
+def _load_flag(name: str, field: FieldInfo) -> dict[str, Any]:
+    def parse(text: str) -> Any:
+        try:
+            return getattr(LoadOptions().changed({name: text}), name)
+        except BadRequest as error:
+            raise argparse.ArgumentTypeError(f"{error.problem}, not {text!r}") from None
+
+    if field.annotation is bool:
+        return {"action": "store_true", "help": field.description}
+    offered, limits = usage(field), bounds(field)
+    default = offered.default_text or field.default
+    return {
+        "type": whole_number(limits["ge"], limits["le"]) if limits else parse,
+        "choices": choices(field.annotation) or None,
+        "metavar": offered.metavar,
+        "help": f"{field.description} Default: {default}." if default else field.description,
+    }
 
 
 def parser_for(command: str, description: str, add_help: bool = True) -> argparse.ArgumentParser:
@@ -39,22 +52,8 @@ def parser_for(command: str, description: str, add_help: bool = True) -> argpars
         f"tiller {command}".strip(), description=description, allow_abbrev=False, add_help=add_help
     )
     add = parser.add_argument_group("model").add_argument
-    add("--model", help="a Hugging Face name, a folder or a GGUF file (default: SmolLM2, sized for this machine)")
-    add("--model-dir", type=_path, help="a folder of local models (default: models in the data folder)")
-    add("--loader", choices=LOADERS, type=str.lower, default="auto", help="default: chosen from the model's files")
-    add(
-        "--quantize",
-        choices=("auto", "none", "int8", "nf4"),
-        type=str.lower,
-        default="auto",
-        help="default: int8 on a CPU where it works",
-    )
-    add("--device", type=_device, default="auto", help="auto, cpu, cuda (all GPUs) or cuda:N")
-    add("--threads", type=whole_number(1, 1024), help="default: the physical cores")
-    add("--ctx-size", type=whole_number(16, 2**24), help="tokens per request (default: the model's, at most 8192)")
-    add("--parallel", type=whole_number(1, 128), default=8, help="replies made at once (default: 8)")
-    add("--cache-size", dest="cache_megabytes", metavar="MB", type=whole_number(0, 2**24), help="memory for the cache")
-    add("--gpu-layers", type=whole_number(-1, 10_000), default=-1, help="GGUF layers on the GPU (default: all)")
+    for name, field in LoadOptions.model_fields.items():
+        add(f"--{name.replace('_', '-')}", default=field.default, **_load_flag(name, field))
     add(
         "--hang-timeout",
         metavar="SECONDS",
@@ -62,16 +61,6 @@ def parser_for(command: str, description: str, add_help: bool = True) -> argpars
         default=300,
         help="restart a worker whose step takes longer (default: 300)",
     )
-    add("--lora", help="a PEFT adapter: a Hugging Face name or a folder")
-    add(
-        "--speculate",
-        choices=get_args(Speculation),
-        type=str.lower,
-        default="auto",
-        help="how tokens are guessed ahead",
-    )
-    add("--draft-model", help="a small model with the same vocabulary, to guess with")
-    add("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     add = parser.add_argument_group("cluster").add_argument
     add("--ray-address", help="run the workers on this Ray cluster: HOST:PORT, or auto")
     add("--replicas", type=whole_number(1, 1024), default=1, help="how many workers to run there (default: 1)")
@@ -115,6 +104,5 @@ def server_parser() -> argparse.ArgumentParser:
 
 
 def load_options(flags: argparse.Namespace) -> LoadOptions:
-    values = {field.name: getattr(flags, field.name) for field in dataclasses.fields(LoadOptions)}
-    values["model_dir"] = str(flags.model_dir or flags.data_dir / "models")
-    return LoadOptions(**values)
+    values = {name: getattr(flags, name) for name in LoadOptions.model_fields}
+    return LoadOptions().changed(values | {"model_dir": flags.model_dir or str(flags.data_dir / "models")})

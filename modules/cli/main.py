@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable
 
 from modules.errors import TillerError
-from modules.loaders.contract import Loader, LoadOptions
+from modules.loaders.contract import Loader
 from modules.loaders.extras import EXIT_CODES, MissingExtra
 from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
 from modules.logs import configure_logging
 
 

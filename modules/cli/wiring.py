@@ -9,8 +9,9 @@ from modules.engine import worker
 from modules.engine.messages import Load
 from modules.errors import BadRequest
 from modules.extensions.registry import Extensions, find_scripts
-from modules.loaders.contract import Loader, LoadOptions
+from modules.loaders.contract import Loader
 from modules.loaders.extras import import_extra
+from modules.loaders.options import LoadOptions
 from modules.router.link import Link, Listener, ProcessLink
 from modules.router.router import Router
 from modules.services import ROOT, Services

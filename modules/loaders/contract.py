@@ -1,70 +1,16 @@
 """What the engine asks of a model, and what a loader is told."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
-from modules.errors import LoadError
 from modules.text.vocabulary import Vocabulary
 
-logger = logging.getLogger(__name__)
-
 Logits = NDArray[np.float32]
-
-_DEFAULT_CONTEXT = 8192
-_DEFAULT_CACHE_BYTES = 4 << 30
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    model: str | None = None
-    loader: str = "auto"
-    device: str = "auto"
-    quantize: str = "auto"
-    threads: int | None = None
-    ctx_size: int | None = None
-    parallel: int = 8
-    cache_megabytes: int | None = None
-    gpu_layers: int = -1
-    lora: str | None = None
-    draft_model: str | None = None
-    speculate: str = "auto"
-    trust_remote_code: bool = False
-    model_dir: str | None = None
-
-    @property
-    def thread_count(self) -> int:
-        process = psutil.Process()
-        allowed = len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-        return self.threads or min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-    def context_size(self, trained: int | None) -> int:
-        if trained and self.ctx_size and self.ctx_size > trained:
-            logger.warning("--ctx-size %d is more than the model's %d, which is used instead", self.ctx_size, trained)
-        wanted = self.ctx_size or _DEFAULT_CONTEXT
-        return min(wanted, trained or wanted)
-
-    def check_memory(self, needed: float, form: str, advice: str, free_gpu_bytes: int | None = None) -> None:
-        free = psutil.virtual_memory().available if free_gpu_bytes is None else free_gpu_bytes
-        if needed > free:
-            sizes = f"needs about {needed / 1e9:.1f} GB {form}, and {free / 1e9:.1f} GB is free"
-            raise LoadError(f"{self.model} {sizes}. Try {advice}.")
-
-    def cache_tokens(self, context_size: int, bytes_per_token: int, free_gpu_bytes: int | None = None) -> int:
-        """Never less than one request with guidance needs."""
-        if self.cache_megabytes is not None:
-            budget = self.cache_megabytes << 20
-        elif free_gpu_bytes is not None:
-            budget = free_gpu_bytes // 2
-        else:
-            budget = min(psutil.virtual_memory().available // 4, _DEFAULT_CACHE_BYTES)
-        return max(budget // max(bytes_per_token, 1), 2 * context_size)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import psutil
 
 from modules.loaders import files
-from modules.loaders.contract import LoadOptions
+from modules.loaders.options import LoadOptions
 
 _RUNTIME_BYTES = 0.7e9
 _BYTES_A_WEIGHT = {"auto": 1.1, "int8": 1.1, "none": 4, "nf4": 0.6}  # on a CPU, and at most

@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from modules.errors import LoadError
-from modules.loaders.contract import Feed, LoadOptions
+from modules.loaders.contract import Feed
 from modules.loaders.extras import import_extra
 from modules.loaders.hf.base import TorchLoader
 from modules.loaders.hf.description import describe
 from modules.loaders.hf.weights import Checkpoint
+from modules.loaders.options import LoadOptions
 
 _GROWTH = 512  # positions
 

@@ -1,15 +1,14 @@
 """Chooses the model, if the user did not, and the loader for its files."""
 
-import dataclasses
 from pathlib import Path
 
 import psutil
 
 from modules.errors import LoadError
 from modules.loaders import files
-from modules.loaders.contract import Loader, LoadOptions
+from modules.loaders.contract import Loader
+from modules.loaders.options import LoadOptions
 
-LOADERS = ("auto", "transformers", "gguf", "exllamav2")
 _MEMORY_FOR_LARGER_DEFAULT = 12e9
 
 
@@ -37,10 +36,8 @@ def open_model(options: LoadOptions) -> Loader:
         name = default_model(options.device != "cpu" and torch.cuda.is_available(), psutil.virtual_memory().total)
     path = files.locate(name, options.model_dir)
     if options.lora:
-        options = dataclasses.replace(options, lora=str(files.locate(options.lora, options.model_dir)))
-    options = dataclasses.replace(
-        options, model=Path(name).resolve().name if Path(name).expanduser().exists() else name
-    )
+        options = options.changed({"lora": str(files.locate(options.lora, options.model_dir))})
+    options = options.changed({"model": Path(name).resolve().name if Path(name).expanduser().exists() else name})
     kind = loader_for(path) if options.loader == "auto" else options.loader
     if (kind == "gguf") != path.is_file():
         raise LoadError(f"The {kind} loader cannot read {path}; leave --loader out.")

@@ -3,29 +3,23 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import gradio as gr
 from pydantic.fields import FieldInfo
 
-from modules.settings import Settings, listing
+from modules.settings import Settings, bounds, choices, listing
 
 _ONE_A_LINE = ("stop", "banned_strings")
 _LONG = (*_ONE_A_LINE, "grammar_string", "json_schema", "negative_prompt")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 
 
-def _choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
-
-
 def _slider(field: FieldInfo) -> tuple[float, float, float] | None:
     """An extension's number gets a slider if it has both bounds."""
-    bounds = {name: getattr(item, name) for item in field.metadata for name in ("ge", "le") if hasattr(item, name)}
-    if listing(field).group == "Extensions" and field.annotation in (int, float) and len(bounds) == 2:
-        return bounds["ge"], bounds["le"], 1 if field.annotation is int else 0.01
+    limits = bounds(field)
+    if listing(field).group == "Extensions" and field.annotation in (int, float) and {"ge", "le"} <= limits.keys():
+        return limits["ge"], limits["le"], 1 if field.annotation is int else 0.01
     return listing(field).slider
 
 
@@ -39,8 +33,8 @@ def control_for(name: str, field: FieldInfo) -> Any:
         return gr.Checkbox(**common)
     if slider := _slider(field):
         return gr.Slider(slider[0], slider[1], step=slider[2], **common)
-    if choices := _choices(field.annotation):
-        return gr.Dropdown([("default", ""), *choices] if field.default is None else choices, **common)
+    if listed := choices(field.annotation):
+        return gr.Dropdown([("default", ""), *listed] if field.default is None else listed, **common)
     return gr.Textbox(lines=2 if name in _LONG else 1, max_lines=8, **common)
 
 

@@ -1,33 +1,49 @@
 """The Model tab: load, unload, download, and how the loaded model is doing."""
 
 import asyncio
-import dataclasses
 import html
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from fastapi import APIRouter
+from pydantic.fields import FieldInfo
 
 from modules.drawing import time_plot
 from modules.errors import BadRequest, Unavailable
-from modules.loaders.contract import LoadOptions
 from modules.loaders.downloads import Download, gguf_choices
 from modules.loaders.estimate import memory_estimate
+from modules.loaders.options import LoadOptions, usage
 from modules.services import Services
+from modules.settings import choices
 from modules.ui.parts import Page, explained, fragment, script
 from modules.ui.shared_routes import Json
 
 _QUIET = {"preprocess": False, "show_progress": "hidden"}
 
 
-def _whole_number(field: str, text: str, lowest: int) -> int | None:
+def _control(field: FieldInfo) -> Any:
+    offered = usage(field)
+    common = {"label": offered.label, "info": field.description, "interactive": True}
+    if listed := choices(field.annotation):
+        return gr.Dropdown(listed, **common)
+    return gr.Textbox(placeholder=offered.default_text.capitalize(), max_lines=1, **common)
+
+
+def _shown(field: FieldInfo, value: Any) -> str:
+    """A box is empty at the default, which its placeholder explains."""
+    return "" if value == field.default and not choices(field.annotation) else str(value)
+
+
+def _with_typed(options: LoadOptions, texts: Sequence[str]) -> LoadOptions:
+    fields = LoadOptions.per_model_fields()
     try:
-        if not text.strip() or lowest <= int(text) <= 2**24:
-            return int(text) if text.strip() else None
-    except ValueError:
-        pass
-    raise BadRequest(field, f"should be empty, or a whole number from {lowest}")
+        return options.changed(
+            {name: text.strip() or field.default for (name, field), text in zip(fields.items(), texts, strict=True)}
+        )
+    except BadRequest as error:
+        raise BadRequest(str(usage(fields[error.field]).label), error.problem) from None
 
 
 class ModelTab:
@@ -44,7 +60,7 @@ class ModelTab:
                 fragment("status")
 
     def _loading(self, page: Page) -> None:
-        services = self._services
+        services, fields = self._services, LoadOptions.per_model_fields()
         with gr.Group():
             model = gr.Dropdown(
                 [],
@@ -52,45 +68,33 @@ class ModelTab:
                 info="Those in the models folder and in Hugging Face's cache.",
                 interactive=True,
             )
-            options = [
-                gr.Dropdown(
-                    ["auto", "int8", "none", "nf4"],
-                    label="Quantisation",
-                    info="For safetensors models.",
-                    interactive=True,
-                ),
-                gr.Textbox(label="Context size", placeholder="The model's, at most 8192", max_lines=1),
-                gr.Textbox(label="GPU layers", info="For GGUF files.", placeholder="All", max_lines=1),
-            ]
+            options = [_control(field) for field in fields.values()]
             estimate = gr.Textbox(label="Memory estimate", interactive=False)
         with gr.Row():
             load, unload = gr.Button("Load", variant="primary", size="md"), gr.Button("Unload", size="md")
 
-        async def chosen(name: str | None, quantize: str, context: str, layers: str) -> tuple[LoadOptions, Json]:
+        async def chosen(name: str | None, *texts: str) -> LoadOptions:
             if name is None or name not in (*await services.model_names(), services.options.model):
                 raise BadRequest("model", "choose one from the list")
-            gpu_layers = _whole_number("GPU layers", layers, -1)
-            changes: Json = {"quantize": quantize, "ctx_size": _whole_number("context size", context, 16)}
-            changes["gpu_layers"] = -1 if gpu_layers is None else gpu_layers
-            return dataclasses.replace(services.options_for(name), **changes), changes
+            return _with_typed(services.options_for(name), texts)
 
         @explained
         async def estimated(*values: Any) -> str:
-            return await asyncio.to_thread(memory_estimate, (await chosen(*values))[0]) if values[0] else ""
+            return await asyncio.to_thread(memory_estimate, await chosen(*values)) if values[0] else ""
 
         @explained
         async def show(name: str | None) -> list[Any]:
             names = list(dict.fromkeys(filter(None, [*await services.model_names(), services.options.model])))
             name = next((each for each in (name, services.loaded.model, self._loaded_name()) if each in names), None)
             known = services.options_for(name) if name else services.options
-            layers = "" if known.gpu_layers == -1 else str(known.gpu_layers)
-            return [gr.update(choices=names, value=name), known.quantize, str(known.ctx_size or ""), layers]
+            texts = [_shown(field, getattr(known, option)) for option, field in fields.items()]
+            return [gr.update(choices=names, value=name), *texts]
 
         @explained
         async def load_chosen(*values: Any) -> None:
-            load_options, changes = await chosen(*values)
+            load_options = await chosen(*values)
             await asyncio.shield(services.load(load_options))
-            services.preferences.set(f"model/{load_options.model}", changes)
+            services.remember_options(load_options)
             gr.Info(html.escape(f"Loaded {load_options.model}."))
 
         async def unload_model() -> None:
@@ -102,8 +106,7 @@ class ModelTab:
             page.load(show, **shown).then,
             model.select(show, **shown).then,
             downloaded.then,
-            options[0].select,
-            options[1].blur,
+            *(control.select if isinstance(control, gr.Dropdown) else control.blur for control in options),
         ):
             event(estimated, [model, *options], estimate, **_QUIET)
         load.click(load_chosen, [model, *options], **_QUIET)
@@ -124,14 +127,14 @@ class ModelTab:
             if self._download is not None and self._download.outcome is None:
                 raise BadRequest("download", f"{self._download.repository} is still being downloaded")
             name = name.strip().removeprefix("https://huggingface.co/").strip("/")
-            choices = await asyncio.to_thread(gguf_choices, name)
-            if len(choices) > 1 and chosen not in choices:
+            files = await asyncio.to_thread(gguf_choices, name)
+            if len(files) > 1 and chosen not in files:
                 gr.Info("Choose a file, then press Download again.")
-                return gr.update(choices=choices, value=None, visible=True)
+                return gr.update(choices=files, value=None, visible=True)
             self._download = Download(
-                name, chosen if chosen in choices else "", Path(self._services.options.model_dir or "")
+                name, chosen if chosen in files else "", Path(self._services.options.model_dir or "")
             )
-            return gr.update(visible=len(choices) > 1)
+            return gr.update(visible=len(files) > 1)
 
         start.click(download, [repository, file], file, **_QUIET)
         cancel.click(lambda: self._download.cancel() if self._download else None, **_QUIET)

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modules.loaders.contract import Feed, Loader, LoadOptions, Logits, ModelInfo
+from modules.loaders.contract import Feed, Loader, Logits, ModelInfo
 from modules.loaders.fused import step
 from modules.loaders.fused.layout import PAGE, Batch, Model, Scratch
 from modules.loaders.fused.linear import padded
 from modules.loaders.fused.tiles import BLOCK, ELEMENT_BYTES, FLOAT16, FLOAT32, INT8
+from modules.loaders.options import LoadOptions
 from modules.native.memory import aligned_bytes
 from modules.native.work_queue import new_work_queue
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from modules.errors import LoadError
-from modules.loaders.contract import Feed, Loader, LoadOptions, Logits, ModelInfo
+from modules.loaders.contract import Feed, Loader, Logits, ModelInfo
 from modules.loaders.gguf.file import GgufFile
+from modules.loaders.options import LoadOptions
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class GgufLoader(Loader):
         head_size = api.llama_model_n_embd(file.model) // max(api.llama_model_n_head(file.model), 1)
         token_bytes = 4 * api.llama_model_n_layer(file.model) * api.llama_model_n_head_kv(file.model) * head_size
         # llama.cpp claims its whole cache at once, so the default is the least that always suffices.
-        has_budget = options.cache_megabytes is not None
+        has_budget = options.cache_size is not None
         self.cache_tokens = (
             options.cache_tokens(context_size, token_bytes) if has_budget else max(2 * context_size, 4096)
         )

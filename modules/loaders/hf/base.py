@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from modules.loaders.contract import Feed, Loader, LoadOptions, Logits, ModelInfo
+from modules.loaders.contract import Feed, Loader, Logits, ModelInfo
+from modules.loaders.options import LoadOptions
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from modules.loaders.contract import LoadOptions, ModelInfo
+from modules.loaders.contract import ModelInfo
 from modules.loaders.files import read_json
 from modules.loaders.hf.vocabulary import read_vocabulary
+from modules.loaders.options import LoadOptions
 
 
 def describe(folder: Path, config: Any, options: LoadOptions, method: str) -> ModelInfo:

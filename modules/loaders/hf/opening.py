@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from modules.errors import LoadError
-from modules.loaders.contract import Loader, LoadOptions, ModelInfo
+from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.extras import import_extra
 from modules.loaders.files import read_json
 from modules.loaders.fused.linear import kernels_are_right
@@ -23,6 +23,7 @@ from modules.loaders.hf.packed import PackedLoader, may_be_packed
 from modules.loaders.hf.separate import SeparateLoader
 from modules.loaders.hf.t5 import T5Loader
 from modules.loaders.hf.trial import Trial
+from modules.loaders.options import LoadOptions
 from modules.native import cpu
 
 logger = logging.getLogger(__name__)

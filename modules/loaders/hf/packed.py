@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from modules.loaders.contract import Feed, LoadOptions, ModelInfo
+from modules.loaders.contract import Feed, ModelInfo
 from modules.loaders.hf.base import ModuleLoader
 from modules.loaders.hf.key_values import KeyValues
+from modules.loaders.options import LoadOptions
 
 ATTENTION = "tiller_packed"
 

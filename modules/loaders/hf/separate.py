@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from modules.loaders.contract import Feed, LoadOptions, ModelInfo
+from modules.loaders.contract import Feed, ModelInfo
 from modules.loaders.hf.base import ModuleLoader
+from modules.loaders.options import LoadOptions
 
 
 @dataclass

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from modules.loaders.contract import Feed, LoadOptions, ModelInfo
+from modules.loaders.contract import Feed, ModelInfo
 from modules.loaders.hf.base import ModuleLoader
 from modules.loaders.hf.key_values import KeyValues
+from modules.loaders.options import LoadOptions
 
 
 class _State(NamedTuple):

@@ -1,0 +1,129 @@
+"""How to load a model. The flags, `model/load`, the Model tab, what is remembered and the manual all derive from it."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import psutil
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from modules.errors import LoadError
+from modules.settings import Speculation, lower_case, validated
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_CONTEXT = 8192
+_DEFAULT_CACHE_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How an option is offered."""
+
+    default_text: str = ""  # what its default means, where the value does not say
+    metavar: str | None = None
+    label: str | None = None  # with one, it is in the Model tab and in `model/load`, and is remembered for each model
+    aliases: tuple[str, ...] = ()  # in `model/load`
+    first_model_only: bool = False  # its flag does not carry over to a model that is loaded later
+
+
+def usage(field: FieldInfo) -> Usage:
+    return next(item for item in field.metadata if isinstance(item, Usage))
+
+
+def _option(default: Any, description: str, offered: Usage | None = None, **bounds: Any) -> Any:
+    field = Field(default, description=description, **bounds)
+    field.metadata.append(offered or Usage())
+    return field
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise ValueError("should be auto, cpu, cuda or cuda:N")
+    return text
+
+
+_ANY_CASE = BeforeValidator(lower_case)
+_Folder = Annotated[str, AfterValidator(lambda text: str(Path(text).expanduser().absolute()))]
+_Device = Annotated[str, _ANY_CASE, AfterValidator(_device)]
+
+
+class LoadOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # fmt: off
+    model: str | None = _option(
+        None, "A Hugging Face name, a folder or a GGUF file.",
+        Usage("SmolLM2-1.7B-Instruct with CUDA or 12 GB of memory, else the 360M"))
+    model_dir: _Folder | None = _option(
+        None, "A folder of local models, which can then be named alone.", Usage("models in the data folder"))
+    loader: Annotated[Literal["auto", "transformers", "gguf", "exllamav2"], _ANY_CASE] = _option(
+        "auto", "What runs the model; auto goes by its files.", Usage(first_model_only=True))
+    quantize: Annotated[Literal["auto", "none", "int8", "nf4"], _ANY_CASE] = _option(
+        "auto", "For safetensors models; auto is int8 on a CPU where it works.",
+        Usage(label="Quantisation", first_model_only=True))
+    device: _Device = _option("auto", "auto, cpu, cuda (all GPUs) or cuda:N.")
+    threads: int | None = _option(None, "Threads for the model.", Usage("the physical cores"), ge=1, le=1024)
+    ctx_size: int | None = _option(
+        None, "Tokens per request.",
+        Usage(f"the model's, at most {_DEFAULT_CONTEXT}", label="Context size", aliases=("n_ctx", "max_seq_len")),
+        ge=16, le=2**24)
+    parallel: int = _option(8, "Replies made at once.", ge=1, le=128)
+    cache_size: int | None = _option(
+        None, "Megabytes for running replies and remembered prompts.", Usage("chosen by the loader", "MB"),
+        ge=0, le=2**24)
+    gpu_layers: int = _option(
+        -1, "How many of a GGUF file's layers go on the GPU.",
+        Usage("all", label="GPU layers", aliases=("n_gpu_layers",)), ge=-1, le=10_000)
+    lora: str | None = _option(None, "A PEFT adapter: a Hugging Face name or a folder.", Usage(first_model_only=True))
+    speculate: Annotated[Speculation, _ANY_CASE] = _option("auto", "How tokens are guessed ahead.")
+    draft_model: str | None = _option(
+        None, "A small model with the same vocabulary, to guess with.", Usage(first_model_only=True))
+    trust_remote_code: bool = _option(False, "Runs Python code that comes with the model.", Usage("off"))
+    # fmt: on
+
+    @classmethod
+    def per_model_fields(cls) -> dict[str, FieldInfo]:
+        return {name: field for name, field in cls.model_fields.items() if usage(field).label}
+
+    def changed(self, changes: Mapping[str, Any]) -> "LoadOptions":
+        """Raises a `BadRequest` that names the first wrong option."""
+        return validated(LoadOptions, {**dict(self), **changes})
+
+    def for_another_model(self, model: str) -> "LoadOptions":
+        fields = LoadOptions.model_fields
+        plain = {name: field.default for name, field in fields.items() if usage(field).first_model_only}
+        speculate = "auto" if self.speculate == "draft" else self.speculate
+        return self.changed({**plain, "model": model, "speculate": speculate})
+
+    @property
+    def thread_count(self) -> int:
+        process = psutil.Process()
+        allowed = len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+        return self.threads or min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+    def context_size(self, trained: int | None) -> int:
+        if trained and self.ctx_size and self.ctx_size > trained:
+            logger.warning("--ctx-size %d is more than the model's %d, which is used instead", self.ctx_size, trained)
+        wanted = self.ctx_size or _DEFAULT_CONTEXT
+        return min(wanted, trained or wanted)
+
+    def check_memory(self, needed: float, form: str, advice: str, free_gpu_bytes: int | None = None) -> None:
+        free = psutil.virtual_memory().available if free_gpu_bytes is None else free_gpu_bytes
+        if needed > free:
+            sizes = f"needs about {needed / 1e9:.1f} GB {form}, and {free / 1e9:.1f} GB is free"
+            raise LoadError(f"{self.model} {sizes}. Try {advice}.")
+
+    def cache_tokens(self, context_size: int, bytes_per_token: int, free_gpu_bytes: int | None = None) -> int:
+        """Never less than one request with guidance needs."""
+        if self.cache_size is not None:
+            budget = self.cache_size << 20
+        elif free_gpu_bytes is not None:
+            budget = free_gpu_bytes // 2
+        else:
+            budget = min(psutil.virtual_memory().available // 4, _DEFAULT_CACHE_BYTES)
+        return max(budget // max(bytes_per_token, 1), 2 * context_size)
