@@ -13,9 +13,9 @@ import transformers
 from benchmarks.workloads import MEDIUM, prose
 from modules.loaders.contract import Feed, Loader
 from modules.loaders.files import locate
-from modules.loaders.hf.weights import Checkpoint
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.loaders.tensors import SafetensorsSource
 
 WINDOW = 512
 
@@ -44,7 +44,7 @@ def load_and_report_memory(model: str) -> Loader:
         loader = open_model(LoadOptions(model=model, device="cpu", quantize="int8"))
     finally:
         loaded.set()
-    weights, growth = Checkpoint(locate(model)).parameters, max(samples) - samples[0]
+    weights, growth = SafetensorsSource(locate(model)).parameters, max(samples) - samples[0]
     print(f"Peak memory while loading: {growth / 1e6:.0f} MB over the runtime's {samples[0] / 1e6:.0f} MB,", end=" ")
     print(f"{growth / weights:.2f}x the {weights / 1e6:.0f} MB of int8 weights")
     return loader

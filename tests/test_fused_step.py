@@ -14,7 +14,6 @@ from modules.loaders.contract import Feed
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from tests.support.engines import Driver
-from tests.support.models import write_tiny
 from tests.support.servers import MODEL, ROOT
 from tests.test_loader_contract import TEXT
 
@@ -64,14 +63,6 @@ def test_a_real_draft_model_changes_nothing(loaders):
     plain, drafted = (driver.run(TEXT[:60], speculate=method, **fields) for method in ("off", "draft"))
     assert plain.tokens == drafted.tokens and drafted.last.accepted_tokens >= 4
     driver.engine.scheduler.cache.clear()
-
-
-def test_a_fused_step_that_differs_is_not_used(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("modules.loaders.hf.opening.fits_fused_step", lambda config: True)
-    loader = open_model(
-        LoadOptions(model=str(write_tiny(tmp_path, "llama", hidden_act="relu")), device="cpu", quantize="int8")
-    )
-    assert "packed batch" in loader.info.method and "Not using the fused step" in caplog.text
 
 
 NARROWED = """

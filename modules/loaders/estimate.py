@@ -4,9 +4,10 @@ import psutil
 
 from modules.loaders import files
 from modules.loaders.options import LoadOptions
+from modules.loaders.precision import FLOAT32, INT8, NF4
+from modules.loaders.spec import KvShape
 
 _RUNTIME_BYTES = 0.7e9
-_BYTES_A_WEIGHT = {"auto": 1.1, "int8": 1.1, "none": 4, "nf4": 0.6}  # on a CPU, and at most
 
 
 def memory_estimate(options: LoadOptions) -> str:
@@ -17,21 +18,13 @@ def memory_estimate(options: LoadOptions) -> str:
         weights = float(path.stat().st_size)
     else:
         config = files.read_json(path / "config.json")
+        precision = {"none": FLOAT32, "nf4": NF4}.get(options.quantize, INT8)  # on a CPU, and at most
         weights = sum(file.stat().st_size for file in files.weight_files(path) if file.is_file())
         if not config.get("quantization_config"):
             stored_bytes = 2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4
-            weights *= _BYTES_A_WEIGHT[options.quantize] / stored_bytes
-        names = (
-            "num_hidden_layers",
-            "hidden_size",
-            "num_attention_heads",
-            "num_key_value_heads",
-            "max_position_embeddings",
-        )
-        sizes = [value for name in names if isinstance(value := config.get(name), int) and value > 0]
-        if len(sizes) == len(names):
-            layers, hidden, heads, kv_heads, trained = sizes
-            token_bytes = 2 * layers * kv_heads * hidden // heads * (4 if options.quantize == "none" else 2)
+            weights *= precision.bytes_per_weight / stored_bytes
+        token_bytes = KvShape.from_config(config).token_bytes(precision.cache_element_bytes)
+        if token_bytes and isinstance(trained := config.get("max_position_embeddings"), int):
             cache = f"each full context adds {token_bytes * options.context_size(trained) / 1e9:.1f} GB"
     free = psutil.virtual_memory().available
     return f"Needs up to {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}. {free / 1e9:.1f} GB is free now."

@@ -12,8 +12,9 @@ from modules.loaders.contract import Feed
 from modules.loaders.extras import import_extra
 from modules.loaders.hf.base import TorchLoader
 from modules.loaders.hf.description import describe
-from modules.loaders.hf.weights import Checkpoint
 from modules.loaders.options import LoadOptions
+from modules.loaders.spec import KvShape
+from modules.loaders.tensors import SafetensorsSource
 
 _GROWTH = 512  # positions
 
@@ -25,7 +26,7 @@ def open_exllama(folder: Path, options: LoadOptions) -> "ExllamaLoader":
         )
     if options.lora:
         raise LoadError("--lora cannot be applied to an EXL2 or GPTQ model.")
-    Checkpoint(folder)  # names a damaged file
+    SafetensorsSource(folder)  # names a damaged file
     api = import_extra("exl2")
     torch.set_num_threads(options.thread_count)  # the import sets it to 1
     return ExllamaLoader(api, folder, options)
@@ -40,7 +41,7 @@ class ExllamaLoader(TorchLoader):
         self.info = describe(folder, described, options, "its own quantisation on CUDA, ExLlamaV2")
         config = api.ExLlamaV2Config(str(folder))
         config.max_seq_len = self._whole_blocks(self.info.context_size)
-        token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        token_bytes = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim).token_bytes(2)
         self.cache_tokens = options.cache_tokens(self.info.context_size, token_bytes, free_gpu_bytes=0)
         self._model = api.ExLlamaV2(config)
         try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from modules.engine.engine import Engine
 from modules.engine.messages import Submit
+from modules.loaders.contract import Feed
 from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare
 from modules.router.request import Request
@@ -89,3 +90,9 @@ def random_settings(rng):
     ]
     chosen = {name: value for option in rng.sample(options, rng.randint(0, 5)) for name, value in option.items()}
     return {"max_tokens": rng.randint(1, 40), "seed": rng.randrange(1000), **chosen}
+
+
+def last_logits(loader, tokens, rows):
+    logits = loader.forward([Feed(-1, 0, tokens, rows)]).copy()
+    loader.release(-1)
+    return logits

@@ -24,6 +24,7 @@ class Model(NamedTuple):
     head_size: int
     epsilon: float
     attention_scale: float
+    residual_scale: float
     cache_kind: int
 
 

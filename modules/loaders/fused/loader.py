@@ -1,66 +1,23 @@
 """The loader around the fused step: it reads the model's shape and keeps the cache's pages."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from modules.loaders.contract import Feed, Loader, Logits, ModelInfo
 from modules.loaders.fused import step
-from modules.loaders.fused.layout import PAGE, Batch, Model, Scratch
-from modules.loaders.fused.linear import padded
-from modules.loaders.fused.tiles import BLOCK, ELEMENT_BYTES, FLOAT16, FLOAT32, INT8
+from modules.loaders.fused.layout import PAGE, Batch, Scratch
+from modules.loaders.fused.model import FusedModel
+from modules.loaders.fused.packing import padded
+from modules.loaders.fused.rope import cos_sin_table
+from modules.loaders.fused.tiles import ELEMENT_BYTES
 from modules.loaders.options import LoadOptions
 from modules.native.memory import aligned_bytes
 from modules.native.work_queue import new_work_queue
 
-_FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 _ATTENTION_ROWS = 24
 _SKEW = 16  # floats added to a row, so that rows do not all compete for one set of the cache
-
-
-def fits_fused_step(config: Any) -> bool:
-    if config.model_type not in _FAMILY:
-        return False
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return (
-        config.hidden_act == "silu"
-        and config.hidden_size % BLOCK == head_size % BLOCK == 0
-        and config.rope_parameters.get("rope_type") in ("default", "linear", "llama3", "yarn")
-        and config.rope_parameters.get("partial_rotary_factor", 1) == 1
-    )
-
-
-def _stacked(norms: Sequence[Any]) -> NDArray[np.float32]:
-    return np.array([norm.weight.detach().float().numpy() for norm in norms] or np.empty((0, 0)), np.float32)
-
-
-def _describe(module: Any) -> Model:
-    config, layers = module.config, module.model.layers
-    attentions = [layer.self_attn for layer in layers]
-    linears = [
-        linear
-        for a, mlp in ((layer.self_attn, layer.mlp) for layer in layers)
-        for linear in (a.q_proj, a.k_proj, a.v_proj, a.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-    ]
-    matrices = np.concatenate([linear.matrix for linear in (*linears, module.lm_head)])
-    norms = [norm for layer in layers for norm in (layer.input_layernorm, layer.post_attention_layernorm)]
-    windows = [getattr(a, "sliding_window", getattr(config, "sliding_window", None)) or 2**31 for a in attentions]
-    return Model(
-        matrices=matrices,
-        norms=_stacked([*norms, module.model.norm]),
-        head_norms=_stacked([norm for a in attentions if hasattr(a, "q_norm") for norm in (a.q_norm, a.k_norm)]),
-        windows=np.array(windows, np.int64),
-        uses_rope=np.array([getattr(a, "use_rope", 1) for a in attentions], np.int64),
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=attentions[0].head_dim,
-        epsilon=float(config.rms_norm_eps),
-        attention_scale=float(attentions[0].scaling),
-        cache_kind=FLOAT16 if matrices[0]["kind"] == INT8 else FLOAT32,
-    )
 
 
 def _floats(*shape: int) -> NDArray[np.float32]:
@@ -79,15 +36,11 @@ class _Page:
 
 
 class FusedLoader(Loader):
-    def __init__(self, module: Any, info: ModelInfo, options: LoadOptions) -> None:
-        """`module` is a transformers model whose linear layers are all `PackedLinear`."""
-        self.info, self._module, self._threads = info, module, options.thread_count
-        self._model = model = _describe(module)
-        self._embeddings = module.get_input_embeddings().weight.detach()
-        cosines, sines = module.model.rotary_emb(torch.zeros(1), torch.arange(info.context_size + 1)[None])
-        half = model.head_size // 2
-        self._cos_sin = torch.cat([cosines[0, :, :half], sines[0, :, :half]], dim=1).numpy()
-        token_bytes = len(model.windows) * model.kv_heads * 2 * model.head_size * ELEMENT_BYTES[model.cache_kind]
+    def __init__(self, fused: FusedModel, info: ModelInfo, options: LoadOptions) -> None:
+        self.info, self._fused, self._threads = info, fused, options.thread_count
+        self._model = model = fused.arguments
+        self._cos_sin = cos_sin_table(fused.spec.rope, model.head_size, info.context_size + 1)
+        token_bytes = fused.spec.kv.token_bytes(ELEMENT_BYTES[model.cache_kind])
         self._page_bytes = PAGE * token_bytes
         self.cache_tokens = options.cache_tokens(info.context_size, token_bytes)
         self._pages: dict[int, list[_Page]] = {}
@@ -115,7 +68,7 @@ class FusedLoader(Loader):
         if len(logit_rows) > len(self._logits):
             self._logits = _floats(len(logit_rows), self._logits.shape[1])
         batch = Batch(
-            hidden=self._embeddings[tokens].float().numpy(),
+            hidden=self._fused.embeddings[tokens].float().numpy() * self._fused.spec.embedding_scale,
             positions=np.array(positions, np.int64),
             cos_sin=self._cos_sin[positions],  # also refuses a position that the scratch space has no room for
             first_pages=np.array(first_pages, np.int64),
@@ -126,7 +79,10 @@ class FusedLoader(Loader):
         )
         queue = new_work_queue(step.phase_count(len(self._model.windows)))
         step.forward(self._model, batch, self._scratch, queue, self._threads)
-        return self._logits[: len(logit_rows), : len(self.info.vocabulary)]
+        logits = self._logits[: len(logit_rows), : len(self.info.vocabulary)]
+        if self._fused.spec.logit_divisor != 1:
+            logits /= self._fused.spec.logit_divisor
+        return logits
 
     def truncate(self, sequence: int, length: int) -> int:
         del self._pages.setdefault(sequence, [])[-(-length // PAGE) :]

@@ -26,7 +26,8 @@ def _add_and_rms_norm(model: Model, batch: Batch, scratch: Scratch, norm: int, t
     hidden = batch.hidden[token]
     if norm > 0:
         for start in range(0, len(hidden), BLOCK):
-            simd.store(hidden, start, simd.load(hidden, start) + simd.load(scratch.delta[token], start))
+            delta = simd.load(scratch.delta[token], start) * model.residual_scale
+            simd.store(hidden, start, simd.load(hidden, start) + delta)
     factor = inverse_rms(hidden, model.epsilon)
     for start in range(0, len(hidden), BLOCK):
         values = simd.load(hidden, start) * factor * simd.load(model.norms[norm], start)

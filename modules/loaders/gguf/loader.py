@@ -10,6 +10,7 @@ from modules.errors import LoadError
 from modules.loaders.contract import Feed, Loader, Logits, ModelInfo
 from modules.loaders.gguf.file import GgufFile
 from modules.loaders.options import LoadOptions
+from modules.loaders.spec import KvShape
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ class GgufLoader(Loader):
         self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
         self.max_sequences = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
         head_size = api.llama_model_n_embd(file.model) // max(api.llama_model_n_head(file.model), 1)
-        token_bytes = 4 * api.llama_model_n_layer(file.model) * api.llama_model_n_head_kv(file.model) * head_size
+        kv = KvShape(api.llama_model_n_layer(file.model), api.llama_model_n_head_kv(file.model), head_size)
+        token_bytes = kv.token_bytes(2)
         # llama.cpp claims its whole cache at once, so the default is the least that always suffices.
         has_budget = options.cache_size is not None
         self.cache_tokens = (

@@ -9,6 +9,7 @@ import torch
 
 from modules.loaders.contract import Feed, Loader, Logits, ModelInfo
 from modules.loaders.options import LoadOptions
+from modules.loaders.spec import KvShape
 
 
 @contextmanager
@@ -47,15 +48,15 @@ class ModuleLoader(TorchLoader):
         self.info, self._module = info, module
         self._device = module.get_input_embeddings().weight.device
         config = module.config.get_text_config(decoder=True)
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        values = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        kv = KvShape.from_config(
+            config.to_dict() | {name: getattr(config, name, None) for name in config.attribute_map}
+        )
         if self._device.type == "cuda":
             self.mixed_prefill_chunk, self.prefill_chunk = 512, 1024
             free = torch.cuda.mem_get_info(self._device)[0]
-            self.cache_tokens = options.cache_tokens(info.context_size, 2 * values, free)
+            self.cache_tokens = options.cache_tokens(info.context_size, kv.token_bytes(2), free)
         else:
-            self.cache_tokens = options.cache_tokens(info.context_size, 4 * values)
+            self.cache_tokens = options.cache_tokens(info.context_size, kv.token_bytes(4))
 
     def _tensor(self, values: Sequence[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device)

@@ -12,39 +12,28 @@ import torch
 import transformers
 
 from modules.errors import LoadError
+from modules.loaders.config_json import spec_from_config
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.extras import import_extra
 from modules.loaders.files import read_json
 from modules.loaders.fused.linear import kernels_are_right
-from modules.loaders.fused.loader import FusedLoader, fits_fused_step
-from modules.loaders.hf import weights
+from modules.loaders.fused.loader import FusedLoader
+from modules.loaders.fused.model import FusedModel, fits_fused_step, stored_names
+from modules.loaders.fused.packing import PackedWeights
 from modules.loaders.hf.description import describe
 from modules.loaders.hf.packed import PackedLoader, may_be_packed
 from modules.loaders.hf.separate import SeparateLoader
 from modules.loaders.hf.t5 import T5Loader
 from modules.loaders.hf.trial import Trial
+from modules.loaders.hf.weights import build_packed, pack_in_place
 from modules.loaders.options import LoadOptions
+from modules.loaders.precision import AS_STORED, EXACT, FLOAT32, HALF, INT8, NF4, Precision
+from modules.loaders.tensors import MemorySource, SafetensorsSource
 from modules.native import cpu
 
 logger = logging.getLogger(__name__)
 
-
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    """The form that the weights take."""
-
-    name: str
-    bytes_per_weight: float
-    tolerance: float  # one input that rounds the other way moves int8's logits as far as int8 itself does
-    packed: bool = False
-
-
-_INT8 = _Form("int8", 1.1, 0.1, packed=True)
-_EXACT = _Form("32-bit floats", 2, 1e-3, packed=True)
-_FLOAT32 = _Form("32-bit floats", 4, 1e-3)
-_HALF = _Form("half precision", 2, 0.05)
-_NF4 = _Form("nf4", 0.6, 0.05)
-_AS_STORED = _Form("its own quantisation", 0, 0.05)
+_FUSED_STEP = "the fused step"
 
 
 def open_transformers(folder: Path, options: LoadOptions) -> Loader:
@@ -52,21 +41,21 @@ def open_transformers(folder: Path, options: LoadOptions) -> Loader:
     torch.set_num_threads(options.thread_count)
     numba.set_num_threads(min(options.thread_count, numba.config.NUMBA_NUM_THREADS))
     config = _read_config(folder, options)
-    checkpoint = weights.Checkpoint(folder)
+    source = SafetensorsSource(folder)
     device = _device(options)
-    form = _choose_form(config, device, options)
+    precision = _choose_precision(config, device, options)
     try:
         try:
-            return _open(folder, config, checkpoint, device, form, options)
+            return _open(folder, config, source, device, precision, options)
         except (AttributeError, TypeError) as error:  # a module that reaches into its layers' weights
-            if not form.packed:
+            if not precision.packed:
                 raise
             if options.quantize == "int8":
                 raise LoadError(
                     f"{options.model} cannot run with int8 layers ({error}); use --quantize none."
                 ) from None
             logger.warning("This architecture cannot run on Tiller's kernels (%s); using torch's", error)
-        return _open(folder, config, checkpoint, device, _FLOAT32, options)
+        return _open(folder, config, source, device, FLOAT32, options)
     except torch.OutOfMemoryError:
         advice = "Try --quantize nf4, a GGUF file or a smaller model."
         raise LoadError(f"{options.model} does not fit on the GPU. {advice}") from None
@@ -92,57 +81,75 @@ def _device(options: LoadOptions) -> str:
     return options.device
 
 
-def _choose_form(config: Any, device: str, options: LoadOptions) -> _Form:
+def _choose_precision(config: Any, device: str, options: LoadOptions) -> Precision:
     if getattr(config, "quantization_config", None):
         if options.quantize not in ("auto", "none"):
             raise LoadError(f"{options.model} is quantised already; leave --quantize out.")
-        return _AS_STORED
+        return AS_STORED
     if options.quantize == "nf4":
-        return _NF4
+        return NF4
     if device != "cpu":
         if options.quantize == "int8":
             raise LoadError("--quantize int8 runs on the CPU. Add --device cpu, or use --quantize nf4 on the GPU.")
-        return _HALF
+        return HALF
     if options.quantize == "int8":
         if not ((cpu.AVX2 or cpu.ARM) and kernels_are_right()):
             raise LoadError("The int8 kernels need AVX2 or ARM, and do not work on this CPU; use --quantize none.")
-        return _INT8
+        return INT8
     if not cpu.AVX2:
-        return _FLOAT32
+        return FLOAT32
     if not kernels_are_right():
         logger.warning("Tiller's kernels give wrong results on this CPU; using torch's")
-        return _FLOAT32
-    return _INT8 if options.quantize == "auto" and not config.is_encoder_decoder else _EXACT
+        return FLOAT32
+    return INT8 if options.quantize == "auto" and not config.is_encoder_decoder else EXACT
 
 
-def _check_memory(form: _Form, checkpoint: weights.Checkpoint, device: str, options: LoadOptions) -> None:
-    as_stored = form in (_AS_STORED, _EXACT)
-    needed = checkpoint.file_bytes if as_stored else checkpoint.parameters * form.bytes_per_weight
+def _check_memory(precision: Precision, source: SafetensorsSource, device: str, options: LoadOptions) -> None:
+    as_stored = precision in (AS_STORED, EXACT)
+    needed = source.file_bytes if as_stored else source.parameters * precision.bytes_per_weight
     smaller = "--quantize int8, " if device == "cpu" else "--quantize nf4, "
-    advice = f"{'' if form in (_INT8, _NF4, _AS_STORED) else smaller}a GGUF file or a smaller model"
+    advice = f"{'' if precision in (INT8, NF4, AS_STORED) else smaller}a GGUF file or a smaller model"
     devices = [device] if ":" in device else range(torch.cuda.device_count())
     free_on_gpus = None if device == "cpu" else sum(torch.cuda.mem_get_info(each)[0] for each in devices)
-    options.check_memory(needed, f"in {form.name}", advice, free_on_gpus)
+    options.check_memory(needed, f"in {precision.name}", advice, free_on_gpus)
 
 
 def _open(
-    folder: Path, config: Any, checkpoint: weights.Checkpoint, device: str, form: _Form, options: LoadOptions
+    folder: Path, config: Any, source: SafetensorsSource, device: str, precision: Precision, options: LoadOptions
 ) -> Loader:
-    _check_memory(form, checkpoint, device, options)
+    _check_memory(precision, source, device, options)
+    info = describe(folder, config, options, f"{precision.name} on {'the CPU' if device == 'cpu' else device}")
     model_class = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    module = None
-    if form.packed and not options.lora:
-        module = weights.stream_packed(model_class, config, checkpoint, form is _INT8, options.trust_remote_code)
+    convert = partial(_from_pretrained, model_class, folder, device, precision, options)
+    if not precision.packed:
+        return _first_that_agrees(convert(), None, info, precision, options)
+    weights, fused = None if options.lora else PackedWeights(source, precision is INT8), None
+    spec = spec_from_config(read_json(folder / "config.json") | {"model_type": config.model_type})
+    if spec is not None and fits_fused_step(spec):
+        if weights is None or not stored_names(spec, source):
+            weights = PackedWeights(MemorySource(convert().state_dict()), precision is INT8)
+        fused = FusedModel(spec, weights) if stored_names(spec, weights.source) else None
+        if fused is not None and not fused.untested:
+            return FusedLoader(fused, _run_by(info, _FUSED_STEP), options)
+    module = build_packed(model_class, config, weights, options.trust_remote_code) if weights else None
     if module is None:
-        module = _from_pretrained(model_class, folder, device, form, options)
-        if form.packed:
-            weights.pack_linears(module, form is _INT8)
-    info = describe(folder, config, options, f"{form.name} on {'the CPU' if device == 'cpu' else device}")
-    trial = Trial(module, info, form.tolerance)
+        module = convert()
+        pack_in_place(module, precision is INT8)
+    return _first_that_agrees(module, fused, info, precision, options)
+
+
+def _run_by(info: ModelInfo, way: str) -> ModelInfo:
+    return dataclasses.replace(info, method=f"{info.method}, {way}")
+
+
+def _first_that_agrees(
+    module: Any, fused: FusedModel | None, info: ModelInfo, precision: Precision, options: LoadOptions
+) -> Loader:
+    trial = Trial(module, info, precision.tolerance)
     attention = module.config._attn_implementation  # noqa: SLF001 (transformers has no other way to ask)
-    for way, build in _ways(module, form):
+    for way, build in _ways(module, fused, precision):
         try:
-            loader = build(module, dataclasses.replace(info, method=f"{info.method}, {way}"), options)
+            loader = build(_run_by(info, way), options)
             problem = trial.difference(loader)
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
@@ -153,26 +160,31 @@ def _open(
     raise LoadError(f"{options.model} does not give the same logits with a cache as without: {problem}")
 
 
-def _ways(module: Any, form: _Form) -> Iterator[tuple[str, Callable[[Any, ModelInfo, LoadOptions], Loader]]]:
-    if form.packed and fits_fused_step(module.config):
-        yield "the fused step", FusedLoader
-    if form.packed and module.config.model_type == "t5":
-        yield "T5's layers in a packed batch", T5Loader
+def _ways(
+    module: Any, fused: FusedModel | None, precision: Precision
+) -> Iterator[tuple[str, Callable[[ModelInfo, LoadOptions], Loader]]]:
+    if fused is not None:
+        logger.info(
+            "Trying the fused step against transformers, since no test covers %s", ", ".join(fused.untested[:5])
+        )
+        yield _FUSED_STEP, partial(FusedLoader, fused)
+    if precision.packed and module.config.model_type == "t5":
+        yield "T5's layers in a packed batch", partial(T5Loader, module)
     if may_be_packed(module):
-        yield "transformers' modules in a packed batch", PackedLoader
-    yield "transformers' modules, one sequence at a time", SeparateLoader
-    yield "transformers' modules, one token at a time", partial(SeparateLoader, one_token_a_pass=True)
+        yield "transformers' modules in a packed batch", partial(PackedLoader, module)
+    yield "transformers' modules, one sequence at a time", partial(SeparateLoader, module)
+    yield "transformers' modules, one token at a time", partial(SeparateLoader, module, one_token_a_pass=True)
 
 
-def _from_pretrained(model_class: Any, folder: Path, device: str, form: _Form, options: LoadOptions) -> Any:
+def _from_pretrained(model_class: Any, folder: Path, device: str, precision: Precision, options: LoadOptions) -> Any:
     peft = import_extra("lora") if options.lora else None
     dtype = torch.float32
     arguments: dict[str, Any] = {"device_map": "auto" if device == "cuda" else {"": device}}
     if device != "cpu":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    if form is _NF4 or "bitsandbytes" in str(read_json(folder / "config.json").get("quantization_config")):
+    if precision is NF4 or "bitsandbytes" in str(read_json(folder / "config.json").get("quantization_config")):
         import_extra("nf4")
-    if form is _NF4:
+    if precision is NF4:
         arguments["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
@@ -183,5 +195,5 @@ def _from_pretrained(model_class: Any, folder: Path, device: str, form: _Form, o
         except (RuntimeError, ValueError) as error:
             raise LoadError(f"The adapter {options.lora} does not fit {options.model}: {str(error)[:300]}") from None
         # Merging into quantised weights would round most of the adapter away.
-        module = adapted.get_base_model() if form in (_NF4, _AS_STORED) else adapted.merge_and_unload()
+        module = adapted.get_base_model() if precision in (NF4, AS_STORED) else adapted.merge_and_unload()
     return module.eval()

@@ -1,0 +1,120 @@
+"""A model as data. The web process reads it too, so nothing here needs torch or transformers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Config = Mapping[str, Any]
+
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head"
+_WITHOUT_ATTENTION = ("linear_attention", "conv", "mamba", "mlp", "moe")
+
+
+class KvShape(NamedTuple):
+    """The keys and values that any model keeps for a token."""
+
+    layers: int
+    heads: int
+    head_size: int
+
+    @classmethod
+    def from_config(cls, config: Config) -> "KvShape":
+        """All 0 if it names no attention."""
+        config = config.get("text_config") or config
+
+        def first(*names: str) -> int:
+            return next((value for name in names if isinstance(value := config.get(name), int) and value > 0), 0)
+
+        layers = first("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer", "num_layers")
+        heads = first("decoder_attention_heads", "num_attention_heads", "n_head")
+        heads = heads or (first("num_heads") if "d_kv" in config else 0)  # Mamba 2 has heads too, but no attention
+        if not heads:
+            return cls(0, 0, 0)
+        layers -= sum(kind in _WITHOUT_ATTENTION for kind in config.get("layer_types") or ())
+        head_size = first("head_dim", "d_kv") or first("hidden_size", "n_embd", "d_model") // heads
+        return cls(layers, first("num_key_value_heads") or heads, head_size)
+
+    def token_bytes(self, element_bytes: int) -> int:
+        return 2 * self.layers * self.heads * self.head_size * element_bytes
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: float = 1.0
+    original_context: int = 0
+    # A pair of dimensions keeps its speed if it turns this often within the original context, or more;
+    fast_turns: float = 0.0
+    slow_turns: float = 0.0  # and is slowed by the whole factor if it turns this often, or less
+    rounds_ramp: bool = True  # YaRN's ramp begins and ends at whole dimensions
+    amplitude: float = 1.0
+
+
+class Linear(NamedTuple):
+    name: str  # as transformers has it; the tensors are its `.weight` and `.bias`
+    outputs: int
+    inputs: int
+    has_bias: bool = False
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A decoder of RMS norms, grouped-query attention with RoPE, and a gated MLP."""
+
+    vocabulary_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv: KvShape
+    activation: str
+    norm_epsilon: float
+    rope: Rope
+    uses_rope: tuple[bool, ...]  # by layer, like the next
+    windows: tuple[int | None, ...]
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    tied_embeddings: bool
+    attention_scale: float
+    embedding_scale: float
+    residual_scale: float
+    logit_divisor: float
+    unread: tuple[str, ...] = ()  # what its description says besides, which may or may not matter
+
+    def linears(self) -> Iterator[Linear]:
+        """Each layer's seven, then the head."""
+        hidden, queries, keys = self.hidden_size, self.heads * self.kv.head_size, self.kv.heads * self.kv.head_size
+        for layer in range(self.kv.layers):
+            for name, *rest in (
+                ("self_attn.q_proj", queries, hidden, self.qkv_bias),
+                ("self_attn.k_proj", keys, hidden, self.qkv_bias),
+                ("self_attn.v_proj", keys, hidden, self.qkv_bias),
+                ("self_attn.o_proj", hidden, queries, self.output_bias),
+                ("mlp.gate_proj", self.mlp_size, hidden, self.mlp_bias),
+                ("mlp.up_proj", self.mlp_size, hidden, self.mlp_bias),
+                ("mlp.down_proj", hidden, self.mlp_size, self.mlp_bias),
+            ):
+                yield Linear._make((f"model.layers.{layer}.{name}", *rest))
+        yield Linear(HEAD, self.vocabulary_size, hidden)
+
+    def norms(self) -> list[str]:
+        """Each layer's two, then the last."""
+        return [*self._in_each_layer("input_layernorm", "post_attention_layernorm"), "model.norm.weight"]
+
+    def qk_norms(self) -> list[str]:
+        return self._in_each_layer("self_attn.q_norm", "self_attn.k_norm") if self.qk_norm else []
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the model needs."""
+        shapes: dict[str, tuple[int, ...]] = {EMBEDDINGS: (self.vocabulary_size, self.hidden_size)}
+        for linear in self.linears():
+            shapes[f"{linear.name}.weight"] = (linear.outputs, linear.inputs)
+            if linear.has_bias:
+                shapes[f"{linear.name}.bias"] = (linear.outputs,)
+        shapes |= dict.fromkeys(self.norms(), (self.hidden_size,))
+        return shapes | dict.fromkeys(self.qk_norms(), (self.kv.head_size,))
+
+    def _in_each_layer(self, *modules: str) -> list[str]:
+        return [f"model.layers.{layer}.{module}.weight" for layer in range(self.kv.layers) for module in modules]
