@@ -11,11 +11,12 @@ import torch
 import transformers
 
 from benchmarks.workloads import MEDIUM, prose
-from modules.loaders.contract import Feed, Loader
+from modules.loaders.contract import Loader
 from modules.loaders.files import locate
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.loaders.tensors import SafetensorsSource
+from tests.support.engines import last_logits
 
 WINDOW = 512
 
@@ -62,7 +63,7 @@ def main() -> None:
         tokens = torch.tensor(text[window * 4 * WINDOW :][: WINDOW + 1])
         with torch.inference_mode():
             exact = reference(tokens[None, :-1]).logits[0].log_softmax(1)
-        rough = torch.tensor(loader.forward([Feed(window, 0, tokens[:-1].tolist(), WINDOW)])).log_softmax(1)
+        rough = torch.tensor(last_logits(loader, tokens[:-1].tolist(), WINDOW)).log_softmax(1)
         losses = [float(torch.nn.functional.nll_loss(each, tokens[1:])) for each in (exact, rough)]
         agreement = float((exact.argmax(1) == rough.argmax(1)).float().mean())
         figures.append([float((exact.exp() * (exact - rough)).sum(1).mean()), agreement, *losses])

@@ -12,10 +12,9 @@ import torch
 import transformers
 
 from benchmarks.flops import Flops
-from modules.engine.drafts.speculator import Speculator
 from modules.engine.engine import Engine
 from modules.engine.messages import Submit
-from modules.loaders.contract import Feed, Loader
+from modules.loaders.contract import Loader
 from modules.loaders.files import locate
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
@@ -23,6 +22,7 @@ from modules.sampler_hijack import SamplerInput
 from modules.settings import Settings
 from modules.store.files import decode_text
 from modules.text.decoding import Decoder
+from tests.support.engines import Feeder
 
 GENERATE = "generate"
 
@@ -45,7 +45,7 @@ def _ours(engine: Engine, method: str, prompt: list[int], limit: int) -> tuple[l
     outputs = []
     while engine.busy:
         outputs += engine.step().outputs
-    engine.scheduler.cache.clear()  # or the next method would find the prompt computed
+    engine.cache.evict_all()  # or the next method would find the prompt computed
     last = outputs[-1]
     assert last.ending and last.ending.reason != "error", last.ending
     reply = [token for output in outputs for token in output.tokens]
@@ -59,14 +59,14 @@ def _theirs(module: Any, loader: Loader, prompt: list[int], limit: int) -> tuple
 
 
 def _step_seconds(loader: Loader, prompt: list[int], width: int) -> float:
-    source, samples = tuple(prompt) if loader.info.decoder_start else (), []
-    loader.forward([Feed(-1, 0, prompt, 0, source)])
+    feeder, samples = Feeder(loader), []
+    sequence = feeder.start(prompt + prompt[:1] * width, tuple(prompt) if loader.info.decoder_start else ())
+    feeder.feed((sequence, len(prompt), 0))
     for _ in range(15):
         started = time.perf_counter()
-        loader.forward([Feed(-1, len(prompt), prompt[:1] * width, width, source)])
+        feeder.feed((sequence, len(sequence.tokens), width))
         samples.append(time.perf_counter() - started)
-        loader.truncate(-1, len(prompt))
-    loader.release(-1)
+        feeder.cache.commit(sequence, len(prompt))
     return statistics.median(samples)
 
 
@@ -76,7 +76,7 @@ def run(flags: argparse.Namespace, pairs: list[list[str]], threads: int) -> tupl
     draft = (
         open_model(LoadOptions(model=flags.draft_model, device="cpu", threads=threads)) if flags.draft_model else None
     )
-    engine = Engine(loader, speculator=Speculator(loader, "auto", draft))
+    engine = Engine(loader, speculate="auto", draft_loader=draft)
     engine.sampler.warm_up()
     auto = transformers.AutoModelForSeq2SeqLM if loader.info.decoder_start else transformers.AutoModelForCausalLM
     module = auto.from_pretrained(locate(flags.model), dtype=torch.float32)

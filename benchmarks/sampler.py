@@ -10,13 +10,13 @@ import transformers
 
 from benchmarks.harness import compare
 from benchmarks.workloads import SAMPLERS, SMALL, prose
-from modules.loaders.contract import Feed
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.sampler_hijack import Sampler, SamplerInput
 from modules.sampling.candidates import SamplerCandidates
 from modules.settings import Settings, split_fields
 from modules.text.vocabulary import Vocabulary
+from tests.support.engines import last_logits
 
 VOCABULARY = 151_936
 STEPS = 16
@@ -109,7 +109,7 @@ def main() -> None:
     real = loader.info.vocabulary
     text = (real.encode_prompt(prose()) * 8)[:131_072]
     # The model's own logits. The vocabulary is filled up with draws from the lower half of them.
-    rows = loader.forward([Feed(0, 0, text[21_000 : 21_500 - 1], STEPS)])
+    rows = last_logits(loader, text[21_000 : 21_500 - 1], STEPS)
     filler = np.random.default_rng(0).choice(len(real) // 2, VOCABULARY - len(real))
     rows = np.ascontiguousarray(np.hstack([rows, np.sort(rows)[:, filler]]))
     token_bytes = [*real.token_bytes, *[b"x"] * len(filler)]

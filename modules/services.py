@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from modules.engine.messages import Load
 from modules.errors import BadRequest, StorageError
 from modules.loaders import files
 from modules.loaders.contract import Loader, ModelInfo
@@ -86,4 +87,5 @@ class Services:
         self.loaded = options
         draft = options.draft_model
         open_draft_model = partial(self._open_model, options.for_another_model(draft)) if draft else None
-        return await self.router.load(partial(self._open_model, options), open_draft_model, options.speculate)
+        engine = (options.speculate, options.parallel, options.cache_size, self.extensions.scripts)
+        return await self.router.load(Load(partial(self._open_model, options), open_draft_model, *engine))

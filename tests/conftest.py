@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 import signal
@@ -5,6 +6,7 @@ import signal
 import pytest
 
 from benchmarks.browsing import find_chromium, open_browser
+from modules.loaders.files import locate
 from tests.support.servers import MODEL, REAL, Server
 
 pytest_plugins = ["tests.support.pages"]
@@ -50,9 +52,14 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def gguf_file(tmp_path_factory):
+def as_gguf(tmp_path_factory):
     if importlib.util.find_spec("llama_cpp") is None:
         lacking("llama-cpp-python, which needs a compiler: python start.py install gguf")
     from tests.support.models import write_gguf
 
-    return write_gguf(tmp_path_factory.mktemp("gguf") / "smol.gguf")
+    return functools.cache(lambda folder: write_gguf(tmp_path_factory.mktemp("gguf") / "smol.gguf", folder))
+
+
+@pytest.fixture(scope="session")
+def gguf_file(as_gguf):
+    return as_gguf(locate(MODEL))

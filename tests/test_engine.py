@@ -2,18 +2,27 @@
 
 import random
 import re
+from functools import partial
 
 import pytest
 
 from modules.engine.drafts.costs import StepCosts
-from modules.engine.drafts.speculator import Speculator
+from modules.engine.engine import Engine
 from modules.extensions.registry import Extensions
+from modules.loaders.batch import BLOCK_SIZE
 from modules.sampling.records import Reporting
+from modules.text.matcher import common_length
 from tests.support.engines import Driver, random_settings
-from tests.support.scripted import ScriptedLoader, script
+from tests.support.scripted import ScriptedLoader, ScriptedSlotLoader, script
 from tests.support.servers import ROOT
 
 METHODS = ["auto", "jacobi", "gs-jacobi", "hybrid", "lookup", "draft"]
+LOADERS = {
+    "paged": ScriptedLoader,
+    "slots": ScriptedSlotLoader,
+    "unshared slots": partial(ScriptedSlotLoader, shares_prefixes=False),
+    "recurrent": partial(ScriptedSlotLoader, can_rollback=False),
+}
 
 
 def workload(seed, count=25):
@@ -29,10 +38,11 @@ def outcomes(results):
     return [(result.tokens, result.last.ending) for result in results]
 
 
-@pytest.mark.parametrize("loader", [{}, {"context_size": 160, "cache_tokens": 320}, {"can_rollback": False}], ids=str)
+@pytest.mark.parametrize("room", [{}, {"context_size": 192, "cache_tokens": 0}], ids=["roomy", "tight"])
+@pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("seed", range(3))
-def test_joining_leaving_and_pausing_change_no_reply(seed, loader):
-    work, driver, rng = workload(seed), Driver(ScriptedLoader(**loader), parallel=5), random.Random(seed)
+def test_joining_leaving_and_preempting_change_no_reply(seed, kind, room):
+    work, driver, rng = workload(seed), Driver(LOADERS[kind](**room), parallel=5), random.Random(seed)
     results = []
     for prompt, fields in work:
         results.append(driver.submit(prompt, **fields))
@@ -40,12 +50,11 @@ def test_joining_leaving_and_pausing_change_no_reply(seed, loader):
         doomed = max(driver.results)
         for _ in range(rng.randint(0, 4)):
             driver.step()
-            assert sum(map(len, driver.loader.sequences.values())) <= driver.loader.cache_tokens
         driver.engine.abort(doomed)
     driver.finish()
     assert outcomes(results) == outcomes(alone(work))
-    driver.engine.scheduler.cache.clear()
-    assert driver.loader.sequences == {}
+    driver.engine.cache.evict_all()
+    assert driver.engine.cache.pool.used == 0 and not getattr(driver.loader, "slots", None)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -53,7 +62,7 @@ def test_drafts_never_change_the_text(method):
     work, loader = workload(9, 60), ScriptedLoader()
     extensions = Extensions([ROOT / "extensions/loop_guard/script.py"])
     work = [(prompt, fields | {"loop_min_tokens": 6, "loop_repeats": 2}) for prompt, fields in work]
-    driver = Driver(loader, speculator=Speculator(loader, method, ScriptedLoader()), extensions=extensions)
+    driver = Driver(loader, speculate=method, draft_loader=ScriptedLoader(), extensions=extensions)
     results = [driver.submit(prompt, **fields) for prompt, fields in work]
     driver.finish()
     assert outcomes(results) == outcomes(alone(work, extensions=extensions))
@@ -65,8 +74,7 @@ def test_drafts_never_change_the_text(method):
     [({"speculate": "off"}, 12), ({"speculate": "lookup"}, 6), ({"speculate": "draft", "speculate_block": 4}, 3)],
 )
 def test_right_guesses_save_passes(fields, passes):
-    loader = ScriptedLoader()
-    driver = Driver(loader, speculator=Speculator(loader, "auto", ScriptedLoader()))
+    driver = Driver(ScriptedLoader(), draft_loader=ScriptedLoader())
     result = driver.run(script("a", "b", "c", loop=True), max_tokens=12, **fields)
     assert (result.last.model_passes, result.last.accepted_tokens) == (passes, 12 - passes)
 
@@ -112,13 +120,58 @@ def test_a_long_prompt_does_not_stall_a_running_reply():
     assert len(running.tokens) == steps and driver.loader.widest == 1 + driver.loader.mixed_prefill_chunk
 
 
-def test_only_new_tokens_are_computed():
-    driver, fields = Driver(ScriptedLoader()), {"max_tokens": 5, "min_tokens": 5, "speculate": "off"}
+@pytest.mark.parametrize("kind", ["paged", "slots", "unshared slots"])
+def test_only_new_tokens_are_computed(kind):
+    driver, fields = Driver(LOADERS[kind]()), {"max_tokens": 5, "min_tokens": 5, "speculate": "off"}
     prompt = list(b"p" * 500)
     results = [driver.submit(prompt, **fields) for _ in range(4)]
     driver.finish()
     assert driver.loader.fed == 499 + 4 * 5
     assert driver.run(prompt + results[0].tokens + list(b"next"), **fields).last.cached_tokens == 504
+
+
+@pytest.mark.parametrize("kind", ["paged", "slots", "recurrent"])
+def test_a_shared_prompt_is_counted_once(kind):
+    driver = Driver(LOADERS[kind](context_size=2048, cache_tokens=0), speculate="off")
+    results = [driver.submit("p" * 1800, seed=seed, max_tokens=100, ban_eos_token=True) for seed in range(8)]
+    while not all(result.tokens for result in results):
+        driver.step()
+    assert driver.engine.cache.pool.size * BLOCK_SIZE == 4096 and len(driver.engine.scheduler.running) == 8
+    driver.finish()
+    assert driver.loader.fed <= 1800 + 8 * (16 + 100)
+
+
+def test_a_draft_model_shares_the_budget():
+    loader, draft = ScriptedLoader(), ScriptedSlotLoader()
+    loader.token_bytes, draft.token_bytes = 48, 16
+    assert Engine(loader, cache_megabytes=3).cache.pool.size * BLOCK_SIZE == 65_536
+    engine = Engine(loader, draft_loader=draft, cache_megabytes=3)
+    assert engine.cache.pool.size * BLOCK_SIZE == draft.size.blocks * BLOCK_SIZE == 49_152
+
+
+@pytest.mark.parametrize("change", ["none", "regenerated", "stop string", "dropped thinking", "edited question"])
+def test_a_recurrent_model_reads_only_what_is_new(change):
+    """`seen` is the last prompt and its reply. What the next prompt repeats of that is not new."""
+    driver, rng = Driver(ScriptedSlotLoader(can_rollback=False)), random.Random(0)
+    history, seen = [], []
+    for _ in range(10):
+        first, second = (rng.choices(range(65, 90), k=40) for _ in range(2))
+        for question in {"regenerated": [first, first], "edited question": [first, second]}.get(change, [first]):
+            prompt = [*history, *question, *b"<think>"]
+            result = driver.run(prompt, max_tokens=260, ban_eos_token=True, seed=rng.randrange(99))
+            assert result.last.cached_tokens >= common_length(prompt, seen) - 32
+            seen = prompt + result.tokens
+        history = {"stop string": seen[:-5], "dropped thinking": prompt[:-7] + seen[-50:]}.get(change, seen)
+
+
+def test_a_copy_that_does_not_fit_is_computed_instead():
+    def refuse(*_):
+        raise MemoryError
+
+    for loader in (ScriptedLoader(), ScriptedSlotLoader()):
+        loader.copy = loader.copy_block = refuse
+        driver, prompt = Driver(loader), "p" * 100 + script(*"abc")
+        assert [driver.text(prompt) for _ in range(2)] == ["abc", "abc"]
 
 
 def test_scoring_a_prompt_holds_one_chunk_of_logits():

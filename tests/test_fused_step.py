@@ -9,11 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from modules.engine.drafts.speculator import Speculator
-from modules.loaders.contract import Feed
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import Driver
+from tests.support.engines import Driver, Feeder, last_logits
 from tests.support.servers import MODEL, ROOT
 from tests.test_loader_contract import TEXT
 
@@ -25,22 +23,20 @@ def loaders():
 
 def assert_batch_invariant(loader):
     tokens, rng = loader.info.vocabulary.encode_prompt(TEXT * 2), random.Random(0)
-    expected = loader.forward([Feed(0, 0, tokens, len(tokens))]).copy()
-    fed = {1: 0, 2: loader.copy(0, 2, 70), 3: loader.copy(0, 3, 5)}
-    loader.forward([Feed(3, 5, tokens[::-1], 0)])  # leaves stale keys behind
-    loader.truncate(3, 5)
-    while fed:
+    feeder = Feeder(loader)
+    junk = feeder.start(tokens[::-1])
+    feeder.feed((junk, len(tokens), 0))
+    feeder.cache.detach(junk, keep=True)
+    expected = feeder.feed((feeder.start(tokens), len(tokens), len(tokens)))
+    feeder.cache.evict_all()  # its blocks come back with stale keys
+    running = [feeder.start(tokens, reusable=length) for length in (0, 70, 5)]
+    assert [sequence.num_computed for sequence in running] == [0, 70, 5]
+    while running := [sequence for sequence in running if sequence.num_computed < len(tokens)]:
         loader._threads = rng.choice([1, len(loader._scratch.heads)])
-        parts = {sequence: tokens[start : start + rng.choice([1, 1, 2, 7, 33])] for sequence, start in fed.items()}
-        logits = loader.forward([Feed(sequence, fed[sequence], part, len(part)) for sequence, part in parts.items()])
-        wanted = np.concatenate(
-            [expected[fed[sequence] : fed[sequence] + len(part)] for sequence, part in parts.items()]
-        )
-        assert logits.tobytes() == wanted.tobytes()
-        fed = {sequence: end for sequence, part in parts.items() if (end := fed[sequence] + len(part)) < len(tokens)}
+        spans = [(s.num_computed, min(s.num_computed + rng.choice([1, 1, 2, 7, 33]), len(tokens))) for s in running]
+        logits = feeder.feed(*((s, end, end - start) for s, (start, end) in zip(running, spans, strict=True)))
+        assert logits.tobytes() == np.concatenate([expected[start:end] for start, end in spans]).tobytes()
     loader._threads = len(loader._scratch.heads)
-    for sequence in range(4):
-        loader.release(sequence)
 
 
 @pytest.mark.parametrize("form", ["int8", "none"])
@@ -51,18 +47,16 @@ def test_logits_are_bit_identical_whatever_the_batch(loaders, form):
 def test_int8_is_close_to_32_bit_floats(loaders):
     tokens = loaders["none"].info.vocabulary.encode_prompt(TEXT)
     exact, rough = (
-        torch.tensor(loaders[form].forward([Feed(9000, 0, tokens, len(tokens))])).log_softmax(1)
-        for form in ("none", "int8")
+        torch.tensor(last_logits(loaders[form], tokens, len(tokens))).log_softmax(1) for form in ("none", "int8")
     )
     assert 0 < (exact.exp() * (exact - rough)).sum(1).mean() < 0.01
 
 
 def test_a_real_draft_model_changes_nothing(loaders):
-    driver = Driver(loaders["none"], speculator=Speculator(loaders["none"], "auto", loaders["int8"]))
+    driver = Driver(loaders["none"], speculate="auto", draft_loader=loaders["int8"])
     fields = {"max_tokens": 20, "min_tokens": 20, "temperature": 0.5, "dry_multiplier": 0.8}
     plain, drafted = (driver.run(TEXT[:60], speculate=method, **fields) for method in ("off", "draft"))
     assert plain.tokens == drafted.tokens and drafted.last.accepted_tokens >= 4
-    driver.engine.scheduler.cache.clear()
 
 
 NARROWED = """

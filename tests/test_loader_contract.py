@@ -9,13 +9,13 @@ import pytest
 import torch
 import transformers
 
-from modules.loaders.contract import Feed
 from modules.loaders.exllama import ExllamaLoader
 from modules.loaders.files import locate
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.text.matcher import common_length
 from tests.support import exllama_stand_in
-from tests.support.engines import Driver
+from tests.support.engines import Driver, Feeder
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL
 
@@ -41,6 +41,15 @@ ENCODER |= {
 }
 GATED_T5 = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "decoder_start_token_id": 0}
 GATED_T5 |= {"num_decoder_layers": 2, "d_ff": 96}
+LFM2 = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "head_dim": 32}
+QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+QWEN3_5 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+FALCON_H1 = {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 32}
+DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
 
 
 @dataclasses.dataclass
@@ -51,6 +60,7 @@ class Kind:
     tolerance: float = 1e-3  # as a share of the logits' spread
     tiny: dict | None = None
     device: str = "cpu"
+    can_rollback: bool = True
 
 
 KINDS = {
@@ -70,11 +80,16 @@ KINDS = {
     "qwen3 int8": Kind("qwen3", "int8.*fused", "int8", 0.08, tiny={"head_dim": 128}),
     "smollm3": Kind("smollm3", "fused", tiny={"no_rope_layers": [1, 0]}),
     "gemma2": Kind("gemma2", "packed", tiny=SLIDING | {"attn_logit_softcapping": 2.0}),
-    "lfm2": Kind("lfm2", "one sequence", tiny={"layer_types": ["conv", "full_attention"]}),
+    "window, unpacked": Kind("mistral", "one sequence", tiny=SLIDING | DYNAMIC_ROPE),
+    "lfm2": Kind("lfm2", "one sequence", tiny=LFM2, can_rollback=False),
+    "gguf lfm2": Kind("lfm2", "llama.cpp", tolerance=0.01, tiny=LFM2, can_rollback=False),
+    "qwen3.5": Kind("qwen3_5_text", "one sequence", tiny=QWEN3_5, can_rollback=False),
+    "falcon-h1": Kind("falcon_h1", "one sequence", tiny=FALCON_H1, can_rollback=False),
+    "mamba": Kind("mamba", "one (sequence|token)", tiny={}, can_rollback=False),
     "exllama": Kind("llama", "ExLlamaV2", tiny={}),
     "cuda": Kind(MODEL, "half precision on cuda.*packed", "auto", 0.08, device="cuda"),
-    "nf4": Kind("llama", "nf4", "nf4", 0.6, tiny={}),
-    "cuda nf4": Kind(MODEL, "nf4 on cuda", "nf4", 0.6, device="cuda"),
+    "nf4": Kind("llama", "nf4", "nf4", 0.02, tiny={}),
+    "cuda nf4": Kind(MODEL, "nf4 on cuda", "nf4", 0.1, device="cuda"),
 }
 
 
@@ -87,18 +102,11 @@ class Subject:
     tokens: list
     source: tuple
 
-    def expected(self, tokens):
-        inputs = torch.tensor([tokens])
-        inputs = (
-            {"input_ids": torch.tensor([self.source]), "decoder_input_ids": inputs}
-            if self.source
-            else {"input_ids": inputs}
-        )
+    def expected(self, tokens, source=None):
+        source, fed = torch.tensor([source or self.source]), torch.tensor([tokens])
+        inputs = {"input_ids": source, "decoder_input_ids": fed} if self.source else {"input_ids": fed}
         with torch.inference_mode():
             return self.reference(**inputs, use_cache=False).logits[0].numpy()
-
-    def feed(self, sequence, tokens, start, end, rows=None):
-        return Feed(sequence, start, tokens[start:end], end - start if rows is None else rows, self.source)
 
     def assert_close(self, logits, expected):
         assert logits.dtype == np.float32 and logits.shape == expected.shape
@@ -115,18 +123,22 @@ def subject(request, tmp_path_factory):
         if kind.tiny is None
         else write_tiny(tmp_path_factory.mktemp("tiny"), kind.model, **kind.tiny)
     )
-    path = request.getfixturevalue("gguf_file") if name == "gguf" else folder
+    path = request.getfixturevalue("as_gguf")(folder) if "gguf" in name else folder
     options = LoadOptions(model=str(path), device=kind.device, quantize=kind.quantize, ctx_size=512)
     loader = ExllamaLoader(exllama_stand_in, folder, options) if name == "exllama" else open_model(options)
     auto = transformers.AutoModelForSeq2SeqLM if loader.info.decoder_start else transformers.AutoModelForCausalLM
-    reference = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    arguments = {"dtype": torch.float32, "attn_implementation": "eager", "device_map": "cpu"}
+    if kind.quantize == "nf4":  # too far from the floats for them to show a fault
+        arguments["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    reference = auto.from_pretrained(folder, **arguments)
     tokens = loader.info.vocabulary.encode_prompt(TEXT)
-    assert len(tokens) > 66  # more than a page of the cache
+    assert len(tokens) > 66  # more than a block of the cache
     return Subject(name, kind, loader, reference, tokens, tuple(tokens[-20:]) if loader.info.decoder_start else ())
 
 
 def test_says_how_it_runs(subject):
     assert re.search(subject.kind.way, subject.loader.info.method)
+    assert subject.loader.can_rollback == subject.kind.can_rollback == (subject.loader.state_bytes == 0)
 
 
 def test_the_tokenizer_travels(subject):
@@ -134,51 +146,77 @@ def test_the_tokenizer_travels(subject):
 
 
 def test_uneven_batches_in_chunks(subject):
-    loader, a, b = subject.loader, subject.tokens, subject.tokens[5:30]
-    assert len(loader.forward([subject.feed(1000, a, 0, 30, rows=0)])) == 0
-    logits = loader.forward([subject.feed(1001, b, 0, 20, rows=3), subject.feed(1000, a, 30, 66)])
-    subject.assert_close(logits, np.concatenate([subject.expected(b)[17:20], subject.expected(a)[30:66]]))
-    logits = loader.forward([subject.feed(1000, a, 66, 67), subject.feed(1001, b, 20, 21)])
-    subject.assert_close(logits, np.stack([subject.expected(a)[66], subject.expected(b)[20]]))
-    loader.release(1000)
-    loader.release(1001)
-    loader.release(1002)
+    """The first sequence's two blocks do not follow each other."""
+    feeder = Feeder(subject.loader, megabytes=0)
+    a, b = (feeder.start(tokens, subject.source) for tokens in (subject.tokens, subject.tokens[5:30]))
+    expected_a, expected_b = subject.expected(a.tokens), subject.expected(b.tokens)
+    assert len(feeder.feed((a, 30, 0))) == 0
+    subject.assert_close(feeder.feed((b, 20, 3), (a, 66, 36)), np.concatenate([expected_b[17:20], expected_a[30:66]]))
+    subject.assert_close(feeder.feed((a, 67, 1), (b, 21, 1)), np.stack([expected_a[66], expected_b[20]]))
 
 
-def test_truncate_and_copy_tell_the_truth(subject):
-    loader, a = subject.loader, subject.tokens
-    fork, cut = a[:40] + a[3:9], a[:10] + a[20:25]
-    loader.forward([subject.feed(2000, a, 0, 65, rows=0)])
-    copied = loader.copy(2000, 2001, 40)
-    assert copied == 40 if loader.can_rollback else copied <= 40
-    subject.assert_close(loader.forward([subject.feed(2001, fork, copied, 46, rows=6)]), subject.expected(fork)[40:])
-    subject.assert_close(loader.forward([subject.feed(2000, a, 65, 67)]), subject.expected(a)[65:67])
-    kept = loader.truncate(2000, 10)
-    assert kept == 10 if loader.can_rollback else kept <= 10
-    subject.assert_close(loader.forward([subject.feed(2000, cut, kept, 15, rows=5)]), subject.expected(cut)[10:])
-    loader.release(2000)
-    loader.release(2001)
+def test_a_fork_and_a_cut_leave_each_sequence_its_own_past(subject):
+    feeder, tokens = Feeder(subject.loader, megabytes=0), subject.tokens
+    first = feeder.start(tokens, subject.source)
+    feeder.feed((first, 35, 0))
+    feeder.feed((first, 65, 0))
+    fork = feeder.start(tokens[:40] + tokens[3:9], subject.source, reusable=45)
+    assert subject.source or fork.num_computed == (40 if subject.kind.can_rollback else 35)
+    subject.assert_close(feeder.feed((fork, 46, 6)), subject.expected(fork.tokens)[40:])
+    subject.assert_close(feeder.feed((first, 67, 2)), subject.expected(tokens)[65:67])
+    for length in (37, 10):
+        feeder.cache.commit(first, length)
+        assert first.num_computed == (length if subject.kind.can_rollback else length // 35 * 35)
+        first.tokens = tokens[:length] + tokens[20:25]
+        subject.assert_close(feeder.feed((first, length + 5, 5)), subject.expected(first.tokens)[length:])
 
 
-def test_the_loop_runs_on_it(subject):
-    driver = Driver(subject.loader)
-    prompts = ["translate English to German: The house is small.", TEXT[:150], "def fibonacci(n):"]
-    greedy = [driver.submit(prompt, do_sample=False, max_tokens=10) for prompt in prompts]
-    steered = driver.submit(
-        TEXT[:40], regex="(yes|no)( yes| no){3}", banned_strings=["No No"], dry_multiplier=1, max_tokens=30
-    )
+def assert_greedy(subject, prompt, reply):
+    """Where the weights are rounded, a token may be the runner-up, but only in a near tie."""
+    start = subject.loader.info.decoder_start
+    rows = subject.expected([*(start or prompt), *reply], prompt)[len(start or prompt) - 1 : -1]
+    regrets = (rows.max(1) - rows[range(len(reply)), reply]) / rows.std(1)
+    assert regrets.max() <= 2 * subject.kind.tolerance and (regrets == 0).mean() >= 0.8
+
+
+def test_greedy_text(subject):
+    driver, vocabulary = Driver(subject.loader, cache_megabytes=0), subject.loader.info.vocabulary
+    prompts = ["translate English to German: The house is small.", "summarize: " + TEXT[:150], "def fibonacci(n):"]
+    fields = {"do_sample": False, "max_tokens": 10}
+    batched = [driver.submit(prompt, **fields) for prompt in prompts]
     driver.finish()
-    vocabulary = subject.loader.info.vocabulary
-    text = b"".join(vocabulary.token_bytes[token] for token in steered.tokens).decode()
-    assert re.fullmatch("(yes|no)( yes| no){3}", text) and "no no" not in text
-    if subject.kind.tolerance <= 1e-3:
-        for prompt, result in zip(prompts, greedy, strict=True):
+    for prompt, result in zip(prompts, batched, strict=True):
+        assert len(result.tokens) == 10 or subject.source
+        alone = driver.run(prompt, **fields).tokens
+        for reply in (result.tokens, alone):
+            assert_greedy(subject, vocabulary.encode_prompt(prompt), reply)
+        if subject.kind.tolerance <= 1e-3:
             tokens = torch.tensor([vocabulary.encode_prompt(prompt)])
             expected = subject.reference.generate(tokens, do_sample=False, max_new_tokens=10, forced_eos_token_id=None)
-            expected = [
-                t
-                for t in expected[0, 1 if subject.source else tokens.shape[1] :].tolist()
-                if t not in vocabulary.end_tokens
-            ]
-            assert result.tokens == expected == driver.run(prompt, do_sample=False, max_tokens=10).tokens
-    driver.engine.scheduler.cache.clear()
+            expected = expected[0, 1 if subject.source else tokens.shape[1] :].tolist()
+            assert result.tokens == alone == [token for token in expected if token not in vocabulary.end_tokens]
+    if subject.kind.model == MODEL:
+        assert driver.text("The capital of France is", **fields).startswith(" Paris")
+    if subject.kind.model == "google-t5/t5-small":
+        assert driver.text(prompts[0], **fields) == " Das Haus ist klein."
+
+
+def test_a_grammar_and_a_ban(subject):
+    fields = {"regex": "(yes|no)( yes| no){3}", "banned_strings": ["No No"], "dry_multiplier": 1, "max_tokens": 30}
+    text = Driver(subject.loader, cache_megabytes=0).text(TEXT[:40], **fields)
+    assert re.fullmatch(fields["regex"], text) and "no no" not in text
+
+
+@pytest.mark.parametrize("subject", [name for name, kind in KINDS.items() if not kind.can_rollback], indirect=True)
+def test_a_chat_on_a_recurrent_model_reads_only_what_is_new(subject):
+    """Each reply is regenerated, and comes back without the prompt's last tokens or without its own."""
+    driver, history, seen = Driver(subject.loader, cache_megabytes=0), [], []
+    for turn in range(10):
+        prompt = history + subject.tokens[turn : turn + 20]
+        for _ in range(2):
+            result = driver.run(prompt, do_sample=False, max_tokens=24)
+            assert result.last.cached_tokens >= common_length(prompt, seen) - 48
+            seen = prompt + result.tokens
+        history = seen[:-3] if turn % 2 else prompt[:-4] + result.tokens[-10:]
+    assert len(prompt) > 300
+    assert_greedy(subject, prompt, result.tokens)

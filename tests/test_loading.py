@@ -12,10 +12,9 @@ import torch
 
 from modules.errors import LoadError
 from modules.loaders import extras, files
-from modules.loaders.contract import Feed
 from modules.loaders.opening import default_model, loader_for, open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import Driver
+from tests.support.engines import Driver, last_logits
 from tests.support.mock_hub import mock_hub
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL, REAL, ROOT, Server
@@ -103,15 +102,9 @@ def test_lora(tiny, tmp_path, quantize):
     adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tiny), config)
     adapted.save_pretrained(tmp_path)
     expected = adapted(torch.tensor([[5, 6, 7]])).logits[0].detach().numpy()
-    errors = [
-        (
-            open_model(LoadOptions(model=str(tiny), device="cpu", quantize=quantize, lora=lora)).forward(
-                [Feed(0, 0, [5, 6, 7], 3)]
-            )
-            - expected
-        ).std()
-        for lora in (str(tmp_path), None)
-    ]
+    options = LoadOptions(model=str(tiny), device="cpu", quantize=quantize)
+    loaders = (open_model(options.changed({"lora": lora})) for lora in (str(tmp_path), None))
+    errors = [(last_logits(loader, [5, 6, 7], 3) - expected).std() for loader in loaders]
     assert errors[0] < 0.06 * expected.std() < errors[1] / 4
 
 

@@ -27,6 +27,7 @@ class Load:
     open_draft_model: Callable[[], Loader] | None = None
     speculate: str = "auto"
     parallel: int = 8
+    cache_megabytes: int | None = None
     extension_scripts: tuple[Path, ...] = ()
 
 

@@ -3,101 +3,106 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from modules.engine.prefix_cache import PrefixCache, Track
-from modules.engine.sequence import Sequence
-from modules.loaders.contract import Feed, Loader
+from modules.engine.cache.base import KvCache
+from modules.engine.group import SequenceGroup
+from modules.engine.sequence import Chunk
 
 _WORTH_WAITING_FOR = 16  # prompt tokens that another request is about to compute
 
 
 @dataclass
 class Plan:
-    sequence: Sequence
-    feeds: list[tuple[Track, Feed]]
-    samples: bool  # whether every track reaches its end in this step
+    """One reply's part of a step."""
+
+    group: SequenceGroup
+    chunks: list[Chunk]
+    samples: bool  # whether every sequence reaches its end in this step
     draft: list[int] = field(default_factory=list)
 
     def extend(self, draft: list[int]) -> None:
         self.draft = draft
-        self.feeds = [
-            (track, feed._replace(tokens=[*feed.tokens, *draft], rows=feed.rows + len(draft)))
-            for track, feed in self.feeds
-        ]
+        self.chunks = [Chunk(sequence, tokens + draft, rows + len(draft)) for sequence, tokens, rows in self.chunks]
 
 
 class Scheduler:
-    def __init__(self, loader: Loader, parallel: int) -> None:
-        self._loader, self._parallel = loader, parallel
-        self.cache = PrefixCache(loader)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+    def __init__(self, cache: KvCache, parallel: int) -> None:
+        self._cache, self._parallel = cache, parallel
+        self.waiting: deque[SequenceGroup] = deque()
+        self.running: list[SequenceGroup] = []  # oldest first
 
     def schedule(self) -> list[Plan]:
+        served = 0
+        while served < len(self.running):
+            if self.reserve(self.running[served]):
+                served += 1
+            else:
+                self._preempt(self.running[-1])
         self._admit()
-        while not self.cache.make_room() and len(self.running) > 1:
-            self._preempt(self.running[-1])
-        somebody_waits = any(sequence.chain.reply for sequence in self.running) and len(self.running) > 1
-        budget = self._loader.mixed_prefill_chunk if somebody_waits else self._loader.prefill_chunk
+        loader = self._cache.loader
+        somebody_waits = len(self.running) > 1 and any(group.chain.reply for group in self.running)
+        budget = loader.mixed_prefill_chunk if somebody_waits else loader.prefill_chunk
         plans = []
-        for sequence in self.running:
-            plan, budget = self._plan(sequence, budget)
-            if plan.feeds:
+        for group in self.running:
+            plan, budget = self._plan(group, budget)
+            if plan.chunks:
                 plans.append(plan)
         return plans
 
-    def remove(self, sequence: Sequence, keep_cache: bool) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        for track in sequence.tracks:
-            self.cache.detach(track, keep_cache)
+    def reserve(self, group: SequenceGroup, draft_tokens: int = 0) -> bool:
+        return all(self._cache.reserve(sequence, len(sequence.tokens) + draft_tokens) for sequence in group.sequences)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """The cache is full. The reply goes on later, from its tokens."""
-        self.remove(sequence, keep_cache=False)
-        self.waiting.appendleft(sequence)
+    def remove(self, group: SequenceGroup, keep_cache: bool) -> None:
+        if group in self.running:
+            self.running.remove(group)
+            for sequence in group.sequences:
+                self._cache.detach(sequence, keep_cache)
+        else:
+            self.waiting.remove(group)
+
+    def _preempt(self, group: SequenceGroup) -> None:
+        """The cache is full. The reply goes on later, and computes again what has been evicted by then."""
+        assert len(self.running) > 1, "the cache has room for any one request"
+        self.remove(group, keep_cache=True)
+        self.waiting.appendleft(group)
 
     def _admit(self) -> None:
-        for sequence in list(self.waiting):
+        for group in list(self.waiting):
             if len(self.running) >= self._parallel:
                 break
-            if self.running and not self._fits(sequence):
-                break
-            if self._twin_is_prefilling(sequence):
+            if self._prefix_is_coming(group):
                 continue
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            for track in sequence.tracks:
-                self.cache.attach(track, sequence.first_needed_row(track))
-            if sequence.cached_tokens is None:
-                main = sequence.tracks[0]
-                sequence.cached_tokens = 0 if main.source else main.fed
+            reusable = {sequence: group.first_needed_row(sequence) for sequence in group.sequences}
+            if self.running and not self._cache.fits(reusable):
+                break
+            self.waiting.remove(group)
+            self.running.append(group)
+            for sequence, length in reusable.items():
+                self._cache.attach(sequence, length)
+            if not self.reserve(group):
+                self._preempt(group)
+                break
+            if group.cached_tokens is None:
+                main = group.sequences[0]
+                group.cached_tokens = 0 if main.source else main.num_computed
 
-    def _fits(self, newcomer: Sequence) -> bool:
-        everyone = [*self.running, newcomer]
-        tracks = sum(len(sequence.tracks) for sequence in everyone)
-        tokens = sum(sequence.size for sequence in everyone)
-        return tracks <= self._loader.max_sequences and tokens + tracks <= self._loader.cache_tokens
-
-    def _twin_is_prefilling(self, sequence: Sequence) -> bool:
+    def _prefix_is_coming(self, group: SequenceGroup) -> bool:
         """This is how `n` choices, or requests with one long system prompt, compute it once."""
-        track = sequence.tracks[0]
-        reusable = sequence.first_needed_row(track)
-        return self._loader.can_rollback and any(
-            track.shares_with(other.tracks[0], reusable) >= other.tracks[0].fed + _WORTH_WAITING_FOR
-            for other in self.running
+        sequence = group.sequences[0]
+        reusable = group.first_needed_row(sequence)
+        others = (other.sequences[0] for other in self.running)
+        return any(
+            sequence.common_prefix(other, reusable) >= other.num_computed + _WORTH_WAITING_FOR for other in others
         )
 
-    def _plan(self, sequence: Sequence, budget: int) -> tuple[Plan, int]:
-        """A track's last token is free of the budget, and waits until the other track is as far."""
+    def _plan(self, group: SequenceGroup, budget: int) -> tuple[Plan, int]:
+        """A sequence's last token is free of the budget, and waits until the other sequence is as far."""
         ends = []
-        for track in sequence.tracks:
-            taken = min(len(track.tokens) - 1 - track.fed, budget)
-            ends.append(track.fed + taken)
-            budget -= taken
-        samples = all(end == len(track.tokens) - 1 for track, end in zip(sequence.tracks, ends, strict=True))
-        feeds = []
-        for track, end in zip(sequence.tracks, ends, strict=True):
-            if tokens := track.tokens[track.fed : end + samples]:
-                assert track.id is not None
-                rows = max(end + samples - sequence.first_needed_row(track), 0)
-                feeds.append((track, Feed(track.id, track.fed, tokens, rows, track.source)))
-        return Plan(sequence, feeds, samples), budget
+        for sequence in group.sequences:
+            ends.append(self._cache.chunk_end(sequence, min(len(sequence.tokens) - 1, sequence.num_computed + budget)))
+            budget -= ends[-1] - sequence.num_computed
+        samples = all(end == len(sequence.tokens) - 1 for sequence, end in zip(group.sequences, ends, strict=True))
+        chunks = []
+        for sequence, end in zip(group.sequences, ends, strict=True):
+            if tokens := sequence.tokens[sequence.num_computed : end + samples]:
+                chunks.append(Chunk(sequence, tokens, max(end + samples - group.first_needed_row(sequence), 0)))
+        return Plan(group, chunks, samples), budget

@@ -4,7 +4,6 @@ import gc
 import logging
 from multiprocessing.connection import Connection
 
-from modules.engine.drafts.speculator import Speculator
 from modules.engine.engine import Engine
 from modules.engine.messages import Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
@@ -30,8 +29,9 @@ def main(inbox: Connection, outbox: Connection) -> None:
 def _load(load: Load, outbox: Connection) -> Engine | None:
     try:
         loader = load.open_model()
-        speculator = Speculator(loader, load.speculate, load.open_draft_model() if load.open_draft_model else None)
-        engine = Engine(loader, load.parallel, Extensions(load.extension_scripts), speculator)
+        draft_loader = load.open_draft_model() if load.open_draft_model else None
+        extensions = Extensions(load.extension_scripts)
+        engine = Engine(loader, load.parallel, extensions, load.speculate, draft_loader, load.cache_megabytes)
         engine.sampler.warm_up()
     except TillerError as error:
         outbox.send(LoadFailed(error))
@@ -41,7 +41,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
     else:
         gc.collect()
         gc.freeze()  # a full collection would walk the libraries' millions of objects between two tokens
-        outbox.send(Ready(loader.info, speculator.methods))
+        outbox.send(Ready(loader.info, engine.speculator.methods))
         return engine
     return None
 
@@ -68,4 +68,4 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
         if step.running < _LARGE_BATCH or any(output.ending or output.model_passes <= 1 for output in step.outputs):
             send()
         if not engine.busy:
-            engine.scheduler.cache.check_integrity()  # a restart is better than replies from a confused cache
+            engine.cache.check_integrity()  # a restart is better than replies from a confused cache

@@ -1,13 +1,13 @@
-"""What the engine asks of a model, and what a loader is told."""
+"""What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from modules.loaders.batch import Batch
 from modules.text.vocabulary import Vocabulary
 
 Logits = NDArray[np.float32]
@@ -25,41 +25,63 @@ class ModelInfo:
     pad_token: int = 0
 
 
-class Feed(NamedTuple):
-    sequence: int  # an id that is new to the loader starts an empty sequence
-    start: int  # the sequence's length before these tokens
-    tokens: Sequence[int]
-    rows: int  # logits are wanted for this many of the last tokens
-    source: tuple[int, ...] = ()  # the encoder's input
+class CacheSize(NamedTuple):
+    blocks: int
+    slots: int = 0
+    checkpoints: int = 0
 
 
 class Loader(ABC):
-    """Keeps each sequence's cache and returns logits. It never samples."""
+    """Returns logits, and never samples. The engine decides what its cache holds."""
 
     info: ModelInfo
-    cache_tokens: int  # the most tokens that all sequences together may hold
-    max_sequences = 256
+    token_bytes: int  # of keys and values
+    state_bytes = 0  # of a recurrent model, for each sequence and each checkpoint
+    default_cache_bytes: int  # the budget without --cache-size
+    can_rollback = True  # whether a sequence can be cut back to any length, as drafts need
     mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for
     prefill_chunk = 256  # and in a step that nobody is waiting for
-    can_rollback = True  # whether `truncate` is cheap enough for drafts
 
     @abstractmethod
-    def forward(self, feeds: Sequence[Feed]) -> Logits:
-        """The wanted rows, [rows, vocabulary], in the order of the feeds.
+    def allocate(self, size: CacheSize) -> None:
+        """Starts an empty cache that will never hold more than this. It may take the memory only as needed."""
 
-        The caller may change them, and is done with them before its next call. After an exception,
-        truncating each sequence to its `start` must leave it usable. `MemoryError` means that the
-        batch did not fit.
+    @abstractmethod
+    def forward(self, batch: Batch) -> Logits:
+        """[len(batch.logit_rows), vocabulary]. The caller may change them, and is done with them before its next call.
+
+        `MemoryError` means that the batch did not fit.
         """
 
-    @abstractmethod
-    def truncate(self, sequence: int, length: int) -> int:
-        """Returns the length really kept, which may be less."""
+
+class PagedLoader(Loader):
+    """Holds only the memory behind the block numbers in a batch."""
 
     @abstractmethod
-    def copy(self, source: int, target: int, length: int) -> int:
-        """Starts the new sequence `target` as a prefix of `source`. Returns the length really copied."""
+    def copy_block(self, source: int, target: int) -> None: ...
+
+
+class SlotLoader(Loader):
+    """Keeps a cache of its own, with a numbered slot for each sequence."""
+
+    max_slots = 256
+    shares_prefixes = False  # whether a copy takes no memory of its own
 
     @abstractmethod
-    def release(self, sequence: int) -> None:
-        """Frees a sequence, even one that was never fed."""
+    def truncate(self, slot: int, length: int, state: object = None) -> int:
+        """Returns that length, or 0 if a failure has cost the slot its cache.
+
+        Unless it `can_rollback`, the length is 0 or comes with the state that was saved at it.
+        """
+
+    def save_state(self, slot: int) -> object:
+        """Only asked of a loader that cannot roll back: a copy of all that cannot simply be cut."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def copy(self, source: int, target: int) -> None:
+        """Into an empty slot."""
+
+    @abstractmethod
+    def release(self, slot: int) -> None:
+        """Empties a slot, even one that was never fed."""

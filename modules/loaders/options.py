@@ -11,13 +11,11 @@ import psutil
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
-from modules.errors import LoadError
 from modules.settings import Speculation, lower_case, validated
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 8192
-_DEFAULT_CACHE_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -111,19 +109,3 @@ class LoadOptions(BaseModel):
             logger.warning("--ctx-size %d is more than the model's %d, which is used instead", self.ctx_size, trained)
         wanted = self.ctx_size or _DEFAULT_CONTEXT
         return min(wanted, trained or wanted)
-
-    def check_memory(self, needed: float, form: str, advice: str, free_gpu_bytes: int | None = None) -> None:
-        free = psutil.virtual_memory().available if free_gpu_bytes is None else free_gpu_bytes
-        if needed > free:
-            sizes = f"needs about {needed / 1e9:.1f} GB {form}, and {free / 1e9:.1f} GB is free"
-            raise LoadError(f"{self.model} {sizes}. Try {advice}.")
-
-    def cache_tokens(self, context_size: int, bytes_per_token: int, free_gpu_bytes: int | None = None) -> int:
-        """Never less than one request with guidance needs."""
-        if self.cache_size is not None:
-            budget = self.cache_size << 20
-        elif free_gpu_bytes is not None:
-            budget = free_gpu_bytes // 2
-        else:
-            budget = min(psutil.virtual_memory().available // 4, _DEFAULT_CACHE_BYTES)
-        return max(budget // max(bytes_per_token, 1), 2 * context_size)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from modules.engine.messages import Abort, Ending, Load, Ready, StepOutput, Submit
 from modules.errors import Overloaded, Unavailable
 from modules.extensions.registry import Extensions
-from modules.loaders.contract import Loader, ModelInfo
+from modules.loaders.contract import ModelInfo
 from modules.router.generation import Generation
 from modules.router.link import Link, Listener
 from modules.router.loaded_model import LoadedModel
@@ -63,13 +63,9 @@ class Router:
     def generations(self) -> list[Generation]:
         return list(dict.fromkeys(generation for generation, _ in self._live.values()))
 
-    async def load(
-        self, open_model: Callable[[], Loader], open_draft_model: Callable[[], Loader] | None, speculate: str
-    ) -> ModelInfo:
+    async def load(self, load: Load) -> ModelInfo:
         self._model = None
-        return await self._supervisor.load(
-            Load(open_model, open_draft_model, speculate, self._parallel, self.extensions.scripts)
-        )
+        return await self._supervisor.load(load)
 
     def unload(self, why: str = "The model was unloaded") -> None:
         self._supervisor.unload(why)

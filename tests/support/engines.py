@@ -3,9 +3,10 @@
 import itertools
 from dataclasses import dataclass, field
 
+from modules.engine.cache.budget import allocate_caches
 from modules.engine.engine import Engine
 from modules.engine.messages import Submit
-from modules.loaders.contract import Feed
+from modules.engine.sequence import Chunk, Sequence
 from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare
 from modules.router.request import Request
@@ -47,7 +48,7 @@ class Driver:
             result.records += output.records
             result.prompt_records += output.prompt_records
             result.last = output
-        self.engine.scheduler.cache.check_integrity()
+        self.engine.cache.check_integrity()
 
     def finish(self):
         for _ in range(200_000):
@@ -92,7 +93,26 @@ def random_settings(rng):
     return {"max_tokens": rng.randint(1, 40), "seed": rng.randrange(1000), **chosen}
 
 
+class Feeder:
+    """Feeds a loader through its cache, with no engine."""
+
+    def __init__(self, loader, **options):
+        [self.cache] = allocate_caches([loader], **options)
+
+    def start(self, tokens, source=(), reusable=0):
+        sequence = Sequence(list(tokens), source)
+        self.cache.attach(sequence, reusable)
+        return sequence
+
+    def feed(self, *parts):
+        """Each part is a sequence, the length that it is to reach and its number of rows."""
+        assert all(self.cache.reserve(sequence, end) for sequence, end, _ in parts)
+        logits = self.cache.forward([Chunk(each, each.tokens[each.num_computed : end], n) for each, end, n in parts])
+        for sequence, end, _ in parts:
+            self.cache.commit(sequence, end)
+        return logits.copy()
+
+
 def last_logits(loader, tokens, rows):
-    logits = loader.forward([Feed(-1, 0, tokens, rows)]).copy()
-    loader.release(-1)
-    return logits
+    feeder = Feeder(loader)
+    return feeder.feed((feeder.start(tokens), len(tokens), rows))

@@ -11,22 +11,27 @@ from modules.loaders.files import locate
 from tests.support.servers import MODEL
 
 
-def write_gguf(path):
-    """The 135M model in Q8_0."""
+def write_gguf(path, folder):
+    """A Llama in Q8_0, or an LFM2 in 32-bit floats."""
     import gguf
 
-    folder = locate(MODEL)
-    config = json.loads((folder / "config.json").read_text())
+    config = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    is_llama = config["model_type"] == "llama"
     tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, config["model_type"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
+    writer.add_head_count_kv([config["num_key_value_heads"] * (kind != "conv") for kind in kinds])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps" if is_llama else "norm_eps"])
+    if not is_llama:
+        writer.add_shortconv_l_cache(config["conv_L_cache"])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     pieces = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
@@ -38,12 +43,12 @@ def write_gguf(path):
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
     writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
-        values, target = tensor.float().numpy(), names.get_name(name, try_suffixes=(".weight",))
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, transformers the halves of a head
+        values, target = tensor.float().numpy().squeeze(), names.get_name(name, try_suffixes=(".weight",))
+        if is_llama and ("q_proj" in name or "k_proj" in name):  # it rotates neighbours, not the halves of a head
             values = values.reshape(-1, 2, 32, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        if values.ndim == 1:
+        if values.ndim == 1 or not is_llama:
             writer.add_tensor(target, values)
         else:
             kind = gguf.GGMLQuantizationType.Q8_0

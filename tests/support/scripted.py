@@ -4,6 +4,7 @@ Prompts are bytes and replies are words, so the trailing words are the reply so 
 script gets a fixed random model of the last two tokens.
 """
 
+import functools
 import json
 import os
 import re
@@ -13,7 +14,8 @@ import zlib
 import numpy as np
 
 from modules.errors import LoadError
-from modules.loaders.contract import Loader, ModelInfo
+from modules.loaders.batch import BLOCK_SIZE, blocks_for
+from modules.loaders.contract import ModelInfo, PagedLoader, SlotLoader
 from modules.text.vocabulary import Vocabulary
 
 BOS, END, FIRST_WORD = 256, 257, 258
@@ -63,14 +65,22 @@ def vocabulary(sentencepiece=False):
     )
 
 
-class ScriptedLoader(Loader):
-    def __init__(self, context_size=8192, sentencepiece=False, cache_tokens=50_000, can_rollback=True, name="scripted"):
+@functools.lru_cache(16)
+def _plan_in(text):
+    found = re.findall(rb"@(\{.*?\})@", text)
+    return json.loads(found[-1]) if found else None
+
+
+class _Scripted:
+    """Its cache holds the tokens themselves, at a byte each, so a cache that is mixed up changes the text."""
+
+    token_bytes = 1
+
+    def __init__(self, context_size=8192, sentencepiece=False, cache_tokens=50_000, name="scripted"):
         self.info = ModelInfo(name, "a script", vocabulary(sentencepiece), context_size)
-        self.cache_tokens, self.can_rollback = cache_tokens, can_rollback
-        self.sequences = {}
+        self.default_cache_bytes = cache_tokens
         self.fed = 0
         self.widest = 0
-        self._scripts = {}
         size = len(self.info.vocabulary)
         self._chatter = np.full((61, size), -12, np.float32)
         self._chatter[:, FIRST_WORD : FIRST_WORD + len(CHATTER)] = np.random.default_rng(0).normal(
@@ -78,28 +88,26 @@ class ScriptedLoader(Loader):
         )
         self._chatter[:, END] = -1
 
-    def forward(self, feeds):
+    def forward(self, batch):
         rows, delay = [], 0
-        self.widest = max(self.widest, sum(len(feed.tokens) for feed in feeds))
-        for feed in feeds:
-            tokens = self.sequences.setdefault(feed.sequence, [])
-            assert len(tokens) == feed.start and feed.start + len(feed.tokens) <= self.info.context_size
-            tokens += feed.tokens
-            self.fed += len(feed.tokens)
-            if feed.sequence not in self._scripts or any(token == ord("@") for token in feed.tokens):
-                found = re.findall(rb"@(\{.*?\})@", bytes(token for token in tokens if token < 256))
-                self._scripts[feed.sequence] = json.loads(found[-1]) if found else None
-            plan = self._scripts[feed.sequence]
-            rows += [self._row(tokens, end, plan) for end in range(len(tokens) - feed.rows + 1, len(tokens) + 1)]
-            delay = max(delay, plan.get("delay", 0) if plan else 0)
+        self.widest = max(self.widest, len(batch.tokens))
+        self.fed += len(batch.tokens)
+        self._store(batch)
+        for feed in batch.feeds:
+            assert feed.end <= self.info.context_size
+            if feed.rows:
+                tokens = self.held(feed)
+                plan = _plan_in(tokens[tokens < 256].astype(np.uint8).tobytes()) if ord("@") in tokens else None
+                rows += [self._row(tokens, end, plan) for end in range(feed.end - feed.rows + 1, feed.end + 1)]
+                delay = max(delay, plan.get("delay", 0) if plan else 0)
         if delay:
             time.sleep(delay)
         return np.array(rows, np.float32).reshape(-1, len(self.info.vocabulary))
 
     def _row(self, tokens, end, plan):
         if plan is None:
-            return self._chatter[zlib.crc32(str(tokens[max(end - 2, 0) : end]).encode()) % len(self._chatter)]
-        position = next((n for n in range(end) if tokens[end - 1 - n] < FIRST_WORD), end)
+            return self._chatter[zlib.crc32(str(tokens[max(end - 2, 0) : end].tolist()).encode()) % len(self._chatter)]
+        position = end - 1 - max(np.flatnonzero(tokens[:end] < FIRST_WORD)[-1:], default=-1)
         steps, row = plan["steps"], np.full(len(self.info.vocabulary), -np.inf)
         if position >= len(steps) and plan.get("fault"):
             return self._fault(plan["fault"], row)
@@ -117,19 +125,57 @@ class ScriptedLoader(Loader):
             raise MemoryError
         return row * np.nan
 
-    def truncate(self, sequence, length):
-        tokens = self.sequences.setdefault(sequence, [])
-        del tokens[length if self.can_rollback or length == len(tokens) else 0 :]
-        self._scripts.pop(sequence, None)
-        return len(tokens)
 
-    def copy(self, source, target, length):
-        self.sequences[target] = list(self.sequences[source])
-        return self.truncate(target, length)
+class ScriptedLoader(_Scripted, PagedLoader):
+    def allocate(self, size):
+        self._memory = np.full((size.blocks, BLOCK_SIZE), -1, np.int16)
 
-    def release(self, sequence):
-        self.sequences.pop(sequence, None)
-        self._scripts.pop(sequence, None)
+    def _store(self, batch):
+        self._memory.ravel()[batch.slot_mapping] = batch.tokens
+
+    def held(self, feed):
+        return self._memory[feed.blocks[: blocks_for(feed.end)]].ravel()[: feed.end]
+
+    def copy_block(self, source, target):
+        self._memory[target] = self._memory[source]
+
+
+class ScriptedSlotLoader(_Scripted, SlotLoader):
+    """A cell is a token with an identity, so that shared cells can be counted once, as llama.cpp holds them."""
+
+    def __init__(self, can_rollback=True, shares_prefixes=True, max_slots=12, **options):
+        super().__init__(**options)
+        self.can_rollback, self.shares_prefixes, self.max_slots = can_rollback, shares_prefixes, max_slots
+        self.state_bytes = 0 if can_rollback else 1
+
+    def allocate(self, size):
+        self.size, self.slots = size, {}
+
+    def _store(self, batch):
+        for feed in batch.feeds:
+            cells = self.slots.setdefault(feed.slot, [])
+            assert len(cells) == feed.start and feed.slot < self.size.slots
+            cells += [[token] for token in feed.tokens]
+        assert len({id(cell) for cells in self.slots.values() for cell in cells}) <= self.size.blocks * BLOCK_SIZE
+
+    def held(self, feed):
+        return np.array([token for [token] in self.slots[feed.slot]])
+
+    def truncate(self, slot, length, state=None):
+        cells = self.slots.setdefault(slot, [])
+        del cells[length:]
+        assert self.can_rollback or cells == (state or [])
+        return length
+
+    def save_state(self, slot):
+        return list(self.slots[slot])
+
+    def copy(self, source, target):
+        assert not self.slots.get(target)
+        self.slots[target] = [cell if self.shares_prefixes else list(cell) for cell in self.slots[source]]
+
+    def release(self, slot):
+        self.slots.pop(slot, None)
 
 
 def open_scripted(options):

@@ -2,68 +2,68 @@
 
 import time
 
+from modules.engine.cache.base import KvCache
 from modules.engine.drafts.costs import StepCosts
-from modules.engine.prefix_cache import PrefixCache, Track
-from modules.engine.sequence import Sequence
+from modules.engine.group import SequenceGroup
+from modules.engine.sequence import Chunk, Sequence
 from modules.errors import LoadError
-from modules.loaders.contract import Feed, Loader, ModelInfo
-from modules.text.matcher import common_length
+from modules.loaders.contract import ModelInfo
 
 
 class DraftModel:
-    def __init__(self, loader: Loader, main: ModelInfo) -> None:
-        info = loader.info
+    def __init__(self, cache: KvCache, main: ModelInfo) -> None:
+        loader, info = cache.loader, cache.loader.info
         # Two sizes of one model may pad the vocabulary differently.
         ours, theirs = ([data for data in one.vocabulary.token_bytes if data] for one in (main, info))
         if ours != theirs or main.decoder_start != info.decoder_start:
             raise LoadError(f"The draft model {info.name} does not have the vocabulary of {main.name}.")
         if not loader.can_rollback:
             raise LoadError(f"{info.name} cannot be a draft model, because its cache cannot go back.")
-        self._loader, self._cache = loader, PrefixCache(loader)
+        self._loader, self._cache = loader, cache
         self._size = min(len(main.vocabulary), len(info.vocabulary))
-        self._tracks: dict[Sequence, Track] = {}
+        self._sequences: dict[SequenceGroup, Sequence] = {}
         self.costs = StepCosts()
 
-    def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """A sequence gets no guesses while the model is still catching up on its prompt."""
-        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in wanted}
-        following = [sequence for sequence, count in wanted.items() if self._follow(sequence, count)]
-        if not self._cache.make_room(sum(wanted.values())):
-            for sequence in list(self._tracks):
-                self.forget(sequence)
-            return drafts
+    def propose(self, wanted: dict[SequenceGroup, int]) -> dict[SequenceGroup, list[int]]:
+        """A group gets no guesses while the model is still catching up on its prompt."""
+        drafts: dict[SequenceGroup, list[int]] = {group: [] for group in wanted}
+        following = [group for group, count in wanted.items() if self._follow(group, count)]
         while following:
-            tracks = [self._tracks[sequence] for sequence in following]
-            feeds = [self._next_feed(track) for track in tracks]
+            chunks = [self._next_chunk(self._sequences[group]) for group in following]
             started = time.perf_counter()
-            tokens = iter(self._loader.forward(feeds)[:, : self._size].argmax(1).tolist())
-            if all(len(feed.tokens) <= 2 for feed in feeds):
-                self.costs.note(len(feeds), time.perf_counter() - started)
-            for sequence, track, feed in zip(following, tracks, feeds, strict=True):
-                track.fed += len(feed.tokens)
-                if feed.rows:
-                    track.tokens.append(next(tokens))
-                    drafts[sequence].append(track.tokens[-1])
-            following = [sequence for sequence in following if 0 < len(drafts[sequence]) < wanted[sequence]]
+            tokens = iter(self._cache.forward(chunks)[:, : self._size].argmax(1).tolist())
+            if all(len(chunk.tokens) <= 2 for chunk in chunks):
+                self.costs.note(len(chunks), time.perf_counter() - started)
+            for group, (sequence, _, rows) in zip(following, chunks, strict=True):
+                if rows:
+                    sequence.tokens.append(next(tokens))
+                    drafts[group].append(sequence.tokens[-1])
+            following = [group for group in following if 0 < len(drafts[group]) < wanted[group]]
         return drafts
 
-    def forget(self, sequence: Sequence, keep_cache: bool = True) -> None:
-        if track := self._tracks.pop(sequence, None):
-            self._cache.detach(track, keep_cache)
+    def forget(self, group: SequenceGroup, keep_cache: bool = True) -> None:
+        if sequence := self._sequences.pop(group, None):
+            self._cache.detach(sequence, keep_cache)
 
-    def _follow(self, sequence: Sequence, count: int) -> bool:
-        real = sequence.tracks[0]
-        if len(real.tokens) + count > self._loader.info.context_size:
+    def _follow(self, group: SequenceGroup, count: int) -> bool:
+        """False if the model has no room for this reply and so many guesses."""
+        real = group.sequences[0]
+        length = len(real.tokens)
+        if length + count > self._loader.info.context_size:
             return False
-        if track := self._tracks.get(sequence):
-            self._cache.truncate(track, common_length(track.tokens, real.tokens, len(real.tokens) - 1))
-            track.tokens = list(real.tokens)
+        if sequence := self._sequences.get(group):
+            self._cache.commit(sequence, sequence.common_prefix(real, length - 1))
+            sequence.tokens = list(real.tokens)
         else:
-            self._tracks[sequence] = track = Track(list(real.tokens), real.source)
-            self._cache.attach(track, len(track.tokens) - 1)
-        return True
+            sequence = Sequence(list(real.tokens), real.source)
+            if not self._cache.fits({sequence: length - 1}):
+                return False
+            self._cache.attach(sequence, length - 1)
+            self._sequences[group] = sequence
+        if not self._cache.reserve(sequence, length + count):
+            self.forget(group)
+        return group in self._sequences
 
-    def _next_feed(self, track: Track) -> Feed:
-        assert track.id is not None
-        tokens = track.tokens[track.fed : track.fed + self._loader.mixed_prefill_chunk]
-        return Feed(track.id, track.fed, tokens, int(track.fed + len(tokens) == len(track.tokens)), track.source)
+    def _next_chunk(self, sequence: Sequence) -> Chunk:
+        end = sequence.num_computed + self._loader.mixed_prefill_chunk
+        return Chunk(sequence, sequence.tokens[sequence.num_computed : end], int(end >= len(sequence.tokens)))

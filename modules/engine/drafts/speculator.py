@@ -4,13 +4,13 @@ import logging
 from collections import defaultdict
 from typing import get_args
 
+from modules.engine.cache.base import KvCache
 from modules.engine.drafts.auto import MODEL, AutoDrafter, DraftStats
 from modules.engine.drafts.costs import StepCosts
 from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.drafter import Drafter, Jacobi, Lookup
-from modules.engine.prefix_cache import PrefixCache
-from modules.engine.scheduler import Plan
-from modules.engine.sequence import Sequence
+from modules.engine.group import SequenceGroup
+from modules.engine.scheduler import Plan, Scheduler
 from modules.errors import LoadError
 from modules.loaders.contract import Loader
 from modules.sampling.chain import Chain
@@ -23,13 +23,13 @@ _MAX_MODEL_DRAFT = 6
 
 
 class Speculator:
-    def __init__(self, loader: Loader, default: str = "auto", draft_loader: Loader | None = None) -> None:
+    def __init__(self, loader: Loader, default: str = "auto", draft_cache: KvCache | None = None) -> None:
         self._loader, self._default = loader, default
-        self._draft_model = DraftModel(draft_loader, loader.info) if draft_loader else None
+        self._draft_model = DraftModel(draft_cache, loader.info) if draft_cache else None
         self._stats = DraftStats()
-        self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by the number of tracks in the step
+        self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by the number of sequences in the step
         possible = get_args(Speculation) if loader.can_rollback else ("auto", "off")
-        self.methods: tuple[str, ...] = tuple(method for method in possible if method != "draft" or draft_loader)
+        self.methods: tuple[str, ...] = tuple(method for method in possible if method != "draft" or draft_cache)
         if default not in self.methods:
             why = "--draft-model" if loader.can_rollback else "a model whose cache can go back"
             raise LoadError(f"--speculate {default} needs {why}.")
@@ -49,52 +49,50 @@ class Speculator:
             return Jacobi(chain, block, chain.context.prompt_length if length is None else length, pad)
         return Jacobi(chain, max_tokens if method == "jacobi" else block, max_tokens, pad)
 
-    def forget(self, sequence: Sequence) -> None:
+    def forget(self, group: SequenceGroup) -> None:
         if self._draft_model is not None:
-            self._draft_model.forget(sequence)
+            self._draft_model.forget(group)
 
-    def add_drafts(self, plans: list[Plan], cache: PrefixCache) -> None:
-        drafts: dict[Sequence, list[int]] = {}
-        drafters: dict[Sequence, AutoDrafter] = {}
+    def add_drafts(self, plans: list[Plan], scheduler: Scheduler) -> None:
+        drafts: dict[SequenceGroup, list[int]] = {}
+        drafters: dict[SequenceGroup, AutoDrafter] = {}
         for plan in plans:
-            sequence = plan.sequence
-            if isinstance(sequence.drafter, AutoDrafter):
-                sequence.drafter.model_tokens = 0
-                drafters[sequence] = sequence.drafter
-            elif sequence.drafter is not None and plan.samples:
-                drafts[sequence] = sequence.drafter.propose(self._limit(sequence, len(plans)))
+            group = plan.group
+            if isinstance(group.drafter, AutoDrafter):
+                group.drafter.model_tokens = 0
+                drafters[group] = group.drafter
+            elif group.drafter is not None and plan.samples:
+                drafts[group] = group.drafter.propose(self._limit(group, len(plans)))
         if drafters and self._is_decoding(plans):
             drafts |= self._best_drafts(drafters, plans, sum(map(len, drafts.values())))
-        drafts |= self._model_drafts([plan.sequence for plan in plans if plan.samples])
-        extra = sum(len(draft) * len(sequence.tracks) for sequence, draft in drafts.items())
-        if extra and cache.make_room(extra):
-            for plan in plans:
-                if draft := drafts.get(plan.sequence):
-                    plan.extend(draft)
+        drafts |= self._model_drafts([plan.group for plan in plans if plan.samples])
+        for plan in plans:
+            if (draft := drafts.get(plan.group)) and scheduler.reserve(plan.group, len(draft)):
+                plan.extend(draft)
 
     def note_cost(self, plans: list[Plan], seconds: float) -> None:
         if self._is_decoding(plans):
-            widths = [len(feed.tokens) for plan in plans for _, feed in plan.feeds]
+            widths = [len(chunk.tokens) for plan in plans for chunk in plan.chunks]
             self._costs[len(widths)].note(sum(widths), seconds)
 
     @staticmethod
     def _is_decoding(plans: list[Plan]) -> bool:
         return all(
-            plan.samples and feed.start and len(feed.tokens) == 1 + len(plan.draft)
+            plan.samples and len(sequence.tokens) > 1 and len(tokens) == 1 + len(plan.draft)
             for plan in plans
-            for _, feed in plan.feeds
+            for sequence, tokens, _ in plan.chunks
         )
 
-    def _limit(self, sequence: Sequence, sharing: int) -> int:
-        return min(sequence.room - 1, max(self._loader.prefill_chunk // sharing, 1))
+    def _limit(self, group: SequenceGroup, sharing: int) -> int:
+        return min(group.room - 1, max(self._loader.prefill_chunk // sharing, 1))
 
     def _best_drafts(
-        self, drafters: dict[Sequence, AutoDrafter], plans: list[Plan], other_drafts: int
-    ) -> dict[Sequence, list[int]]:
+        self, drafters: dict[SequenceGroup, AutoDrafter], plans: list[Plan], other_drafts: int
+    ) -> dict[SequenceGroup, list[int]]:
         """Takes guesses, likeliest first, up to the width with the most expected tokens a second."""
-        tracks = sum(len(plan.feeds) for plan in plans)
-        costs, width = self._costs[tracks], tracks + other_drafts
-        offers = {sequence: drafter.offer(self._limit(sequence, len(plans))) for sequence, drafter in drafters.items()}
+        sequences = sum(len(plan.chunks) for plan in plans)
+        costs, width = self._costs[sequences], sequences + other_drafts
+        offers = {group: drafter.offer(self._limit(group, len(plans))) for group, drafter in drafters.items()}
         if not costs.knows(width):
             return {}
         best_rate, lengths = self._best_lengths(
@@ -102,40 +100,40 @@ class Speculator:
         )
         if self._draft_model is not None:
             guessed = {
-                sequence: [drafter.rate(MODEL) ** n for n in range(1, min(_MAX_MODEL_DRAFT, sequence.room - 1) + 1)]
-                for sequence, drafter in drafters.items()
+                group: [drafter.rate(MODEL) ** n for n in range(1, min(_MAX_MODEL_DRAFT, group.room - 1) + 1)]
+                for group, drafter in drafters.items()
             }
             pass_seconds = self._draft_model.costs.seconds(len(drafters))
             rate, counts = self._best_lengths(guessed, costs, width, len(plans), pass_seconds)
             if rate > best_rate:
-                for sequence, count in counts.items():
-                    drafters[sequence].model_tokens = count
+                for group, count in counts.items():
+                    drafters[group].model_tokens = count
                 return {}
-        return {sequence: offers[sequence][0][:length] for sequence, length in lengths.items()}
+        return {group: offers[group][0][:length] for group, length in lengths.items()}
 
     @staticmethod
     def _best_lengths(
-        gains: dict[Sequence, list[float]], costs: StepCosts, width: int, replies: int, seconds_a_depth: float
-    ) -> tuple[float, dict[Sequence, int]]:
-        ranked = [(gain, depth, sequence) for sequence, each in gains.items() for depth, gain in enumerate(each, 1)]
+        gains: dict[SequenceGroup, list[float]], costs: StepCosts, width: int, replies: int, seconds_a_depth: float
+    ) -> tuple[float, dict[SequenceGroup, int]]:
+        ranked = [(gain, depth, group) for group, each in gains.items() for depth, gain in enumerate(each, 1)]
         ranked.sort(key=lambda entry: -entry[0])
         expected, deepest, seconds = float(replies), 0, costs.seconds(width)
         best_rate, best_count = _MARGIN * expected / seconds, 0
-        for count, (gain, depth, sequence) in enumerate(ranked, 1):
-            expected, width, deepest = expected + gain, width + len(sequence.tracks), max(deepest, depth)
+        for count, (gain, depth, group) in enumerate(ranked, 1):
+            expected, width, deepest = expected + gain, width + len(group.sequences), max(deepest, depth)
             seconds = max(seconds, costs.seconds(width))
             if (rate := expected / (seconds + deepest * seconds_a_depth)) > best_rate:
                 best_rate, best_count = rate, count
-        return best_rate, {sequence: depth for _, depth, sequence in ranked[:best_count]}
+        return best_rate, {group: depth for _, depth, group in ranked[:best_count]}
 
-    def _model_drafts(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+    def _model_drafts(self, groups: list[SequenceGroup]) -> dict[SequenceGroup, list[int]]:
         if self._draft_model is None:
             return {}
-        counts = {s: min(s.drafter.model_tokens, self._limit(s, len(sequences))) for s in sequences if s.drafter}
+        counts = {s: min(s.drafter.model_tokens, self._limit(s, len(groups))) for s in groups if s.drafter}
         try:
-            return self._draft_model.propose({sequence: count for sequence, count in counts.items() if count > 0})
+            return self._draft_model.propose({group: count for group, count in counts.items() if count > 0})
         except Exception:
             logger.exception("The draft model failed; this step goes without it")
-            for sequence in sequences:
-                self._draft_model.forget(sequence, keep_cache=False)
+            for group in groups:
+                self._draft_model.forget(group, keep_cache=False)
             return {}

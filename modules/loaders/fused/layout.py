@@ -2,14 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from modules.loaders.batch import Ints
 from modules.loaders.fused.matmul import Activations, Floats
 
-Ints = NDArray[np.int64]
-
-PAGE = 64  # positions in a page of the cache
 QUERY, KEY, VALUE, ATTENTION_OUT, GATE, UP, DOWN, MATRICES_PER_LAYER = range(8)
 
 
@@ -28,12 +23,12 @@ class Model(NamedTuple):
     cache_kind: int
 
 
-class Batch(NamedTuple):
+class Inputs(NamedTuple):
     hidden: Floats  # [T, hidden] embeddings at first
     positions: Ints  # [T]
     cos_sin: Floats  # [T, D] cosines, then sines
-    first_pages: Ints  # [T] where a token's sequence starts in `pages`
-    pages: Ints  # addresses; a page is [layers, kv_heads, keys then values, PAGE * D]
+    feed_indices: Ints  # [T]
+    blocks: Ints  # [feeds, ...] addresses; a block is [layers, kv_heads, keys then values, BLOCK_SIZE * D]
     groups: Ints  # [groups, 2] first token and count of neighbours that attend together
     logit_rows: Ints  # the tokens whose logits are needed
     logits: Floats

@@ -5,7 +5,7 @@ import torch
 
 from modules.loaders.fused import matmul
 from modules.loaders.fused.packing import PackedMatrix, PackedWeights, padded
-from modules.loaders.fused.tiles import BLOCK
+from modules.loaders.fused.tiles import QUANT_BLOCK
 from modules.loaders.tensors import MemorySource
 from modules.native.work_queue import new_work_queue
 
@@ -30,10 +30,10 @@ class PackedLinear(torch.nn.Module):
 def kernels_are_right() -> bool:
     """Tries the inputs most likely to saturate: after the rotation, every value is at its largest."""
     generator = torch.Generator().manual_seed(0)
-    weights, inputs = (torch.randn(rows, 4 * BLOCK, generator=generator) for rows in (BLOCK, 11))
+    weights, inputs = (torch.randn(rows, 4 * QUANT_BLOCK, generator=generator) for rows in (QUANT_BLOCK, 11))
     for values in (weights, inputs):
         values[:2] = 0
-        values[0, ::BLOCK], values[1, ::BLOCK] = 8, -8
+        values[0, ::QUANT_BLOCK], values[1, ::QUANT_BLOCK] = 8, -8
     expected = inputs @ weights.T
     matrices = (PackedWeights(MemorySource({"trial": weights}), int8).matrix("trial") for int8 in (False, True))
     errors = [PackedLinear(matrix)(inputs) - expected for matrix in matrices]

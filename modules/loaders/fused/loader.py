@@ -1,18 +1,17 @@
-"""The loader around the fused step: it reads the model's shape and keeps the cache's pages."""
-
-from collections.abc import Sequence
+"""The loader around the fused step: it keeps the memory of the cache's blocks, and the step's scratch space."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.loaders.contract import Feed, Loader, Logits, ModelInfo
+from modules.loaders.batch import BLOCK_SIZE, Batch, Ints
+from modules.loaders.contract import CacheSize, Logits, ModelInfo, PagedLoader
 from modules.loaders.fused import step
-from modules.loaders.fused.layout import PAGE, Batch, Scratch
+from modules.loaders.fused.layout import Inputs, Scratch
 from modules.loaders.fused.model import FusedModel
 from modules.loaders.fused.packing import padded
 from modules.loaders.fused.rope import cos_sin_table
 from modules.loaders.fused.tiles import ELEMENT_BYTES
-from modules.loaders.options import LoadOptions
+from modules.loaders.memory import default_cpu_cache_bytes
 from modules.native.memory import aligned_bytes
 from modules.native.work_queue import new_work_queue
 
@@ -24,86 +23,57 @@ def _floats(*shape: int) -> NDArray[np.float32]:
     return aligned_bytes(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
 
 
-class _Page:
-    """Sequences share pages, and copy a shared one before they write to it."""
-
-    def __init__(self, size: int, original: "_Page | None" = None) -> None:
-        self.data = aligned_bytes(size)
-        self.address: int = self.data.ctypes.data
-        self.shared = False
-        if original is not None:
-            self.data[:] = original.data
-
-
-class FusedLoader(Loader):
-    def __init__(self, fused: FusedModel, info: ModelInfo, options: LoadOptions) -> None:
-        self.info, self._fused, self._threads = info, fused, options.thread_count
+class FusedLoader(PagedLoader):
+    def __init__(self, fused: FusedModel, info: ModelInfo, threads: int) -> None:
+        self.info, self._fused, self._threads = info, fused, threads
         self._model = model = fused.arguments
+        self.token_bytes = fused.spec.kv.token_bytes(ELEMENT_BYTES[model.cache_kind])
+        self.default_cache_bytes = default_cpu_cache_bytes()
         self._cos_sin = cos_sin_table(fused.spec.rope, model.head_size, info.context_size + 1)
-        token_bytes = fused.spec.kv.token_bytes(ELEMENT_BYTES[model.cache_kind])
-        self._page_bytes = PAGE * token_bytes
-        self.cache_tokens = options.cache_tokens(info.context_size, token_bytes)
-        self._pages: dict[int, list[_Page]] = {}
         self._group_tokens = max(_ATTENTION_ROWS // (model.heads // model.kv_heads), 1)
         self._scratch = self._new_scratch(self.prefill_chunk)
         self._logits = _floats(0, int(model.matrices[-1]["outputs"]))
+        self.allocate(CacheSize(0))
 
-    def forward(self, feeds: Sequence[Feed]) -> Logits:
-        tokens: list[int] = []
-        positions: list[int] = []
-        first_pages: list[int] = []
-        addresses: list[int] = []
-        groups: list[tuple[int, int]] = []
-        logit_rows: list[int] = []
-        for feed in feeds:
-            count, most = len(feed.tokens), self._group_tokens
-            groups += [(len(tokens) + first, min(most, count - first)) for first in range(0, count, most)]
-            tokens += feed.tokens
-            positions += range(feed.start, feed.start + count)
-            first_pages += [len(addresses)] * count
-            addresses += [page.address for page in self._writable_pages(feed)]
-            logit_rows += range(len(tokens) - feed.rows, len(tokens))
-        if len(tokens) > len(self._scratch.delta):
-            self._scratch = self._new_scratch(padded(len(tokens)))
-        if len(logit_rows) > len(self._logits):
-            self._logits = _floats(len(logit_rows), self._logits.shape[1])
-        batch = Batch(
-            hidden=self._fused.embeddings[tokens].float().numpy() * self._fused.spec.embedding_scale,
-            positions=np.array(positions, np.int64),
-            cos_sin=self._cos_sin[positions],  # also refuses a position that the scratch space has no room for
-            first_pages=np.array(first_pages, np.int64),
-            pages=np.array(addresses, np.int64),
+    def allocate(self, size: CacheSize) -> None:
+        self._blocks: list[NDArray[np.uint8]] = []
+        self._addresses: Ints = np.empty(0, np.int64)
+
+    def forward(self, batch: Batch) -> Logits:
+        rows, most = len(batch.logit_rows), self._group_tokens
+        groups = [(at, min(most, span.stop - at)) for span in batch.spans for at in range(span.start, span.stop, most)]
+        self._reach(max(max(feed.blocks) for feed in batch.feeds))
+        if len(batch.tokens) > len(self._scratch.delta):
+            self._scratch = self._new_scratch(padded(len(batch.tokens)))
+        if rows > len(self._logits):
+            self._logits = _floats(rows, self._logits.shape[1])
+        inputs = Inputs(
+            hidden=self._fused.embed(batch.tokens),
+            positions=batch.positions,
+            cos_sin=self._cos_sin[batch.positions],  # also refuses a position that the scratch space has no room for
+            feed_indices=batch.feed_indices,
+            blocks=self._addresses[batch.block_tables],
             groups=np.array(groups, np.int64),
-            logit_rows=np.array(logit_rows, np.int64),
+            logit_rows=batch.logit_rows,
             logits=self._logits,
         )
         queue = new_work_queue(step.phase_count(len(self._model.windows)))
-        step.forward(self._model, batch, self._scratch, queue, self._threads)
-        logits = self._logits[: len(logit_rows), : len(self.info.vocabulary)]
+        step.forward(self._model, inputs, self._scratch, queue, self._threads)
+        logits = self._logits[:rows, : len(self.info.vocabulary)]
         if self._fused.spec.logit_divisor != 1:
             logits /= self._fused.spec.logit_divisor
         return logits
 
-    def truncate(self, sequence: int, length: int) -> int:
-        del self._pages.setdefault(sequence, [])[-(-length // PAGE) :]
-        return length
+    def copy_block(self, source: int, target: int) -> None:
+        self._reach(target)
+        self._blocks[target][:] = self._blocks[source]
 
-    def copy(self, source: int, target: int, length: int) -> int:
-        self._pages[target] = self._pages[source][: -(-length // PAGE)]
-        for page in self._pages[target]:
-            page.shared = True
-        return length
-
-    def release(self, sequence: int) -> None:
-        self._pages.pop(sequence, None)
-
-    def _writable_pages(self, feed: Feed) -> list[_Page]:
-        pages, first = self._pages.setdefault(feed.sequence, []), feed.start // PAGE
-        if first < len(pages) and pages[first].shared:
-            pages[first] = _Page(self._page_bytes, pages[first])
-        while len(pages) * PAGE < feed.start + len(feed.tokens):
-            pages.append(_Page(self._page_bytes))
-        return pages
+    def _reach(self, block: int) -> None:
+        """Takes memory for the blocks up to this one."""
+        if block >= len(self._blocks):
+            new = [aligned_bytes(BLOCK_SIZE * self.token_bytes) for _ in range(len(self._blocks), block + 1)]
+            self._addresses = np.append(self._addresses, np.array([each.ctypes.data for each in new], np.int64))
+            self._blocks += new
 
     def _new_scratch(self, tokens: int) -> Scratch:
         model, layers = self._model, self._model.matrices[:-1]

@@ -7,7 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modules.loaders.fused import tiles
-from modules.loaders.fused.tiles import BFLOAT16, BLOCK, BLOCK_BYTES, ELEMENT_BYTES, FLOAT16, INT8, ROWS, WIDTH
+from modules.loaders.fused.tiles import (
+    BFLOAT16,
+    ELEMENT_BYTES,
+    FLOAT16,
+    INT8,
+    QUANT_BLOCK,
+    QUANT_BLOCK_BYTES,
+    ROWS,
+    WIDTH,
+)
 from modules.native import simd
 from modules.native.compiler import kernel, parallel_kernel, shared_kernel
 from modules.native.memory import bytes_at, floats_at, ints_at
@@ -32,17 +41,17 @@ def row_address(array: NDArray[Any], row: int) -> int:
 def store_activations(activations: Activations, row: int, block: int, values: Any, kind: int) -> None:
     """Writes 64 inputs in the form that weights of this kind take."""
     if kind != INT8:
-        simd.store(floats_at(row_address(activations, row)), block * BLOCK, values)
+        simd.store(floats_at(row_address(activations, row)), block * QUANT_BLOCK, values)
         return
     values = simd.hadamard(values)
     # Bounding each pair's sum as well keeps CPUs without VNNI from saturating: 255 * 128 < 2**15.
     bound = simd.reduce_max(simd.maximum(simd.absolute(values), simd.absolute(values + simd.swap_pairs(values))))
     scale = max(bound, np.float32(1e-30)) / np.float32(127)
     quants = simd.rint(values * (np.float32(1) / scale))
-    address = row_address(activations, row) + block * BLOCK_BYTES
+    address = row_address(activations, row) + block * QUANT_BLOCK_BYTES
     simd.store(bytes_at(address), 0, quants)
-    floats_at(address + BLOCK)[0] = scale + np.float32(0) * simd.reduce_sum(values)  # so that NaN is not lost
-    ints_at(address + BLOCK + 4)[0] = -128 * np.int32(simd.reduce_sum(quants))
+    floats_at(address + QUANT_BLOCK)[0] = scale + np.float32(0) * simd.reduce_sum(values)  # so that NaN is not lost
+    ints_at(address + QUANT_BLOCK + 4)[0] = -128 * np.int32(simd.reduce_sum(quants))
 
 
 @shared_kernel
@@ -117,9 +126,9 @@ def _linear_thread(
     rows = len(inputs)
     row = next_item(queue, 0, rows, False)
     while row >= 0:
-        for block in range(matrices[0].depth // BLOCK):
+        for block in range(matrices[0].depth // QUANT_BLOCK):
             store_activations(
-                activations, row, block, simd.load_padded(inputs[row], block * BLOCK, 0.0), matrices[0].kind
+                activations, row, block, simd.load_padded(inputs[row], block * QUANT_BLOCK, 0.0), matrices[0].kind
             )
         row = next_item(queue, 0, rows, True)
     item = next_item(queue, 1, matmul_items(rows, threads), False)
@@ -141,10 +150,10 @@ def quantise_rows(weights: Floats, quants: NDArray[np.int8], scales: Floats) -> 
     """Rotates each row in place, as `store_activations` will rotate the inputs, and gives it one scale."""
     for row in range(len(weights)):
         values, largest = weights[row], simd.splat(1e-30)
-        for start in range(0, len(values), BLOCK):
+        for start in range(0, len(values), QUANT_BLOCK):
             rotated = simd.hadamard(simd.load(values, start))
             simd.store(values, start, rotated)
             largest = simd.maximum(largest, simd.absolute(rotated))
         scales[row] = simd.reduce_max(largest) / 127
-        for start in range(0, len(values), BLOCK):
+        for start in range(0, len(values), QUANT_BLOCK):
             simd.store(quants[row], start, simd.rint(simd.load(values, start) / scales[row]))

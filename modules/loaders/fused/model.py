@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
+from modules.loaders.batch import Ints
 from modules.loaders.fused.layout import Model
 from modules.loaders.fused.matmul import Floats
 from modules.loaders.fused.packing import PackedWeights
-from modules.loaders.fused.tiles import BLOCK, FLOAT16, FLOAT32, INT8
+from modules.loaders.fused.tiles import FLOAT16, FLOAT32, INT8, QUANT_BLOCK
 from modules.loaders.spec import EMBEDDINGS, HEAD, ModelSpec
 from modules.loaders.tensors import TensorSource
 
@@ -15,7 +17,7 @@ _NO_WINDOW = 2**31
 
 
 def fits_fused_step(spec: ModelSpec) -> bool:
-    return spec.activation == "silu" and spec.hidden_size % BLOCK == spec.kv.head_size % BLOCK == 0
+    return spec.activation == "silu" and spec.hidden_size % QUANT_BLOCK == spec.kv.head_size % QUANT_BLOCK == 0
 
 
 def stored_names(spec: ModelSpec, source: TensorSource) -> dict[str, str] | None:
@@ -43,7 +45,7 @@ class FusedModel:
             return np.array(rows or np.empty((0, 0)), np.float32)
 
         self.spec = spec
-        self.embeddings = source.read(names[EMBEDDINGS])  # stays in its file, of which only the rows in use are read
+        self._embeddings = source.read(names[EMBEDDINGS])  # stays in its file, of which only the rows in use are read
         self._matrices = [
             weights.matrix(names[f"{linear.name}.weight"], names.get(f"{linear.name}.bias"))
             for linear in spec.linears()
@@ -66,3 +68,7 @@ class FusedModel:
         unused = source.shapes.keys() - names.values()
         # The families' tests cover all that a spec can say, so only what it leaves out needs a trial.
         self.untested = (*spec.unread, *sorted(name for name in unused if not name.endswith("inv_freq")))
+
+    def embed(self, tokens: Ints) -> Floats:
+        rows = self._embeddings.index_select(0, torch.from_numpy(tokens)).float().numpy()
+        return rows * np.float32(self.spec.embedding_scale)

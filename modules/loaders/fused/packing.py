@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from modules.loaders.fused import matmul
-from modules.loaders.fused.tiles import BFLOAT16, BLOCK, ELEMENT_BYTES, FLOAT16, FLOAT32, INT8, WIDTH
+from modules.loaders.fused.tiles import BFLOAT16, ELEMENT_BYTES, FLOAT16, FLOAT32, INT8, QUANT_BLOCK, WIDTH
 from modules.loaders.tensors import TensorSource
 from modules.native.memory import aligned_bytes
 
@@ -16,7 +16,7 @@ _ARENA_BYTES = 64 << 20
 
 
 def padded(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
+    return -(-size // QUANT_BLOCK) * QUANT_BLOCK
 
 
 class _Arena:

@@ -20,7 +20,7 @@ from modules.native import cpu
 from modules.native.simd import F32, I8, I32, I64, broadcast, call, multiply_add, shuffle
 
 WIDTH, ROWS = (32, 8) if cpu.AVX512 else (16, 4)
-BLOCK, BLOCK_BYTES = 64, 72
+QUANT_BLOCK, QUANT_BLOCK_BYTES = 64, 72
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
 ELEMENT_BYTES = (4, 2, 2, 1)
 
@@ -92,24 +92,26 @@ def _float_products(
 
 def _int8_products(builder: Any, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any) -> None:
     exact_sums = [cgutils.alloca_once(builder, _INTS) for _ in inputs]
-    with cgutils.for_range(builder, builder.sdiv(depth, I64(BLOCK))) as block:
+    with cgutils.for_range(builder, builder.sdiv(depth, I64(QUANT_BLOCK))) as block:
 
         def field(row: Any, kind: Any, offset: Any) -> Any:
             return broadcast(
-                builder, builder.load(_at(builder, kind, row, (block.index, BLOCK_BYTES), (offset, 4))), WIDTH
+                builder, builder.load(_at(builder, kind, row, (block.index, QUANT_BLOCK_BYTES), (offset, 4))), WIDTH
             )
 
         for row, exact in zip(inputs, exact_sums, strict=True):
-            builder.store(field(row, I32, I64(BLOCK // 4 + 1)), exact)
-        with cgutils.for_range(builder, I64(BLOCK // 4)) as quad:
-            step = builder.add(builder.mul(block.index, I64(BLOCK // 4)), quad.index)
+            builder.store(field(row, I32, I64(QUANT_BLOCK // 4 + 1)), exact)
+        with cgutils.for_range(builder, I64(QUANT_BLOCK // 4)) as quad:
+            step = builder.add(builder.mul(block.index, I64(QUANT_BLOCK // 4)), quad.index)
             _prefetch(builder, ahead, step, 4 * WIDTH)
             weights = builder.load(_at(builder, _INTS, panel, (step, 4 * WIDTH)), align=4)
             for row, exact in zip(inputs, exact_sums, strict=True):
                 builder.store(_dot(builder, builder.load(exact), weights, field(row, I32, quad.index)), exact)
         for row, exact, total in zip(inputs, exact_sums, sums, strict=True):
             value = builder.sitofp(builder.load(exact), _FLOATS)
-            builder.store(multiply_add(builder, value, field(row, F32, I64(BLOCK // 4)), builder.load(total)), total)
+            builder.store(
+                multiply_add(builder, value, field(row, F32, I64(QUANT_BLOCK // 4)), builder.load(total)), total
+            )
 
 
 def _tile(products: Callable[..., None]) -> Any:

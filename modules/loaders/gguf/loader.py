@@ -1,23 +1,31 @@
 """Feeds llama.cpp batches of several sequences, and leaves the sampling to Tiller."""
 
+import ctypes
 import logging
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from modules.errors import LoadError
-from modules.loaders.contract import Feed, Loader, Logits, ModelInfo
+from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
+from modules.loaders.contract import CacheSize, Logits, ModelInfo, SlotLoader
 from modules.loaders.gguf.file import GgufFile
+from modules.loaders.gguf.header import read_metadata
+from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
 from modules.loaders.spec import KvShape
 
 logger = logging.getLogger(__name__)
 
 _BATCH = 512  # llama.cpp aborts the process on a larger one
+_DEFAULT_CACHE_TOKENS = 4096  # it claims its whole cache at once, so the default is small
 
 
-class GgufLoader(Loader):
+class GgufLoader(SlotLoader):
+    shares_prefixes = True
+
     def __init__(self, path: Path, options: LoadOptions) -> None:
         if options.lora:
             raise LoadError("--lora takes a PEFT adapter for a safetensors model; it cannot be applied to a GGUF file.")
@@ -32,80 +40,86 @@ class GgufLoader(Loader):
         if on_gpu:
             self.mixed_prefill_chunk = self.prefill_chunk = _BATCH
         else:
-            options.check_memory(path.stat().st_size, "as it is", "a smaller quantisation or a smaller model")
+            check_memory(options.model, path.stat().st_size, "as it is", "a smaller quantisation or a smaller model")
         context_size = options.context_size(api.llama_model_n_ctx_train(file.model))
         method = f"GGUF on the {'GPU' if on_gpu else 'CPU'}, llama.cpp"
         self.info = ModelInfo(options.model or path.name, method, file.vocabulary(), context_size)
         self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
-        self.max_sequences = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
-        head_size = api.llama_model_n_embd(file.model) // max(api.llama_model_n_head(file.model), 1)
-        kv = KvShape(api.llama_model_n_layer(file.model), api.llama_model_n_head_kv(file.model), head_size)
-        token_bytes = kv.token_bytes(2)
-        # llama.cpp claims its whole cache at once, so the default is the least that always suffices.
-        has_budget = options.cache_size is not None
-        self.cache_tokens = (
-            options.cache_tokens(context_size, token_bytes) if has_budget else max(2 * context_size, 4096)
-        )
-        self._context = self._new_context(options.thread_count)
-        self._memory = api.llama_get_memory(self._context)
+        self.max_slots = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
+        self.token_bytes = KvShape.from_gguf(read_metadata(path)).token_bytes(2)
+        self.default_cache_bytes = _DEFAULT_CACHE_TOKENS * self.token_bytes
+        self._threads = options.thread_count
+        self._context: Any = None
         self._batch = api.llama_batch_init(_BATCH, 0, 1)
-        self._slots: dict[int, int] = {}
+        self._slots = np.zeros(_BATCH, np.int32)
+        for index in range(_BATCH):  # so that all tokens' slots can be set at once
+            self._batch.n_seq_id[index] = 1
+            self._batch.seq_id[index] = self._slots[index:].ctypes.data_as(ctypes.POINTER(api.llama_seq_id))
+        self._tokens, self._positions, self._wants_logits = (
+            np.ctypeslib.as_array(field, (_BATCH,))
+            for field in (self._batch.token, self._batch.pos, self._batch.logits)
+        )
+        if not self.can_rollback:
+            self.allocate(CacheSize(blocks=1, slots=1))
+            self.forward(Batch([Feed([0], 0, 0)]))
+            self.state_bytes = len(self.save_state(0))
 
-    def _new_context(self, threads: int) -> int:
-        parameters = self._api.llama_context_default_params()
-        parameters.n_ctx = self.cache_tokens + _BATCH
+    def allocate(self, size: CacheSize) -> None:
+        api, tokens = self._api, size.blocks * BLOCK_SIZE
+        if self._context:
+            api.llama_free(self._context)
+        parameters = api.llama_context_default_params()
+        parameters.n_ctx = tokens + _BATCH
         parameters.n_batch = parameters.n_ubatch = _BATCH
-        parameters.n_seq_max = self.max_sequences
-        parameters.n_threads = parameters.n_threads_batch = threads
-        parameters.kv_unified = True  # or copying part of a sequence aborts
+        parameters.n_seq_max = size.slots
+        parameters.n_threads = parameters.n_threads_batch = self._threads
+        parameters.kv_unified = True  # so that sequences share a prefix
         parameters.swa_full = True  # or a sliding window cannot go back
-        context: int = self._api.llama_init_from_model(self._file.model, parameters)
-        if not context:
-            raise LoadError(
-                f"A cache of {self.cache_tokens} tokens does not fit in memory; lower --ctx-size or --cache-size."
-            )
-        return context
+        self._context = api.llama_init_from_model(self._file.model, parameters)
+        if not self._context:
+            raise LoadError(f"A cache of {tokens} tokens does not fit in memory; lower --ctx-size or --cache-size.")
+        self._memory = api.llama_get_memory(self._context)
 
-    def forward(self, feeds: Sequence[Feed]) -> Logits:
-        entries = [
-            (token, feed.start + offset, self._slot(feed.sequence), offset >= len(feed.tokens) - feed.rows)
-            for feed in feeds
-            for offset, token in enumerate(feed.tokens)
-        ]
-        if len(entries) <= _BATCH:
-            return self._decode(entries)
-        return np.concatenate([self._decode(entries[at : at + _BATCH]).copy() for at in range(0, len(entries), _BATCH)])
+    def forward(self, batch: Batch) -> Logits:
+        slots = np.array([feed.slot for feed in batch.feeds])[batch.feed_indices]
+        wants_logits = np.zeros(len(slots), np.int8)
+        wants_logits[batch.logit_rows] = 1
+        columns = (batch.tokens, batch.positions, slots, wants_logits)
+        if len(slots) <= _BATCH:
+            return self._decode(*columns)
+        parts = (slice(at, at + _BATCH) for at in range(0, len(slots), _BATCH))
+        return np.concatenate([self._decode(*(column[part] for column in columns)).copy() for part in parts])
 
-    def _decode(self, entries: list[tuple[int, int, int, bool]]) -> Logits:
-        batch = self._batch
-        batch.n_tokens = len(entries)
-        for index, (token, position, slot, wanted) in enumerate(entries):
-            batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot
-        status = self._api.llama_decode(self._context, batch)
+    def _decode(self, *columns: NDArray[Any]) -> Logits:
+        self._batch.n_tokens = count = len(columns[0])
+        for field, column in zip(
+            (self._tokens, self._positions, self._slots, self._wants_logits), columns, strict=True
+        ):
+            field[:count] = column
+        status = self._api.llama_decode(self._context, self._batch)
         if status != 0:
             raise MemoryError if status in (1, -2) else RuntimeError(f"llama.cpp failed with status {status}")
-        shape = (sum(entry[3] for entry in entries), len(self.info.vocabulary))
+        shape = (int(np.count_nonzero(columns[-1])), len(self.info.vocabulary))
         if shape[0] == 0:
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape)
 
-    def truncate(self, sequence: int, length: int) -> int:
-        slot = self._slot(sequence)
-        if self._api.llama_memory_seq_rm(self._memory, slot, length, -1):
+    def truncate(self, slot: int, length: int, state: Any = None) -> int:
+        api, partial = self._api, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        is_restored = state is None or api.llama_state_seq_set_data_ext(self._context, state, len(state), slot, partial)
+        if is_restored and api.llama_memory_seq_rm(self._memory, slot, length, -1):
             return length
-        self._api.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        self.release(slot)
         return 0
 
-    def copy(self, source: int, target: int, length: int) -> int:
-        self._api.llama_memory_seq_cp(self._memory, self._slot(source), self._slot(target), -1, -1)
-        return self.truncate(target, length)
+    def save_state(self, slot: int) -> ctypes.Array[ctypes.c_uint8]:
+        api, partial = self._api, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        state = (ctypes.c_uint8 * api.llama_state_seq_get_size_ext(self._context, slot, partial))()
+        api.llama_state_seq_get_data_ext(self._context, state, len(state), slot, partial)
+        return state
 
-    def release(self, sequence: int) -> None:
-        if sequence in self._slots:
-            self._api.llama_memory_seq_rm(self._memory, self._slots.pop(sequence), -1, -1)
+    def copy(self, source: int, target: int) -> None:
+        self._api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
 
-    def _slot(self, sequence: int) -> int:
-        if sequence not in self._slots:
-            self._slots[sequence] = min(set(range(self.max_sequences)) - set(self._slots.values()))
-        return self._slots[sequence]
+    def release(self, slot: int) -> None:
+        self._api.llama_memory_seq_rm(self._memory, slot, -1, -1)

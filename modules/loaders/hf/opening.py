@@ -22,10 +22,11 @@ from modules.loaders.fused.model import FusedModel, fits_fused_step, stored_name
 from modules.loaders.fused.packing import PackedWeights
 from modules.loaders.hf.description import describe
 from modules.loaders.hf.packed import PackedLoader, may_be_packed
-from modules.loaders.hf.separate import SeparateLoader
+from modules.loaders.hf.sequential import SequentialLoader
 from modules.loaders.hf.t5 import T5Loader
 from modules.loaders.hf.trial import Trial
 from modules.loaders.hf.weights import build_packed, pack_in_place
+from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED, EXACT, FLOAT32, HALF, INT8, NF4, Precision
 from modules.loaders.tensors import MemorySource, SafetensorsSource
@@ -111,7 +112,7 @@ def _check_memory(precision: Precision, source: SafetensorsSource, device: str, 
     advice = f"{'' if precision in (INT8, NF4, AS_STORED) else smaller}a GGUF file or a smaller model"
     devices = [device] if ":" in device else range(torch.cuda.device_count())
     free_on_gpus = None if device == "cpu" else sum(torch.cuda.mem_get_info(each)[0] for each in devices)
-    options.check_memory(needed, f"in {precision.name}", advice, free_on_gpus)
+    check_memory(options.model, needed, f"in {precision.name}", advice, free_on_gpus)
 
 
 def _open(
@@ -130,7 +131,7 @@ def _open(
             weights = PackedWeights(MemorySource(convert().state_dict()), precision is INT8)
         fused = FusedModel(spec, weights) if stored_names(spec, weights.source) else None
         if fused is not None and not fused.untested:
-            return FusedLoader(fused, _run_by(info, _FUSED_STEP), options)
+            return FusedLoader(fused, _run_by(info, _FUSED_STEP), options.thread_count)
     module = build_packed(model_class, config, weights, options.trust_remote_code) if weights else None
     if module is None:
         module = convert()
@@ -147,9 +148,9 @@ def _first_that_agrees(
 ) -> Loader:
     trial = Trial(module, info, precision.tolerance)
     attention = module.config._attn_implementation  # noqa: SLF001 (transformers has no other way to ask)
-    for way, build in _ways(module, fused, precision):
+    for way, build in _ways(module, fused, precision, options.thread_count):
         try:
-            loader = build(_run_by(info, way), options)
+            loader = build(_run_by(info, way))
             problem = trial.difference(loader)
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
@@ -161,19 +162,19 @@ def _first_that_agrees(
 
 
 def _ways(
-    module: Any, fused: FusedModel | None, precision: Precision
-) -> Iterator[tuple[str, Callable[[ModelInfo, LoadOptions], Loader]]]:
+    module: Any, fused: FusedModel | None, precision: Precision, threads: int
+) -> Iterator[tuple[str, Callable[[ModelInfo], Loader]]]:
     if fused is not None:
         logger.info(
             "Trying the fused step against transformers, since no test covers %s", ", ".join(fused.untested[:5])
         )
-        yield _FUSED_STEP, partial(FusedLoader, fused)
+        yield _FUSED_STEP, partial(FusedLoader, fused, threads=threads)
     if precision.packed and module.config.model_type == "t5":
         yield "T5's layers in a packed batch", partial(T5Loader, module)
     if may_be_packed(module):
         yield "transformers' modules in a packed batch", partial(PackedLoader, module)
-    yield "transformers' modules, one sequence at a time", partial(SeparateLoader, module)
-    yield "transformers' modules, one token at a time", partial(SeparateLoader, module, one_token_a_pass=True)
+    yield "transformers' modules, one sequence at a time", partial(SequentialLoader, module)
+    yield "transformers' modules, one token at a time", partial(SequentialLoader, module, one_token_a_pass=True)
 
 
 def _from_pretrained(model_class: Any, folder: Path, device: str, precision: Precision, options: LoadOptions) -> Any:

@@ -1,23 +1,24 @@
 """Runs all sequences as one row of tokens, with an attention function that keeps them apart."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
 
-from modules.loaders.contract import Feed, ModelInfo
-from modules.loaders.hf.base import ModuleLoader
-from modules.loaders.hf.key_values import KeyValues
-from modules.loaders.options import LoadOptions
+from modules.loaders.batch import Batch
+from modules.loaders.contract import ModelInfo
+from modules.loaders.hf.base import PagedModuleLoader
+from modules.loaders.hf.paged_kv import PagedKv, Pages
 
 ATTENTION = "tiller_packed"
 
 
 @dataclass
 class _Pass:
-    spans: list[tuple[KeyValues, int, int]]  # each sequence's cache, length so far and number of new tokens
+    kv: PagedKv
+    slots: torch.Tensor
+    sequences: list[tuple[slice, Pages]]  # where each one's new tokens are in the row, and all of them in the cache
     layer: int = 0
     saw_window: bool = False
 
@@ -27,8 +28,6 @@ def _attend_one(
 ) -> torch.Tensor:
     """[heads, tokens, size] each; the queries are the last tokens."""
     heads, count, _ = query.shape
-    if window is not None:
-        keys, values = keys[:, -(window + count - 1) :], values[:, -(window + count - 1) :]
     kv_heads, length, _ = keys.shape
     mask = None
     if count > 1:
@@ -52,12 +51,12 @@ def _attention(
     current: _Pass = options["tiller_pass"]
     scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
     current.saw_window |= window is not None
-    results, first = [], 0
-    for cache, start, count in current.spans:
-        own = slice(first, first + count)
-        keys, values = cache.extend(current.layer, start, key[0, :, own], value[0, :, own])
-        results.append(_attend_one(query[0, :, own], keys, values, scale, window, options.get("softcap")))
-        first += count
+    current.kv.write(current.layer, current.slots, key[0], value[0])
+    results = []
+    for span, pages in current.sequences:
+        first_seen = 0 if window is None else max(pages.length - (span.stop - span.start) + 1 - window, 0)
+        keys, values = current.kv.read(current.layer, pages, first_seen)
+        results.append(_attend_one(query[0, :, span], keys, values, scale, window, options.get("softcap")))
     current.layer += 1
     return torch.cat(results, dim=1).transpose(0, 1)[None].contiguous(), None
 
@@ -75,10 +74,9 @@ def may_be_packed(module: Any) -> bool:
     )
 
 
-class PackedLoader(ModuleLoader):
-    def __init__(self, module: Any, info: ModelInfo, options: LoadOptions) -> None:
-        super().__init__(module, info, options)
-        self._caches: dict[int, KeyValues] = {}
+class PackedLoader(PagedModuleLoader):
+    def __init__(self, module: Any, info: ModelInfo) -> None:
+        super().__init__(module, info)
         config = module.config.get_text_config(decoder=True)
         has_window = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
         self._needs_window = has_window and "sliding_attention" in (
@@ -87,33 +85,16 @@ class PackedLoader(ModuleLoader):
         AttentionInterface.register(ATTENTION, _attention)
         module.set_attn_implementation(ATTENTION)
 
-    def _logits(self, feeds: Sequence[Feed]) -> torch.Tensor:
-        tokens: list[int] = []
-        positions: list[int] = []
-        wanted: list[int] = []
-        current = _Pass([])
-        for feed in feeds:
-            tokens += feed.tokens
-            positions += range(feed.start, feed.start + len(feed.tokens))
-            wanted += range(len(tokens) - feed.rows, len(tokens))
-            current.spans.append((self._caches.setdefault(feed.sequence, KeyValues()), feed.start, len(feed.tokens)))
+    def _logits(self, batch: Batch) -> torch.Tensor:
+        pages = [Pages.of(feed.blocks, feed.end) for feed in batch.feeds]
+        current = _Pass(self._kv, self._tensor(batch.slot_mapping), list(zip(batch.spans, pages, strict=True)))
         logits: torch.Tensor = self._module(
-            input_ids=self._tensor(tokens)[None],
-            position_ids=self._tensor(positions)[None],
-            logits_to_keep=self._tensor(wanted or [0]),
+            input_ids=self._tensor(batch.tokens)[None],
+            position_ids=self._tensor(batch.positions)[None],
+            logits_to_keep=self._logit_rows(batch),
             use_cache=False,
             tiller_pass=current,
         ).logits
         if self._needs_window and not current.saw_window:
             raise NotImplementedError("the model does not tell its attention function of its sliding window")
-        return logits[0, : len(wanted)]
-
-    def truncate(self, sequence: int, length: int) -> int:
-        return length
-
-    def _copy(self, source: int, target: int, length: int) -> int:
-        self._caches[target] = self._caches[source].prefix(length)
-        return length
-
-    def release(self, sequence: int) -> None:
-        self._caches.pop(sequence, None)
+        return logits[0, : len(batch.logit_rows)]

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from modules.loaders.contract import Feed, Loader, ModelInfo
+from modules.loaders.batch import Batch, Feed
+from modules.loaders.contract import Loader, ModelInfo
 
 _TEXTS = ("The old lighthouse keeper climbed the stairs and lit the lamp.", "def add(a, b):\n    return a + b\n")
 
@@ -36,13 +37,10 @@ class Trial:
         rows: list[list[Any]] = [[], []]
         for start, end in ((0, 4), (4, 5), (5, None)):
             parts = [text[start:end] for text in self._texts]
-            logits = loader.forward(
-                [Feed(-1 - n, start, part, len(part), self._source) for n, part in enumerate(parts)]
-            )
+            feeds = [Feed(part, start, len(part), [n], n, self._source, [2 + n]) for n, part in enumerate(parts)]
+            logits = loader.forward(Batch(feeds))
             rows[0].append(logits[: len(parts[0])].copy())
             rows[1].append(logits[len(parts[0]) :].copy())
-        loader.release(-1)
-        loader.release(-2)
         errors = np.concatenate(rows[0] + rows[1]) - self._expected
         share = float(errors.std(axis=1).mean() / self._expected.std(axis=1).mean())
         return None if share <= self._tolerance else f"its logits differ by {share:.1%} of their spread"

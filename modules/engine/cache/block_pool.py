@@ -1,0 +1,141 @@
+"""Hands out numbered blocks, counts their references, finds prefixes and evicts. It knows no tensors."""
+
+import hashlib
+import heapq
+from array import array
+from bisect import bisect_left, insort
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from modules.loaders.batch import BLOCK_SIZE
+from modules.text.matcher import common_length
+
+_TOKEN_BYTES = 4
+
+
+class _Content(NamedTuple):
+    parent: bytes  # the hash of all tokens before the block
+    tokens: bytes
+    hash: bytes  # of both
+
+
+def _packed(tokens: Sequence[int]) -> bytes:
+    return array("i", tokens).tobytes()
+
+
+class BlockPool:
+    """A block is free, held, or published and held by nobody; then it stays until its room is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._references: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._free: list[int] = []  # a heap: low numbers go first, so that a loader takes memory only as needed
+        self._contents: dict[int, _Content] = {}
+        # Sorted, so that the block which shares the most with some tokens is a neighbour of theirs.
+        self._children: dict[bytes, list[tuple[bytes, int]]] = {}
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._references)
+
+    @property
+    def used(self) -> int:
+        return len(self._references) + len(self._evictable)
+
+    def references(self, block: int) -> int:
+        return self._references.get(block, 0)
+
+    def allocate(self) -> int:
+        """One must be `available`."""
+        if not self._free and self.used == self.size:
+            self._evict()
+        block = heapq.heappop(self._free) if self._free else self.used
+        self._references[block] = 1
+        return block
+
+    def retain(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._references[block] = self.references(block) + 1
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """From the last on, so that a prefix is evicted after what follows it."""
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                del self._references[block]
+                if block in self._contents:
+                    self._evictable[block] = None
+                else:
+                    heapq.heappush(self._free, block)
+
+    def is_writable(self, block: int, offset: int) -> bool:
+        """Whether its holder may write from there on, without harm to another or to what is published."""
+        content = self._contents.get(block)
+        return self._references[block] == 1 and (content is None or len(content.tokens) <= offset * _TOKEN_BYTES)
+
+    def publish(self, block: int, previous: int | None, tokens: Sequence[int]) -> int:
+        """Lets `match` find a block that begins with these tokens and follows the full block `previous`.
+
+        Returns the block to hold from now on, which is another if the same full block is here already.
+        """
+        parent, data = b"" if previous is None else self._contents[previous].hash, _packed(tokens)
+        twin, shared = self._best_child(parent, data)
+        if shared < len(tokens):
+            self._unpublish(block)
+            self._contents[block] = _Content(parent, data, hashlib.blake2b(parent + data, digest_size=16).digest())
+            insort(self._children.setdefault(parent, []), (data, block))
+        elif shared == BLOCK_SIZE and twin != block:
+            self._unpublish(block)
+            self.release([block])
+            self.retain([twin])
+            return twin
+        return block
+
+    def match(self, tokens: Sequence[int]) -> tuple[list[int], int]:
+        """The blocks that hold the longest published prefix, and its length. The last block may hold more."""
+        blocks: list[int] = []
+        parent, length = b"", 0
+        while length < len(tokens) and length == len(blocks) * BLOCK_SIZE:
+            block, shared = self._best_child(parent, _packed(tokens[length : length + BLOCK_SIZE]))
+            if not shared:
+                break
+            blocks.append(block)
+            parent, length = self._contents[block].hash, length + shared
+        return blocks, length
+
+    def evict_all(self) -> bool:
+        """False if there was nothing to evict."""
+        had_any = bool(self._evictable)
+        while self._evictable:
+            self._evict()
+        return had_any
+
+    def check_integrity(self, held: Sequence[int]) -> None:
+        """`held` has each block as often as it is held."""
+        assert Counter(held) == self._references, "the references are those of the holders"
+        everywhere = [*self._references, *self._evictable, *self._free]
+        assert sorted(everywhere) == list(range(len(everywhere))) and len(everywhere) <= self.size, "none is lost"
+        assert self._evictable.keys() == self._contents.keys() - self._references.keys(), "the idle are published"
+
+    def _best_child(self, parent: bytes, data: bytes) -> tuple[int, int]:
+        """The block after `parent` that shares the most tokens with these, and how many."""
+        children = self._children.get(parent, [])
+        place = bisect_left(children, (data,))
+        neighbours = children[max(place - 1, 0) : place + 1]
+        shared, block = max(((common_length(data, tokens), block) for tokens, block in neighbours), default=(0, -1))
+        return block, shared // _TOKEN_BYTES
+
+    def _evict(self) -> None:
+        block, _ = self._evictable.popitem(last=False)
+        self._unpublish(block)
+        heapq.heappush(self._free, block)
+
+    def _unpublish(self, block: int) -> None:
+        if content := self._contents.pop(block, None):
+            children = self._children[content.parent]
+            del children[bisect_left(children, (content.tokens, block))]
+            if not children:
+                del self._children[content.parent]

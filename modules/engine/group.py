@@ -1,0 +1,86 @@
+"""One reply in the making."""
+
+from modules.engine.drafts.drafter import Drafter
+from modules.engine.messages import Ending, Output, Submit
+from modules.engine.sequence import Sequence
+from modules.loaders.contract import Logits, ModelInfo
+from modules.sampling.chain import Chain
+from modules.sampling.records import Record
+
+
+class SequenceGroup:
+    """It has one sequence, or two with guidance; each is its prompt and then the same reply."""
+
+    def __init__(self, submit: Submit, chain: Chain, info: ModelInfo, drafter: Drafter | None) -> None:
+        self.submit, self.chain, self.drafter = submit, chain, drafter
+        prompts = [submit.sampler_input.prompt, *([submit.negative_prompt] if submit.negative_prompt else [])]
+        start = info.decoder_start
+        self.sequences = [
+            Sequence(list(start), tuple(prompt)) if start else Sequence(list(prompt)) for prompt in prompts
+        ]
+        self.sequences[0].tokens += submit.logits_after or ()
+        self._prompt_lengths = [len(sequence.tokens) for sequence in self.sequences]
+        self.cached_tokens: int | None = None
+        self.ending: Ending | None = None
+        self._scored = 0 if submit.score_prompt else self._prompt_lengths[0] - 1
+        self._prompt_records: list[Record] = []
+        self._logits: Logits | None = None
+        self._sent = self._drafted = self._accepted = self._passes = 0
+
+    @property
+    def room(self) -> int:
+        return self.submit.max_tokens - len(self.chain.reply)
+
+    def first_needed_row(self, sequence: Sequence) -> int:
+        """Positions before this one may come from the cache."""
+        is_scoring = sequence is self.sequences[0] and self._scored < self._prompt_lengths[0] - 1
+        return self._scored if is_scoring else len(sequence.tokens) - 1
+
+    def score(self, rows: Logits) -> None:
+        for row in rows:
+            self._scored += 1
+            self._prompt_records.append(self.chain.score(row, self.sequences[0].tokens[self._scored]))
+
+    def advance(self, rows: list[Logits], draft: list[int]) -> None:
+        """Samples each sequence's rows in turn for as long as the draft was right."""
+        if self.submit.logits_after is not None:
+            self._logits = rows[0][0].copy()
+        chain, reply = self.chain, self.chain.reply
+        start = unchanged = len(reply)
+        accepted = 0
+        while self.room > 0 and not chain.ended:
+            chain.advance(*(own_rows[accepted] for own_rows in rows))
+            if len(reply) != start + accepted + 1 or accepted == len(draft) or reply[-1] != draft[accepted]:
+                unchanged = min(start, len(reply))
+                break
+            accepted += 1
+        for sequence, prompt_length in zip(self.sequences, self._prompt_lengths, strict=True):
+            sequence.tokens[prompt_length + unchanged :] = reply[unchanged:]
+        if chain.ended:
+            self.ending = Ending("stop", chain.why_ended)
+        elif self.room <= 0:
+            self.ending = Ending("length")
+        accepted = max(min(accepted, len(reply) - start), 0)
+        self._drafted, self._accepted, self._passes = (
+            self._drafted + len(draft),
+            self._accepted + accepted,
+            self._passes + 1,
+        )
+        if self.drafter is not None:
+            self.drafter.observe(start, draft, accepted, rows[0])
+
+    def take_output(self) -> Output | None:
+        chain = self.chain
+        settled = len(chain.reply) if self.ending and self.ending.reason != "error" else chain.settled
+        if settled <= self._sent and not self.ending and not self._prompt_records:
+            return None
+        new = slice(self._sent, settled)
+        output = Output(
+            self.submit.request, chain.reply[new], chain.records[new], self._prompt_records, chain.end_record
+        )
+        output.cached_tokens, output.logits, output.ending = self.cached_tokens or 0, self._logits, self.ending
+        output.drafted_tokens, output.accepted_tokens, output.model_passes = self._drafted, self._accepted, self._passes
+        if self.ending and self.drafter is not None:
+            output.passes = list(self.drafter.passes)
+        self._sent, self._prompt_records = max(settled, self._sent), []
+        return output

@@ -1,0 +1,65 @@
+"""One step's tokens, of all its sequences, in one flat row."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+BLOCK_SIZE = 64  # positions in a block of the cache
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class Feed(NamedTuple):
+    """One sequence's part of a batch."""
+
+    tokens: Sequence[int]
+    start: int  # the sequence's length before these tokens
+    rows: int  # logits are wanted for this many of the last tokens
+    blocks: Sequence[int] = ()  # for a paged loader: the block table, which reaches to the last token or further
+    slot: int = 0  # for a loader with a cache of its own
+    source: tuple[int, ...] = ()  # the encoder's input
+    source_blocks: Sequence[int] = ()  # for a paged loader: room for what it makes of the source when `start` is 0
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Batch:
+    def __init__(self, feeds: Sequence[Feed]) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        feed_indices: list[int] = []
+        logit_rows: list[int] = []
+        self.feeds = feeds
+        self.spans: list[slice] = []  # where each feed lies in the row
+        for index, feed in enumerate(feeds):
+            first, count = len(tokens), len(feed.tokens)
+            self.spans.append(slice(first, first + count))
+            tokens += feed.tokens
+            positions += range(feed.start, feed.start + count)
+            feed_indices += [index] * count
+            logit_rows += range(first + count - feed.rows, first + count)
+        self.tokens: Ints = np.array(tokens, np.int64)
+        self.positions: Ints = np.array(positions, np.int64)
+        self.feed_indices: Ints = np.array(feed_indices, np.int64)
+        self.logit_rows: Ints = np.array(logit_rows, np.int64)
+
+    @cached_property
+    def block_tables(self) -> Ints:
+        """[feeds, blocks], filled up with block 0."""
+        width = max(len(feed.blocks) for feed in self.feeds)
+        return np.array([[*feed.blocks, *[0] * (width - len(feed.blocks))] for feed in self.feeds], np.int64)
+
+    @cached_property
+    def slot_mapping(self) -> Ints:
+        """Where each token's keys and values go, counting positions through all blocks."""
+        indices, offsets = np.divmod(self.positions, BLOCK_SIZE)
+        return self.block_tables[self.feed_indices, indices] * BLOCK_SIZE + offsets
