@@ -46,9 +46,9 @@ def _is_ready(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def tiller(*flags: object) -> Iterator[int]:
+def tiller(*flags: object, root: Path = ROOT) -> Iterator[int]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "server.py", "--nowebui", "--data-dir", folder, *flags]
+        command = [sys.executable, root / "server.py", "--nowebui", "--data-dir", folder, *flags]
         with serving(command, "--listen-port") as port:
             yield port
 

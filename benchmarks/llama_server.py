@@ -10,14 +10,14 @@ from benchmarks.workloads import GREEDY, MEDIUM, SAMPLERS, completions, prose
 from modules.loaders.options import LoadOptions
 
 
-def _compare(title: str, ports: Mapping[str, int], measure: Callable[[int, int], float], rounds: int) -> None:
+def compare_servers(title: str, ports: Mapping[str, int], measure: Callable[[int, int], float], rounds: int) -> None:
     def side(port: int) -> Callable[[int], float]:
         return lambda number: measure(port, number)
 
     compare(title, {name: side(port) for name, port in ports.items()}, rounds)
 
 
-def _reading_rate(port: int, prompt: list[int]) -> float:
+def reading_rate(port: int, prompt: list[int]) -> float:
     started = time.perf_counter()
     post(port, "/v1/completions", SAMPLERS | {"prompt": prompt, "max_tokens": 1})
     return len(prompt) / (time.perf_counter() - started)
@@ -46,8 +46,8 @@ def main() -> None:
             tokens_a_second(port, completions(1 if flags.context else 8, 2, 0, SAMPLERS))
         if flags.context:
             long = SAMPLERS | {"prompt": text[: flags.context]}
-            _compare(f"Prompt of {flags.context}", ports, lambda port, _: _reading_rate(port, long["prompt"]), 1)
-            _compare(
+            compare_servers(f"Prompt of {flags.context}", ports, lambda port, _: reading_rate(port, long["prompt"]), 1)
+            compare_servers(
                 "One stream after it",
                 ports,
                 lambda port, n: tokens_a_second(port, completions(1, tokens, n, long)),
@@ -55,19 +55,21 @@ def main() -> None:
             )
             return
         name, single = ("greedy", GREEDY) if flags.model == flags.gguf else ("samplers", SAMPLERS)
-        _compare(
+        compare_servers(
             f"One stream, {name}",
             ports,
             lambda port, n: tokens_a_second(port, completions(1, tokens, n, single)),
             rounds,
         )
-        _compare(
+        compare_servers(
             "Eight streams, samplers",
             ports,
             lambda port, n: tokens_a_second(port, completions(8, tokens, n, SAMPLERS)),
             rounds,
         )
-        _compare("Prompt of 512", ports, lambda port, n: _reading_rate(port, text[512 * n : 512 * (n + 1)]), rounds)
+        compare_servers(
+            "Prompt of 512", ports, lambda port, n: reading_rate(port, text[512 * n : 512 * (n + 1)]), rounds
+        )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """The loop over HTTP: against transformers' `generate`, with many stop strings, and with buffering."""
 
 import argparse
+import contextlib
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import transformers
@@ -31,20 +32,26 @@ def against_generate(port: int, model: str, rounds: int) -> None:
     compare("Streams in 32-bit floats", {"generate, greedy": generate, **ours}, rounds)
 
 
-def buffering(rounds: int) -> None:
+@contextlib.contextmanager
+def one_layer_model() -> Iterator[str]:
+    """So small that what surrounds the model is the cost."""
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
         transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=384, **sizes)).save_pretrained(folder)
         transformers.ByT5Tokenizer().save_pretrained(folder)
-        with tiller("--model", folder) as port:
-            for streams in (1, 8):
-                sides = {
-                    f"buffer_tokens {count or 'default'}": side(
-                        port, streams, 2000, GREEDY | {"buffer_tokens": count, "prompt": [40]}
-                    )
-                    for count in (1, 4, 16, 0)
-                }
-                compare(f"A random model of one layer and 384 tokens, {streams} at once", sides, rounds)
+        yield folder
+
+
+def buffering(rounds: int) -> None:
+    with one_layer_model() as folder, tiller("--model", folder) as port:
+        for streams in (1, 8):
+            sides = {
+                f"buffer_tokens {count or 'default'}": side(
+                    port, streams, 2000, GREEDY | {"buffer_tokens": count, "prompt": [40]}
+                )
+                for count in (1, 4, 16, 0)
+            }
+            compare(f"A random model of one layer and 384 tokens, {streams} at once", sides, rounds)
 
 
 def main() -> None:

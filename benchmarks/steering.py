@@ -12,6 +12,13 @@ _SCHEMA = {
     "minItems": 50,
     "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON), "additionalProperties": False},
 }
+VARIANTS = {
+    "greedy": GREEDY,
+    "samplers": SAMPLERS,
+    "samplers and 5 logprobs": SAMPLERS | {"logprobs": 5},
+    "a JSON Schema": GREEDY | {"json_schema": _SCHEMA},
+    "2,000 banned phrases": GREEDY | {"banned_strings": unused_phrases(2000)},
+}
 
 
 def main() -> None:
@@ -21,20 +28,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=10)
     flags = parser.parse_args()
-    variants = {
-        "greedy": GREEDY,
-        "samplers": SAMPLERS,
-        "samplers and 5 logprobs": SAMPLERS | {"logprobs": 5},
-        "a JSON Schema": GREEDY | {"json_schema": _SCHEMA},
-        "2,000 banned phrases": GREEDY | {"banned_strings": unused_phrases(2000)},
-    }
     with tiller("--model", flags.model, "--device", flags.device) as port:
 
         def side(settings: Body) -> Callable[[int], float]:
             tokens_a_second(port, completions(8, 8, 0, settings))
             return lambda seed: tokens_a_second(port, completions(8, flags.tokens, seed, settings))
 
-        compare("Eight streams", {name: side(settings) for name, settings in variants.items()}, flags.rounds)
+        compare("Eight streams", {name: side(settings) for name, settings in VARIANTS.items()}, flags.rounds)
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ def test_uneven_batches_in_chunks(subject):
     expected_a, expected_b = subject.expected(a.tokens), subject.expected(b.tokens)
     assert len(feeder.feed((a, 30, 0))) == 0
     subject.assert_close(feeder.feed((b, 20, 3), (a, 66, 36)), np.concatenate([expected_b[17:20], expected_a[30:66]]))
-    subject.assert_close(feeder.feed((a, 67, 1), (b, 21, 1)), np.stack([expected_a[66], expected_b[20]]))
+    subject.assert_close(feeder.feed((a, 67, 1), (b, 23, 3)), np.concatenate([expected_a[66:67], expected_b[20:23]]))
 
 
 def test_a_fork_and_a_cut_leave_each_sequence_its_own_past(subject):

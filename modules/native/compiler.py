@@ -45,3 +45,9 @@ def shared_kernel(function: Function) -> Function:
     """An inner kernel that cannot allocate, and so spares threads the counting of references."""
     compiler = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
     return cast(Function, compiler(function))
+
+
+def reduction_kernel(function: Function) -> Function:
+    """A shared kernel whose sums may be reordered, so that its loops are vectorised for any length."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(Function, numba.njit(error_model="numpy", fastmath={"reassoc", "contract"}, **options)(function))

@@ -1,26 +1,37 @@
 """Runs all sequences as one row of tokens, with an attention function that keeps them apart."""
 
-from dataclasses import dataclass
+import sys
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AttentionInterface
 
 from modules.loaders.batch import Batch
 from modules.loaders.contract import ModelInfo
 from modules.loaders.hf.base import PagedModuleLoader
+from modules.loaders.hf.cpu_attention import paged_attention
 from modules.loaders.hf.paged_kv import PagedKv, Pages
 
 ATTENTION = "tiller_packed"
+_MAX_IN_PLACE = 8  # tokens. For more, torch's products repay the copying of the blocks.
 
 
-@dataclass
 class _Pass:
-    kv: PagedKv
-    slots: torch.Tensor
-    sequences: list[tuple[slice, Pages]]  # where each one's new tokens are in the row, and all of them in the cache
-    layer: int = 0
-    saw_window: bool = False
+    """What the attention function needs to know of a batch. It is worked out once, for all layers."""
+
+    def __init__(self, kv: PagedKv, batch: Batch, slots: torch.Tensor, max_in_place: int) -> None:
+        """Feeds of up to `max_in_place` tokens are left to the CPU's kernel."""
+        self.kv, self.slots, self.positions = kv, slots, batch.positions
+        is_short = np.array([len(feed.tokens) <= max_in_place for feed in batch.feeds])
+        self.in_place = np.flatnonzero(is_short[batch.feed_indices])
+        self.tables = batch.block_tables[batch.feed_indices[self.in_place]]
+        self.others = [
+            (span, Pages.of(feed.blocks, feed.end))
+            for span, feed, short in zip(batch.spans, batch.feeds, is_short, strict=True)
+            if not short
+        ]
+        self.layer, self.saw_window = 0, False
 
 
 def _attend_one(
@@ -51,14 +62,20 @@ def _attention(
     current: _Pass = options["tiller_pass"]
     scale, window = options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window")
     current.saw_window |= window is not None
-    current.kv.write(current.layer, current.slots, key[0], value[0])
-    results = []
-    for span, pages in current.sequences:
-        first_seen = 0 if window is None else max(pages.length - (span.stop - span.start) + 1 - window, 0)
-        keys, values = current.kv.read(current.layer, pages, first_seen)
-        results.append(_attend_one(query[0, :, span], keys, values, scale, window, options.get("softcap")))
+    cap, layer = options.get("softcap"), current.layer
     current.layer += 1
-    return torch.cat(results, dim=1).transpose(0, 1)[None].contiguous(), None
+    current.kv.write(layer, current.slots, key[0], value[0])
+    out = query.new_empty(query.shape[2], query.shape[1], value.shape[3])
+    if len(current.in_place):
+        queries = query[0].transpose(0, 1).contiguous().numpy()
+        stored_keys, stored_values = (tensor.numpy() for tensor in current.kv.stored(layer))
+        places = (current.in_place, current.positions, current.tables, window or sys.maxsize)
+        paged_attention(queries, stored_keys, stored_values, *places, float(scale), float(cap or 0), out.numpy())
+    for span, pages in current.others:
+        first_seen = 0 if window is None else max(pages.length - (span.stop - span.start) + 1 - window, 0)
+        keys, values = current.kv.read(layer, pages, first_seen)
+        out[span] = _attend_one(query[0, :, span], keys, values, scale, window, cap).transpose(0, 1)
+    return out[None], None
 
 
 def may_be_packed(module: Any) -> bool:
@@ -82,12 +99,12 @@ class PackedLoader(PagedModuleLoader):
         self._needs_window = has_window and "sliding_attention" in (
             getattr(config, "layer_types", None) or ["sliding_attention"]
         )
+        self._max_in_place = _MAX_IN_PLACE if self._device.type == "cpu" else 0
         AttentionInterface.register(ATTENTION, _attention)
         module.set_attn_implementation(ATTENTION)
 
     def _logits(self, batch: Batch) -> torch.Tensor:
-        pages = [Pages.of(feed.blocks, feed.end) for feed in batch.feeds]
-        current = _Pass(self._kv, self._tensor(batch.slot_mapping), list(zip(batch.spans, pages, strict=True)))
+        current = _Pass(self._kv, batch, self._tensor(batch.slot_mapping), self._max_in_place)
         logits: torch.Tensor = self._module(
             input_ids=self._tensor(batch.tokens)[None],
             position_ids=self._tensor(batch.positions)[None],

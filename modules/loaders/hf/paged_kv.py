@@ -50,6 +50,9 @@ class PagedKv:
         for stored, new in zip(self._layers[layer], (key, value), strict=True):
             stored.index_copy_(1, slots.to(new.device), new)
 
+    def stored(self, layer: int) -> list[torch.Tensor]:
+        return self._layers[layer]
+
     def read(self, layer: int, pages: Pages, first: int = 0) -> list[torch.Tensor]:
         """A sequence's keys and values from position `first` on."""
         if pages.first_block is not None:
