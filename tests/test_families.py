@@ -19,6 +19,12 @@ from tests.support.models import write_tiny
 WINDOW = {"sliding_window": 100, "use_sliding_window": True}
 BIASES = {"attention_bias": True, "mlp_bias": True}
 CASES = {
+    "granite": {
+        "attention_multiplier": 0.1,
+        "embedding_multiplier": 12,
+        "residual_multiplier": 0.2,
+        "logits_scaling": 8,
+    },
     "llama": BIASES | {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 4096},
     "qwen2": WINDOW | {"max_window_layers": 1},

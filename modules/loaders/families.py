@@ -18,6 +18,10 @@ _SMOLLM3 = {"no_rope_layers": None, "no_rope_layer_interval": 4, "rope_theta": 2
 
 FAMILIES: Mapping[str, Family] = MappingProxyType(
     {
+        "granite": Family(
+            _BIASES
+            | {"attention_multiplier": 1, "embedding_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1}
+        ),
         "llama": Family(_BIASES),
         "mistral": Family({"sliding_window": 4096, "num_key_value_heads": 8}),
         "qwen2": Family(_QWEN, qkv_bias=True),
