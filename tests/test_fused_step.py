@@ -59,6 +59,17 @@ def test_a_real_draft_model_changes_nothing(loaders):
     assert plain.tokens == drafted.tokens and drafted.last.accepted_tokens >= 4
 
 
+def test_eight_replies_share_a_long_prompt_in_a_small_cache():
+    driver = Driver(open_model(LoadOptions(model=MODEL, device="cpu", ctx_size=2048)), cache_megabytes=0)
+    prompt, fields = (driver.loader.info.vocabulary.encode_prompt(TEXT) * 30)[:1800], {"max_tokens": 8, "min_tokens": 8}
+    results = [driver.submit(prompt, seed=seed, speculate="off", **fields) for seed in range(8)]
+    while not all(result.tokens for result in results):
+        driver.step()
+    assert len(driver.engine.scheduler.running) == 8 and driver.engine.cache.pool.size == 4096 // 64
+    driver.finish()
+    assert results[5].tokens == driver.run(prompt, seed=5, **fields).tokens
+
+
 NARROWED = """
 import sys
 from modules.native import cpu

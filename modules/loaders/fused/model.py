@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from modules.errors import LoadError
 from modules.loaders.batch import Ints
 from modules.loaders.fused.layout import Model
 from modules.loaders.fused.matmul import Floats
@@ -38,7 +39,8 @@ class FusedModel:
 
     def __init__(self, spec: ModelSpec, weights: PackedWeights) -> None:
         source, names = weights.source, stored_names(spec, weights.source)
-        assert names is not None
+        if names is None:
+            raise LoadError("The model's weights do not have the names and shapes that its description gives.")
 
         def stacked(tensors: Sequence[str]) -> Floats:
             rows = [source.read(names[name]).float().numpy() for name in tensors]

@@ -124,13 +124,13 @@ def _open(
     convert = partial(_from_pretrained, model_class, folder, device, precision, options)
     if not precision.packed:
         return _first_that_agrees(convert(), None, info, precision, options)
-    weights, fused = None if options.lora else PackedWeights(source, precision is INT8), None
-    spec = spec_from_config(read_json(folder / "config.json") | {"model_type": config.model_type})
+    weights = None if options.lora else PackedWeights(source, precision is INT8)
+    spec, fused = spec_from_config(read_json(folder / "config.json") | {"model_type": config.model_type}), None
     if spec is not None and fits_fused_step(spec):
         if weights is None or not stored_names(spec, source):
             weights = PackedWeights(MemorySource(convert().state_dict()), precision is INT8)
-        fused = FusedModel(spec, weights) if stored_names(spec, weights.source) else None
-        if fused is not None and not fused.untested:
+        fused = FusedModel(spec, weights)
+        if not fused.untested:
             return FusedLoader(fused, _run_by(info, _FUSED_STEP), options.thread_count)
     module = build_packed(model_class, config, weights, options.trust_remote_code) if weights else None
     if module is None:
