@@ -49,7 +49,10 @@ class Scheduler:
         return plans
 
     def reserve(self, group: SequenceGroup, draft_tokens: int = 0) -> bool:
-        return all(self._cache.reserve(sequence, len(sequence.tokens) + draft_tokens) for sequence in group.sequences)
+        for sequence in group.sequences:  # noqa: SIM110 (a generator costs more than the usual answer)
+            if not self._cache.reserve(sequence, len(sequence.tokens) + draft_tokens):
+                return False
+        return True
 
     def remove(self, group: SequenceGroup, keep_cache: bool) -> None:
         if group in self.running:
@@ -96,6 +99,9 @@ class Scheduler:
 
     def _plan(self, group: SequenceGroup, budget: int) -> tuple[Plan, int]:
         """A sequence's last token is free of the budget, and waits until the other sequence is as far."""
+        main, *others = group.sequences
+        if not others and main.num_computed == len(main.tokens) - 1:  # plain decoding, which is nearly every step
+            return Plan(group, [Chunk(main, main.tokens[-1:], 1)], True), budget
         ends = []
         for sequence in group.sequences:
             ends.append(self._cache.chunk_end(sequence, min(len(sequence.tokens) - 1, sequence.num_computed + budget)))

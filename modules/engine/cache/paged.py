@@ -47,6 +47,8 @@ class PagedCache(KvCache):
             if not pool.available and pool.references(table.blocks[index]) > 1:
                 return False
             self._copy_on_write(sequence, table.blocks, index)
+        if offset and length <= len(table.blocks) * BLOCK_SIZE:
+            return True
         for blocks, tokens in ((table.blocks, length), (table.source_blocks, len(sequence.source))):
             while len(blocks) * BLOCK_SIZE < tokens:
                 if not pool.available:
