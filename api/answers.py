@@ -2,15 +2,15 @@
 
 import dataclasses
 import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from api.http import Json
+from api.message_writer import MessageWriter
 from modules.router.generation import Generation, Piece
 from modules.router.token_views import TokenViews
+from modules.sampling import effects
 from modules.services import Reading
-from modules.text.markup import MarkupReader, opens_thinking
 
 
 def settings_report(reading: Reading) -> Json:
@@ -37,6 +37,9 @@ class Answer(ABC):
 
     def _split(self, piece: Piece) -> Iterator[Piece]:
         yield piece
+
+    def _without_effect(self) -> list[effects.Ignored]:
+        return effects.unused_thinking(self._request.settings, "it applies only to chats")
 
     async def whole(self) -> Json:
         choices = [self._full_choice(piece, streamed=False) for piece in await self._generation.whole()]
@@ -86,7 +89,9 @@ class Answer(ABC):
         prompts = [prepared.prompt for prepared in self._generation.prepared]
         if tokens := sum(prompt.dropped_tokens for prompt in prompts):
             report["truncated"] = {"tokens": tokens, "messages": sum(prompt.dropped_messages for prompt in prompts)}
-        return report | settings_report(self._reading)
+        ignored = [*self._reading.ignored, *self._without_effect()]
+        warnings = [*self._reading.warnings, *self._generation.prepared[0].warnings]
+        return report | settings_report(Reading(settings, ignored, warnings))
 
 
 class TextAnswer(Answer):
@@ -125,16 +130,20 @@ class TextAnswer(Answer):
 class ChatAnswer(Answer):
     _ID_PREFIX, _OBJECTS = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, generation: Generation, reading: Reading, tool_names: Collection[str], one_call: bool) -> None:
+    def __init__(self, generation: Generation, reading: Reading, streams_arguments: bool) -> None:
         super().__init__(generation, reading)
-        prepared = generation.prepared[0]
-        is_thinking = opens_thinking(prepared.prompt.text) and prepared.sampler_input.grammar is None
-        self._readers = [MarkupReader(is_thinking, tool_names) for _ in generation.replies]
-        self._calls = [0] * len(generation.replies)
-        self._one_call = one_call
+        reply = generation.prepared[0].prompt.reply_format
+        assert reply is not None
+        self._can_think = reply.syntax.thinking is not None
+        self._writers = [MessageWriter(reply, streams_arguments) for _ in generation.replies]
+
+    def _without_effect(self) -> list[effects.Ignored]:
+        if self._can_think or any(writer.reader.has_thought for writer in self._writers):
+            return []
+        return effects.unused_thinking(self._request.settings, "this model does not think")
 
     def _openings(self) -> Iterator[Json]:
-        for index in range(len(self._readers)):
+        for index in range(len(self._writers)):
             yield {
                 "index": index,
                 "delta": {"role": "assistant", "content": ""},
@@ -143,24 +152,10 @@ class ChatAnswer(Answer):
             }
 
     def _choice(self, piece: Piece, streamed: bool) -> Json:
-        parts = self._readers[piece.choice].feed(piece.text, is_last=piece.ending is not None)
-        earlier_calls = self._calls[piece.choice]
-        calls = parts.calls[: 1 - earlier_calls] if self._one_call else parts.calls
-        self._calls[piece.choice] += len(calls)
-        message: Json = {"content": parts.content}
-        if not streamed:
-            message = {"role": "assistant", "content": parts.content or (None if calls else ""), "refusal": None}
-        if parts.thinking:
-            message["reasoning_content"] = parts.thinking
-        if calls:
-            message["tool_calls"] = [
-                {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": dataclasses.asdict(call)}
-                | ({"index": index} if streamed else {})
-                for index, call in enumerate(calls, earlier_calls)
-            ]
-        choice: Json = {"delta" if streamed else "message": message}
+        writer = self._writers[piece.choice]
+        choice: Json = {"delta" if streamed else "message": writer.write(piece, streamed)}
         if self._request.reporting.logprobs is not None:
             choice["logprobs"] = self._views.chat_logprobs(piece.tokens)
-        if piece.ending and piece.ending.reason == "stop" and self._calls[piece.choice]:
+        if piece.ending and piece.ending.reason == "stop" and writer.complete_calls:
             choice["finish_reason"] = "tool_calls"
         return choice

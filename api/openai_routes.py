@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 
-from api import requests, schemas, tools
+from api import requests, schemas
 from api.answers import Answer, ChatAnswer, TextAnswer
 from api.http import EventStream, Json, json_response, read_body, unless_disconnected
 from modules.errors import BadRequest, Unavailable
@@ -62,10 +62,7 @@ def openai_routes(services: Services, stall_seconds: float) -> APIRouter:
     async def chat(http: Request) -> Response:
         body = await read_body(http)
         fields, request, reading = requests.read_chat(services, body)
-        names = {tool.function.name for tool in tools.callable_tools(fields)}
-        one_call = not fields.parallel_tool_calls
-        return await respond(
-            http, body, fields, request, lambda generation: ChatAnswer(generation, reading, names, one_call)
-        )
+        deltas = bool(fields.stream_options.include_argument_deltas)
+        return await respond(http, body, fields, request, lambda generation: ChatAnswer(generation, reading, deltas))
 
     return routes

@@ -20,17 +20,15 @@ def read_chat(services: Services, body: Json) -> tuple[schemas.ChatCompletion, R
     if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
         body = {"top_logprobs": count, **body, "logprobs": count > 0}
     fields, others = schemas.split_body(schemas.ChatCompletion, body)
-    chat = tools.chat_from(fields, services.router.model.prompts.template.knows_tools)
-    if schema := tools.forced_call_schema(fields):
-        fields.response_format, others["json_schema"] = None, schema
+    chat = tools.chat_from(fields)
+    if chat.must_call:
+        fields.response_format, others["json_schema"] = None, {}
     logprobs = fields.top_logprobs if fields.logprobs or fields.top_logprobs else None
     return fields, *_request(services, fields, others, [chat], logprobs)
 
 
 def schema_field(body: Json) -> str:
     """Which of the body's fields the `json_schema` setting came from."""
-    if body.get("tool_choice", "auto") not in ("none", "auto"):
-        return "tools"
     return "json_schema" if body.get("json_schema") or "response_format" not in body else "response_format"
 
 

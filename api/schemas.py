@@ -37,6 +37,7 @@ def _as_role(role: Any) -> Any:
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = False
+    include_argument_deltas: bool | None = Field(default=False, description="Sends a call's arguments as they come.")
 
 
 class NamedSchema(BaseModel):
@@ -57,6 +58,16 @@ class Function(BaseModel):
 class Tool(BaseModel):
     type: Literal["function"] = "function"
     function: Function
+
+
+class Allowance(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool]
+
+
+class AllowedTools(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowance
 
 
 class CalledFunction(BaseModel):
@@ -109,7 +120,7 @@ class ChatCompletion(Generating):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     tools: list[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     continue_final_message: bool | None = Field(
         None, validation_alias=AliasChoices("continue_final_message", "continue_")

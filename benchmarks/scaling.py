@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.workloads import prose, unused_phrases
-from modules.text.chat_template import Chat
+from modules.chat.chat import Chat
 from tests.support.engines import Driver
 from tests.support.scripted import ScriptedLoader
 

@@ -4,11 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from modules.chat.syntax import ReplyFormat
 from modules.sampling import rules, stages
 from modules.sampling.chain import Chain
+from modules.sampling.chat_rules import CallGrammar, ReplyFollower, ThinkingBudget
 from modules.sampling.grammar import Grammar
 from modules.sampling.processor import LogitsProcessor, SamplerContext
 from modules.sampling.records import Reporting
@@ -18,6 +21,7 @@ from modules.sampling.warpers import MinP, TopP
 from modules.settings import Settings
 from modules.text.decoding import Cursor, Decoder
 from modules.text.grammar import GrammarCompiler
+from modules.text.matcher import Matcher
 from modules.text.vocabulary import Vocabulary
 
 _BANNING_BIAS = -100
@@ -33,6 +37,13 @@ class SamplerInput:
     healed_stem: bytes = b""  # taken off the prompt by token healing
     grammar: str | None = None
     reporting: Reporting = Reporting()
+    reply_format: ReplyFormat | None = None  # only a chat has one, and the next two
+    call_grammar: str | None = None
+    thinking_budget: int | None = None
+
+    @property
+    def marks(self) -> frozenset[int]:
+        return self.reply_format.marks if self.reply_format else frozenset()
 
 
 class Sampler:
@@ -52,9 +63,10 @@ class Sampler:
         chain = Chain(
             context, self._all_ids, settings.greedy, sampler_input.reporting, settings.logprobs_mode == "sampled"
         )
+        decoder = Decoder(vocabulary, settings.skip_special_tokens, sampler_input.marks)
+        follower = self._follower(settings, sampler_input, decoder)
+        chain.stages.extend(self._chat_rules(sampler_input, follower) if follower else ())
         chain.stages.extend(self._token_rules(settings, sampler_input, context))
-
-        decoder = Decoder(self._vocabulary, settings.skip_special_tokens)
         if settings.banned_strings:
             chain.phrase_bans = PhraseBans(settings.banned_strings, decoder, sampler_input.start)
             chain.stages.append(("banned_strings", chain.phrase_bans))
@@ -76,16 +88,30 @@ class Sampler:
             if isinstance(first, TopP) and isinstance(second, MinP) and not sampler_input.reporting.trace:
                 first.deepest = -math.log(second.share)
         chain.listeners.extend(parts.listeners)
-        if settings.stop:
-            chain.stops = TextMatcher(settings.stop, decoder, sampler_input.start)
+        if follower or settings.stop:
+            chain.stops = follower or TextMatcher(settings.stop, decoder, sampler_input.start)
             chain.listeners.append(chain.stops)
         return chain
+
+    @staticmethod
+    def _follower(settings: Settings, given: SamplerInput, decoder: Decoder) -> ReplyFollower | None:
+        if given.reply_format and (settings.stop or given.call_grammar or given.thinking_budget is not None):
+            return ReplyFollower(given.reply_format, Matcher(map(str.encode, settings.stop)), decoder, given.start)
+        return None
+
+    def _chat_rules(self, given: SamplerInput, follower: ReplyFollower) -> Iterator[tuple[str, LogitsProcessor]]:
+        spell = self._grammars.speller(given.marks)
+        if given.thinking_budget is not None:
+            yield "reasoning_budget", ThinkingBudget(given.thinking_budget, follower, spell)
+        if given.call_grammar is not None:
+            compile_ = partial(self._grammars.matcher, given.call_grammar, given.marks)
+            yield "tool_calls", CallGrammar(compile_, follower, spell)
 
     def _token_rules(
         self, settings: Settings, sampler_input: SamplerInput, context: SamplerContext
     ) -> Iterator[tuple[str, LogitsProcessor]]:
         if sampler_input.grammar is not None:
-            yield "grammar", Grammar(self._grammars.matcher(sampler_input.grammar))
+            yield "grammar", Grammar(self._grammars.matcher(sampler_input.grammar, sampler_input.marks))
         if sampler_input.healed_stem:
             yield "token_healing", rules.TokenHealing(context, sampler_input.healed_stem, self._vocabulary.special)
         biases = {token: bias for token, bias in settings.logit_bias.items() if bias > _BANNING_BIAS}

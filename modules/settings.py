@@ -22,6 +22,7 @@ class Listing:
     group: str
     aliases: tuple[str, ...] = ()
     slider: tuple[float, float, float] | None = None
+    yields: bool = False  # it came after the first release, so an extension may have had the name first
 
 
 def listing(field: FieldInfo) -> Listing:
@@ -46,10 +47,11 @@ def _setting(
     description: str,
     *aliases: str,
     slider: tuple[float, float, float] | None = None,
+    yields: bool = False,
     **limits: Any,
 ) -> Any:
     field = Field(default, description=description, **limits)
-    field.metadata.append(Listing(group, aliases, slider))
+    field.metadata.append(Listing(group, aliases, slider, yields))
     return field
 
 
@@ -107,6 +109,8 @@ _TokenIds = Annotated[tuple[int, ...], BeforeValidator(_separated)]
 _Biases = Annotated[dict[int, Annotated[float, Field(ge=-1e6, le=1e6)]], BeforeValidator(_json_text)]
 _JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_text)]
 _MirostatMode = Annotated[int, AfterValidator(_mirostat_mode)]
+_Length = Annotated[int | None, BeforeValidator(lambda value: None if str(value).strip() == "-1" else value)]
+_Word = Annotated[str, Field(max_length=32), BeforeValidator(lower_case)]
 _LogprobsMode = Annotated[Literal["model", "sampled"], BeforeValidator(lower_case)]
 
 Speculation = Literal["auto", "off", "jacobi", "gs-jacobi", "hybrid", "lookup", "draft"]
@@ -134,8 +138,8 @@ class Settings(BaseModel):
     top_k: int = _setting(
         0, "Common", "Keeps this many of the likeliest tokens, and ties; 0 or -1 keeps all.",
         ge=-1, le=_MOST, slider=(0, 200, 1))
-    max_tokens: int | None = _setting(
-        None, "Common", "The longest reply, in tokens. Defaults to, and is cut to, the room left in the context.",
+    max_tokens: _Length = _setting(
+        None, "Common", "The longest reply, in tokens. Unset or -1, and at most, it is the room left in the context.",
         "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict", ge=0, le=_MOST)
     seed: int = _setting(
         -1, "Common", "Fixes every random choice; -1 picks a seed, which the reply reports.",
@@ -238,8 +242,16 @@ class Settings(BaseModel):
     max_time: float | None = _setting(
         None, "Endings", "Ends the reply this many seconds after it was asked for.", gt=0, le=1e6)
 
+    reasoning_effort: _Word = _setting(
+        "", "Thinking", "How hard the model thinks in a chat: none, minimal, low, medium or high.", yields=True)
+    reasoning_budget: int = _setting(
+        -1, "Thinking", "Closes the thinking after this many tokens, so that the answer comes; -1 is no limit.",
+        ge=-1, le=_MOST, yields=True)
+
     add_bos_token: bool = _setting(True, "Text", "Starts the prompt with BOS, if the model's tokenizer does.")
     skip_special_tokens: bool = _setting(True, "Text", "Leaves special tokens out of the reply's text.")
+    split_special_tokens: bool = _setting(
+        True, "Text", "Reads a special token's name as plain text when it is typed into a chat.", yields=True)
     buffer_tokens: int = _setting(
         0, "Text", "Tokens per streamed event. 0 sends the first at once, then at most 60 events a second.",
         ge=0, le=_MOST)
@@ -258,6 +270,12 @@ class Settings(BaseModel):
     @property
     def greedy(self) -> bool:
         return not self.do_sample or self.temperature == 0
+
+
+def own_value(settings: Settings, name: str) -> Any:
+    """Of a setting that `yields`: its default, if an extension has the name."""
+    is_own = listing(type(settings).model_fields[name]).yields
+    return getattr(settings, name) if is_own else Settings.model_fields[name].default
 
 
 def split_fields(model: type[Settings], fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

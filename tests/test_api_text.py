@@ -247,3 +247,61 @@ def test_context_overflow(tmp_path):
         )
         assert server.http.post("/v1/chat/completions", json=body).json()["truncated"] == {"tokens": 42, "messages": 2}
         assert server.http.post("/v1/chat/completions", json=body | {"messages": user("x" * 70)}).status_code == 400
+
+
+def chat(server, text, **fields):
+    response = server.http.post("/v1/chat/completions", json={"messages": user(text), **fields})
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def test_stop_strings_match_only_the_answer(scripted):
+    words = script("<think>", "red", "\n", "\n", " fox", "</think>", "\n", "\n", "tea ", "\n", "\n", " more")
+    reply = chat(scripted, words, stop=["\n\n"], max_tokens=-1)
+    message = reply["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("red\n\n fox", "tea ")
+    assert reply["usage"]["completion_tokens"] == 11 and scripted.text(words, stop=["\n\n"]) == "<think>red"
+    held = chat(scripted, script("tea ", "<tool"), stop=["to"], tools=[ADD])
+    assert held["choices"][0]["message"]["content"] == "tea <"
+
+
+def test_a_budget_closes_the_thinking(scripted):
+    words = script("<think>", "a", "b", "c", "a", "b")
+    for fields, thinking in (({"reasoning_budget": 2}, "ab"), ({"reasoning_effort": "none"}, None)):
+        reply = chat(scripted, words, **fields, max_tokens=9 + len(thinking or ""))
+        assert reply["choices"][0]["message"].get("reasoning_content") == thinking and reply["ignored_settings"] == []
+    for reply in (
+        chat(scripted, script("a"), reasoning_effort="low"),
+        scripted.complete(words, reasoning_effort="low"),
+    ):
+        assert [entry["setting"] for entry in reply["ignored_settings"]] == ["reasoning_effort"]
+
+
+def test_arguments_stream_only_on_request(scripted):
+    words = script("<tool", "_call>", '{"name": "add", ', '"arguments": {"x": 1}}', "</tool_call>")
+    body = {"messages": user(words), "tools": [ADD], "buffer_tokens": 1}
+
+    def deltas(**fields):
+        events = scripted.events("/v1/chat/completions", **body, **fields)
+        return [call["function"] for event in events for call in event["choices"][0]["delta"].get("tool_calls", ())]
+
+    assert deltas() == [{"name": "add", "arguments": '{"x": 1}'}]
+    assert deltas(stream_options={"include_argument_deltas": True}) == [
+        {"name": "add", "arguments": ""},
+        {"arguments": '{"x": 1}'},
+    ]
+
+
+def test_allowed_tools(scripted):
+    other = {"type": "function", "function": {"name": "other"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [other]}}
+    [call] = chat(scripted, "x", tools=[ADD, other], tool_choice=choice, seed=1)["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "other", "arguments": "{}"}
+
+
+def test_a_typed_special_token_is_text_unless_the_setting_says_otherwise(scripted):
+    def length(text, **fields):
+        return chat(scripted, text, max_tokens=0, **fields)["usage"]["prompt_tokens"]
+
+    assert length("</s>") == length("four") == length("</s>", split_special_tokens=False) + 3
+    assert scripted.complete("</s>", max_tokens=0)["usage"]["prompt_tokens"] == 1

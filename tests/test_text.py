@@ -4,14 +4,10 @@ import random
 import pytest
 import transformers
 
-from modules.errors import BadRequest
 from modules.loaders.files import locate
 from modules.loaders.hf.vocabulary import SlowTokenizer, read_vocabulary
-from modules.text.chat_template import Chat, ChatTemplate
 from modules.text.decoding import Decoder
-from modules.text.markup import MarkupReader, ToolCall
 from modules.text.matcher import Matcher
-from modules.text.vocabulary import Vocabulary
 from tests.support import scripted
 from tests.support.servers import MODEL
 
@@ -65,47 +61,6 @@ def test_a_tokenizer_with_no_fast_version(tmp_path):
     assert Decoder(vocabulary).decode(vocabulary.encode_prompt(" é 🌵山")) == " é 🌵山"
 
 
-def template(source):
-    return ChatTemplate(Vocabulary([], frozenset(), frozenset(), None, chat_template=source))
-
-
-def test_templates():
-    chat = Chat([{"role": "user", "content": "{{ 1 + 1 }}"}])
-    assert template(None).render(chat) == "User: {{ 1 + 1 }}\n\nAssistant:"
-    assert (
-        template("{% generation %}{{ messages[0].content | tojson }}{% endgeneration %}").render(chat)
-        == '"{{ 1 + 1 }}"'
-    )
-    begun = Chat([*chat.messages, {"role": "assistant", "content": "Two, "}], continues=True)
-    assert (
-        template("{% for m in messages %}<{{ m.content | trim }}>{% endfor %}").render(begun) == "<{{ 1 + 1 }}><Two, "
-    )
-    for source in ("{{ messages.__class__.__mro__ }}", "{{ raise_exception('no') }}", "{% if %}"):
-        with pytest.raises(BadRequest, match="chat template failed"):
-            template(source).render(chat)
-
-
-CALL = '{"name": "add", "arguments": {"x": 1}}'
-
-
-@pytest.mark.parametrize(
-    ("text", "thinking", "content", "calls"),
-    [
-        ("\n<think>a < b</think>\n\nYes <think>", "a < b", "Yes <think>", 0),
-        (" <thin air", "", " <thin air", 0),
-        ("<think>cut off</thi", "cut off</thi", "", 0),
-        (f"Sure.<tool_call>{CALL}</tool_call>\n<tool_call>{CALL}", "", "Sure.", 2),
-        (f"[{CALL}]", "", "", 1),
-        ('{"name": "other"}', "", '{"name": "other"}', 0),
-        ("<tool_call>oops</tool_call> more", "", "<tool_call>oops</tool_call> more", 0),
-    ],
-)
-def test_markup_is_read_alike_however_it_is_cut(text, thinking, content, calls):
-    for size in (1, 2, 5, 1000):
-        reader = MarkupReader(tool_names={"add"})
-        parts = [reader.feed(text[at : at + size]) for at in range(0, len(text), size)] + [
-            reader.feed("", is_last=True)
-        ]
-        assert "".join(part.thinking for part in parts) == thinking
-        assert "".join(part.content for part in parts) == content
-        assert [call for part in parts for call in part.calls] == [ToolCall("add", '{"x": 1}')] * calls
+def test_pieces_of_a_prompt_get_no_space_between_them():
+    vocabulary = read_vocabulary(locate("google-t5/t5-small"), 32_128, [])
+    assert Decoder(vocabulary).decode(vocabulary.encode_prompt(["a (", "b) c"])) == "a (b) c"

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
+from modules.chat.folding import Folding
 from modules.cli import prompting
 from modules.cli.flags import parser_for
 from modules.cli.wiring import Opener, build_services
@@ -72,11 +73,14 @@ async def _run(services: Services, request: Request, flags: argparse.Namespace) 
     tokens: list[Token] = []
     async with prompting.loaded(services):
         with await services.router.start(request) as generation, prompting.open_output(flags.output) as output:
+            folding = Folding(generation.prepared[0].prompt.reply_format)
+            for warning in generation.prepared[0].warnings:
+                logger.warning("%s", warning)
 
             async def write_all() -> None:
                 async for piece in generation.pieces():
                     tokens.extend(piece.tokens)
-                    output.write(piece.text)
+                    output.write(folding.feed(piece.text, piece.ending is not None))
                     output.flush()
                     if piece.ending and output.isatty():
                         print(file=sys.stderr)

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TextIO
 
+from modules.chat.chat import Chat
 from modules.errors import BadRequest, StorageError
 from modules.router.request import Input
 from modules.services import Services
 from modules.store.files import decode_text, read_bytes
-from modules.text.chat_template import Chat
 
 
 def add_prompt_flags(parser: argparse.ArgumentParser) -> None:

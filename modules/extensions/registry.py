@@ -118,7 +118,7 @@ class Extensions:
     def _add_settings(self, name: str, extension: Extension) -> tuple[str, ...]:
         if extension.settings is None:
             return ()
-        present = self.settings_model.model_fields
+        present = {key: field for key, field in self.settings_model.model_fields.items() if not listing(field).yields}
         taken = {*present, *(alias for field in present.values() for alias in listing(field).aliases)}
         for setting, field in extension.settings.model_fields.items():
             if setting in taken or setting != setting.lower() or field.is_required():

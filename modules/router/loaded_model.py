@@ -1,18 +1,37 @@
 """What the web process has of the model that the worker runs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import logging
+from collections.abc import Sequence
+from functools import cached_property, partial
 
+from modules.chat.format import ChatFormat
+from modules.chat.grammar import Grammars, checked_grammars
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.router.prompts import PromptBuilder
 from modules.router.sandbox import Sandbox
 from modules.text.grammar import GrammarCompiler
 
+logger = logging.getLogger(__name__)
+
 
 class LoadedModel:
-    def __init__(self, info: ModelInfo, extensions: Extensions, speculations: Sequence[str]) -> None:
+    def __init__(
+        self, info: ModelInfo, extensions: Extensions, speculations: Sequence[str], chat_template: str | None
+    ) -> None:
         self.info, self.vocabulary, self.extensions = info, info.vocabulary, extensions
         self.speculations = speculations  # the methods that it can use
-        self.prompts = PromptBuilder(info, extensions)
-        self.check_grammar: Callable[[str, Any], str] = Sandbox(GrammarCompiler(info.vocabulary).check)
+        self.check_grammars: Sandbox[Grammars] = Sandbox(partial(checked_grammars, GrammarCompiler(info.vocabulary)))
+        self._chat_template = chat_template
+
+    @cached_property
+    def prompts(self) -> PromptBuilder:
+        """The first use learns the chat format, so it belongs in a thread."""
+        prompts = self.prompts_with(self._chat_template)
+        for problem in prompts.chat_format.problems:
+            logger.warning("The chat template of %s %s", self.info.name, problem)
+        return prompts
+
+    def prompts_with(self, chat_template: str | None) -> PromptBuilder:
+        """None is the model's own template."""
+        return PromptBuilder(self.info, self.extensions, ChatFormat(self.vocabulary, chat_template))

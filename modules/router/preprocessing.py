@@ -2,12 +2,14 @@
 
 import hashlib
 
+from modules.chat.chat import Chat
+from modules.chat.effort import thinking_budget
+from modules.chat.grammar import Grammars
 from modules.errors import BadRequest
 from modules.router.loaded_model import LoadedModel
-from modules.router.request import Input, Prepared, Request
-from modules.router.validation import check_request, checked_grammar
+from modules.router.request import Input, Prepared, Prompt, Request
+from modules.router.validation import check_request, checked_grammars
 from modules.sampler_hijack import SamplerInput
-from modules.text.chat_template import Chat
 from modules.text.decoding import Cursor
 
 
@@ -15,18 +17,22 @@ def prepare(model: LoadedModel, request: Request) -> list[Prepared]:
     """One for each of its inputs. It may take seconds, so it runs in a thread."""
     check_request(model, request)
     settings, negative = request.settings, None
-    grammar = checked_grammar(model, settings)
+    prompts = [model.prompts.build(request, given) for given in request.inputs]
+    grammars = checked_grammars(model, settings, prompts[0].reply_format)  # a chat is its request's only input
     if settings.guidance_scale != 1:
         negative = model.prompts.encode(settings.negative_prompt, settings) or model.prompts.blank()
         if len(negative) >= model.info.context_size:
             raise _too_long("negative_prompt", len(negative), model.info.context_size)
-    return [_prepare_one(model, request, given, grammar, negative) for given in request.inputs]
+    return [
+        _prepare_one(model, request, given, prompt, grammars, negative)
+        for given, prompt in zip(request.inputs, prompts, strict=True)
+    ]
 
 
 def _prepare_one(
-    model: LoadedModel, request: Request, given: Input, grammar: str | None, negative: list[int] | None
+    model: LoadedModel, request: Request, given: Input, prompt: Prompt, grammars: Grammars, negative: list[int] | None
 ) -> Prepared:
-    prompt, settings = model.prompts.build(request, given), request.settings
+    settings, grammar = request.settings, grammars.reply
     limit = request.length_limit(model.info.context_size)
     tokens, has_encoder = prompt.tokens, bool(model.info.decoder_start)
     room = limit - (len(model.info.decoder_start) if has_encoder else max(len(tokens), len(negative or ())))
@@ -38,9 +44,12 @@ def _prepare_one(
     if settings.token_healing and not (grammar or has_encoder or is_blank or tokens[-1] in model.vocabulary.special):
         stem = model.vocabulary.token_bytes[tokens[-1]]
         start, tokens = Cursor(in_prompt=len(stem)), tokens[:-1] or model.prompts.blank()
-    sampler_input = SamplerInput(tokens, 0, start, stem, grammar, request.reporting)
+    budget = thinking_budget(model.prompts.chat_format.for_chat(given), settings) if isinstance(given, Chat) else None
+    sampler_input = SamplerInput(
+        tokens, 0, start, stem, grammar, request.reporting, prompt.reply_format, grammars.calls, budget
+    )
     max_tokens = room if settings.max_tokens is None else min(settings.max_tokens, room)
-    return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens))
+    return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens), grammars.warnings)
 
 
 def _conversation(given: Input, tokens: list[int]) -> str:

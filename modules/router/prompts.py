@@ -3,18 +3,20 @@
 import dataclasses
 from bisect import bisect_left
 
+from modules.chat import effort
+from modules.chat.chat import Chat
+from modules.chat.format import ChatFormat
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.router.request import Input, Prompt, Request
-from modules.settings import Settings
-from modules.text.chat_template import Chat, ChatTemplate
+from modules.settings import Settings, own_value
 from modules.text.decoding import Decoder
 
 
 class PromptBuilder:
-    def __init__(self, info: ModelInfo, extensions: Extensions) -> None:
+    def __init__(self, info: ModelInfo, extensions: Extensions, chat_format: ChatFormat) -> None:
         self._vocabulary, self._context_size, self._extensions = info.vocabulary, info.context_size, extensions
-        self.template = ChatTemplate(info.vocabulary)
+        self.chat_format = chat_format
 
     def build(self, request: Request, given: Input) -> Prompt:
         """Not yet checked for its length."""
@@ -38,7 +40,7 @@ class PromptBuilder:
             text, tokens = None, tokens[:opening] + tokens[opening + dropped :]
         return Prompt(tokens, Decoder(self._vocabulary, False).decode(tokens) if text is None else text, dropped)
 
-    def encode(self, text: str, settings: Settings) -> list[int]:
+    def encode(self, text: str | list[str], settings: Settings) -> list[int]:
         tokens = self._vocabulary.encode_prompt(text, settings.add_bos_token)
         self._vocabulary.check_tokens("prompt", tokens)  # some tokenizers know more tokens than their model
         return tokens
@@ -59,10 +61,15 @@ class PromptBuilder:
         return dataclasses.replace(chat, messages=messages)
 
     def _chat_prompt(self, chat: Chat, request: Request, most: int | None) -> Prompt:
+        settings, chat_format = request.settings, self.chat_format.for_chat(chat)
+        options = effort.template_options(chat_format, settings) | dict(chat.template_options)
+
         def without_turns_before(index: int) -> Prompt:
             kept = [message for at, message in enumerate(chat.messages) if at >= index or message["role"] == "system"]
-            text = self.template.render(dataclasses.replace(chat, messages=kept))
-            return Prompt(self.encode(text, request.settings) or self.blank(), text, 0, len(chat.messages) - len(kept))
+            shorter = dataclasses.replace(chat, messages=kept, template_options=options)
+            rendered = chat_format.render(shorter, own_value(settings, "split_special_tokens"))
+            tokens = self.encode(rendered.pieces, settings) or self.blank()
+            return Prompt(tokens, rendered.text, 0, len(chat.messages) - len(kept), rendered.reply)
 
         whole = without_turns_before(0)
         turns = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]

@@ -4,12 +4,12 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from modules.chat.stops import AnswerStops, TextStops
 from modules.engine.messages import Ending, Output, Submit
 from modules.errors import GenerationFailed
 from modules.extensions.registry import OutputFilters
 from modules.sampling.records import Record
 from modules.text.decoding import Cursor, Decoder
-from modules.text.matcher import Matcher
 
 
 @dataclass(slots=True)
@@ -24,7 +24,9 @@ class Token:
 class Reply:
     """Holds a token back for as long as any of its text may still become part of a stop string."""
 
-    def __init__(self, submit: Submit, decoder: Decoder, stops: Matcher, filters: OutputFilters) -> None:
+    def __init__(
+        self, submit: Submit, decoder: Decoder, stops: TextStops | AnswerStops, filters: OutputFilters
+    ) -> None:
         self.submit = submit
         self.ready: list[Token] = []
         self.closing_text = ""  # what an extension kept back until the end
@@ -35,7 +37,7 @@ class Reply:
         self.end_token: Token | None = None
         self.first_token_time: float | None = None
         self._decoder, self._stops, self._filters = decoder, stops, filters
-        self._cursor, self._state = submit.sampler_input.start, stops.start
+        self._cursor = submit.sampler_input.start
         self._held: deque[tuple[Token, int]] = deque()  # with the length of its text in bytes
         self._held_bytes = 0
 
@@ -59,6 +61,9 @@ class Reply:
             return
         self.ending = ending
         if ending.reason != "error":
+            doubtful, is_stop = self._stops.feed("", is_last=True)
+            if is_stop:
+                self._cut(doubtful)
             try:
                 self._release(keep_bytes=0)
                 self.closing_text = self._filters.flush()
@@ -68,18 +73,18 @@ class Reply:
     def _add(self, token_id: int, record: Record | None, now: float) -> None:
         self.generated += 1
         text, cursor = self._decoder.step(self._cursor, token_id)
-        data = text.encode()
-        self._held.append((Token(token_id, text, self._cursor, record, now), len(data)))
-        self._held_bytes += len(data)
+        size = len(text.encode())
+        self._held.append((Token(token_id, text, self._cursor, record, now), size))
+        self._held_bytes += size
         self._cursor = cursor
-        self._state, stop = self._stops.feed(self._state, data)
-        if stop is None:
-            self._release(keep_bytes=self._state.depth)
-        else:
-            self._cut(len(data) - stop)
+        doubtful, is_stop = self._stops.feed(text)
+        if is_stop:
             self.end(Ending("stop"))
+        else:
+            self._release(keep_bytes=doubtful)
 
     def _cut(self, excess: int) -> None:
+        excess = min(excess, self._held_bytes)  # a call that went wrong has been sent already
         self._held_bytes -= excess
         while excess > 0:
             token, size = self._held.pop()

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from modules.chat.chat import Chat
+from modules.chat.syntax import ReplyFormat
 from modules.sampler_hijack import SamplerInput
 from modules.sampling.records import Reporting
 from modules.settings import Settings
-from modules.text.chat_template import Chat
 
 Input = str | Sequence[int] | Chat
 
@@ -34,6 +35,7 @@ class Prompt:
     text: str
     dropped_tokens: int = 0
     dropped_messages: int = 0
+    reply_format: ReplyFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -43,3 +45,4 @@ class Prepared:
     max_tokens: int
     negative_prompt: list[int] | None
     conversation: str
+    warnings: tuple[str, ...] = ()

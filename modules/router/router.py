@@ -7,6 +7,9 @@ import logging
 import secrets
 from collections.abc import Callable
 
+from modules.chat.chat import Chat
+from modules.chat.reader import ReplyReader
+from modules.chat.stops import AnswerStops, TextStops
 from modules.engine.messages import Abort, Ending, Load, Ready, StepOutput, Submit
 from modules.errors import Overloaded, Unavailable
 from modules.extensions.registry import Extensions
@@ -19,7 +22,6 @@ from modules.router.reply import Reply
 from modules.router.request import Prepared, Request
 from modules.router.statistics import Statistics
 from modules.router.supervisor import State, Supervisor
-from modules.text.chat_template import Chat
 from modules.text.decoding import Decoder
 from modules.text.matcher import Matcher
 
@@ -42,6 +44,7 @@ class Router:
         self.statistics = Statistics()
         self._supervisor = Supervisor(connect, self, hang_seconds)
         self._model: LoadedModel | None = None
+        self._template_for: Callable[[str], str | None] = lambda name: None
         self._refusal: str | None = None
         self._ids = itertools.count()
         self._live: dict[int, tuple[Generation, Reply]] = {}
@@ -63,9 +66,12 @@ class Router:
     def generations(self) -> list[Generation]:
         return list(dict.fromkeys(generation for generation, _ in self._live.values()))
 
-    async def load(self, load: Load) -> ModelInfo:
-        self._model = None
-        return await self._supervisor.load(load)
+    async def load(self, load: Load, template_for: Callable[[str], str | None] = lambda name: None) -> ModelInfo:
+        """`template_for` gives the chat template that replaces a model's own, once its name is known."""
+        self._model, self._template_for = None, template_for
+        info = await self._supervisor.load(load)
+        await asyncio.to_thread(getattr, self._model, "prompts", None)
+        return info
 
     def unload(self, why: str = "The model was unloaded") -> None:
         self._supervisor.unload(why)
@@ -80,8 +86,7 @@ class Router:
             raise Unavailable(self._refusal)
         model = self.model
         self._check_queue(request)
-        request = self._completed(request, model)
-        prepared = await asyncio.to_thread(prepare, model, request)
+        request, prepared = await asyncio.to_thread(self._prepared, request, model)
         if model is not self.model:
             raise Unavailable("The model was switched; send the request again.")
         self._check_queue(request)
@@ -96,16 +101,17 @@ class Router:
             raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
 
     @staticmethod
-    def _completed(request: Request, model: LoadedModel) -> Request:
-        settings = request.settings
+    def _prepared(request: Request, model: LoadedModel) -> tuple[Request, list[Prepared]]:
+        settings, given = request.settings, request.inputs[0]
         changes: dict[str, object] = {"seed": secrets.randbelow(2**31)} if settings.seed == -1 else {}
-        if model.prompts.template.stop_strings and isinstance(request.inputs[0], Chat):
-            changes["stop"] = tuple(dict.fromkeys(settings.stop + model.prompts.template.stop_strings))
-        return dataclasses.replace(request, settings=settings.model_copy(update=changes))
+        if isinstance(given, Chat) and (turn_end := model.prompts.chat_format.for_chat(given).turn_end):
+            changes["stop"] = tuple(dict.fromkeys([*settings.stop, turn_end]))
+        request = dataclasses.replace(request, settings=settings.model_copy(update=changes))
+        return request, prepare(model, request)
 
     def _replies(self, request: Request, prepared: list[Prepared], model: LoadedModel) -> list[Reply]:
         settings = request.settings
-        decoder = Decoder(model.vocabulary, settings.skip_special_tokens)
+        decoder = Decoder(model.vocabulary, settings.skip_special_tokens, prepared[0].sampler_input.marks)
         stops = Matcher(stop.encode() for stop in settings.stop)
         replies = []
         for one, choice in itertools.product(prepared, range(request.n)):
@@ -121,7 +127,11 @@ class Router:
                 request.logits_after,
                 one.conversation,
             )
-            replies.append(Reply(submit, decoder, stops, self.extensions.output_filters(settings)))
+            reply_format = one.prompt.reply_format
+            finder = (
+                AnswerStops(stops, ReplyReader(reply_format)) if reply_format and settings.stop else TextStops(stops)
+            )
+            replies.append(Reply(submit, decoder, finder, self.extensions.output_filters(settings)))
         return replies
 
     def _on_end(self, generation: Generation) -> None:
@@ -166,5 +176,7 @@ class Router:
     def on_ready(self, ready: Ready) -> None:
         info = ready.info
         logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
-        self._model = self._model or LoadedModel(info, self.extensions, ready.speculations)
+        self._model = self._model or LoadedModel(
+            info, self.extensions, ready.speculations, self._template_for(info.name)
+        )
         self._supervisor.send([reply.submit for _, reply in self._live.values()])

@@ -1,5 +1,9 @@
 """The checks on a request's settings that depend on the loaded model."""
 
+import dataclasses
+
+from modules.chat.grammar import Grammars
+from modules.chat.syntax import ReplyFormat
 from modules.errors import BadRequest
 from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
@@ -21,14 +25,25 @@ def check_request(model: LoadedModel, request: Request) -> None:
         raise BadRequest("speculate", f"{settings.speculate} {why}")
 
 
-def checked_grammar(model: LoadedModel, settings: Settings) -> str | None:
-    """The request's grammar, in a form that is safe to compile in the server and in the worker."""
+def checked_grammars(model: LoadedModel, settings: Settings, reply: ReplyFormat | None) -> Grammars:
+    """The request's grammars, in a form that is safe to compile in the server and in the worker."""
     fields = [name for name in GRAMMAR_SETTINGS if getattr(settings, name)]
-    if not fields:
-        return None
+    if reply and reply.must_call:
+        fields = ["tools", *fields]
     if len(fields) > 1:
         raise BadRequest(fields[1], f"cannot be combined with {fields[0]}; send one grammar")
+    if not fields and not (reply and reply.tools):
+        return Grammars()
+    setting = (fields[0], getattr(settings, fields[0])) if fields and fields[0] != "tools" else None
     try:
-        return model.check_grammar(fields[0], getattr(settings, fields[0]))
+        return model.check_grammars(setting, reply)
     except SandboxFailed as error:
-        raise BadRequest(fields[0], f"is too deeply nested or too large: compiling it {error}") from None
+        problem = f"too deeply nested or too large: compiling it {error}"
+    if fields or reply is None:
+        raise BadRequest(fields[0], f"is {problem}")
+    any_arguments = dataclasses.replace(reply, tools={name: {} for name in reply.tools})
+    try:
+        calls = model.check_grammars(None, any_arguments).calls
+    except SandboxFailed:
+        raise BadRequest("tools", f"is {problem}") from None
+    return Grammars(None, calls, (f"The tools' schemas are not enforced, because one is {problem}.",))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from modules.errors import GenerationFailed
 from modules.sampling import kernels, rng
 from modules.sampling.candidates import SamplerCandidates
+from modules.sampling.chat_rules import ReplyFollower
 from modules.sampling.kernels import Floats, Ids
 from modules.sampling.processor import DeadEnd, EndReply, LogitsProcessor, SamplerContext
 from modules.sampling.records import Record, Reporting, StageTrace
@@ -27,7 +28,7 @@ class Chain:
     steering: Steering[object] | None = None  # the last stage, if it learns from the draw
     guidance: Guidance | None = None
     phrase_bans: PhraseBans | None = None
-    stops: TextMatcher | None = None
+    stops: TextMatcher | ReplyFollower | None = None
 
     reply: list[int] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)  # one per token, if anything is reported

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from modules.errors import suggestion
 from modules.sampling import stages
-from modules.settings import Settings
+from modules.settings import Settings, own_value
 from modules.text.grammar import GRAMMAR_SETTINGS
 
 # Other servers' settings, each with the value at which it does nothing there either.
@@ -39,6 +39,11 @@ def foreign_fields(fields: Mapping[str, Any], model: type[Settings]) -> list[Ign
         for place, (name, value) in enumerate(fields.items())
         if name not in _UNSUPPORTED or str(value).lower() not in _spellings(_UNSUPPORTED[name])
     ]
+
+
+def unused_thinking(settings: Settings, why: str) -> list[Ignored]:
+    names = ("reasoning_effort", "reasoning_budget")
+    return [Ignored(name, "unsupported", why) for name in names if own_value(settings, name) not in ("", -1)]
 
 
 def _spellings(neutral: Any) -> tuple[str, ...]:

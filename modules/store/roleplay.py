@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import regex
 
+from modules.chat.folding import unfolded
 from modules.store.characters import Character, Lorebook, LoreEntry
 from modules.store.chats import Message, Setup, Version
-from modules.text.markup import MarkupReader
 
 _OPENING = "[The conversation begins.]"  # many templates refuse a chat that the assistant starts
 _CHARACTERS_A_TOKEN = 4
@@ -104,7 +104,7 @@ def _system_text(setup: Setup, character: Character | None, texts: Sequence[str]
 
 def _spoken(message: Message) -> str:
     if message.role == "assistant":
-        return MarkupReader().feed(message.version.text, is_last=True).content
+        return unfolded(message.version.text)[1]
     return (
         "".join(f"Attached file {each.name}:\n{each.text}\n\n" for each in message.attachments) + message.version.text
     )

@@ -16,9 +16,9 @@ class Cursor(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, vocabulary: Vocabulary, skip_special: bool = True) -> None:
+    def __init__(self, vocabulary: Vocabulary, skip_special: bool = True, shown: frozenset[int] = frozenset()) -> None:
         self._vocabulary = vocabulary
-        self._hidden = vocabulary.hidden if skip_special else frozenset()
+        self._hidden = vocabulary.hidden - shown if skip_special else frozenset()
 
     def step(self, cursor: Cursor, token: int) -> tuple[str, Cursor]:
         """The text that the token adds; bytes that can never be a character become U+FFFD."""

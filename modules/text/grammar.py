@@ -1,5 +1,6 @@
 """Compiles a JSON Schema, a regex or a GBNF grammar, through llguidance."""
 
+import functools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,71 +13,79 @@ from modules.errors import BadRequest
 from modules.text.vocabulary import Vocabulary
 
 GRAMMAR_SETTINGS = ("json_schema", "regex", "grammar_string")
-_BOUNDED_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
+JSON_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 # The compiler recurses without a limit. A grammar that passed the check fits the larger stack with room to spare.
 _CHECK_STACK_BYTES, _STACK_BYTES = 8 << 20, 32 << 20
 
 
 class GrammarCompiler:
+    """`marks` are special tokens that a grammar takes as their text."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._tokenizer = functools.lru_cache(4)(self._new_tokenizer)
+        self.speller = functools.lru_cache(4)(functools.partial(_Tokens, vocabulary))
 
-    def check(self, field: str, value: Any) -> str:
-        """The grammar in llguidance's form, or a `BadRequest` with the place of a mistake.
+    def __reduce__(self) -> tuple[type, tuple[Vocabulary]]:
+        return GrammarCompiler, (self._vocabulary,)
+
+    def check(self, field: str, source: str, marks: frozenset[int] = frozenset()) -> str:
+        """Gives the source back, or raises a `BadRequest` with the place of a mistake.
 
         A hostile grammar can crash the process that calls this.
         """
-        try:
-            source = _source(field, value)
-        except ValueError as error:
-            raise BadRequest(field, str(error)[:1000]) from None
-        matcher = self.matcher(source, _CHECK_STACK_BYTES)
+        matcher = self.matcher(source, marks, _CHECK_STACK_BYTES)
         matcher.compute_bitmask()
         if matcher.is_error():
             raise BadRequest(field, matcher.get_error()[:1000])
         return source
 
-    def matcher(self, source: str, stack_bytes: int = _STACK_BYTES) -> llguidance.LLMatcher:
-        """For a source that `check` gave."""
-        tokenizer = self._tokenizer
+    def matcher(
+        self, source: str, marks: frozenset[int] = frozenset(), stack_bytes: int = _STACK_BYTES
+    ) -> llguidance.LLMatcher:
+        """For a source that has passed `check`."""
+        tokenizer = self._tokenizer(marks)
         with ThreadPoolExecutor(1) as thread:
             threading.stack_size(stack_bytes)  # Python sets it only for all threads that start from now on
             return thread.submit(llguidance.LLMatcher, tokenizer, source, log_level=0).result()
 
-    @cached_property
-    def _tokenizer(self) -> llguidance.LLTokenizer:
+    def _new_tokenizer(self, marks: frozenset[int]) -> llguidance.LLTokenizer:
         ends = sorted(self._vocabulary.end_tokens) or None
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(self._vocabulary)), eos_token=ends)
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.speller(marks)), eos_token=ends)
 
 
-def _source(field: str, value: Any) -> str:
-    if field == "json_schema":
-        return llguidance.LLMatcher.grammar_from_json_schema(
-            json.dumps(value, allow_nan=False), overrides={"whitespace_pattern": _BOUNDED_WHITESPACE}
-        )
-    if field == "regex":
-        return llguidance.grammar_from("regex", value)
-    return llguidance.grammar_from("gbnf", value.replace("\r\n", "\n").lstrip("\ufeff"))
+def grammar_source(field: str, value: Any) -> str:
+    """A grammar setting in llguidance's form."""
+    try:
+        if field == "json_schema":
+            return llguidance.LLMatcher.grammar_from_json_schema(
+                json.dumps(value, allow_nan=False), overrides={"whitespace_pattern": JSON_WHITESPACE}
+            )
+        if field == "regex":
+            return llguidance.grammar_from("regex", value)
+        return llguidance.grammar_from("gbnf", value.replace("\r\n", "\n").lstrip("\ufeff"))
+    except ValueError as error:
+        raise BadRequest(field, str(error)[:1000]) from None
 
 
 class _Tokens:
     """The vocabulary in the shape that llguidance reads."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, marks: frozenset[int]) -> None:
+        self._vocabulary, self._special = vocabulary, vocabulary.special - marks
         self.tokens = list(vocabulary.token_bytes)
-        self.special_token_ids = sorted(vocabulary.special)
+        self.special_token_ids = sorted(self._special)
         self.eos_token_id = min(vocabulary.end_tokens, default=0)
         self.bos_token_id = None
 
     @cached_property
     def _by_bytes(self) -> dict[bytes, int]:
-        return {data: token for token, data in enumerate(self.tokens) if token not in self._vocabulary.special}
+        return {data: token for token, data in enumerate(self.tokens) if token not in self._special}
 
     def __call__(self, data: bytes) -> list[int]:
         """Tokens that spell exactly these bytes, which a tokenizer that pads or normalises may not."""
         tokens = self._vocabulary.tokenizer.encode(data.decode(errors="ignore"))
-        if b"".join(self.tokens[token] for token in tokens) == data and self._vocabulary.special.isdisjoint(tokens):
+        if b"".join(self.tokens[token] for token in tokens) == data and self._special.isdisjoint(tokens):
             return tokens
         tokens, start = [], 0
         while piece := next((p for n in range(32, 0, -1) if (p := data[start : start + n]) in self._by_bytes), b""):

@@ -1,11 +1,13 @@
 """What a loader tells the rest of the app about its tokens."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from modules.errors import BadRequest
+
+_LONER = "\U0010fffd"  # a character that is part of no longer token
 
 
 class Tokenizer(Protocol):
@@ -27,13 +29,21 @@ class Vocabulary:
     chat_template: str | None = None
     bos_text: str = ""
     eos_text: str = ""
+    tool_template: str | None = None  # takes the chat template's place when there are tools
+    response_template: Mapping[str, Any] | None = None
 
     def __len__(self) -> int:
         return len(self.token_bytes)
 
     @cached_property
+    def special_names(self) -> dict[str, int]:
+        return {
+            self.token_bytes[token].decode(errors="replace"): token for token in self.special if self.token_bytes[token]
+        }
+
+    @cached_property
     def hidden(self) -> frozenset[int]:
-        """The special tokens that a reply leaves out: all but the marks around thinking and tool calls."""
+        """The special tokens that a raw completion leaves out: all but the usual marks around thinking and calls."""
         marks = (b"<think>", b"</think>", b"<tool_call>", b"</tool_call>")
         return frozenset(token for token in self.special if self.token_bytes[token] not in marks)
 
@@ -46,8 +56,18 @@ class Vocabulary:
             if not 0 <= token < len(self):
                 raise BadRequest(field, f"token id {token} is outside the vocabulary, 0 to {len(self) - 1}")
 
-    def encode_prompt(self, text: str, add_bos: bool = True) -> list[int]:
-        tokens = self.tokenizer.encode(text)
+    def encode_inside(self, text: str) -> list[int]:
+        """For text that follows other text, so that SentencePiece puts no space before it."""
+        if self.pads_first_word:
+            anchor, tokens = self.tokenizer.encode(_LONER), self.tokenizer.encode(_LONER + text)
+            if tokens[: len(anchor)] == anchor:
+                return tokens[len(anchor) :]
+        return self.tokenizer.encode(text)
+
+    def encode_prompt(self, text: str | Sequence[str], add_bos: bool = True) -> list[int]:
+        """No token spans two of the text's pieces."""
+        first, *others = [text] if isinstance(text, str) else text
+        tokens = self.tokenizer.encode(first) + [token for piece in others for token in self.encode_inside(piece)]
         if add_bos and tuple(tokens[: len(self.opening)]) != self.opening:
             tokens = [*self.opening, *tokens]
         if self.closing and tuple(tokens[-len(self.closing) :]) != self.closing:

@@ -6,20 +6,19 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from modules.chat.chat import Chat
+from modules.chat.folding import unfolded
 from modules.errors import BadRequest
 from modules.services import Services
 from modules.store import roleplay
 from modules.store.characters import Characters
 from modules.store.chats import Attachment, Chats, Message, Setup, Version
 from modules.store.documents import title_from
-from modules.text.chat_template import Chat
-from modules.text.markup import MarkupReader, opens_thinking
 from modules.ui.jobs import Completion, Job, Jobs, page_request
 from modules.ui.markdown import Markdown
 from modules.ui.shared_routes import Json, position_in, prepared_again
 
 UNTITLED = "New chat"
-_THINK = "<think>"
 
 
 class Action(BaseModel):
@@ -63,13 +62,13 @@ class ChatActions:
 
     def _message_view(self, message: Message) -> Json:
         version = message.version
-        parts = MarkupReader().feed(version.text, is_last=True) if message.role == "assistant" else None
+        thinking, content = unfolded(version.text) if message.role == "assistant" else ("", version.text)
         return {
             "id": message.id,
             "role": message.role,
             "text": version.text,
-            "html": self.markdown.render(parts.content if parts else version.text),
-            "thinking": parts.thinking if parts else "",
+            "html": self.markdown.render(content),
+            "thinking": thinking,
             "current": message.current,
             "versions": len(message.versions),
             "attachments": [attachment.name for attachment in message.attachments],
@@ -96,12 +95,7 @@ class ChatActions:
     ) -> Completion:
         settings = self._services.read_settings(action.settings).settings
         chat, _ = await asyncio.to_thread(self._conversation, action.id, messages, lead, role)
-        completion = await Completion.start(self._services.router, page_request(self._services.router, chat, settings))
-        completion.run.lead = lead
-        completion.parts.append(
-            lead or (_THINK if opens_thinking(completion.generation.prepared[0].prompt.text) else "")
-        )
-        return completion
+        return await Completion.start(self._services.router, page_request(self._services.router, chat, settings), lead)
 
     def _write_into(
         self, chat: int, message: Message, completion: Completion, new_messages: Sequence[Message] = ()

@@ -8,9 +8,10 @@ from typing import Any
 
 import gradio as gr
 
+from modules.chat.chat import Chat
+from modules.chat.folding import Folding
 from modules.errors import BadRequest, TillerError
 from modules.services import Services
-from modules.text.chat_template import Chat
 from modules.ui.jobs import page_request
 from modules.ui.parts import Page
 
@@ -44,8 +45,9 @@ def comparison(page: Page, services: Services) -> list[Any]:
             for side, preset in enumerate(order):
                 settings = services.read_settings({"max_tokens": _TOKENS, "buffer_tokens": 8}, preset).settings
                 with await services.router.start(page_request(services.router, chat, settings)) as generation:
+                    folding = Folding(generation.prepared[0].prompt.reply_format)
                     async for piece in generation.pieces():
-                        texts[side] += piece.text
+                        texts[side] += folding.feed(piece.text, piece.ending is not None)
                         yield *texts, ""
             yield *texts, "\n".join(order)
         except TillerError as error:

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi.responses import StreamingResponse
 
+from modules.chat.folding import Folding
 from modules.errors import Stale, TillerError
 from modules.router.generation import Generation
 from modules.router.request import Input, Request
@@ -33,13 +34,16 @@ def page_request(router: Router, given: Input, settings: Settings) -> Request:
 class Completion:
     generation: Generation
     run: Run
-    parts: list[str] = field(default_factory=list)
+    folding: Folding
+    parts: list[str]
 
     @classmethod
-    async def start(cls, router: Router, request: Request) -> "Completion":
+    async def start(cls, router: Router, request: Request, lead: str = "") -> "Completion":
+        """`lead` is the begun message that the reply goes on with."""
         generation = await router.start(request)
         settings = generation.request.settings.model_dump(mode="json", exclude_defaults=True)
-        return cls(generation, Run(model=generation.info.name, settings=settings))
+        folding = Folding(generation.prepared[0].prompt.reply_format, lead)
+        return cls(generation, Run(model=generation.info.name, settings=settings, lead=lead), folding, [lead])
 
     @property
     def text(self) -> str:
@@ -77,7 +81,7 @@ class Job:
     async def _write(self, completion: Completion) -> None:
         try:
             async for piece in completion.generation.pieces():
-                completion.parts.append(piece.text)
+                completion.parts.append(completion.folding.feed(piece.text, piece.ending is not None))
                 completion.run.tokens += [
                     (t.id, t.text, round(max(t.record.logprob, -99), 4)) for t in piece.tokens if t.record
                 ]

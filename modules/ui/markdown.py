@@ -10,7 +10,8 @@ from markdown_it import MarkdownIt
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.texmath import texmath_plugin
 
-from modules.text.markup import MarkupReader
+from modules.chat.folding import parts
+from modules.chat.reader import ReplyReader
 from modules.text.matcher import common_length
 
 _MATH_ATTRIBUTES = (
@@ -91,12 +92,12 @@ class GrowingMarkdown:
     """Renders only the block that is being written, and sends only the end that changed."""
 
     def __init__(self, markdown: Markdown) -> None:
-        self._markdown, self._reader = markdown, MarkupReader()
+        self._markdown, self._reader = markdown, ReplyReader()
         self._text = self._html = ""
 
     def add(self, text: str) -> Patch:
-        parts = self._reader.feed(text)
-        finished, self._text = self._markdown.split_last_block(self._text + parts.content.replace("\r", ""))
+        thinking, content = parts(self._reader.feed(text))
+        finished, self._text = self._markdown.split_last_block(self._text + content.replace("\r", ""))
         before, self._html = self._html, self._markdown.render(self._text)
         keep = common_length(before, self._html)
-        return Patch(parts.thinking, self._markdown.render(finished) if finished else "", keep, self._html[keep:])
+        return Patch(thinking, self._markdown.render(finished) if finished else "", keep, self._html[keep:])

@@ -46,7 +46,6 @@ class GgufFile:
         ]
         hidden = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN | api.LLAMA_TOKEN_ATTR_UNUSED
         bos, eos = api.llama_vocab_bos(vocab), api.llama_vocab_eos(vocab)
-        template = api.llama_model_chat_template(self.model, None)
         return Vocabulary(
             token_bytes=token_bytes,
             special=frozenset(t for t in tokens if api.llama_vocab_get_attr(vocab, t) & hidden or not token_bytes[t]),
@@ -54,10 +53,15 @@ class GgufFile:
             tokenizer=GgufTokenizer(self._path, self),
             opening=(bos,) if api.llama_vocab_get_add_bos(vocab) and bos in tokens else (),
             pads_first_word=token_bytes[self.encode("a")[0]].startswith(b" "),
-            chat_template=template.decode(errors="replace") if template else None,
+            chat_template=self._template(None),
             bos_text=token_bytes[bos].decode(errors="replace") if bos in tokens else "",
             eos_text=token_bytes[eos].decode(errors="replace") if eos in tokens else "",
+            tool_template=self._template(b"tool_use"),
         )
+
+    def _template(self, name: bytes | None) -> str | None:
+        template = self.api.llama_model_chat_template(self.model, name)
+        return template.decode(errors="replace") if template else None
 
     def free(self) -> None:
         self.api.llama_model_free(self.model)

@@ -97,7 +97,9 @@ def read_vocabulary(
             token_bytes[token] = piece.replace("▁", " ").encode() if token in added else reader(piece)
     special = {*tokenizer.all_special_ids, *(token for token, entry in added.items() if entry.special)}
     special |= {token for token, data in enumerate(token_bytes) if not data}
-    template = tokenizer.chat_template
+    templates = (
+        tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
+    )
     backend = getattr(tokenizer, "backend_tokenizer", None)
     opening, closing = _affixes(tokenizer)
     return Vocabulary(
@@ -108,7 +110,9 @@ def read_vocabulary(
         opening=tuple(opening),
         closing=tuple(closing) if has_encoder else (),
         pads_first_word=pads_first_word,
-        chat_template=template.get("default") if isinstance(template, dict) else template,
+        chat_template=templates.get("default"),
         bos_text=str(tokenizer.bos_token or ""),
         eos_text=str(tokenizer.eos_token or ""),
+        tool_template=templates.get("tool_use"),
+        response_template=getattr(tokenizer, "response_template", None),
     )

@@ -1,0 +1,19 @@
+"""A chat as the API, the page and the command line hand it over."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages and tools have OpenAI's shapes, but a call's arguments are parsed."""
+
+    messages: Sequence[Json]
+    continues: bool = False  # the reply goes on with the last message instead of answering it
+    tools: Sequence[Json] = ()
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    must_call: bool = False
+    one_call: bool = False

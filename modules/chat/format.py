@@ -1,0 +1,183 @@
+"""One model's chat format. It renders a chat, and says how to read the reply."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from modules.chat import known, reshaping
+from modules.chat.atoms import TAG, Atoms
+from modules.chat.call_probing import NotUnderstood, learn_calls
+from modules.chat.chat import Chat
+from modules.chat.probing import QUESTION, Prober
+from modules.chat.reshaping import Shaper
+from modules.chat.response_template import with_response_template
+from modules.chat.special_tokens import SpecialNames
+from modules.chat.syntax import ReplyFormat, Section, Syntax, escape
+from modules.chat.template import Template, TemplateFailed
+from modules.errors import BadRequest
+from modules.text.vocabulary import Vocabulary
+
+_PLAIN_TRANSCRIPT = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}Assistant:"
+)
+_NO_ARGUMENTS = (("type", "object"), ("additionalProperties", False))
+
+
+@dataclass(frozen=True)
+class Rendered:
+    pieces: list[str]  # to be tokenised one by one
+    reply: ReplyFormat
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class ChatFormat:
+    def __init__(self, vocabulary: Vocabulary, source: str | None = None, is_for_tools: bool = False) -> None:
+        """`source` replaces the model's own templates."""
+        self._vocabulary = vocabulary
+        self.problems: list[str] = []  # each goes on from "The chat template "
+        self.source = source or vocabulary.chat_template or _PLAIN_TRANSCRIPT
+        try:
+            self._learn(self.source, vocabulary.response_template if source is None or is_for_tools else None)
+        except TemplateFailed as error:
+            self.problems.append(f"does not work ({error}), so chats are plain transcripts.")
+            self._learn(_PLAIN_TRANSCRIPT, None)
+        self._for_tools = self
+        if vocabulary.tool_template and source is None:
+            self._for_tools = ChatFormat(vocabulary, vocabulary.tool_template, is_for_tools=True)
+            self.problems += [f"for tools {problem}" for problem in self._for_tools.problems]
+
+    def for_chat(self, chat: Chat) -> "ChatFormat":
+        return self._for_tools if chat.tools else self
+
+    def render(self, chat: Chat, splits_special: bool = True) -> Rendered:
+        tools = {
+            tool["function"]["name"]: tool["function"].get("parameters") or dict(_NO_ARGUMENTS) for tool in chat.tools
+        }
+        chat = self._special_names.split(chat) if splits_special else chat
+        try:
+            text, begins = self._prompt(chat)
+        except TemplateFailed as error:
+            raise BadRequest("messages", f"the model's chat template failed: {error}") from None
+        reply = ReplyFormat(self.syntax, begins, tools, chat.must_call, chat.one_call or chat.must_call, self._marks)
+        return Rendered(text.split(self._special_names.seam), reply)
+
+    def takes_effort(self, effort: str) -> bool:
+        """Whether the template has levels of thinking, and does not refuse this one."""
+        if "reasoning_effort" not in self._shaper.template.source:
+            return False
+        try:
+            self._shaper.render(
+                Chat([{"role": "user", "content": QUESTION}], template_options={"reasoning_effort": effort})
+            )
+        except TemplateFailed:
+            return False
+        return True
+
+    def _prompt(self, chat: Chat) -> tuple[str, Section]:
+        *earlier, last = chat.messages
+        begun = last["content"].lstrip() if chat.continues and earlier and last["role"] == "assistant" else ""
+        if begun.startswith(self._thinking_opens):
+            prompt = self._shaper.render(dataclasses.replace(chat, messages=earlier, continues=False))
+            return self._with_begun_thinking(prompt, begun)
+        prompt = self._shaper.render(chat)
+        return prompt, "answer" if chat.continues else self._section_after(prompt)
+
+    @property
+    def _thinking_opens(self) -> tuple[str, ...]:
+        return tuple(span.open.text.strip() for span in (known.THINK, self.syntax.thinking) if span and span.open.text)
+
+    def _section_after(self, prompt: str) -> Section:
+        thinking, answer = self.syntax.thinking or known.THINK, self.syntax.answer
+        if prompt.rstrip().endswith(self._thinking_opens):
+            return "thinking"
+        before_answer = (answer and answer.open.text) or thinking.close.text
+        return "answer" if before_answer and prompt.rstrip().endswith(before_answer.strip()) else "start"
+
+    def _with_begun_thinking(self, prompt: str, begun: str) -> tuple[str, Section]:
+        """A template would drop or close a message's thinking, so it is written out after the generation prompt."""
+        span, answer = self.syntax.thinking, self.syntax.answer
+        if span is None:
+            return prompt + begun, "answer" if known.THINK.close.text in begun else "thinking"
+        given = known.THINK if begun.startswith(known.THINK.open.text) else span
+        thought, is_closed, text = begun.removeprefix(given.open.text.strip()).partition(given.close.text.strip())
+        for delimiter in (span.close, span.open) if self._section_after(prompt) != "start" else ():
+            if prompt.rstrip().endswith(delimiter.text.strip()):
+                prompt = prompt.rstrip().removesuffix(delimiter.text.strip())
+        prompt += span.open.text.lstrip() if prompt[-1:].isspace() else span.open.text
+        if not is_closed:
+            return prompt + thought.lstrip(), "thinking"
+        after_thinking = span.close.text + (answer.open.text if answer else "")
+        return prompt + thought.strip() + after_thinking + text.lstrip(), "answer"
+
+    def _learn(self, source: str, response_template: Mapping[str, Any] | None) -> None:
+        vocabulary = self._vocabulary
+        template = Template(source, vocabulary.bos_text, vocabulary.eos_text)
+        names = vocabulary.special_names
+        end_names = {
+            vocabulary.eos_text,
+            *(name for name, token in names.items() if token in vocabulary.end_tokens),
+        } - {""}
+        atoms = Atoms(end_names | {name for name in names if len(name) > 2 and name in source})
+        prober = Prober(template, atoms, end_names)
+        self.syntax, by_hand = self._syntax(prober, source, response_template)
+        always = [reshaping.spell_tools] * ("tools" not in source) + [reshaping.spell_results] * ("tool" not in source)
+        own, writer = self.syntax.calls[0], by_hand.write_calls if by_hand else known.write_hermes
+        example = own.example or writer([{"name": "tool_name", "arguments": {"argument_name": "value"}}])
+        self._shaper = Shaper(template, prober.habits, always, call_example=example, write_calls=writer)
+
+        # A template that is not the model's own, or none at all, ends its turns with something that is no end token.
+        self.turn_end: str | None = None
+        if not end_names.intersection(atoms.tags(prober.between_turns)):
+            self.turn_end = prober.turn_end or re.sub(r"^\s*\n", "\n", prober.between_turns.rstrip()) or None
+
+        patterns = "".join(_patterns(self.syntax)) + escape("<think></think>")
+        tags = {*re.findall(TAG, source), *(by_hand.tags if by_hand else ()), "<think>", "</think>"}
+        tokens = {*names, *(tag for tag in tags if len(vocabulary.encode_inside(tag)) == 1)}
+        marks = {name for name in tokens if escape(name) in patterns} - end_names
+        self._marks = frozenset(names[name] for name in {*marks, self.turn_end} if name in names)
+        framing = atoms.tags(prober.header + prober.between_turns)
+        self._special_names = SpecialNames(tokens, marks.difference(framing) | {"<think>", "</think>"})
+
+    def _syntax(
+        self, prober: Prober, source: str, response_template: Mapping[str, Any] | None
+    ) -> tuple[Syntax, known.KnownFormat | None]:
+        def shows(candidate: known.KnownFormat) -> bool:
+            return any(sign in source or sign in self._vocabulary.special_names for sign in candidate.signs)
+
+        syntax, by_hand = Syntax(prober.thinking, prober.answer), None
+        try:
+            if shows(known.HARMONY):
+                syntax, by_hand = known.HARMONY.syntax, known.HARMONY
+            elif own := learn_calls(prober):
+                syntax = dataclasses.replace(syntax, calls=(own,))
+            elif "tools" in source and (by_hand := next(filter(shows, known.UNRENDERED), None)):
+                syntax = dataclasses.replace(syntax, calls=by_hand.syntax.calls)
+        except NotUnderstood:
+            if not response_template:
+                self.problems.append(
+                    "writes tool calls in a way that Tiller cannot read, so they may come back as text."
+                )
+        if response_template and by_hand is not known.HARMONY:
+            try:
+                syntax = with_response_template(syntax, response_template)
+            except ValueError as error:
+                self.problems.append(f"has a response_template that is left out: {error}.")
+        is_hermes = any(each.opening.trigger == known.HERMES.opening.trigger for each in syntax.calls)
+        usual = (known.BARE_JSON,) if is_hermes else (known.HERMES, known.BARE_JSON)
+        return dataclasses.replace(syntax, calls=syntax.calls + usual), by_hand
+
+
+def _patterns(value: Any) -> Iterator[str]:
+    """Every string in a syntax."""
+    if isinstance(value, str):
+        yield value
+    elif dataclasses.is_dataclass(value) or isinstance(value, tuple):
+        for item in value if isinstance(value, tuple) else vars(value).values():
+            yield from _patterns(item)
+        if quote := getattr(value, "quote", None):
+            yield escape(quote)

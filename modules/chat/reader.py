@@ -1,0 +1,144 @@
+"""Reads a reply into thinking, text and calls as it streams in."""
+
+import contextlib
+
+import regex
+
+from modules.chat.calls import CallReader
+from modules.chat.events import Content, Event, Thinking
+from modules.chat.known import THINK
+from modules.chat.scanner import Scanner, Waiting
+from modules.chat.syntax import GAP, NAME, WORD, CallSyntax, Opening, ReplyFormat, Span
+
+
+class ReplyReader:
+    """What it reads is the same however the text is cut into pieces. Without a format, it knows only `<think>`."""
+
+    def __init__(self, reply: ReplyFormat | None = None) -> None:
+        self._reply = reply = reply or ReplyFormat()
+        self._scanner, self._events = Scanner(), list[Event]()
+        self._calls = CallReader(self._scanner, reply.tools, self._events.append)
+        self._call_syntaxes = reply.syntax.calls if reply.tools else ()
+        self._thinking_spans = list(dict.fromkeys([reply.syntax.thinking or THINK, THINK]))
+        self.thinking: Span | None = None  # the span that is open
+        self.has_thought = False
+        self._held_from: int | None = None
+        self._parser = self._read()
+        self.feed("")
+
+    def feed(self, text: str) -> list[Event]:
+        self._scanner.text += text
+        with contextlib.suppress(StopIteration):
+            next(self._parser)
+        events = self._events[:]
+        self._events.clear()
+        return events
+
+    def finish(self, text: str = "", is_cut_off: bool = False) -> list[Event]:
+        self._scanner.ended, self._calls.is_cut_off = True, is_cut_off
+        return self.feed(text)
+
+    @property
+    def text(self) -> str:
+        return self._scanner.text
+
+    @property
+    def call_opened_at(self) -> int | None:
+        """Where the calls began that are being written. The only call that is allowed stays open to the end."""
+        calls = self._calls
+        return calls.called_at if calls.opened_at is None and self._reply.one_call else calls.opened_at
+
+    @property
+    def undecided_from(self) -> int:
+        """The text from here on may still become content, unless it is a call that goes wrong."""
+        if self._calls.opened_at is not None:
+            return len(self.text)
+        return self._scanner.at if self._held_from is None else self._held_from
+
+    def _read(self) -> Waiting[None]:
+        scanner, follows_markup = self._scanner, self._reply.begins == "thinking"
+        if follows_markup:
+            yield from self._think(self._thinking_spans[0])
+        while True:
+            if follows_markup:
+                yield from scanner.run(r"\s")
+            self._held_from = start = scanner.at
+            if (yield from scanner.take(rf"{GAP}(?=\S)")) and (yield from self._markup()):
+                follows_markup = True
+                continue
+            if not (yield from self._answer_opens()):
+                scanner.at = start
+            self._held_from = None
+            if not (yield from self._answer()):
+                return
+            follows_markup = True
+
+    def _markup(self) -> Waiting[bool]:
+        """Reads the thinking or the calls that stand here."""
+        for span in self._thinking_spans:
+            if span.open.pattern and (yield from self._scanner.take(span.open.pattern)):
+                yield from self._think(span)
+                return True
+        for syntax in self._call_syntaxes:
+            for opening in dict.fromkeys([syntax.opening, syntax.opening_in_text or syntax.opening]):
+                if (yield from self._scanner.peek(_trigger(opening))) and (
+                    yield from self._calls.block(syntax, opening)
+                ):
+                    return True
+        own = self._reply.syntax.thinking
+        return bool(own and (yield from self._scanner.take(own.close.pattern)))  # how some models say "no thinking"
+
+    def _think(self, span: Span) -> Waiting[None]:
+        self.thinking, self.has_thought, self._held_from = span, True, None
+        yield from self._scanner.until([span.close.pattern], self._emit_thinking)
+        yield from self._scanner.take(span.close.pattern)
+        self.thinking = None
+
+    def _answer_opens(self) -> Waiting[bool]:
+        answer, is_begun = self._reply.syntax.answer, self._reply.begins == "answer" and self._held_from == 0
+        if is_begun or not (answer and answer.open.pattern and (yield from self._scanner.take(answer.open.pattern))):
+            return False
+        self._held_from = None
+        if answer.open.text[-1:].isspace():
+            yield from self._scanner.run(r"\s")
+        return True
+
+    def _answer(self) -> Waiting[bool]:
+        """True if it was closed, or calls came, and so more may follow."""
+        scanner, answer = self._scanner, self._reply.syntax.answer
+        openings: list[tuple[CallSyntax, Opening]] = [
+            (syntax, syntax.opening_in_text) for syntax in self._call_syntaxes if syntax.opening_in_text
+        ]
+        closes = [answer.close.pattern] if answer and answer.close.pattern else []
+        patterns = [_trigger(opening) for _, opening in openings] + closes
+        while (which := (yield from scanner.until(patterns, self._emit_content))) is not None:
+            self._held_from = scanner.at
+            if which < len(openings) and (yield from self._calls.block(*openings[which])):
+                return True
+            if closes and (yield from scanner.take(closes[0])):
+                return True
+            self._events.append(Content(scanner.text[scanner.at], scanner.at))
+            scanner.at, self._held_from = scanner.at + 1, None
+        return False
+
+    def _emit_thinking(self, text: str) -> None:
+        assert self.thinking is not None
+        if text := self._without_cut_delimiter(text, self.thinking.close.text):
+            self._events.append(Thinking(text))
+
+    def _emit_content(self, text: str) -> None:
+        answer = self._reply.syntax.answer
+        if text := self._without_cut_delimiter(text, answer.close.text if answer else ""):
+            self._events.append(Content(text, self._scanner.at))
+
+    def _without_cut_delimiter(self, text: str, delimiter: str) -> str:
+        """A reply may end between the tags of a delimiter."""
+        if self._scanner.ended and self._scanner.at + len(text) == len(self.text):
+            for tag in regex.finditer(">", delimiter):
+                if text.endswith(begun := delimiter[: tag.end()].lstrip()):
+                    return text.removesuffix(begun)
+        return text
+
+
+def _trigger(opening: Opening) -> str:
+    return opening.trigger.replace(NAME, WORD)

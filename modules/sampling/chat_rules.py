@@ -1,0 +1,99 @@
+"""The rules that depend on where a chat's reply is: in its thinking, its answer or a call."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import llguidance
+import numpy as np
+
+from modules.chat.reader import ReplyReader
+from modules.chat.stops import AnswerStops
+from modules.chat.syntax import ReplyFormat
+from modules.sampling.candidates import SamplerCandidates
+from modules.sampling.grammar import apply_mask
+from modules.sampling.processor import LogitsProcessor
+from modules.text.decoding import Cursor, Decoder
+from modules.text.matcher import Matcher
+
+
+class _Mark(NamedTuple):
+    cursor: Cursor
+    length: int  # of the text so far
+    thinking_tokens: int
+
+
+class ReplyFollower(LogitsProcessor):
+    """Reads the reply as the router will. After each token, `match` is where a stop string begins."""
+
+    def __init__(self, reply: ReplyFormat, stops: Matcher, decoder: Decoder, start: Cursor) -> None:
+        self._reply, self._matcher, self._decoder = reply, stops, decoder
+        self._marks = [_Mark(start, 0, 0)]
+        self._start_over("")
+
+    @property
+    def match(self) -> int | None:
+        return self._stops.found_at
+
+    @property
+    def thinking_tokens(self) -> int:
+        return self._marks[-1].thinking_tokens
+
+    def bytes_from(self, offset: int) -> bytes:
+        return self.reader.text[offset:].encode() + self._marks[-1].cursor.unfinished
+
+    def accept(self, token: int) -> None:
+        cursor, length, thinking_tokens = self._marks[-1]
+        text, cursor = self._decoder.step(cursor, token)
+        self._marks.append(_Mark(cursor, length + len(text), thinking_tokens + bool(self.reader.thinking)))
+        self._stops.feed(text)
+
+    def rewind(self, reply_length: int) -> None:
+        del self._marks[reply_length + 1 :]
+        self._start_over(self.reader.text[: self._marks[-1].length])
+
+    def _start_over(self, text: str) -> None:
+        self.reader = ReplyReader(self._reply)
+        self._stops = AnswerStops(self._matcher, self.reader)
+        self._stops.feed(text)
+
+
+class ThinkingBudget(LogitsProcessor):
+    """Once it is spent, the only token allowed is the next of the delimiter that closes the thinking."""
+
+    def __init__(self, budget: int, follower: ReplyFollower, spell: Callable[[bytes], list[int]]) -> None:
+        self._budget, self._follower, self._spell = budget, follower, spell
+
+    def apply(self, candidates: SamplerCandidates) -> None:
+        follower, span = self._follower, self._follower.reader.thinking
+        if span is None or follower.thinking_tokens < self._budget:
+            return
+        close, begun = span.close.text.strip().encode(), follower.bytes_from(follower.reader.undecided_from)
+        if not close.startswith(begun) and follower.bytes_from(len(follower.reader.text)):
+            return  # the model may finish its character
+        if tokens := self._spell(close.removeprefix(begun)):
+            candidates.logits[:] = -np.inf
+            candidates.logits[tokens[0]] = 0
+            candidates.invalidate()
+
+
+class CallGrammar(LogitsProcessor):
+    """Holds the reply to a grammar from each opening of calls to their close, and leaves it free elsewhere."""
+
+    def __init__(
+        self, compile_: Callable[[], llguidance.LLMatcher], follower: ReplyFollower, spell: Callable[[bytes], list[int]]
+    ) -> None:
+        self._compile, self._follower, self._spell = compile_, follower, spell
+        self._matcher: llguidance.LLMatcher | None = None
+        self._opened_at, self._consumed = -1, b""
+
+    def apply(self, candidates: SamplerCandidates) -> None:
+        opened_at = self._follower.reader.call_opened_at
+        if opened_at is None:
+            return
+        data = self._follower.bytes_from(opened_at)
+        if self._matcher is None or opened_at != self._opened_at or not data.startswith(self._consumed):
+            self._matcher, self._opened_at, self._consumed = self._compile(), opened_at, b""
+        self._matcher.consume_tokens(self._spell(data[len(self._consumed) :]))
+        self._consumed = data
+        if not self._matcher.is_error():  # the text that opened the call may be beyond saving, and then stays text
+            apply_mask(self._matcher, candidates)
