@@ -1,6 +1,7 @@
 """text-generation-webui's routes under /v1/internal, and what-if."""
 
 import asyncio
+import dataclasses
 import math
 
 from fastapi import APIRouter, Request, Response
@@ -104,12 +105,14 @@ def model_routes(services: Services) -> APIRouter:
 
     @routes.post("/load", openapi_extra=schemas.documented(schemas.LoadModel))
     async def model_load(http: Request) -> Response:
-        body, names = validated(schemas.LoadModel, await read_body(http)), await services.model_names()
+        given = await read_body(http)
+        body, names = validated(schemas.LoadModel, given), await services.model_names()
         if body.model_name not in names:  # so that a request can neither start a download nor leave the folder
             raise BadRequest("model_name", f"is not in /v1/internal/model/list{suggestion(body.model_name, names)}")
         changes = body.args.model_dump(exclude_none=True)
-        await asyncio.shield(services.load(services.options_for(body.model_name).changed(changes)))
-        return json_response("OK")
+        await asyncio.shield(services.switch(services.options_for(body.model_name).changed(changes)))
+        ignored = [dataclasses.asdict(each) for each in schemas.unknown_load_arguments(given.get("args", {}))]
+        return json_response({"status": "OK", "ignored_settings": ignored} if ignored else "OK")
 
     @routes.post("/unload")
     async def model_unload() -> Response:

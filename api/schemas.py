@@ -6,7 +6,9 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictInt,
 from pydantic.fields import FieldInfo
 
 from api.http import Json
+from modules.errors import suggestion
 from modules.loaders.options import LoadOptions, usage
+from modules.sampling.effects import Ignored
 from modules.settings import Settings, validated
 
 MOST_CHOICES = 16
@@ -174,6 +176,17 @@ LoadArguments: Any = create_model(
 class LoadModel(BaseModel):
     model_name: str
     args: LoadArguments = LoadArguments.model_validate({})
+
+
+def unknown_load_arguments(given: Json) -> list[Ignored]:
+    known = [each for name, field in LoadOptions.per_model_fields().items() for each in (name, *usage(field).aliases)]
+    return [
+        Ignored(name, "unsupported", "it can only be given as a flag")
+        if name in LoadOptions.model_fields
+        else Ignored(name, "unknown", f"there is no such option{suggestion(name, known) if place < 50 else ''}")
+        for place, (name, value) in enumerate(given.items())
+        if name not in known and value is not None
+    ]
 
 
 def split_body(schema: type[Body], body: Json) -> tuple[Body, Json]:

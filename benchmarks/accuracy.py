@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import math
 import tempfile
 import threading
 import time
@@ -45,7 +46,7 @@ def load_and_report_memory(model: str) -> Loader:
         loader = open_model(LoadOptions(model=model, device="cpu", quantize="int8"))
     finally:
         loaded.set()
-    weights, growth = SafetensorsSource(locate(model)).parameters, max(samples) - samples[0]
+    weights, growth = sum(map(math.prod, SafetensorsSource(locate(model)).shapes.values())), max(samples) - samples[0]
     print(f"Peak memory while loading: {growth / 1e6:.0f} MB over the runtime's {samples[0] / 1e6:.0f} MB,", end=" ")
     print(f"{growth / weights:.2f}x the {weights / 1e6:.0f} MB of int8 weights")
     return loader

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from modules.engine.messages import Load
-from modules.errors import BadRequest, StorageError
-from modules.loaders import files
+from modules.errors import BadRequest, LoadError, StorageError, Unavailable
+from modules.loaders import files, hub
+from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.options import LoadOptions
 from modules.router.router import Router
@@ -20,6 +21,7 @@ from modules.settings import Settings, split_fields, validated
 from modules.store.database import Database
 from modules.store.preferences import Preferences
 from modules.store.presets import Presets
+from modules.template_choices import TemplateChoices
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +37,20 @@ class Reading:
 
 class Services:
     def __init__(
-        self, router: Router, data_folder: Path, options: LoadOptions, open_model: Callable[[LoadOptions], Loader]
+        self,
+        router: Router,
+        data_folder: Path,
+        options: LoadOptions,
+        open_model: Callable[[LoadOptions], Loader],
+        chat_template: str | None = None,
     ) -> None:
         self.router, self.data_folder, self.options, self._open_model = router, data_folder, options, open_model
         self.loaded = options
         self.extensions = router.extensions
-        self.presets = Presets(ROOT / "presets", data_folder / "presets", self.extensions.settings_model)
+        self.presets = Presets(
+            ROOT / "presets", data_folder / "presets", self.extensions.settings_model, self._recommended
+        )
+        self.templates = TemplateChoices(lambda: self.preferences, chat_template)
         self.what_if = WhatIf(router)
 
     @cached_property
@@ -68,7 +78,7 @@ class Services:
 
     async def model_names(self) -> list[str]:
         """The models that are on this machine."""
-        return await asyncio.to_thread(lambda: files.local_models(self.options.model_dir) + files.downloaded_models())
+        return await asyncio.to_thread(lambda: files.local_models(self.options.model_dir) + hub.downloaded_models())
 
     def options_for(self, model: str) -> LoadOptions:
         """The flags, and over them what was remembered for this model."""
@@ -88,4 +98,22 @@ class Services:
         draft = options.draft_model
         open_draft_model = partial(self._open_model, options.for_another_model(draft)) if draft else None
         engine = (options.speculate, options.parallel, options.cache_size, self.extensions.scripts)
-        return await self.router.load(Load(partial(self._open_model, options), open_draft_model, *engine))
+        load = Load(partial(self._open_model, options), open_draft_model, *engine)
+        return await self.router.load(load, self.templates.for_model)
+
+    async def switch(self, options: LoadOptions) -> ModelInfo:
+        """The working model stays if the files are broken, and comes back if loading fails for another reason."""
+        await asyncio.to_thread(check_model, options)
+        working = self.loaded if self.router.state == "ready" else None
+        try:
+            return await self.load(options)
+        except LoadError:
+            if working is not None and self.router.state == "failed":
+                await self.load(working)
+            raise
+
+    def _recommended(self) -> Mapping[str, Any]:
+        try:
+            return self.router.model.info.recommended
+        except Unavailable:
+            return {}

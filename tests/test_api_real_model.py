@@ -151,3 +151,13 @@ def test_the_examples_in_the_docs_run(real, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     exec("\n".join(examples).replace("http://127.0.0.1:7860", real.url), {})
+
+
+def test_a_call_that_the_model_opens_by_itself_is_valid(real):
+    city = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": city}}]
+    opening = real.http.post("/v1/internal/encode", json={"text": "<tool_call>"}).json()["tokens"]
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    position = {"messages": messages, "tools": tools, "reply_tokens": opening}
+    model, grammar, *_ = real.http.post("/v1/internal/what-if", json=position).json()["stages"]
+    assert grammar["stage"] == "tool_calls" and grammar["remaining"] < 500 < model["remaining"]

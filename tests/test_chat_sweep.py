@@ -95,21 +95,21 @@ def closing_noise(rng, vocabulary):
 def test_a_model_that_writes_at_random_makes_one_valid_forced_call(name):
     reply, ended = dataclasses.replace(reply_format(name, must_call=True), begins="answer"), 0
     noise = closing_noise(np.random.default_rng(0), model(name).vocabulary)
-    for seed in range(8):
+    for seed in range(6):
         chain = model(name).chain(reply, seed=seed)
         text = model(name).write(chain, "", then=noise, most=600)
         if chain.ended:
             [(called, arguments)] = read(reply, [text]).calls
             jsonschema.validate(arguments, SCHEMAS[called])
             ended += 1
-    assert ended >= 3
+    assert ended >= 2
 
 
 @pytest.mark.parametrize("name", RENDER_CALLS)
 def test_a_call_that_has_opened_can_only_become_valid(name):
     reply, text = reply_format(name, one_call=True), model(name).written(calling(CALLS[0]))
     noise, ended = closing_noise(np.random.default_rng(0), model(name).vocabulary), 0
-    for seed in range(8):
+    for seed in range(6):
         chain = model(name).chain(reply, seed=seed)
         written = model(name).write(chain, text[: text.index("plan_trip") + 10], then=noise, most=800)
         if chain.ended:

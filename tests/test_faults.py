@@ -1,5 +1,6 @@
 """Workers that die or hang, models that are switched, servers that are stopped."""
 
+import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.scripted import script
+from tests.support.scripted import script, write_folder
 from tests.support.servers import ROOT, SCRIPTED, Server, wait_until
 
 ENDLESS = {"prompt": script("a", loop=True, delay=0.02), "speculate": "off"}
@@ -52,9 +53,9 @@ def test_nan_logits_end_a_stream_with_a_message(scripted):
 
 
 def test_switching_and_unloading(tmp_path):
-    for name in ("other", "broken"):
-        (tmp_path / "models" / name).mkdir(parents=True)
-        (tmp_path / "models" / name / "config.json").touch()
+    for name in ("other", "broken", "cut"):
+        write_folder(tmp_path / "models" / name)
+    os.truncate(tmp_path / "models/cut/model.safetensors", 20)
     with Server(tmp_path) as server:
 
         def load(name, **arguments):
@@ -66,8 +67,14 @@ def test_switching_and_unloading(tmp_path):
         assert load("other", n_ctx=99).json() == "OK" and is_gone(worker)
         assert "switched" in list(running)[-1]["error"]["message"]
         assert server.http.get("/v1/internal/model/info").json()["context_size"] == 99
-        assert "broken on purpose" in load("broken").text
-        assert load("other").status_code == 200 and server.complete(script("a"))["model"] == "other"
+        worker = server.worker
+        assert "truncated" in load("cut").text and server.worker == worker
+        assert "broken on purpose" in load("broken").text and server.complete(script("a"))["model"] == "other"
+        ignored = load("other", n_ctxx=99, threads=1, n_ctx=99).json()["ignored_settings"]
+        assert [(each["setting"], each["reason"]) for each in ignored] == [
+            ("n_ctxx", "unknown"),
+            ("threads", "unsupported"),
+        ]
         server.http.post("/v1/internal/model/unload")
         assert server.http.post("/v1/completions", json={"prompt": "x"}).status_code == 503
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -12,14 +11,15 @@ import torch
 
 from modules.errors import LoadError
 from modules.loaders import extras, files
+from modules.loaders.checks import loader_for
 from modules.loaders.gguf.header import read_metadata
-from modules.loaders.opening import default_model, loader_for, open_model
+from modules.loaders.opening import default_model, open_model
 from modules.loaders.options import LoadOptions
 from modules.loaders.spec import KvShape
 from tests.support.engines import Driver, last_logits
-from tests.support.mock_hub import mock_hub
+from tests.support.mock_hub import CONTENT
 from tests.support.models import write_tiny
-from tests.support.servers import MODEL, REAL, ROOT, Server
+from tests.support.servers import REAL, Server
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_a_model_too_big_for_memory(tiny, monkeypatch):
 
 
 def test_a_missing_extra(tmp_path, monkeypatch):
-    (tmp_path / "model.gguf").touch()
+    (tmp_path / "model.gguf").write_bytes(CONTENT)
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     with pytest.raises(extras.MissingExtra, match=r"\[gguf\]"):
         open_model(LoadOptions(model=str(tmp_path)))
@@ -129,19 +129,6 @@ def test_the_encoder_runs_once():
         == " Das Haus ist klein."
     )
     assert runs == [1]
-
-
-def test_what_the_hub_refuses_is_explained_and_a_downloaded_model_needs_no_hub():
-    files.locate(MODEL)
-    program = "import sys\nfrom modules.loaders.files import *\n"
-    program += "for name in sys.argv[1:]:\n try: print(locate(name))\n except LoadError as e: print(e)"
-    with mock_hub() as hub:
-        output = subprocess.check_output(
-            [sys.executable, "-c", program, "a/gated", "a/unknown", MODEL], env=hub.environment, cwd=ROOT, text=True
-        )
-    gated, unknown, cached = output.splitlines()
-    assert "Accept its terms" in gated and "no folder, file or Hugging Face model named a/unknown" in unknown
-    assert cached == str(files.locate(MODEL))
 
 
 def test_a_gguf_file_chats_over_http(gguf_file, tmp_path):

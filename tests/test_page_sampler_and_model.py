@@ -3,8 +3,8 @@ import re
 import yaml
 from playwright.sync_api import expect
 
-from tests.support.mock_hub import CONTENT, mock_hub
-from tests.support.scripted import script
+from tests.support.mock_hub import content_of, mock_hub
+from tests.support.scripted import script, write_folder
 from tests.support.servers import Server, wait_until
 
 
@@ -105,9 +105,7 @@ def test_gradio_is_given_no_url_to_fetch(site):
 
 
 def test_downloading_loading_and_failing(new_tab, tmp_path):
-    (tmp_path / "models/broken").mkdir(parents=True)
-    (tmp_path / "models/broken/config.json").write_text("{}")
-    (tmp_path / "models/broken/model.safetensors").touch()
+    write_folder(tmp_path / "models/broken")
     with mock_hub() as hub, Server(tmp_path, page=True, env=hub.environment) as server:
         tab = new_tab(server)
         tab.open("Model")
@@ -116,24 +114,27 @@ def test_downloading_loading_and_failing(new_tab, tmp_path):
         tab.choose("File to download", "q8.gguf")
         tab.press("Download")
         expect(tab.page.locator("#download")).to_contain_text("of 4 MB")
-        wait_until(lambda: (tmp_path / "models/q8.gguf.part").stat().st_size)
+        wait_until(lambda: (tmp_path / "models/a/model/q8.gguf.part").stat().st_size)
         tab.press("Cancel download")
         expect(tab.page.locator("#download")).to_contain_text("Cancelled")
         tab.press("Download")
-        expect(tab.field("Model to load")).to_have_value("q8.gguf")
-        assert (tmp_path / "models/q8.gguf").read_bytes() == CONTENT and hub.starts[0] == 0 < hub.starts[1]
-        expect(tab.field("Memory estimate")).to_have_value(re.compile("Needs up to"))
+        expect(tab.field("Model to load")).to_have_value("a/model/q8.gguf")
+        assert (tmp_path / "models/a/model/q8.gguf").read_bytes() == content_of("/a") and hub.starts[
+            0
+        ] == 0 < hub.starts[1]
+        expect(tab.field("Memory estimate")).to_have_value(re.compile("Needs about"))
         tab.field("Context size").fill("777")
         tab.press("Load")
         expect(tab.page.locator("#status")).to_contain_text("context of 777")
         tab.choose("Model to load", "broken")
         expect(tab.field("Context size")).to_have_value("")
         tab.press("Load")
-        expect(tab.page.locator("#status")).to_contain_text("broken on purpose")
-        tab.choose("Model to load", "q8.gguf")
+        expect(tab.page.get_by_text("broken on purpose").first).to_be_visible()
+        tab.choose("Model to load", "a/model/q8.gguf")
         expect(tab.field("Context size")).to_have_value("777")
+        tab.field("Context size").fill("778")
         tab.press("Load")
-        expect(tab.page.locator("#status")).to_contain_text("context of 777")
+        expect(tab.page.locator("#status")).to_contain_text("context of 778")
         server.complete(script("a", "b", loop=True, delay=0.01), max_tokens=40, speculate="lookup")
         expect(tab.page.locator("#status dd").last).to_have_text("100.0%")
         tab.press("Unload")

@@ -111,3 +111,23 @@ def test_saving_and_importing_overwrite_nothing_else(presets, tmp_path):
     for name in ("../x", "a\\b", "", "CON", ".hidden"):
         with pytest.raises(BadRequest, match="plain name"):
             presets.save(name, {})
+
+
+def test_a_master_export_with_kobolds_order():
+    export = {"instruct": {"name": "x"}, "preset": {"Temp": 0.5, "sampler_order": [6, 0, 1, 3, 4, 2, 5]}}
+    preset = parse_preset(json.dumps(export).encode(), "master.json", Settings)
+    order = ["repetition_penalty", "top_k", "top_a", "tfs", "typical_p", "top_p", "temperature"]
+    assert preset.fields == {"temperature": 0.5, "sampler_priority": order} and preset.warnings == []
+
+
+def test_a_file_with_no_setting_is_not_imported(presets):
+    with pytest.raises(StorageError, match=r"package\.json holds no setting"):
+        presets.import_file(b'{"name": "app", "version": "1.0"}', "package.json")
+    assert presets.import_file(b"tiller_preset: 1", "Plain.yaml")[0] == "Plain" and "package" not in presets.names()
+
+
+def test_the_makers_preset_gives_way_to_a_saved_one(tmp_path):
+    presets = Presets(ROOT / "presets", tmp_path, Settings, lambda: {"top_k": 20})
+    assert presets.read("recommended").fields == {"top_k": 20} and "Recommended" in presets.names()
+    presets.save("Recommended", {"top_k": 5})
+    assert presets.read("Recommended").fields == {"top_k": 5} and presets.names().count("Recommended") == 1

@@ -210,3 +210,37 @@ def test_markdown_grows_into_what_it_would_be_at_once():
         patch = growing.add(character)
         finished, tail = finished + patch.finished, tail[: patch.keep] + patch.rest
     assert finished + tail == Markdown().render(text) and "<math" in tail and "One" in finished
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("灯塔的看守人每天黄昏都会点亮那盏灯，然后坐在窗前写日记。", "gb18030"),
+        ("灯台守は毎日夕暮れになると明かりをともし、窓辺で日記を書いた。", "shift_jis"),
+        ("Смотритель маяка каждый вечер зажигал огонь и писал в дневнике.", "cp1251"),
+        ("Привет, мир", "cp1251"),
+        ("The keeper’s café – “naïve”, they said.", "cp1252"),
+        ("café", "cp1252"),
+        ("It’s late.", "cp1252"),
+        ("It’s late, and the ferry isn’t here. " * 40, "cp1252"),
+        ("你好，世界", "gb18030"),
+        ("Größe: 5 €", "cp1252"),
+    ],
+)
+def test_an_attachment_in_a_code_page(text, encoding):
+    assert read_attachment(text.encode(encoding), "notes.txt").text == text.strip()
+
+
+@pytest.mark.parametrize("name_in_header", ["Orla", "unused"])
+def test_hidden_messages_speakers_and_chubs_texts(name_in_header):
+    lines = [
+        {"character_name": name_in_header, "chat_metadata": {}},
+        {"name": "Orla", "mes": {"message": "Ahoy"}, "swipes": [{"message": "Ahoy"}, "Oi"]},
+        {"name": "Sam", "is_user": True, "is_system": True, "mes": "Secret"},
+        {"name": "Sam", "is_user": True, "mes": "Hello"},
+    ]
+    chat = chat_files.parse_chat(json_lines(lines).encode(), "chat.jsonl")
+    assert [version.text for version in chat.messages[0].versions] == ["Ahoy", "Oi"]
+    assert [(message.role, message.is_hidden) for message in chat.messages[1:]] == [("user", True), ("user", False)]
+    assert roleplay.turns(Setup(), None, chat.messages, "assistant", "")[0][-1]["content"] == "Hello"
+    assert roleplay.speaker_names(chat.details, None)["assistant"] == "Orla"

@@ -40,10 +40,12 @@ class ChatFormat:
         """`source` replaces the model's own templates."""
         self._vocabulary = vocabulary
         self.problems: list[str] = []  # each goes on from "The chat template "
+        self.failure: str | None = None
         self.source = source or vocabulary.chat_template or _PLAIN_TRANSCRIPT
         try:
             self._learn(self.source, vocabulary.response_template if source is None or is_for_tools else None)
         except TemplateFailed as error:
+            self.failure = str(error)
             self.problems.append(f"does not work ({error}), so chats are plain transcripts.")
             self._learn(_PLAIN_TRANSCRIPT, None)
         self._for_tools = self

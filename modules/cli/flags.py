@@ -9,6 +9,7 @@ from typing import Any
 import platformdirs
 from pydantic.fields import FieldInfo
 
+from modules.chat.built_in import built_in_templates
 from modules.errors import BadRequest
 from modules.loaders.options import LoadOptions, usage
 from modules.settings import bounds, choices
@@ -54,6 +55,11 @@ def parser_for(command: str, description: str, add_help: bool = True) -> argpars
     add = parser.add_argument_group("model").add_argument
     for name, field in LoadOptions.model_fields.items():
         add(f"--{name.replace('_', '-')}", default=field.default, **_load_flag(name, field))
+    add(
+        "--chat-template",
+        metavar="FILE_OR_NAME",
+        help=f"a Jinja file or one of {', '.join(built_in_templates())}; remembered for the model until it is auto",
+    )
     add(
         "--hang-timeout",
         metavar="SECONDS",

@@ -33,7 +33,7 @@ def _parser(model: type[Settings]) -> argparse.ArgumentParser:
     parser.add_argument(
         "--timings", type=Path, metavar="FILE", help="each token's time: a plot if it ends in .svg, else CSV"
     )
-    group = parser.add_argument_group("settings")
+    group = parser.add_argument_group("settings", conflict_handler="resolve")
     for name, field in model.model_fields.items():
         if name != "speculate":  # the model's flag of that name does the same
             spellings = (f"--{each.replace('_', dash)}" for each in (name, *listing(field).aliases) for dash in "-_")
@@ -49,7 +49,8 @@ def _parser(model: type[Settings]) -> argparse.ArgumentParser:
 
 def generate(arguments: list[str], opener: Opener) -> int:
     # The extensions' settings become flags, so the extensions have to be known first.
-    services = build_services(parser_for("generate", "", add_help=False).parse_known_args(arguments)[0], opener)
+    known, _ = parser_for("generate", "", add_help=False).parse_known_args(arguments)
+    services = build_services(known, opener, takes_settings=True)
     flags = _parser(services.extensions.settings_model).parse_args(arguments)
     fields = {
         name.removeprefix("setting_"): value for name, value in vars(flags).items() if name.startswith("setting_")

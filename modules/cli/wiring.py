@@ -15,6 +15,7 @@ from modules.loaders.options import LoadOptions
 from modules.router.link import Link, Listener, ProcessLink
 from modules.router.router import Router
 from modules.services import ROOT, Services
+from modules.template_choices import named_template
 
 Opener = Callable[[LoadOptions], Loader]
 
@@ -33,8 +34,11 @@ def _connector(flags: argparse.Namespace) -> Callable[[Load, Listener], Link]:
     return partial(RayLink, cluster)
 
 
-def build_services(flags: argparse.Namespace, open_model: Opener) -> Services:
+def build_services(flags: argparse.Namespace, open_model: Opener, takes_settings: bool = False) -> Services:
+    """Where settings are flags too, an extension's `chat_template` keeps its name."""
     names = [name for entry in flags.extensions for name in entry.split(",") if name]
     extensions = Extensions(find_scripts(names, [ROOT / "extensions", flags.data_dir / "extensions"]))
+    is_flag = flags.chat_template and not (takes_settings and "chat_template" in extensions.settings_model.model_fields)
+    template = named_template(flags.chat_template) if is_flag else None
     router = Router(_connector(flags), extensions, flags.parallel, flags.hang_timeout)
-    return Services(router, flags.data_dir, load_options(flags), open_model)
+    return Services(router, flags.data_dir, load_options(flags), open_model, template)

@@ -1,8 +1,9 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,8 @@ class ModelInfo:
     context_size: int
     decoder_start: tuple[int, ...] = ()  # only an encoder-decoder model has one
     pad_token: int = 0
+    recommended: Mapping[str, Any] = field(default_factory=dict)  # its makers' settings
+    target_name: str | None = None  # of the file that a link leads to, which is how older runs name the model
 
 
 class CacheSize(NamedTuple):
@@ -36,7 +39,7 @@ class Loader(ABC):
 
     info: ModelInfo
     token_bytes: int  # of keys and values
-    state_bytes = 0  # of a recurrent model, for each sequence and each checkpoint
+    state_bytes = 0  # of a recurrent state or of sliding windows, for each sequence and each checkpoint
     default_cache_bytes: int  # the budget without --cache-size
     can_rollback = True  # whether a sequence can be cut back to any length, as drafts need
     mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for

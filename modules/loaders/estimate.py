@@ -1,30 +1,63 @@
 """How much memory a model will take, from its files alone."""
 
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
 import psutil
 
-from modules.loaders import files
+from modules.loaders.files import locate
+from modules.loaders.gguf.header import read_metadata
+from modules.loaders.layout import Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
 from modules.loaders.options import LoadOptions
-from modules.loaders.precision import FLOAT32, INT8, NF4
-from modules.loaders.spec import KvShape
+from modules.loaders.precision import AS_STORED, EXACT, INT8, NF4, Precision
+from modules.loaders.spec import KvShape, gguf_trained_length, trained_length
 
 _RUNTIME_BYTES = 0.7e9
+_NOT_TEXT = re.compile(r"(vision|audio)_(tower|model|encoder)|visual\.|multi_modal_projector")
+
+
+def weight_bytes(folder: Path, precision: Precision, on_cpu: bool = True) -> float:
+    """The most that the weights take while they load."""
+    config, file_bytes = read_json(folder / "config.json"), weight_file_bytes(folder)
+    shapes = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
+    stored_bytes = 2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4
+    if precision is AS_STORED:
+        return file_bytes
+    packed = stored_bytes if precision is EXACT else precision.bytes_per_weight
+    if not shapes:
+        return file_bytes / stored_bytes * (4 if precision.packed else packed)
+    return _bytes_of(shapes, precision, packed, 4 if on_cpu else 2)
+
+
+def _bytes_of(shapes: Mapping[str, Shape], precision: Precision, packed: float, unpacked: int) -> float:
+    """Only linear layers are packed or quantised. Experts are not, and transformers has to stack those stored apart."""
+    is_converted = precision.packed and any(".experts.0." in name for name in shapes)
+    total = 0.0
+    for name, shape in shapes.items():
+        is_linear = len(shape) == 2 and ".experts." not in name and not is_converted
+        is_read = not (precision.packed and _NOT_TEXT.search(name))
+        total += math.prod(shape) * is_read * (packed if is_linear else unpacked)
+    return total
 
 
 def memory_estimate(options: LoadOptions) -> str:
     assert options.model is not None
-    path = files.locate(options.model, options.model_dir)
-    cache = "the cache comes on top"
+    path = locate(options.model, options.model_dir)
     if path.is_file():
-        weights = float(path.stat().st_size)
+        metadata, weights = read_metadata(path), float(weight_file_bytes(path))
+        token_bytes, trained = KvShape.from_gguf(metadata).token_bytes(2), gguf_trained_length(metadata)
     else:
-        config = files.read_json(path / "config.json")
-        precision = {"none": FLOAT32, "nf4": NF4}.get(options.quantize, INT8)  # on a CPU, and at most
-        weights = sum(file.stat().st_size for file in files.weight_files(path) if file.is_file())
-        if not config.get("quantization_config"):
-            stored_bytes = 2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4
-            weights *= precision.bytes_per_weight / stored_bytes
-        token_bytes = KvShape.from_config(config).token_bytes(precision.cache_element_bytes)
-        if token_bytes and isinstance(trained := config.get("max_position_embeddings"), int):
-            cache = f"each full context adds {token_bytes * options.context_size(trained) / 1e9:.1f} GB"
+        config = read_json(path / "config.json")
+        precision = {"none": EXACT, "nf4": NF4}.get(options.quantize, INT8)
+        weights = weight_bytes(path, AS_STORED if config.get("quantization_config") else precision)
+        token_bytes, trained = (
+            KvShape.from_config(config).token_bytes(precision.cache_element_bytes),
+            trained_length(config),
+        )
+    cache = "the cache comes on top"
+    if token_bytes and trained:
+        cache = f"each full context adds up to {token_bytes * options.context_size(trained) / 1e9:.1f} GB"
     free = psutil.virtual_memory().available
-    return f"Needs up to {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}. {free / 1e9:.1f} GB is free now."
+    return f"Needs about {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}. {free / 1e9:.1f} GB is free now."

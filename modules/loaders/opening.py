@@ -1,13 +1,16 @@
 """Chooses the model, if the user did not, and the loader for its files."""
 
+import dataclasses
+import os
 from pathlib import Path
 
 import psutil
 
-from modules.errors import LoadError
 from modules.loaders import files
+from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader
 from modules.loaders.options import LoadOptions
+from modules.loaders.recommended import recommended_settings
 
 _MEMORY_FOR_LARGER_DEFAULT = 12e9
 
@@ -17,32 +20,26 @@ def default_model(has_cuda: bool, memory_bytes: int) -> str:
     return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
-def loader_for(path: Path) -> str:
-    if path.is_file():
-        return "gguf"
-    quantization = files.read_json(path / "config.json").get("quantization_config")
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-    weights = files.weight_files(path)
-    is_exl2 = method == "exl2" or bool(weights and weights[0].name.startswith("output"))
-    return "exllamav2" if is_exl2 or method == "gptq" or (path / "quantize_config.json").is_file() else "transformers"
-
-
 def open_model(options: LoadOptions) -> Loader:
-    """Runs in the worker. Each loader is imported only when it is needed."""
+    """Runs in the worker."""
     name = options.model
     if name is None:
         import torch
 
         name = default_model(options.device != "cpu" and torch.cuda.is_available(), psutil.virtual_memory().total)
-    path = files.locate(name, options.model_dir)
+    path, kind = check_model(options.changed({"model": name}))
     if options.lora:
         options = options.changed({"lora": str(files.locate(options.lora, options.model_dir))})
-    options = options.changed({"model": Path(name).resolve().name if Path(name).expanduser().exists() else name})
-    kind = loader_for(path) if options.loader == "auto" else options.loader
-    if (kind == "gguf") != path.is_file():
-        raise LoadError(f"The {kind} loader cannot read {path}; leave --loader out.")
-    if kind != "transformers" and options.quantize not in ("auto", "none"):
-        raise LoadError(f"--quantize {options.quantize} is for unquantised safetensors models, not for {path.name}.")
+    given = Path(os.path.abspath(Path(name).expanduser()))
+    is_path = os.path.exists(given)
+    loader = _open(path, kind, options.changed({"model": given.name if is_path else name}))
+    target_name = given.resolve().name if is_path else None
+    loader.info = dataclasses.replace(loader.info, recommended=recommended_settings(path), target_name=target_name)
+    return loader
+
+
+def _open(path: Path, kind: str, options: LoadOptions) -> Loader:
+    """Each loader is imported only when it is needed."""
     if kind == "gguf":
         from modules.loaders.gguf.loader import GgufLoader
 

@@ -54,6 +54,27 @@ class KvShape(NamedTuple):
         return 2 * self.layers * self.heads * self.head_size * element_bytes
 
 
+def trained_length(config: Config) -> int | None:
+    """The longest context that a model is made for. YaRN's may be longer than its config's own figure."""
+    config = config.get("text_config") or config
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope.get("full_attention") or rope
+    length = config.get("max_position_embeddings") or config.get("n_positions")
+    kind, original = rope.get("rope_type") or rope.get("type"), rope.get("original_max_position_embeddings")
+    return _scaled(length, kind, rope.get("factor"), original)
+
+
+def gguf_trained_length(metadata: Config) -> int | None:
+    keys = ("context_length", "rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length")
+    return _scaled(*(metadata.get(f"{metadata.get('general.architecture')}.{key}") for key in keys))
+
+
+def _scaled(length: Any = None, kind: Any = None, factor: Any = None, original: Any = None) -> int | None:
+    if not isinstance(length, int) or length <= 0:
+        return None
+    return max(length, int((original or length) * factor)) if kind == "yarn" and factor else length
+
+
 @dataclass(frozen=True)
 class Rope:
     theta: float

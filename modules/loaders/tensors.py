@@ -1,17 +1,13 @@
 """Tensor sources: a model's weights by the names that transformers gives them, wherever they are stored."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from modules.errors import LoadError
-from modules.loaders.files import weight_files
-
-Shape = tuple[int, ...]
+from modules.loaders.layout import Shape, tensor_shapes, weight_files
 
 
 class TensorSource(ABC):
@@ -35,22 +31,9 @@ class SafetensorsSource(TensorSource):
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, Shape] = {}
         self._files: dict[str, Path] = {}
-        files = weight_files(folder)
-        for file in files:
-            if not file.is_file():
-                raise LoadError(f"{file} is missing; download the model again.")
-            if file.suffix == ".safetensors":
-                self._index(file)
-        self.file_bytes = sum(file.stat().st_size for file in files)
-        self.parameters = sum(map(math.prod, self.shapes.values())) or self.file_bytes // 4
-
-    def _index(self, file: Path) -> None:
-        try:
-            with safe_open(file, "pt") as tensors:
-                for name in tensors.keys():  # noqa: SIM118
-                    self.shapes[name], self._files[name] = tuple(tensors.get_slice(name).get_shape()), file
-        except (SafetensorError, OSError) as error:
-            raise LoadError(f"{file} is truncated or damaged ({error}); download it again.") from None
+        for file in weight_files(folder):
+            for name, shape in tensor_shapes(file).items():
+                self.shapes[name], self._files[name] = shape, file
 
     def read(self, name: str) -> torch.Tensor:
         """A mapping of its own, whose pages leave this process with the tensor."""

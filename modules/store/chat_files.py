@@ -8,7 +8,7 @@ from typing import Any
 from modules.errors import BadRequest, StorageError
 from modules.settings import validated
 from modules.store import files
-from modules.store.chats import Message, Setup
+from modules.store.chats import Message, Setup, is_true
 
 FORMAT_VERSION = 1
 _NO_USER_TURN = "<|BEGIN-VISIBLE-CHAT|>"
@@ -100,13 +100,19 @@ def _from_webui(content: dict[str, Any], title: str) -> ChatFile:
     return ChatFile(title, {}, messages)
 
 
+def _text(given: Any) -> Any:
+    """Chub wraps each text in an object."""
+    return given["message"] if isinstance(given, dict) else given
+
+
 def _from_sillytavern(entries: list[dict[str, Any]], title: str) -> ChatFile:
     header = {} if "mes" in entries[0] else entries.pop(0)
     messages = []
     for entry in entries:
-        is_user, is_note = (str(entry.get(key)).lower() in ("true", "1") for key in ("is_user", "is_system"))
-        role = "user" if is_user else "system" if is_note else "assistant"
+        role = "user" if is_true(entry.get("is_user")) else "system" if is_true(entry.get("is_system")) else "assistant"
         text, swipes, shown = entry.pop("mes"), entry.pop("swipes", None) or [], entry.pop("swipe_id", 0)
-        messages.append(_with_versions(role, text, swipes, shown, imported=entry))
+        messages.append(_with_versions(role, _text(text), list(map(_text, swipes)), shown, imported=entry))
+    if header.get("character_name") in (None, "", "unused"):  # newer versions name the speaker only in each message
+        header["character_name"] = next((m.imported.get("name") for m in messages if m.role == "assistant"), None)
     user_name = next((message.imported.get("name") for message in messages if message.role == "user"), None)
     return ChatFile(title, {"user_name": str(user_name or ""), "imported": header}, messages)

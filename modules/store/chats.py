@@ -9,6 +9,11 @@ from modules.errors import Stale
 from modules.store.documents import Documents, Run
 
 
+def is_true(flag: object) -> bool:
+    """Of another app's field."""
+    return str(flag).lower() in ("true", "1")
+
+
 class Attachment(BaseModel):
     name: str
     text: str
@@ -35,6 +40,11 @@ class Message(BaseModel):
     @property
     def version(self) -> Version:
         return self.versions[self.current]
+
+    @property
+    def is_hidden(self) -> bool:
+        """From the model. This is how SillyTavern marks it."""
+        return self.role == "system" or is_true(self.imported.get("is_system"))
 
 
 class Setup(BaseModel):

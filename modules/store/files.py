@@ -10,12 +10,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 from modules.errors import BadRequest, StorageError
 
 LARGEST_FILE = 64 << 20
 _DEEPEST = 64
+# The first wins where several read cleanly, as English with curly quotes does in Shift-JIS.
+_CODE_PAGES = ("cp1252", "cp932", "gb18030", "cp1251", "cp949", "big5")
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
@@ -35,12 +38,18 @@ def read_bytes(path: Path) -> bytes:
         raise StorageError(f"{path.name} cannot be read: {error.strerror}.") from None
 
 
+def _oddness(reading: charset_normalizer.CharsetMatch) -> tuple[float, int]:
+    return round(reading.chaos, 1), min(map(_CODE_PAGES.index, reading.could_be_from_charset))
+
+
 def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a mark, or else Windows-1252. Lines end in a newline."""
+    """Unicode, or else the likeliest of the usual code pages. Lines end in a newline."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+        data = data.removeprefix(codecs.BOM_UTF8)
+        readings = charset_normalizer.from_bytes(data, cp_isolation=list(_CODE_PAGES), threshold=math.inf)
+        text = str(min(readings, key=_oddness, default=None) or data.decode(errors="replace"))
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 

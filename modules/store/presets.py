@@ -1,6 +1,6 @@
 """Presets: YAML files of settings, shipped or saved. Other apps' files read as they are."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from modules.store import files
 from modules.store.sillytavern_presets import translate
 
 FORMAT_VERSION = 1
+RECOMMENDED = "Recommended"
 _VERSION_KEY = "tiller_preset"
 _SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -22,6 +23,7 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 class Preset:
     fields: dict[str, Any]  # checked, under their own names
     warnings: list[str]
+    is_marked: bool = False  # as a preset of Tiller's, which may well be empty
 
 
 def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
@@ -30,7 +32,10 @@ def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
         raise StorageError(f"{name} is empty.")
     if not isinstance(content, dict):
         raise StorageError(f"{name} should hold settings, one `name: value` on each line.")
-    content = {key.strip().lower().replace(" ", "_").replace("-", "_"): value for key, value in content.items()}
+    content = _with_plain_keys(content)
+    if isinstance(content.get("preset"), dict):  # SillyTavern's master export
+        content = _with_plain_keys(content["preset"])
+    is_marked = _VERSION_KEY in content
     files.check_version(name, _VERSION_KEY, content.pop(_VERSION_KEY, FORMAT_VERSION), FORMAT_VERSION)
     warnings = translate(content)
     known, others = split_fields(model, content)
@@ -39,7 +44,12 @@ def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
     except BadRequest as error:
         raise StorageError(f"{name}: {error}") from None
     warnings += [f"{ignored.setting} is left out: {ignored.why}" for ignored in foreign_fields(others, model)]
-    return Preset(settings.model_dump(mode="json", include=set(known)), [f"{name}: {warning}" for warning in warnings])
+    fields = settings.model_dump(mode="json", include=set(known))
+    return Preset(fields, [f"{name}: {warning}" for warning in warnings], is_marked)
+
+
+def _with_plain_keys(content: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower().replace(" ", "_").replace("-", "_"): value for key, value in content.items()}
 
 
 def preset_text(fields: Mapping[str, Any]) -> str:
@@ -49,15 +59,20 @@ def preset_text(fields: Mapping[str, Any]) -> str:
 class Presets:
     """A saved preset hides a shipped one of the same name. Names ignore letter case."""
 
-    def __init__(self, shipped: Path, saved: Path, model: type[Settings]) -> None:
-        self._shipped, self._saved, self._model = shipped, saved, model
+    def __init__(
+        self, shipped: Path, saved: Path, model: type[Settings], recommended: Callable[[], Mapping[str, Any]] = dict
+    ) -> None:
+        """`recommended` gives the settings of the loaded model's makers."""
+        self._shipped, self._saved, self._model, self._recommended = shipped, saved, model, recommended
 
     def names(self) -> list[str]:
-        return [path.stem for _, path in sorted(self._paths().items())]
+        names = {RECOMMENDED.casefold(): RECOMMENDED} if self._recommended() else {}
+        return [name for _, name in sorted((names | {key: path.stem for key, path in self._paths().items()}).items())]
 
     def read(self, name: str) -> Preset:
-        paths = self._paths()
-        path = paths.get(files.check_name("preset", name).casefold())
+        path = self._paths().get(files.check_name("preset", name).casefold())
+        if path is None and name.casefold() == RECOMMENDED.casefold() and (fields := self._recommended()):
+            return Preset(dict(fields), [])
         if path is None:
             raise BadRequest("preset", f"there is none named {name!r}{suggestion(name, self.names())}")
         return parse_preset(files.read_bytes(path), path.name, self._model)
@@ -72,6 +87,8 @@ class Presets:
     def import_file(self, data: bytes, file_name: str) -> tuple[str, Preset]:
         """Saves it under the file's name, with a number added if that is taken."""
         preset, path = parse_preset(data, file_name, self._model), Path(file_name)
+        if not (preset.fields or preset.is_marked):
+            raise StorageError(f"{file_name} holds no setting that Tiller knows, so it is not imported.")
         taken = self._paths()
         name = next(
             n for k in range(1, len(taken) + 2) if (n := path.stem + (f" {k}" if k > 1 else "")).casefold() not in taken

@@ -1,7 +1,8 @@
 """From a stored chat, its setup and its character to the messages that the model reads."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import regex
 
@@ -13,10 +14,14 @@ _OPENING = "[The conversation begins.]"  # many templates refuse a chat that the
 _CHARACTERS_A_TOKEN = 4
 
 
-def speaker_names(setup: Setup, character: Character | None) -> dict[str, str]:
+def speaker_names(details: Mapping[str, Any], character: Character | None) -> dict[str, str]:
+    """`details` are the chat's."""
+    imported = details["imported"].get("character_name") if isinstance(details.get("imported"), dict) else None
     return {
-        "user": setup.user_name or "You",
-        "assistant": character.name if character else "Assistant",
+        "user": details.get("user_name") or "You",
+        "assistant": character.name
+        if character
+        else str(imported if imported not in (None, "", "unused") else "Assistant"),
         "system": "Note",
     }
 
@@ -118,7 +123,7 @@ def turns(
     With a `lead`, or for the user's turn, the last turn is the one to be continued.
     """
     spoken: list[tuple[str, str, int]] = [
-        (message.role, _spoken(message), message.id) for message in messages if message.role != "system"
+        (message.role, _spoken(message), message.id) for message in messages if not message.is_hidden
     ]
     system = _system_text(setup, character, [text for _, text, _ in spoken])
     if spoken[0][0] != "user" if spoken else next_role != "user":

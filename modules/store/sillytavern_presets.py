@@ -12,11 +12,11 @@ _NOT_SETTINGS = (
     "truncation_length",
     "rep_pen_size",
     "samplers",
-    "sampler_order",
     "samplers_priorities",
     "spaces_between_special_tokens",
 )
 _RENAMED = (("genamt", "max_tokens"), ("ignore_eos_token", "ignore_eos"))
+_KOBOLD_STAGES = ("top_k", "top_a", "top_p", "tfs", "typical_p", "temperature", "repetition_penalty")
 _TOKEN_IDS = re.compile(r"\[\s*\d{1,9}(\s*,\s*\d{1,9})*\s*\]")
 
 
@@ -27,6 +27,10 @@ def _token_ids(text: str) -> list[int] | None:
 def translate(fields: dict[str, Any]) -> list[str]:
     """Rewrites the fields in place. Returns a warning for each thing that has no equal here."""
     warnings = []
+    if (order := fields.pop("sampler_order", None)) and not fields.get("sampler_priority"):
+        numbers = dict.fromkeys(int(number) for number in re.findall(r"\d{1,9}", str(order)))
+        fields["sampler_priority"] = [_KOBOLD_STAGES[number] for number in numbers if number < len(_KOBOLD_STAGES)]
+        warnings += [f"the stage {n} of sampler_order is left out" for n in numbers if n >= len(_KOBOLD_STAGES)]
     for name in _NOT_SETTINGS:
         fields.pop(name, None)
     for theirs, ours in _RENAMED:

@@ -53,7 +53,9 @@ class ChatActions:
             "title": document.title if document else UNTITLED,
             "revision": document.revision if document else 0,
             "setup": setup.model_dump(),
-            "names": roleplay.speaker_names(setup, self.characters.get(setup.character)),
+            "names": roleplay.speaker_names(
+                document.details if document else dict(setup), self.characters.get(setup.character)
+            ),
             "has_picture": self.characters.picture(setup.character) is not None,
             "has_earlier": len(messages) > shown,
             "messages": [self._message_view(message) for message in messages[-shown:]],
@@ -66,6 +68,7 @@ class ChatActions:
         return {
             "id": message.id,
             "role": message.role,
+            "is_hidden": message.is_hidden,
             "text": version.text,
             "html": self.markdown.render(content),
             "thinking": thinking,

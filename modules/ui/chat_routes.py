@@ -95,7 +95,7 @@ def chat_routes(services: Services, actions: ChatActions) -> APIRouter:
         )
         if suffix == "json":
             return download(chat_files.to_json(chat), f"{document.title}.json")
-        names = roleplay.speaker_names(setup, characters.get(setup.character))
+        names = roleplay.speaker_names(document.details, characters.get(setup.character))
         return download(chat_files.to_markdown(chat, names), f"{document.title}.md")
 
     @routes.post("/import-card")

@@ -1,8 +1,9 @@
 """The Model tab: load, unload, download, and how the loaded model is doing."""
 
 import asyncio
+import dataclasses
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from modules.drawing import time_plot
 from modules.errors import BadRequest, Unavailable
 from modules.loaders.downloads import Download, gguf_choices
 from modules.loaders.estimate import memory_estimate
+from modules.loaders.hub import HubName
 from modules.loaders.options import LoadOptions, usage
 from modules.services import Services
 from modules.settings import choices
 from modules.ui.parts import Page, explained, fragment, script
 from modules.ui.shared_routes import Json
+from modules.ui.template_editor import template_editor
 
 _QUIET = {"preprocess": False, "show_progress": "hidden"}
 
@@ -54,12 +57,14 @@ class ModelTab:
     def build(self, page: Page) -> None:
         with gr.Row():
             with gr.Column(scale=2, min_width=300):
-                self._loading(page)
+                after_loading = self._loading(page)
                 self._downloading()
             with gr.Column(scale=3, min_width=300):
                 fragment("status")
+                template_editor(self._services, after_loading)
 
-    def _loading(self, page: Page) -> None:
+    def _loading(self, page: Page) -> list[Callable[..., Any]]:
+        """Returns the events that follow a change of the model."""
         services, fields = self._services, LoadOptions.per_model_fields()
         with gr.Group():
             model = gr.Dropdown(
@@ -93,7 +98,7 @@ class ModelTab:
         @explained
         async def load_chosen(*values: Any) -> None:
             load_options = await chosen(*values)
-            await asyncio.shield(services.load(load_options))
+            await asyncio.shield(services.switch(load_options))
             services.remember_options(load_options)
             gr.Info(html.escape(f"Loaded {load_options.model}."))
 
@@ -109,8 +114,7 @@ class ModelTab:
             *(control.select if isinstance(control, gr.Dropdown) else control.blur for control in options),
         ):
             event(estimated, [model, *options], estimate, **_QUIET)
-        load.click(load_chosen, [model, *options], **_QUIET)
-        unload.click(unload_model, **_QUIET)
+        return [load.click(load_chosen, [model, *options], **_QUIET).then, unload.click(unload_model, **_QUIET).then]
 
     def _downloading(self) -> None:
         with gr.Accordion("Download", open=True):
@@ -123,17 +127,17 @@ class ModelTab:
             fragment("download")
 
         @explained
-        async def download(name: str, chosen: str | None) -> Any:
+        async def download(typed: str, chosen: str | None) -> Any:
             if self._download is not None and self._download.outcome is None:
-                raise BadRequest("download", f"{self._download.repository} is still being downloaded")
-            name = name.strip().removeprefix("https://huggingface.co/").strip("/")
+                raise BadRequest("download", f"{self._download.name.repository} is still being downloaded")
+            if (name := HubName.parse(typed or "")) is None:
+                raise BadRequest("Name on Hugging Face", "should be like owner/repository, or its address")
             files = await asyncio.to_thread(gguf_choices, name)
             if len(files) > 1 and chosen not in files:
                 gr.Info("Choose a file, then press Download again.")
                 return gr.update(choices=files, value=None, visible=True)
-            self._download = Download(
-                name, chosen if chosen in files else "", Path(self._services.options.model_dir or "")
-            )
+            name = dataclasses.replace(name, file=chosen) if chosen and chosen in files else name
+            self._download = Download(name, Path(self._services.options.model_dir or ""))
             return gr.update(visible=len(files) > 1)
 
         start.click(download, [repository, file], file, **_QUIET)

@@ -13,6 +13,7 @@ from modules.extensions.interface import Panel
 from modules.router.dependencies import MOST_TOKENS
 from modules.services import Services
 from modules.settings import listing
+from modules.store.presets import RECOMMENDED
 from modules.ui.comparison import comparison
 from modules.ui.controls import control_for, control_updates
 from modules.ui.parts import Page, button, call, explained, fragment, script
@@ -88,15 +89,25 @@ def _wire(page: Page, services: Services, controls: dict[str, Any], preset: Any,
 
     async def restore() -> list[Any]:
         stored = services.preferences.get("settings", None)
+        first = None if stored is not None else RECOMMENDED if RECOMMENDED in services.presets.names() else FIRST_PRESET
         try:
-            settings = services.read_settings(stored or {}, FIRST_PRESET if stored is None else None).settings
+            settings = services.read_settings(stored or {}, first).settings
         except BadRequest as error:
             gr.Warning(html.escape(f"The saved settings cannot be used ({error}); these are the defaults."))
             settings = services.extensions.settings_model()
-        return [*menus(FIRST_PRESET if stored is None else None), *control_updates(settings)]
+        return [*menus(first), *control_updates(settings)]
+
+    async def follow_model() -> list[Any]:
+        """Settings that the user has never touched follow the model's makers."""
+        if services.preferences.get("settings", None) is None:
+            return await restore()
+        return [gr.update(choices=services.presets.names()) for _ in (preset, *compared)] + [gr.skip()] * len(
+            components
+        )
 
     shown = {"outputs": [preset, *compared, *components], "preprocess": False, "show_progress": "hidden"}
-    page.load(restore, **shown).then(None, components, js=script("sampler.replaced", named))
+    for event in (page.load(restore, **shown), page.trigger("loaded")(follow_model, **shown)):
+        event.then(None, components, js=script("sampler.replaced", named))
     for event in (
         preset.select(choose, preset, **shown),
         page.trigger("preset")(choose, preset, js=script("sampler.takeValue"), **shown),

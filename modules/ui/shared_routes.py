@@ -30,7 +30,7 @@ def download(text: str, name: str) -> Response:
 async def prepared_again(services: Services, given: Input, run: Run) -> Prepared:
     """The prompt that this run had."""
     model = services.router.model
-    if run.model != model.info.name:
+    if run.model not in (model.info.name, model.info.target_name):
         raise BadRequest("model", f"this text was written by {run.model}; load that model first")
     request = page_request(services.router, given, services.read_settings(run.settings).settings)
     return (await asyncio.to_thread(prepare, model, request))[0]

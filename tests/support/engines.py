@@ -2,7 +2,9 @@
 
 import itertools
 from dataclasses import dataclass, field
+from functools import partial
 
+from modules.chat.grammar import checked_grammars
 from modules.engine.cache.budget import allocate_caches
 from modules.engine.engine import Engine
 from modules.engine.messages import Submit
@@ -26,8 +28,8 @@ class Driver:
     def __init__(self, loader, **options):
         self.loader, self.engine = loader, Engine(loader, **options)
         self._extensions = self.engine._extensions
-        self._model = LoadedModel(loader.info, self._extensions, self.engine.speculator.methods)
-        self._model.check_grammar = GrammarCompiler(loader.info.vocabulary).check  # without a process for each test
+        self._model = LoadedModel(loader.info, self._extensions, self.engine.speculator.methods, None)
+        self._model.check_grammars = partial(checked_grammars, GrammarCompiler(loader.info.vocabulary))  # no process
         self._ids = itertools.count()
         self.results = {}
 

@@ -1,29 +1,42 @@
-"""A model hub on loopback, with one repository of two GGUF files that it serves slowly."""
+"""A model hub on loopback. Each repository named `model` has GGUF files, which it serves slowly at first."""
 
 import hashlib
 import http.server
 import json
 import os
+import struct
 import threading
 import time
 from contextlib import contextmanager, suppress
 
-CONTENT = bytes(range(256)) * 16_000
+CONTENT = struct.pack("<4sIQQ", b"GGUF", 3, 0, 0) + bytes(range(256)) * 16_000
+FILES = ("q4.gguf", "q8.gguf", "big/m-Q4_K_M-00001-of-00002.gguf", "big/m-Q4_K_M-00002-of-00002.gguf", "mmproj-q8.gguf")
+
+
+def content_of(path):
+    """Each repository's own, at one size."""
+    return CONTENT[:-1] + path.removeprefix("/api/models")[1].encode()
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        if "/a/model" not in self.path:
+        content, commit = content_of(self.path), ("2" if "v2" in self.path or "2222" in self.path else "1") * 40
+        digest = hashlib.sha256(content).hexdigest()
+        if "/model" not in self.path.removeprefix("/api/models"):
             is_gated = "gated" in self.path
             self._answer(403 if is_gated else 404, b"", {"X-Error-Code": "GatedRepo" if is_gated else "RepoNotFound"})
         elif self.path.startswith("/api/"):
-            lfs = {"size": len(CONTENT), "sha256": hashlib.sha256(CONTENT).hexdigest(), "pointerSize": 1}
-            files = [{"rfilename": name, "size": len(CONTENT), "lfs": lfs} for name in ("q4.gguf", "q8.gguf")]
-            self._answer(200, json.dumps({"id": "a/model", "sha": "main", "siblings": files}).encode())
+            lfs = {"size": len(content), "sha256": digest, "pointerSize": 1}
+            files = [{"rfilename": name, "size": len(content), "lfs": lfs} for name in FILES]
+            self._answer(200, json.dumps({"id": "a/model", "sha": commit, "siblings": files}).encode())
+        elif self.command == "HEAD":
+            self._answer(200, b"", {"Content-Length": len(content), "ETag": digest, "X-Repo-Commit": commit})
         else:
             start = int(self.headers.get("Range", "bytes=0-")[6:-1])
             self.server.starts.append(start)
-            self._answer(206 if start else 200, CONTENT[start:], pause=0 if start else 0.5)
+            self._answer(206 if start else 200, content[start:], pause=0.5 * (len(self.server.starts) == 1))
+
+    do_HEAD = do_GET  # noqa: N815
 
     def _answer(self, status, body, headers=None, pause=0):
         self.send_response(status)

@@ -12,13 +12,14 @@ from tests.support.servers import MODEL
 
 
 def write_gguf(path, folder):
-    """A Llama in Q8_0, or an LFM2 in 32-bit floats."""
+    """A Llama in Q8_0, or an LFM2 or a Gemma 3 in 32-bit floats."""
     import gguf
 
     config = transformers.AutoConfig.from_pretrained(folder).to_dict()
-    is_llama = config["model_type"] == "llama"
+    architecture = config["model_type"].removesuffix("_text")
+    is_llama = architecture == "llama"
     tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    writer = gguf.GGUFWriter(path, config["model_type"])
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -28,10 +29,14 @@ def write_gguf(path, folder):
     writer.add_head_count_kv([config["num_key_value_heads"] * (kind != "conv") for kind in kinds])
     writer.add_key_length(config["head_dim"])
     writer.add_value_length(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps" if is_llama else "norm_eps"])
-    if not is_llama:
+    writer.add_rope_freq_base(config["rope_parameters"].get("rope_theta", 10_000))
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps") or config["norm_eps"])
+    if architecture == "lfm2":
         writer.add_shortconv_l_cache(config["conv_L_cache"])
+    if architecture == "gemma3":
+        writer.add_sliding_window(config["sliding_window"])
+    writer.add_sampling_temp(0.7)
+    writer.add_sampling_penalty_repeat(1.05)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     pieces = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
@@ -43,7 +48,7 @@ def write_gguf(path, folder):
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
     writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
         values, target = tensor.float().numpy().squeeze(), names.get_name(name, try_suffixes=(".weight",))
         if is_llama and ("q_proj" in name or "k_proj" in name):  # it rotates neighbours, not the halves of a head
@@ -72,6 +77,10 @@ def write_tiny(folder, model_type, **changes):
         if name.endswith("bias") or "norm" in name:  # they start as 0 and 1, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
+    return copy_tokenizer(folder)
+
+
+def copy_tokenizer(folder):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(locate(MODEL) / name, folder)
     return folder

@@ -12,6 +12,7 @@ import time
 import zlib
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from modules.errors import LoadError
 from modules.loaders.batch import BLOCK_SIZE, blocks_for
@@ -182,3 +183,10 @@ def open_scripted(options):
     if options.model == "broken":
         raise LoadError("This model is broken on purpose.")
     return ScriptedLoader(options.ctx_size or 8192, options.model == "sentencepiece", name=options.model or "scripted")
+
+
+def write_folder(folder):
+    """Files that pass for a model's until they are loaded."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    save_file({"weight": np.zeros(1, np.float32)}, folder / "model.safetensors")

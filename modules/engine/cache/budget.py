@@ -20,7 +20,7 @@ def allocate_caches(loaders: Sequence[Loader], parallel: int = 8, megabytes: int
     info = loaders[0].info
     context_blocks = blocks_for(info.context_size) * (2 if info.decoder_start else 1)
     context_bytes = [
-        max(context_blocks * BLOCK_SIZE * loader.token_bytes + MAX_CHECKPOINTS * loader.state_bytes, 1)
+        max(context_blocks * BLOCK_SIZE * loader.token_bytes + _checkpoints(loader) * loader.state_bytes, 1)
         for loader in loaders
     ]
     budget = loaders[0].default_cache_bytes if megabytes is None else megabytes << 20
@@ -31,11 +31,16 @@ def allocate_caches(loaders: Sequence[Loader], parallel: int = 8, megabytes: int
         if megabytes is None:  # a loader that claims its whole cache at once has a small default of its own
             contexts = min(contexts, Fraction(loader.default_cache_bytes, own_bytes))
         contexts = max(contexts, Fraction(_MIN_CONTEXTS))
-        checkpoints = 0 if loader.can_rollback else math.floor(contexts * MAX_CHECKPOINTS)
+        checkpoints = math.floor(contexts * _checkpoints(loader))
         size = CacheSize(math.floor(contexts * context_blocks), _slots(loader, parallel), checkpoints)
         loader.allocate(size)
         caches.append(_cache_for(loader, size))
     return caches
+
+
+def _checkpoints(loader: Loader) -> int:
+    """For each context."""
+    return 0 if loader.can_rollback else MAX_CHECKPOINTS
 
 
 def _slots(loader: Loader, parallel: int) -> int:

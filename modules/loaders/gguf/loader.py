@@ -13,9 +13,10 @@ from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
 from modules.loaders.contract import CacheSize, Logits, ModelInfo, SlotLoader
 from modules.loaders.gguf.file import GgufFile
 from modules.loaders.gguf.header import read_metadata
+from modules.loaders.layout import weight_file_bytes
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
-from modules.loaders.spec import KvShape
+from modules.loaders.spec import KvShape, gguf_trained_length
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +41,19 @@ class GgufLoader(SlotLoader):
         if on_gpu:
             self.mixed_prefill_chunk = self.prefill_chunk = _BATCH
         else:
-            check_memory(options.model, path.stat().st_size, "as it is", "a smaller quantisation or a smaller model")
-        context_size = options.context_size(api.llama_model_n_ctx_train(file.model))
+            check_memory(
+                options.model, weight_file_bytes(path), "as it is", "a smaller quantisation or a smaller model"
+            )
+        metadata = read_metadata(path)
+        context_size = options.context_size(gguf_trained_length(metadata))
         method = f"GGUF on the {'GPU' if on_gpu else 'CPU'}, llama.cpp"
         self.info = ModelInfo(options.model or path.name, method, file.vocabulary(), context_size)
         self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
         self.max_slots = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
-        self.token_bytes = KvShape.from_gguf(read_metadata(path)).token_bytes(2)
-        self.default_cache_bytes = _DEFAULT_CACHE_TOKENS * self.token_bytes
+        self.token_bytes = KvShape.from_gguf(metadata).token_bytes(2)
+        self._window = api.llama_model_n_swa(file.model) if self.can_rollback else 0
+        self._keeps_only_windows = False
+        self._fresh_copy: int | None = None
         self._threads = options.thread_count
         self._context: Any = None
         self._batch = api.llama_batch_init(_BATCH, 0, 1)
@@ -59,10 +65,22 @@ class GgufLoader(SlotLoader):
             np.ctypeslib.as_array(field, (_BATCH,))
             for field in (self._batch.token, self._batch.pos, self._batch.logits)
         )
+        if self._window or not self.can_rollback:
+            self._measure_cache()
+        self.default_cache_bytes = _DEFAULT_CACHE_TOKENS * self.token_bytes + self.max_slots * self.state_bytes
+
+    def _measure_cache(self) -> None:
+        """The metadata does not say which layers have a window, nor how large a recurrent state is."""
+        api, sizes = self._api, []
+        self.allocate(CacheSize(blocks=1, slots=1))
+        for position in range(2):
+            self.forward(Batch([Feed([0], position, 0)]))
+            sizes.append((api.llama_state_seq_get_size(self._context, 0), len(self.save_state(0))))
+        in_all_layers, in_windows = (after - before for before, after in zip(*sizes, strict=True))
         if not self.can_rollback:
-            self.allocate(CacheSize(blocks=1, slots=1))
-            self.forward(Batch([Feed([0], 0, 0)]))
-            self.state_bytes = len(self.save_state(0))
+            self.state_bytes = sizes[0][1]
+        elif in_windows < in_all_layers:
+            self.token_bytes, self.state_bytes = in_all_layers - in_windows, in_windows * self._window
 
     def allocate(self, size: CacheSize) -> None:
         api, tokens = self._api, size.blocks * BLOCK_SIZE
@@ -74,13 +92,16 @@ class GgufLoader(SlotLoader):
         parameters.n_seq_max = size.slots
         parameters.n_threads = parameters.n_threads_batch = self._threads
         parameters.kv_unified = True  # so that sequences share a prefix
-        parameters.swa_full = True  # or a sliding window cannot go back
+        # Whole layers can go back any distance, so they stay whole unless windows take less.
+        self._keeps_only_windows = 0 < self._window * size.slots < tokens
+        parameters.swa_full = not self._keeps_only_windows
         self._context = api.llama_init_from_model(self._file.model, parameters)
         if not self._context:
             raise LoadError(f"A cache of {tokens} tokens does not fit in memory; lower --ctx-size or --cache-size.")
         self._memory = api.llama_get_memory(self._context)
 
     def forward(self, batch: Batch) -> Logits:
+        self._give_copy_its_own_window()
         slots = np.array([feed.slot for feed in batch.feeds])[batch.feed_indices]
         wants_logits = np.zeros(len(slots), np.int8)
         wants_logits[batch.logit_rows] = 1
@@ -107,7 +128,7 @@ class GgufLoader(SlotLoader):
     def truncate(self, slot: int, length: int, state: Any = None) -> int:
         api, partial = self._api, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
         is_restored = state is None or api.llama_state_seq_set_data_ext(self._context, state, len(state), slot, partial)
-        if is_restored and api.llama_memory_seq_rm(self._memory, slot, length, -1):
+        if is_restored and api.llama_memory_seq_rm(self._memory, slot, length, -1) and self._has_window(slot, length):
             return length
         self.release(slot)
         return 0
@@ -119,7 +140,22 @@ class GgufLoader(SlotLoader):
         return state
 
     def copy(self, source: int, target: int) -> None:
+        self._give_copy_its_own_window()
         self._api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._fresh_copy = target if self._keeps_only_windows else None
 
     def release(self, slot: int) -> None:
         self._api.llama_memory_seq_rm(self._memory, slot, -1, -1)
+
+    def _has_window(self, slot: int, length: int) -> bool:
+        """What has left the window may have been overwritten."""
+        if not self._keeps_only_windows:
+            return True
+        return 0 <= self._api.llama_memory_seq_pos_min(self._memory, slot) <= max(length - self._window + 1, 0)
+
+    def _give_copy_its_own_window(self) -> None:
+        """llama.cpp never overwrites a cell that two slots share, so the small cache of the windows would fill up."""
+        slot, self._fresh_copy = self._fresh_copy, None
+        length = 0 if slot is None else self._api.llama_memory_seq_pos_max(self._memory, slot) + 1
+        if slot is not None and length and self.truncate(slot, length, self.save_state(slot)) != length:
+            raise MemoryError

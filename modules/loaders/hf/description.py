@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from modules.loaders.contract import ModelInfo
-from modules.loaders.files import read_json
 from modules.loaders.hf.vocabulary import read_vocabulary
+from modules.loaders.layout import read_json
 from modules.loaders.options import LoadOptions
+from modules.loaders.spec import trained_length
 
 
 def describe(folder: Path, config: Any, options: LoadOptions, method: str) -> ModelInfo:
@@ -23,7 +24,7 @@ def describe(folder: Path, config: Any, options: LoadOptions, method: str) -> Mo
 
     has_encoder = config.is_encoder_decoder
     start = (tokens("decoder_start_token_id") or tokens("bos_token_id")) + tokens("forced_bos_token_id")
-    trained = getattr(text, "max_position_embeddings", None) or getattr(text, "n_positions", None)
+    trained = trained_length(text.to_dict() | {"max_position_embeddings": getattr(text, "max_position_embeddings", 0)})
     return ModelInfo(
         name=options.model or folder.name,
         method=method,

@@ -14,8 +14,8 @@ import transformers
 from modules.errors import LoadError
 from modules.loaders.config_json import spec_from_config
 from modules.loaders.contract import Loader, ModelInfo
+from modules.loaders.estimate import weight_bytes
 from modules.loaders.extras import import_extra
-from modules.loaders.files import read_json
 from modules.loaders.fused.linear import kernels_are_right
 from modules.loaders.fused.loader import FusedLoader
 from modules.loaders.fused.model import FusedModel, fits_fused_step, stored_names
@@ -26,6 +26,7 @@ from modules.loaders.hf.sequential import SequentialLoader
 from modules.loaders.hf.t5 import T5Loader
 from modules.loaders.hf.trial import Trial
 from modules.loaders.hf.weights import build_packed, pack_in_place
+from modules.loaders.layout import read_json
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED, EXACT, FLOAT32, HALF, INT8, NF4, Precision
@@ -105,9 +106,8 @@ def _choose_precision(config: Any, device: str, options: LoadOptions) -> Precisi
     return INT8 if options.quantize == "auto" and not config.is_encoder_decoder else EXACT
 
 
-def _check_memory(precision: Precision, source: SafetensorsSource, device: str, options: LoadOptions) -> None:
-    as_stored = precision in (AS_STORED, EXACT)
-    needed = source.file_bytes if as_stored else source.parameters * precision.bytes_per_weight
+def _check_memory(folder: Path, precision: Precision, device: str, options: LoadOptions) -> None:
+    needed = weight_bytes(folder, precision, device == "cpu")
     smaller = "--quantize int8, " if device == "cpu" else "--quantize nf4, "
     advice = f"{'' if precision in (INT8, NF4, AS_STORED) else smaller}a GGUF file or a smaller model"
     devices = [device] if ":" in device else range(torch.cuda.device_count())
@@ -118,10 +118,9 @@ def _check_memory(precision: Precision, source: SafetensorsSource, device: str, 
 def _open(
     folder: Path, config: Any, source: SafetensorsSource, device: str, precision: Precision, options: LoadOptions
 ) -> Loader:
-    _check_memory(precision, source, device, options)
+    _check_memory(folder, precision, device, options)
     info = describe(folder, config, options, f"{precision.name} on {'the CPU' if device == 'cpu' else device}")
-    model_class = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    convert = partial(_from_pretrained, model_class, folder, device, precision, options)
+    convert = partial(_from_pretrained, _model_class(config), folder, device, precision, options)
     if not precision.packed:
         return _first_that_agrees(convert(), None, info, precision, options)
     weights = None if options.lora else PackedWeights(source, precision is INT8)
@@ -132,11 +131,23 @@ def _open(
         fused = FusedModel(spec, weights)
         if not fused.untested:
             return FusedLoader(fused, _run_by(info, _FUSED_STEP), options.thread_count)
-    module = build_packed(model_class, config, weights, options.trust_remote_code) if weights else None
+    text = getattr(config, "text_config", None)  # a model that also sees is built without its eyes
+    built = text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config
+    module = build_packed(_model_class(built), built, weights, options.trust_remote_code) if weights else None
     if module is None:
+        _check_memory(folder, FLOAT32, device, options)
         module = convert()
         pack_in_place(module, precision is INT8)
     return _first_that_agrees(module, fused, info, precision, options)
+
+
+def _model_class(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    only_sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return transformers.AutoModelForImageTextToText if only_sees else transformers.AutoModelForCausalLM
 
 
 def _run_by(info: ModelInfo, way: str) -> ModelInfo:

@@ -12,6 +12,8 @@ from modules.loaders.fused.linear import PackedLinear
 from modules.loaders.fused.packing import PackedWeights
 from modules.loaders.tensors import MemorySource, TensorSource
 
+_TEXT_PARTS = ("language_model", "text_model")  # where a checkpoint that also sees keeps its decoder
+
 
 def build_packed(model_class: Any, config: Any, weights: PackedWeights, trust_remote_code: bool) -> Any:
     """None if the source's names are not the model's, so that transformers has to convert it."""
@@ -51,11 +53,12 @@ def _stored_names(model: Any, source: TensorSource) -> dict[str, str]:
     tensors = model.state_dict(keep_vars=True)
     tied: dict[int, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
-        tied[id(tensor)] += [name, name.removeprefix(f"{model.base_model_prefix}.")]
+        inner = name.removeprefix(f"{model.base_model_prefix}.")
+        tied[id(tensor)] += [name, inner, f"language_model.{name}", *(f"model.{part}.{inner}" for part in _TEXT_PARTS)]
     return {
         name: stored
         for name, tensor in tensors.items()
-        if (stored := source.find([name, *tied[id(tensor)]], tuple(tensor.shape)))
+        if (stored := source.find([name, f"language_model.{name}", *tied[id(tensor)]], tuple(tensor.shape)))
     }
 
 

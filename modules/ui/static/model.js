@@ -38,7 +38,10 @@ export async function start(onReady) {
     const isShown = Boolean($("#status")?.offsetParent);
     if (!document.hidden && (isShown || state !== "ready" || tick % 10 === 0)) {
       const status = await post("model/status").catch(() => ({ state: "away", summary: "Tiller cannot be reached." }));
-      if (summary.textContent !== status.summary) summary.textContent = status.summary;
+      if (summary.textContent !== status.summary) {
+        summary.textContent = status.summary;
+        if (state && status.state === "ready") trigger("loaded");
+      }
       if (status.state === "ready" && state && state !== "ready") onReady();
       summary.dataset.state = state = status.state;
       if (isShown && state !== "away") drawStatus(status);

@@ -30,6 +30,7 @@ function article(message, view, actions) {
     "article",
     { class: `message ${message.role}`, id: `message-${message.id}` },
     element("h3", {}, picture, view.names[message.role]),
+    message.is_hidden && element("span", { class: "chip" }, "Hidden from the model"),
     message.attachments.map((name) => element("span", { class: "chip" }, name)),
     thinkingBlock(message.thinking),
     withHtml(element("div", { class: "body" }), message.html),

@@ -1,0 +1,79 @@
+"""Which files make up a model."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from modules.errors import LoadError
+
+Shape = tuple[int, ...]
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def is_gguf(name: str | Path) -> bool:
+    return str(name).lower().endswith(".gguf")
+
+
+def gguf_parts(first: str) -> list[str]:
+    """The names of all parts of a split file; of any other, its own."""
+    found = _PART.search(first)
+    return [_PART.sub(rf"-{n:05}-of-\2", first) for n in range(1, int(found[2]) + 1)] if found else [first]
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """Without vision projectors, and without the later parts of a split file."""
+    return [n for n in names if is_gguf(n) and "mmproj" not in Path(n).name.lower() and gguf_parts(n)[:1] == [n]]
+
+
+def only_gguf(names: list[str], place: str) -> str:
+    choices = gguf_models(names)
+    if not choices:
+        raise LoadError(f"{place} holds no model: it needs a GGUF file, or a config.json and weights.")
+    if len(choices) > 1:
+        raise LoadError(f"{place} holds several GGUF files. Name one, as in {place}/{choices[0]}: {', '.join(choices)}")
+    return choices[0]
+
+
+def read_json(path: Path) -> dict[str, object]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LoadError(f"{path} cannot be read: {error}") from None
+    if not isinstance(content, dict):
+        raise LoadError(f"{path} should hold a JSON object.")
+    return content
+
+
+def weight_files(model: Path) -> list[Path]:
+    """The files that hold the weights of a folder or a GGUF file, whether they are all there or not."""
+    if is_gguf(model) and not model.is_dir():
+        return [model.with_name(name) for name in gguf_parts(model.name)]
+    for suffix, stem in ((".safetensors", "model"), (".bin", "pytorch_model")):
+        if (index := model / f"{stem}{suffix}.index.json").is_file():
+            shards = read_json(index).get("weight_map")
+            return [model / name for name in sorted(set(shards.values()))] if isinstance(shards, dict) else []
+        if (model / f"{stem}{suffix}").is_file():
+            return [model / f"{stem}{suffix}"]
+    return sorted(model.glob("*.safetensors")) or sorted(model.glob("adapter_model.bin"))
+
+
+def weight_file_bytes(model: Path) -> int:
+    for file in (files := weight_files(model)):
+        if not file.is_file():
+            raise LoadError(f"{file} is missing; download the model again.")
+    return sum(file.stat().st_size for file in files)
+
+
+def tensor_shapes(file: Path) -> dict[str, Shape]:
+    """Empty unless it is a safetensors file."""
+    if file.suffix != ".safetensors":
+        return {}
+    try:
+        with safe_open(file, "numpy") as tensors:
+            return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise LoadError(f"{file} is truncated or damaged ({error}); download it again.") from None

@@ -1,0 +1,176 @@
+"""The ways in which people keep and name their models."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from modules.errors import LoadError
+from modules.loaders.estimate import weight_bytes
+from modules.loaders.files import local_models, locate
+from modules.loaders.hub import HubName
+from modules.loaders.layout import weight_file_bytes
+from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
+from modules.loaders.precision import INT8
+from modules.loaders.spec import gguf_trained_length
+from tests.support.engines import Driver, last_logits
+from tests.support.mock_hub import content_of, mock_hub
+from tests.support.models import copy_tokenizer, write_tiny
+from tests.support.servers import MODEL, ROOT, wait_until
+
+
+def test_what_is_listed(tmp_path):
+    models = [
+        "a.GGUF",
+        "one",
+        "publisher/repository/file.gguf",
+        "split-00001-of-00002.gguf",
+        "two/x.gguf",
+        "two/y.gguf",
+    ]
+    others = ["one/only.gguf", "one/MMPROJ-f16.gguf", "mmproj-a.gguf", "split-00002-of-00002.gguf", ".cache/b.gguf"]
+    for name in {*models, *others} - {"one"}:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(b"123")
+    (tmp_path / "publisher/loop").symlink_to(tmp_path / "publisher/loop")
+    assert local_models(tmp_path) == models and all(locate(name, str(tmp_path)).is_file() for name in models)
+    assert weight_file_bytes(tmp_path / models[3]) == 6
+    (tmp_path / others[3]).unlink()
+    with pytest.raises(LoadError, match=r"00002-of-00002\.gguf is missing"):
+        weight_file_bytes(tmp_path / models[3])
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("gpt2", ("gpt2",)),
+        ("a/b:Q4_K_M", ("a/b", None, "", "Q4_K_M")),
+        ("hf.co/a/b@v1.0:q8_0", ("a/b", "v1.0", "", "q8_0")),
+        ("a/b@refs/pr/3/c/d.gguf", ("a/b", "refs/pr/3", "c/d.gguf")),
+        (" https://huggingface.co/a/b/ ", ("a/b",)),
+        ("https://huggingface.co/a/b/tree/dev", ("a/b", "dev")),
+        ("https://huggingface.co/a/b/blob/main/config.json", ("a/b", "main")),
+        ("https://huggingface.co/a/b/resolve/main/c%20d.gguf?download=true", ("a/b", "main", "c d.gguf")),
+        *((text, None) for text in ("file.gguf", "/a/b", "a/b/c", "https://example.com/a/b", "../a")),
+    ],
+)
+def test_names_on_the_hub(text, parts):
+    assert HubName.parse(text) == (parts and HubName(*parts))
+
+
+def test_a_quantisation_means_no_other():
+    files = ["m-IQ4_K.gguf", "m-Q4_K_M.gguf", "m.q4_k.gguf", "m-UD-Q4_K_M.gguf", "m-BF16.gguf", "m_f16.gguf"]
+    chosen = [HubName("a/b", quantisation=each).ggufs_among(files) for each in ("Q4_K", "q4_k_m", "F16", "Q4")]
+    assert chosen == [["m.q4_k.gguf"], ["m-Q4_K_M.gguf"], ["m_f16.gguf"], []]
+
+
+def locating(environment, *names):
+    program = "import sys\nfrom modules.loaders.files import *\n"
+    program += "for name in sys.argv[1:]:\n try: print(locate(name))\n except LoadError as e: print(e)"
+    command = [sys.executable, "-c", program, *names]
+    return subprocess.Popen(command, env=environment, cwd=ROOT, text=True, stdout=subprocess.PIPE)
+
+
+def located(environment, *names):
+    return locating(environment, *names).communicate()[0].splitlines()
+
+
+def test_what_the_hub_refuses_is_explained_and_a_downloaded_model_needs_no_hub():
+    locate(MODEL)
+    with mock_hub() as hub:
+        gated, unknown, missing, cached = located(hub.environment, "a/gated", "a/unknown", "a/model:Q2_K", MODEL)
+    assert "Accept its terms" in gated and "no folder, file or Hugging Face model named a/unknown" in unknown
+    assert "has no Q2_K" in missing and "q4.gguf" in missing and cached == str(locate(MODEL))
+
+
+def test_a_download_resumes_leaves_no_pieces_and_starts_offline(tmp_path):
+    with mock_hub() as hub:
+        environment = hub.environment | {"HF_HUB_CACHE": str(tmp_path)}
+        with locating(environment, "a/model:q4_k_m") as interrupted:
+            wait_until(lambda: any(piece.stat().st_size for piece in tmp_path.rglob("*.part")), 60)
+            interrupted.kill()
+        path, tagged = located(environment, "a/model:q4_k_m", "a/model@v2/q8.gguf")
+    assert len(hub.starts) == 2 and hub.starts[1] > 0
+    assert path.endswith("00001-of-00002.gguf") and "2222" in tagged
+    assert [blob.read_bytes() for blob in tmp_path.glob("*/blobs/*")] == [content_of("/a")]
+    assert located(environment, "a/model", "a/model:Q4_K_M", "a/model@v2") == [path, path, tagged]
+
+
+def test_two_repositories_with_one_file_name(tmp_path):
+    program = "import sys, time, pathlib\nfrom modules.loaders.downloads import *\nfor owner in 'ab':\n"
+    program += " d = Download(HubName(owner + '/model', file='q8.gguf'), pathlib.Path(sys.argv[1]))\n"
+    program += " while not d.outcome: time.sleep(0.01)"
+    with mock_hub() as hub:
+        hub.starts.append(0)
+        subprocess.run([sys.executable, "-c", program, tmp_path], env=hub.environment, cwd=ROOT, check=True)
+    contents = {name: (tmp_path / name).read_bytes() for name in local_models(tmp_path)}
+    assert contents == {f"{owner}/model/q8.gguf": content_of(f"/{owner}") for owner in "ab"}
+
+
+def test_a_link_names_its_model_and_the_file_recommends_settings(gguf_file, tmp_path):
+    (tmp_path / "nice.gguf").symlink_to(gguf_file)
+    info = open_model(LoadOptions(model=str(tmp_path / "nice.gguf"), ctx_size=64)).info
+    assert (info.name, info.target_name) == ("nice.gguf", gguf_file.name)
+    assert info.recommended == {"temperature": 0.7, "repetition_penalty": 1.05}
+
+
+def test_yarn_and_a_generation_config(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
+    write_tiny(tmp_path, "qwen2", max_position_embeddings=64, rope_parameters=yarn)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "top_p": 7, "num_beams": 2}')
+    loader = open_model(LoadOptions(model=str(tmp_path), device="cpu", quantize="none", ctx_size=999))
+    assert (loader.info.context_size, loader.info.recommended) == (256, {"temperature": 0.6, "top_k": 20})
+    tokens = list(range(5, 255))
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([tokens])).logits[0, -1]
+    assert np.allclose(last_logits(loader, tokens, 1)[0], expected.detach(), atol=1e-3)
+    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
+    metadata = {"general.architecture": "x", "x.context_length": 64}
+    assert gguf_trained_length(metadata | {f"x.rope.scaling.{key}": value for key, value in scaling.items()}) == 256
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "vision"), [("mistral3", "mistral", "pixtral"), ("gemma3", "gemma3_text", "siglip_vision_model")]
+)
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_a_checkpoint_that_also_sees(tmp_path, kind, text, vision, quantize):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    words = {"model_type": text, "vocab_size": 49152, "num_key_value_heads": 1, "head_dim": 32, "eos_token_id": 2}
+    eyes = {"model_type": vision, "image_size": 28, "patch_size": 14}
+    config = transformers.AutoConfig.for_model(kind, text_config=sizes | words, vision_config=sizes | eyes)
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    whole.save_pretrained(copy_tokenizer(tmp_path))
+    loader = open_model(LoadOptions(model=str(tmp_path), device="cpu", quantize=quantize))
+    expected = whole(torch.tensor([[5, 6, 7]])).logits[0].detach().numpy()
+    error = (last_logits(loader, [5, 6, 7], 3) - expected).std() / expected.std()
+    assert error < (1e-3 if quantize == "none" else 0.3)
+
+
+def test_experts_are_counted_as_the_floats_that_they_load_as(tmp_path):
+    write_tiny(tmp_path, "qwen3_moe", vocab_size=64, num_experts=16, num_experts_per_tok=2, moe_intermediate_size=256)
+    parameters = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).num_parameters()
+    assert weight_bytes(tmp_path, INT8) == pytest.approx(4 * parameters, rel=0.1)
+
+
+def test_a_gguf_file_keeps_only_the_windows_of_its_windowed_layers(as_gguf, tmp_path):
+    file = as_gguf(write_tiny(tmp_path, "gemma3_text", num_hidden_layers=6, sliding_window=32))
+    loader = open_model(LoadOptions(model=str(file), ctx_size=4096, parallel=4))
+    layer = 2 * 2 * 64 * 2
+    assert loader.token_bytes == pytest.approx(layer, abs=32) and loader.state_bytes == pytest.approx(
+        5 * 32 * layer, rel=0.02
+    )
+    driver, rng = Driver(loader), np.random.default_rng(0)
+    assert loader._keeps_only_windows
+    prompt = rng.integers(10, 1000, 3000).tolist()
+    settings = {"do_sample": False, "max_tokens": 4, "ban_eos_token": True}
+    first = driver.run(prompt, **settings)
+    forks = [driver.submit([*prompt, 10 + n], **settings) for n in range(4)]
+    driver.finish()
+    assert all(len(fork.tokens) == 4 and fork.last.cached_tokens == 3000 for fork in forks)
+    far_back = driver.run(prompt[:200], **settings)
+    fresh = Driver(loader)
+    assert [far_back.tokens, first.tokens] == [fresh.run(each, **settings).tokens for each in (prompt[:200], prompt)]
+    assert forks[3].tokens == Driver(loader).run([*prompt, 13], **settings).tokens
