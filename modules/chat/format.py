@@ -127,7 +127,8 @@ class ChatFormat:
         atoms = Atoms(end_names | {name for name in names if len(name) > 2 and name in source})
         prober = Prober(template, atoms, end_names)
         self.syntax, by_hand = self._syntax(prober, source, response_template)
-        always = [reshaping.spell_tools] * ("tools" not in source) + [reshaping.spell_results] * ("tool" not in source)
+        always = [] if "tools" in source else [reshaping.spell_tools]
+        always += [reshaping.spell_results] if always and "tool_calls" not in source else []
         own, writer = self.syntax.calls[0], by_hand.write_calls if by_hand else known.write_hermes
         example = own.example or writer([{"name": "tool_name", "arguments": {"argument_name": "value"}}])
         self._shaper = Shaper(template, prober.habits, always, call_example=example, write_calls=writer)
