@@ -87,8 +87,9 @@ def test_what_the_hub_refuses_is_explained_and_a_downloaded_model_needs_no_hub()
     assert "has no Q2_K" in missing and "q4.gguf" in missing and cached == str(locate(MODEL))
 
 
-def test_a_download_resumes_leaves_no_pieces_and_starts_offline(tmp_path):
-    with mock_hub() as hub:
+@pytest.mark.parametrize("lists_only_names", [False, True])
+def test_a_download_resumes_leaves_no_pieces_and_starts_offline(tmp_path, lists_only_names):
+    with mock_hub(lists_only_names) as hub:
         environment = hub.environment | {"HF_HUB_CACHE": str(tmp_path)}
         with locating(environment, "a/model:q4_k_m") as interrupted:
             wait_until(lambda: any(piece.stat().st_size for piece in tmp_path.rglob("*.part")), 60)

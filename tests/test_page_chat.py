@@ -115,6 +115,11 @@ def test_output_is_formatted_and_never_run(tab):
     assert tab.page.evaluate("navigator.clipboard.readText()") == "a\n" and tab.page.title() == "Tiller"
 
 
+def test_a_reply_that_ends_while_thinking_shows_its_thinking(tab):
+    tab.say(script("<think>", "red"))
+    expect(tab.page.locator(".assistant .thinking div")).to_be_visible()
+
+
 def test_two_tabs_a_reload_and_a_closed_tab(new_tab, site):
     first, second = new_tab(), new_tab()
     first.send("kept going " + ENDLESS)
@@ -162,6 +167,9 @@ def test_import_rename_export_and_undoable_delete(tab):
     tab.expect_notice("null.json")
     tab.expect_notice("empty.json")
     expect(tab.bodies).to_have_text(["Any boats?", "Not tonight."])
+    tab.press("Show prompt")
+    expect(tab.page.locator("dialog pre")).to_contain_text("You are Orla, talking with Finn")
+    tab.press("Close")
     tab.press("Rename")
     tab.field("Title").fill('../Bo"at é')
     tab.page.keyboard.press("Enter")
@@ -184,7 +192,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
         "data": ORLA["data"] | {"character_book": {"entries": [{"keys": ["lamp"], "content": "It burns whale oil."}]}}
     }
     tab.open("Chat", "System prompt and persona")
-    tab.field("System prompt").fill("Be sampler_input.")
+    tab.field("System prompt").fill("Be brief.")
     tab.field("Your name").fill("Finn")
     tab.field("Persona").fill("A sailor.")
     tab.open("Chat", "Characters")
@@ -200,7 +208,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
     tab.say("About the lamp " + script("a"))
     tab.press("Show prompt")
     for part in (
-        "Be sampler_input.",
+        "Be brief.",
         "It burns whale oil.",
         "She helps Finn.",
         "About Finn: A sailor.",

@@ -46,6 +46,8 @@ def test_order_and_presets(tab):
     expect(tab.field("Preset")).to_have_value("Mine")
     exported = yaml.safe_load(tab.download("Export preset"))
     assert (exported["temperature"], exported["sampler_priority"][2]) == (1.3, "dry")
+    tab.upload("Import presets", ("package.json", b'{"version": "1.0"}'))
+    tab.expect_notice("package.json holds no setting")
     tab.upload("Import presets", ("Theirs.json", b'{"temp": 7, "top_pp": 1, "stop": ["\\nUser:"]}'))
     tab.expect_notice("did you mean top_p")
     expect(tab.field("number input for temperature")).to_have_value("7")
@@ -106,7 +108,7 @@ def test_gradio_is_given_no_url_to_fetch(site):
 
 def test_downloading_loading_and_failing(new_tab, tmp_path):
     write_folder(tmp_path / "models/broken")
-    with mock_hub() as hub, Server(tmp_path, page=True, env=hub.environment) as server:
+    with mock_hub(lists_only_names=True) as hub, Server(tmp_path, page=True, env=hub.environment) as server:
         tab = new_tab(server)
         tab.open("Model")
         tab.field("Name on Hugging Face").fill("a/model")
@@ -139,3 +141,15 @@ def test_downloading_loading_and_failing(new_tab, tmp_path):
         expect(tab.page.locator("#status dd").last).to_have_text("100.0%")
         tab.press("Unload")
         expect(tab.page.locator("#model-summary")).to_have_text("No model is loaded.")
+
+
+def test_untouched_settings_follow_the_model(new_tab, tmp_path):
+    write_folder(tmp_path / "models/opinionated")
+    with Server(tmp_path, page=True) as server:
+        tab = new_tab(server)
+        tab.say(script("a"))
+        tab.open("Model")
+        tab.choose("Model to load", "opinionated")
+        tab.press("Load")
+        tab.open("Sampler")
+        expect(tab.field("number input for temperature")).to_have_value("0.25")

@@ -40,6 +40,7 @@ class Download:
     def _fetch_all(self) -> None:
         known, revision = remote_files(self.name), self.name.revision
         names = self.name.wanted_files(list(known))
+        known = {name: known[name].with_size() for name in names}
         stem = self.name.repository + ("" if revision in (None, "main") else f"@{revision}".replace("/", "_"))
         folder = stem if is_gguf(names[-1]) else stem.replace("/", "_")
         self.total_bytes = sum(known[name].size for name in names)

@@ -58,6 +58,6 @@ def memory_estimate(options: LoadOptions) -> str:
         )
     cache = "the cache comes on top"
     if token_bytes and trained:
-        cache = f"each full context adds up to {token_bytes * options.context_size(trained) / 1e9:.1f} GB"
+        cache = f"each full context adds up to {math.ceil(token_bytes * options.context_size(trained) / 1e8) / 10} GB"
     free = psutil.virtual_memory().available
     return f"Needs about {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}. {free / 1e9:.1f} GB is free now."

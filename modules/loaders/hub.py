@@ -15,7 +15,7 @@ from huggingface_hub.utils import tqdm, validate_repo_id
 
 from modules.errors import LoadError, suggestion
 from modules.loaders.layout import gguf_models, gguf_parts, is_gguf, only_gguf, weight_files
-from modules.loaders.transfer import RemoteFile, fetch
+from modules.loaders.transfer import RemoteFile, fetch, is_sha256
 
 logger = logging.getLogger(__name__)
 
@@ -132,9 +132,9 @@ def download(name: HubName, hint: str) -> Path:
         files, paths = remote_files(name), []
         logger.info("Fetching %s", name.repository)
         for wanted in name.wanted_files(list(files)):
-            file = files[wanted]
+            file = files[wanted].with_size()
             is_here = isinstance(hub.try_to_load_from_cache(name.repository, wanted, revision=file.revision), str)
-            if file.sha256 and re.fullmatch("[0-9a-f]{64}", file.sha256) and not is_here:
+            if file.sha256 and is_sha256(file.sha256) and not is_here:
                 with tqdm(desc=wanted, total=file.size, unit="B", unit_scale=True) as bar:
                     for done in fetch(file, _storage(name) / "blobs" / file.sha256):
                         bar.update(done - bar.n)

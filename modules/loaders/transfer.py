@@ -1,8 +1,9 @@
 """Fetches one file from the hub so that it can be stopped and taken up again, which huggingface_hub cannot."""
 
 import hashlib
+import re
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -18,6 +19,21 @@ class RemoteFile:
     name: str
     size: int
     sha256: str | None
+
+    @property
+    def url(self) -> str:
+        return hub.hf_hub_url(self.repository, self.name, revision=self.revision)
+
+    def with_size(self) -> "RemoteFile":
+        """Some mirrors list only names. A large file's ETag is its hash."""
+        if self.size:
+            return self
+        known = hub.get_hf_file_metadata(self.url)
+        return replace(self, size=known.size or 0, sha256=known.etag if is_sha256(known.etag) else None)
+
+
+def is_sha256(text: str | None) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{64}", text or ""))
 
 
 def fetch(file: RemoteFile, target: Path) -> Generator[int, None, None]:
@@ -39,8 +55,7 @@ def fetch(file: RemoteFile, target: Path) -> Generator[int, None, None]:
 def _complete(file: RemoteFile, part: Path) -> Iterator[int]:
     have = part.stat().st_size if part.exists() and part.stat().st_size < file.size else 0
     headers = build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
-    url = hub.hf_hub_url(file.repository, file.name, revision=file.revision)
-    with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
+    with hub.get_session().stream("GET", file.url, headers=headers, follow_redirects=True, timeout=60) as response:
         hf_raise_for_status(response)
         with part.open("ab" if response.status_code == 206 else "wb") as output:
             for chunk in response.iter_bytes():

@@ -14,14 +14,18 @@ _OPENING = "[The conversation begins.]"  # many templates refuse a chat that the
 _CHARACTERS_A_TOKEN = 4
 
 
+def imported_character(details: Mapping[str, Any]) -> Character | None:
+    """Another app's chat names its character, but does not bring the card."""
+    name = details["imported"].get("character_name") if isinstance(details.get("imported"), dict) else None
+    return None if name in (None, "", "unused") else Character(name=str(name))
+
+
 def speaker_names(details: Mapping[str, Any], character: Character | None) -> dict[str, str]:
     """`details` are the chat's."""
-    imported = details["imported"].get("character_name") if isinstance(details.get("imported"), dict) else None
+    character = character or imported_character(details)
     return {
         "user": details.get("user_name") or "You",
-        "assistant": character.name
-        if character
-        else str(imported if imported not in (None, "", "unused") else "Assistant"),
+        "assistant": character.name if character else "Assistant",
         "system": "Note",
     }
 

@@ -87,7 +87,9 @@ class ChatActions:
         self, chat: int, messages: Sequence[Message], lead: str = "", role: str = "assistant"
     ) -> tuple[Chat, list[int]]:
         setup = self.setup_of(chat)
-        turns, origins = roleplay.turns(setup, self.characters.get(setup.character), messages, role, lead)
+        details = self.chats.get(chat).details if chat else {}
+        character = self.characters.get(setup.character) or roleplay.imported_character(details)
+        turns, origins = roleplay.turns(setup, character, messages, role, lead)
         return Chat(turns, continues=bool(lead) or role == "user"), origins
 
     def _before(self, action: Action) -> list[Message]:

@@ -70,7 +70,7 @@ class ModelTab:
             model = gr.Dropdown(
                 [],
                 label="Model to load",
-                info="Those in the models folder and in Hugging Face's cache.",
+                info="Those in the models folder and in Hugging Face's cache. The options below apply when you press Load.",
                 interactive=True,
             )
             options = [_control(field) for field in fields.values()]
@@ -98,9 +98,11 @@ class ModelTab:
         @explained
         async def load_chosen(*values: Any) -> None:
             load_options = await chosen(*values)
-            await asyncio.shield(services.switch(load_options))
+            info = await asyncio.shield(services.switch(load_options))
             services.remember_options(load_options)
             gr.Info(html.escape(f"Loaded {load_options.model}."))
+            if info.context_size < (load_options.ctx_size or 0):
+                gr.Warning(f"Its context is {info.context_size}, the most that it is made for.")
 
         async def unload_model() -> None:
             services.router.unload()

@@ -55,12 +55,17 @@ def template_editor(services: Services, after_loading: list[Callable[..., Any]])
         names = {text: name for name, text in built_in.items()} | {own_source(): "Its own template"}
         return f"{names.get(source, 'Your template')}, for {model.info.name}", source
 
+    def refreshed() -> tuple[None, str, str]:
+        return None, *in_use()
+
     def previewed(source: str) -> str:
         try:
             chat_format = ChatFormat(services.router.model.vocabulary, source or None)
             prompt = chat_format.render(Chat([{"role": role, "content": text} for role, text in _SAMPLE])).text
         except TillerError as error:
             return str(error)
+        if source and chat_format.failure:
+            return f"This template does not work: {chat_format.failure}"
         return "".join(f"This template {problem}\n\n" for problem in chat_format.problems) + prompt
 
     @explained
@@ -79,7 +84,7 @@ def template_editor(services: Services, after_loading: list[Callable[..., Any]])
         gr.Info(html.escape(f"Chats with {model.info.name} now use this template."))
 
     for event in (section.expand, *after_loading):
-        event(lambda: (None, *in_use()), outputs=[start, state, editor], **_QUIET)
+        event(refreshed, outputs=[start, state, editor], **_QUIET)
     start.select(chosen, start, editor, **_QUIET)
     editor.change(previewed, editor, preview, trigger_mode="always_last", **_QUIET)
-    use.click(use_edited, editor, **_QUIET).success(in_use, outputs=[state, editor], **_QUIET)
+    use.click(use_edited, editor, **_QUIET).success(refreshed, outputs=[start, state, editor], **_QUIET)

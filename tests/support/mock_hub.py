@@ -28,6 +28,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif self.path.startswith("/api/"):
             lfs = {"size": len(content), "sha256": digest, "pointerSize": 1}
             files = [{"rfilename": name, "size": len(content), "lfs": lfs} for name in FILES]
+            files = [{"rfilename": name} for name in FILES] if self.server.lists_only_names else files
             self._answer(200, json.dumps({"id": "a/model", "sha": commit, "siblings": files}).encode())
         elif self.command == "HEAD":
             self._answer(200, b"", {"Content-Length": len(content), "ETag": digest, "X-Repo-Commit": commit})
@@ -53,9 +54,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextmanager
-def mock_hub():
+def mock_hub(lists_only_names=False):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.starts, hub.environment = [], os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        hub.lists_only_names = lists_only_names
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield hub

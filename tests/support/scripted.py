@@ -78,7 +78,8 @@ class _Scripted:
     token_bytes = 1
 
     def __init__(self, context_size=8192, sentencepiece=False, cache_tokens=50_000, name="scripted"):
-        self.info = ModelInfo(name, "a script", vocabulary(sentencepiece), context_size)
+        recommended = {"temperature": 0.25} if name == "opinionated" else {}
+        self.info = ModelInfo(name, "a script", vocabulary(sentencepiece), context_size, recommended=recommended)
         self.default_cache_bytes = cache_tokens
         self.fed = 0
         self.widest = 0

@@ -7,6 +7,7 @@ let values = {};
 let position = null;
 let outgoing = null;
 let order = [];
+let isEdited = false; // until then nothing is stored, so that the settings go on following the model
 const readers = [];
 const restored = Promise.withResolvers();
 
@@ -25,6 +26,7 @@ export function receive(current) {
 }
 
 function set(name, value) {
+  isEdited = true;
   outgoing = value;
   return trigger(name);
 }
@@ -47,7 +49,7 @@ async function check(remember) {
 }
 
 // A wrong value is marked at its control, and reported again when it is about to be used.
-const remember = debounced(() => check(true).catch((error) => error.field || notify(error.message)), 300);
+const remember = debounced(() => check(isEdited).catch((error) => error.field || notify(error.message)), 300);
 
 const redraw = latestOnly(async () => {
   if (!position || !$("#chart")) return;
@@ -61,15 +63,17 @@ const redraw = latestOnly(async () => {
 export function changed(name, value) {
   if (!(name in values) || values[name] === value) return;
   values[name] = value;
+  isEdited = true;
   redraw();
   remember();
 }
 
 export function replaced(current, isChosen = false) {
   receive(current);
+  isEdited = isChosen;
   restored.resolve();
   redraw();
-  attempt(() => check(isChosen));
+  attempt(() => check(isEdited));
 }
 
 function move(from, to) {
@@ -107,7 +111,7 @@ export const sectionOpened = () => void setTimeout(() => check(false).catch(() =
 
 export async function fields() {
   await read();
-  return check(true);
+  return check(isEdited);
 }
 
 export async function inspect(picked) {

@@ -7,7 +7,7 @@ function withHtml(node, html) {
   return node;
 }
 
-const thinkingBlock = (text) => element("details", { class: "thinking", hidden: !text }, element("summary", {}, "Thinking"), element("div", {}, text));
+const thinkingBlock = (text, open) => element("details", { class: "thinking", hidden: !text, open }, element("summary", {}, "Thinking"), element("div", {}, text));
 
 function tools(message, actions) {
   const tool = (label, name, ...values) => button(label, () => actions[name](message, ...values));
@@ -26,13 +26,14 @@ function tools(message, actions) {
 function article(message, view, actions) {
   const hasPicture = message.role === "assistant" && view.has_picture;
   const picture = hasPicture && element("img", { src: `/ui/chat/picture?id=${view.setup.character}`, alt: "" });
+  const isOnlyThinking = Boolean(message.thinking) && !message.html && view.writing !== message.id;
   const node = element(
     "article",
     { class: `message ${message.role}`, id: `message-${message.id}` },
     element("h3", {}, picture, view.names[message.role]),
     message.is_hidden && element("span", { class: "chip" }, "Hidden from the model"),
     message.attachments.map((name) => element("span", { class: "chip" }, name)),
-    thinkingBlock(message.thinking),
+    thinkingBlock(message.thinking, $(`#message-${message.id} .thinking`)?.open || isOnlyThinking),
     withHtml(element("div", { class: "body" }), message.html),
     tools(message, actions),
   );
