@@ -44,9 +44,8 @@ def _calls(client: openai.OpenAI, question: str, seed: int) -> Iterator[bool]:
             model="", messages=messages, tools=tools, seed=seed, temperature=0.7, max_tokens=200
         )
         message: Any = reply.choices[0].message
-        print(
-            f"  {question} {message.content!r} {[tuple(dict(call.function).values()) for call in message.tool_calls or ()]}"
-        )
+        made = [tuple(dict(call.function).values()) for call in message.tool_calls or ()]
+        print(f"  {question} {message.content!r} {made}")
         if "tool_call" in (message.content or ""):
             yield False
         if not message.tool_calls:

@@ -70,7 +70,7 @@ class ModelTab:
             model = gr.Dropdown(
                 [],
                 label="Model to load",
-                info="Those in the models folder and in Hugging Face's cache. The options below apply when you press Load.",
+                info="From the models folder and Hugging Face's cache. The options apply when you press Load.",
                 interactive=True,
             )
             options = [_control(field) for field in fields.values()]

@@ -26,7 +26,12 @@ def sampler_tab(page: Page, services: Services, saved_texts: Callable[[], list[s
         with gr.Column(scale=2, min_width=300):
             with gr.Group():
                 preset = gr.Dropdown(
-                    services.presets.names(), value=None, label="Preset", info=f"{RECOMMENDED} is there when the model's makers give settings.", allow_custom_value=False, interactive=True
+                    services.presets.names(),
+                    value=None,
+                    label="Preset",
+                    info=f"{RECOMMENDED} is there when the model's makers give settings.",
+                    allow_custom_value=False,
+                    interactive=True,
                 )
                 name = gr.Textbox(label="Save as", placeholder="A name for these settings", max_lines=1)
             with gr.Row():
