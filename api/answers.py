@@ -45,19 +45,22 @@ class Answer(ABC):
         choices = [self._full_choice(piece, streamed=False) for piece in await self._generation.whole()]
         return {**self._head, "object": self._OBJECTS[0], "choices": choices, "usage": self._usage(), **self._report()}
 
-    async def events(self, usage_apart: bool) -> AsyncIterator[Json]:
+    async def events(self, usage_apart: bool) -> AsyncIterator[list[Json]]:
+        """Those that are ready together come in one list, and leave in one write."""
         head, unfinished = {**self._head, "object": self._OBJECTS[1]}, len(self._generation.replies)
-        for opening in self._openings():
-            yield {**head, "choices": [opening]}
+        if openings := [{**head, "choices": [opening]} for opening in self._openings()]:
+            yield openings
         async for buffered in self._generation.pieces():
+            events = []
             for piece in self._split(buffered):
                 event: Json = {**head, "choices": [self._full_choice(piece, streamed=True)]}
                 unfinished -= piece.ending is not None
                 if not unfinished:
                     event |= self._report() | ({} if usage_apart else {"usage": self._usage()})
-                yield event
+                events.append(event)
+            yield events
         if usage_apart:
-            yield {**head, "choices": [], "usage": self._usage()}
+            yield [{**head, "choices": [], "usage": self._usage()}]
 
     def _full_choice(self, piece: Piece, streamed: bool) -> Json:
         choice: Json = {"index": piece.choice, "logprobs": None, "finish_reason": None}

@@ -6,7 +6,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from api.guards import Access, Guards
+from api.access import Access
+from api.guards import Guards
 from api.http import handle_error, json_response
 from api.internal_routes import generation_routes, model_routes, text_routes
 from api.openai_routes import openai_routes

@@ -2,7 +2,6 @@
 
 import hmac
 import ipaddress
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qs
 
@@ -11,21 +10,13 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from api.access import Access
 from api.http import refusal
 
 LARGEST_BODY = 16 << 20
 _TOO_LARGE = f"The body is larger than the limit of {LARGEST_BODY >> 20} MB."
 _ADMIN_PATHS = ("/v1/internal/model/list", "/v1/internal/model/load", "/v1/internal/model/unload")
 _COOKIE = "tiller_key"
-
-
-@dataclass(frozen=True)
-class Access:
-    on_loopback: bool = True
-    api_key: str | None = None
-    admin_key: str | None = None
-    origins: tuple[str, ...] = ()
-    stall_seconds: float = 60  # how long a stream waits for a client that has stopped reading
 
 
 def _is_loopback(host: str) -> bool:

@@ -107,16 +107,16 @@ async def unless_disconnected(request: Request, work: Awaitable[Result]) -> Resu
 
 
 class EventStream(EventSourceResponse):
-    def __init__(self, generation: Generation, events: AsyncIterator[Json], stall_seconds: float) -> None:
+    def __init__(self, generation: Generation, events: AsyncIterator[list[Json]], stall_seconds: float) -> None:
         # At shutdown the server decides how long replies may go on.
         super().__init__(self._encoded(events), sep="\n", send_timeout=stall_seconds, shutdown_grace_period=math.inf)
         self._generation = generation
 
     @staticmethod
-    async def _encoded(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+    async def _encoded(events: AsyncIterator[list[Json]]) -> AsyncIterator[bytes]:
         try:
-            async for event in events:
-                yield b"data: " + _dump(event) + b"\n\n"
+            async for ready in events:
+                yield b"".join(b"data: " + _dump(event) + b"\n\n" for event in ready)
         except GenerationFailed as error:
             yield b"data: " + _dump(_error(500, str(error), "generation_failed")) + b"\n\n"
         yield b"data: [DONE]\n\n"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import socket
 import statistics
@@ -31,7 +32,7 @@ def serving(command: Sequence[object], port_flag: str) -> Iterator[int]:
                 if process.poll() is not None:
                     log.seek(0)
                     sys.exit(f"{command[0]} did not start:\n{log.read().decode()[-2000:]}")
-                time.sleep(0.5)
+                time.sleep(0.02)
             yield port
         finally:
             process.terminate()
@@ -39,9 +40,12 @@ def serving(command: Sequence[object], port_flag: str) -> Iterator[int]:
 
 
 def _is_ready(port: int) -> bool:
+    """httpx would take more of a core for each look than a starting server can spare."""
     try:
-        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).status_code == 200
-    except httpx.TransportError:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+    except OSError:
         return False
 
 

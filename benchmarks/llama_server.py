@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from benchmarks.harness import compare, post, serving, tiller, tokens_a_second
-from benchmarks.workloads import GREEDY, MEDIUM, SAMPLERS, completions, prose
+from benchmarks.workloads import NO_DRAFTS, SAMPLERS, completions, prose
 from modules.loaders.options import LoadOptions
 
 
@@ -26,8 +26,8 @@ def reading_rate(port: int, prompt: list[int]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-server", required=True, help="its path; build it for this CPU")
-    parser.add_argument("--gguf", required=True, help="the model in Q8_0")
-    parser.add_argument("--model", default=MEDIUM, help="the same model in safetensors; or the GGUF file again")
+    parser.add_argument("--gguf", required=True, help="the model")
+    parser.add_argument("--model", help="the same model in safetensors, for Tiller to run instead")
     parser.add_argument("--peer-flags", default="", help="more flags for llama-server")
     parser.add_argument("--context", type=int, help="measure one stream after a prompt of this length instead")
     parser.add_argument("--tokens", type=int, default=64)
@@ -38,7 +38,7 @@ def main() -> None:
     peer = [flags.llama_server, "-m", flags.gguf, "-t", flags.threads, *slots, *shlex.split(flags.peer_flags)]
     with (
         serving(peer, "--port") as theirs,
-        tiller("--model", flags.model, "--threads", flags.threads, "--device", "cpu") as ours,
+        tiller("--model", flags.model or flags.gguf, "--threads", flags.threads, *NO_DRAFTS) as ours,
     ):
         ports, tokens, rounds = {"llama-server": theirs, "Tiller": ours}, flags.tokens, flags.rounds
         text = post(ours, "/v1/internal/encode", {"text": prose()})["tokens"]
@@ -54,11 +54,10 @@ def main() -> None:
                 rounds,
             )
             return
-        name, single = ("greedy", GREEDY) if flags.model == flags.gguf else ("samplers", SAMPLERS)
         compare_servers(
-            f"One stream, {name}",
+            "One stream, samplers",
             ports,
-            lambda port, n: tokens_a_second(port, completions(1, tokens, n, single)),
+            lambda port, n: tokens_a_second(port, completions(1, tokens, n, SAMPLERS)),
             rounds,
         )
         compare_servers(

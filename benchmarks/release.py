@@ -85,7 +85,7 @@ def _workloads(one_layer: str, gguf: str | None) -> dict[str, tuple[list[str], d
         "one-layer": (["--model", one_layer], buffered),
         "distilgpt2": (["--model", "distilbert/distilgpt2"], usual | after_900),
         "t5": (["--model", "google-t5/t5-small"], {name: partial(_translating, name) for name in ("off", "auto")}),
-        **({"gguf": (["--model", gguf], usual)} if gguf else {}),
+        **({"gguf": (["--model", gguf, "--loader", "gguf"], usual)} if gguf else {}),
     }
 
 

@@ -9,6 +9,8 @@ from benchmarks.harness import Body
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+NO_DRAFTS = ("--device", "cpu", "--draft-model", "none")
 
 GREEDY: Body = {"temperature": 0}
 # Spelt so that llama-server reads them too.

@@ -1,5 +1,6 @@
-"""What each of the server's child processes does first."""
+"""What the server's processes do first."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -16,3 +17,8 @@ def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(0)
+
+
+def collect_less_often() -> None:
+    """At Python's own threshold, the garbage collector takes a good part of a start."""
+    gc.set_threshold(50_000)

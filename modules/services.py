@@ -14,6 +14,7 @@ from modules.loaders import files, hub
 from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.options import LoadOptions
+from modules.loaders.siblings import open_draft_model
 from modules.router.router import Router
 from modules.router.what_if import WhatIf
 from modules.sampling import effects
@@ -95,10 +96,8 @@ class Services:
 
     async def load(self, options: LoadOptions) -> ModelInfo:
         self.loaded = options
-        draft = options.draft_model
-        open_draft_model = partial(self._open_model, options.for_another_model(draft)) if draft else None
         engine = (options.speculate, options.parallel, options.cache_size, self.extensions.scripts)
-        load = Load(partial(self._open_model, options), open_draft_model, *engine)
+        load = Load(partial(self._open_model, options), partial(open_draft_model, self._open_model, options), *engine)
         return await self.router.load(load, self.templates.for_model)
 
     async def switch(self, options: LoadOptions) -> ModelInfo:

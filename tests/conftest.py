@@ -52,12 +52,23 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def as_gguf(tmp_path_factory):
+def llama_cpp():
     if importlib.util.find_spec("llama_cpp") is None:
         lacking("llama-cpp-python, which needs a compiler: python start.py install gguf")
+    return importlib.import_module("llama_cpp")
+
+
+@pytest.fixture(scope="session")
+def as_gguf(tmp_path_factory):
+    """The real model in Q8_0, and tiny ones in 32-bit floats."""
     from tests.support.models import write_gguf
 
-    return functools.cache(lambda folder: write_gguf(tmp_path_factory.mktemp("gguf") / "smol.gguf", folder))
+    def convert(folder):
+        return write_gguf(
+            tmp_path_factory.mktemp("gguf") / "smol.gguf", folder, "Q8_0" if folder == locate(MODEL) else "F32"
+        )
+
+    return functools.cache(convert)
 
 
 @pytest.fixture(scope="session")

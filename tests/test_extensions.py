@@ -137,6 +137,7 @@ from modules.extensions.interface import Extension
 class Own(BaseModel):
     reasoning_budget: str = "plenty"
     chat_template: str = ""
+    cache_type: int = 0
 extension = Extension(settings=Own, change_input=lambda text, own: own.reasoning_budget + own.chat_template + text)
 """
     write(tmp_path, "older", source)
@@ -144,5 +145,6 @@ extension = Extension(settings=Own, change_input=lambda text, own: own.reasoning
         body = {"messages": [{"role": "user", "content": script("a")}], "reasoning_budget": "lots"}
         assert server.http.post("/v1/chat/completions", json=body).json()["ignored_settings"] == []
         assert "lots@" in server.http.post("/v1/internal/chat-prompt", json=body).text
-    flags = ["--data-dir", tmp_path, "--extensions", "older", "--chat-template", script("b"), "--", "x"]
+    flags = ["--data-dir", tmp_path, "--extensions", "older", "--chat-template", script("b"), "--cache-type", 3]
+    flags += ["--", "x"]
     assert subprocess.check_output([*SCRIPTED, "generate", *map(str, flags)], cwd=ROOT, text=True) == "b"

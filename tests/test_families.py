@@ -18,13 +18,17 @@ from tests.support.models import write_tiny
 
 WINDOW = {"sliding_window": 100, "use_sliding_window": True}
 BIASES = {"attention_bias": True, "mlp_bias": True}
+GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 12, "residual_multiplier": 0.2, "logits_scaling": 8}
+GEMMA = {"sliding_window": 100, "query_pre_attn_scalar": 48, "final_logit_softcapping": 3.0}
+LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_type": "default"}}
 CASES = {
-    "granite": {
-        "attention_multiplier": 0.1,
-        "embedding_multiplier": 12,
-        "residual_multiplier": 0.2,
-        "logits_scaling": 8,
-    },
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 2, "rope_parameters": LINEAR},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3},
+    "mixtral": {"num_local_experts": 4},
+    "phi3": {"hidden_size": 384, "head_dim": 96, "sliding_window": 100},
+    "qwen3_moe": {"num_experts": 40, "num_experts_per_tok": 4, "moe_intermediate_size": 96},
     "llama": BIASES | {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 4096},
     "qwen2": WINDOW | {"max_window_layers": 1},
@@ -48,13 +52,15 @@ def log_everything(caplog):
     caplog.set_level(logging.INFO, "modules")
 
 
-def opened(folder, quantize="none"):
-    return open_model(LoadOptions(model=str(folder), device="cpu", quantize=quantize))
+def opened(folder, quantize="none", **options):
+    return open_model(LoadOptions(model=str(folder), device="cpu", quantize=quantize, **options))
 
 
 def assert_agrees(loader, folder, length):
     """The rows that are compared lie on both sides of a window of 100, or of 4,096."""
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     rows = min(length, 250)
     with torch.inference_mode():
         expected = reference(torch.tensor([TOKENS[:length]]), logits_to_keep=rows, use_cache=False).logits[0].numpy()
@@ -68,6 +74,23 @@ def test_a_family(tmp_path, caplog, family):
     assert "fused" in loader.info.method and "Trying" not in caplog.text
     for length in (200, 4300):
         assert_agrees(loader, tmp_path, length)
+    exact, rough = (last_logits(each, TOKENS[:200], 200) for each in (loader, opened(tmp_path, "int8")))
+    assert 0 < np.median((rough - exact).std(axis=1)) < 0.08 * exact.std()
+
+
+def long_rope():
+    factors = {name: np.linspace(1, most, 24).tolist() for name, most in (("short_factor", 2), ("long_factor", 30))}
+    rope = {"rope_type": "longrope", "partial_rotary_factor": 0.75, **factors}
+    sizes = {"max_position_embeddings": 2048, "original_max_position_embeddings": 256, "hidden_size": 256}
+    return sizes | {"rope_parameters": rope}
+
+
+def test_the_context_size_chooses_longropes_factors(tmp_path):
+    write_tiny(tmp_path, "phi3", **long_rope())
+    short, long = (opened(tmp_path, ctx_size=size) for size in (256, 512))
+    assert "fused" in short.info.method
+    assert_agrees(short, tmp_path, 200)
+    assert_agrees(long, tmp_path, 300)
 
 
 @pytest.mark.parametrize("rope", ROPES)
@@ -86,6 +109,10 @@ def test_scaled_rope(tmp_path, caplog, rope):
 def test_what_a_config_leaves_out_is_what_transformers_assumes(family, said):
     sizes = {"vocab_size": 9, "hidden_size": 2048, "intermediate_size": 64, "num_attention_heads": 32}
     stored = {"model_type": family, "num_hidden_layers": 32, "max_position_embeddings": 99, **sizes, **said}
+    if family == "phi3" and "rope_scaling" in said:  # it takes no other scaling
+        stored["rope_scaling"] = {"type": "su", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
+    if family == "gemma3_text" and "rope_scaling" in said:  # transformers overlooks the older name here
+        stored["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
     completed = transformers.AutoConfig.for_model(**json.loads(json.dumps(stored))).to_dict()
     assert vars(spec_from_config(stored)) | {"unread": ()} == vars(spec_from_config(completed)) | {"unread": ()}
 

@@ -12,7 +12,9 @@ import torch
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from tests.support.engines import Driver, Feeder, last_logits
+from tests.support.models import write_tiny
 from tests.support.servers import MODEL, ROOT
+from tests.test_families import CASES, opened
 from tests.test_loader_contract import TEXT
 
 
@@ -44,12 +46,27 @@ def test_logits_are_bit_identical_whatever_the_batch(loaders, form):
     assert_batch_invariant(loaders[form])
 
 
+def divergence(reference, loader, tokens):
+    exact, rough = (torch.tensor(last_logits(each, tokens, len(tokens))).log_softmax(1) for each in (reference, loader))
+    return (exact.exp() * (exact - rough)).sum(1).mean()
+
+
 def test_int8_is_close_to_32_bit_floats(loaders):
-    tokens = loaders["none"].info.vocabulary.encode_prompt(TEXT)
-    exact, rough = (
-        torch.tensor(last_logits(loaders[form], tokens, len(tokens))).log_softmax(1) for form in ("none", "int8")
-    )
-    assert 0 < (exact.exp() * (exact - rough)).sum(1).mean() < 0.01
+    assert 0 < divergence(loaders["none"], loaders["int8"], loaders["none"].info.vocabulary.encode_prompt(TEXT)) < 0.01
+
+
+def test_an_8_bit_cache(loaders):
+    usual, small = loaders["int8"], open_model(LoadOptions(model=MODEL, device="cpu", cache_type="q8_0"))
+    tokens = usual.info.vocabulary.encode_prompt(TEXT)
+    assert small.token_bytes == usual.token_bytes * 17 // 32
+    assert 0 < divergence(loaders["none"], small, tokens) < 0.012
+    assert_batch_invariant(small)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "none"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gemma2", "phi3"])
+def test_other_families_are_bit_identical_too(tmp_path, family, quantize):
+    assert_batch_invariant(opened(write_tiny(tmp_path, family, **CASES[family]), quantize))
 
 
 def test_a_real_draft_model_changes_nothing(loaders):
@@ -75,15 +92,18 @@ import sys
 from modules.native import cpu
 assert cpu.AVX2 and not cpu.AVX512 and not cpu.VNNI
 from tests.test_fused_step import *
+from modules.loaders.fused.self_check import QUANT_TYPES, quant_kernels_are_right
 loader = open_model(LoadOptions(model=MODEL, device="cpu", quantize="int8"))
 assert "fused" in loader.info.method
 assert_batch_invariant(loader)
+assert quant_kernels_are_right(QUANT_TYPES)
 """
 COMPILED_ONLY = """
 import numba
-from modules.loaders.fused import tiles
-product = numba.njit((numba.int64,) * 9)(lambda a, b, c, d, e, f, g, h, i: tiles.int8_tile(a, b, c, d, e, f, g, h, i))
-assert "vpdpbusd" in product.inspect_asm(product.signatures[0])
+from modules.loaders.fused.tile_functions import _tile
+for kind in ("rotated_int8", "Q4_K", "Q6_K", "IQ4_NL"):
+    product = numba.njit((numba.types.UniTuple(numba.int64, 9),))(lambda arguments: _tile(kind, arguments))
+    assert "vpdpbusd" in product.inspect_asm(product.signatures[0])
 """
 
 

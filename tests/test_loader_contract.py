@@ -61,12 +61,16 @@ class Kind:
     tiny: dict | None = None
     device: str = "cpu"
     can_rollback: bool = True
+    options: dict = dataclasses.field(default_factory=dict)
 
 
 KINDS = {
     "exact": Kind(MODEL, "fused"),
     "int8": Kind(MODEL, "int8 on the CPU, the fused", "int8", 0.08),
-    "gguf": Kind(MODEL, "llama.cpp", "auto", 0.08),
+    "gguf": Kind(MODEL, "Q8_0.*fused", "auto", 0.08),
+    "gguf, llama.cpp": Kind(MODEL, "llama.cpp", "auto", 0.08, options={"loader": "gguf"}),
+    "gguf, llama.cpp, q8_0": Kind(MODEL, "llama.cpp", "auto", 0.1, options={"loader": "gguf", "cache_type": "q8_0"}),
+    "mixtral": Kind("mixtral", "fused", tiny={}),
     "gpt2": Kind("distilbert/distilgpt2", "packed"),
     "gpt2 int8": Kind("distilbert/distilgpt2", "int8.*packed", "int8", 0.08),
     "t5": Kind("google-t5/t5-small", "T5.*packed"),
@@ -79,7 +83,7 @@ KINDS = {
     "qwen3": Kind("qwen3", "fused", tiny={"head_dim": 128, "intermediate_size": 200}),
     "qwen3 int8": Kind("qwen3", "int8.*fused", "int8", 0.08, tiny={"head_dim": 128}),
     "smollm3": Kind("smollm3", "fused", tiny={"no_rope_layers": [1, 0]}),
-    "gemma2": Kind("gemma2", "packed", tiny=SLIDING | {"attn_logit_softcapping": 2.0}),
+    "gemma2": Kind("gemma2", "packed", tiny=SLIDING | {"attn_logit_softcapping": 2.0, "head_dim": 48}),
     "window, unpacked": Kind("mistral", "one sequence", tiny=SLIDING | DYNAMIC_ROPE),
     "lfm2": Kind("lfm2", "one sequence", tiny=LFM2, can_rollback=False),
     "gguf lfm2": Kind("lfm2", "llama.cpp", tolerance=0.01, tiny=LFM2, can_rollback=False),
@@ -123,8 +127,10 @@ def subject(request, tmp_path_factory):
         if kind.tiny is None
         else write_tiny(tmp_path_factory.mktemp("tiny"), kind.model, **kind.tiny)
     )
+    if kind.way == "llama.cpp":
+        request.getfixturevalue("llama_cpp")
     path = request.getfixturevalue("as_gguf")(folder) if "gguf" in name else folder
-    options = LoadOptions(model=str(path), device=kind.device, quantize=kind.quantize, ctx_size=512)
+    options = LoadOptions(model=str(path), device=kind.device, quantize=kind.quantize, ctx_size=512, **kind.options)
     loader = ExllamaLoader(exllama_stand_in, folder, options) if name == "exllama" else open_model(options)
     auto = transformers.AutoModelForSeq2SeqLM if loader.info.decoder_start else transformers.AutoModelForCausalLM
     arguments = {"dtype": torch.float32, "attn_implementation": "eager", "device_map": "cpu"}

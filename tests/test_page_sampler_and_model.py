@@ -1,11 +1,13 @@
+import os
 import re
+import shutil
 
 import yaml
 from playwright.sync_api import expect
 
 from tests.support.mock_hub import content_of, mock_hub
 from tests.support.scripted import script, write_folder
-from tests.support.servers import Server, wait_until
+from tests.support.servers import MODEL, REAL, Server, wait_until
 
 
 def test_the_chart_follows_the_settings_without_the_model(tab, site):
@@ -141,6 +143,22 @@ def test_downloading_loading_and_failing(new_tab, tmp_path):
         expect(tab.page.locator("#status dd").last).to_have_text("100.0%")
         tab.press("Unload")
         expect(tab.page.locator("#model-summary")).to_have_text("No model is loaded.")
+
+
+def test_a_draft_model_is_offered_until_one_is_there(new_tab, tmp_path, gguf_file):
+    (tmp_path / "models").mkdir()
+    os.truncate(shutil.copy(gguf_file, tmp_path / "models/large.gguf"), 1 << 30)
+    with mock_hub() as hub:
+        flags, environment = ("--model", "large.gguf", "--device", "cpu"), {"HF_HUB_CACHE": str(tmp_path / "hub")}
+        with Server(tmp_path, *flags, command=REAL, page=True, env=hub.environment | environment) as server:
+            tab, offer = new_tab(server), f"Download {MODEL}, to write the same text faster"
+            tab.open("Model")
+            tab.press(offer)
+            expect(tab.page.locator("#download")).to_contain_text(MODEL)  # which this hub says that it lacks
+            shutil.copy(gguf_file, tmp_path / "models/small.gguf")
+            tab.press("Load")
+            expect(tab.page.locator("#status")).to_contain_text("small.gguf guesses ahead", timeout=60_000)
+            expect(tab.page.get_by_text(offer)).to_be_hidden()
 
 
 def test_untouched_settings_follow_the_model(new_tab, tmp_path):

@@ -70,6 +70,11 @@ def parser_for(command: str, description: str, add_help: bool = True) -> argpars
     add = parser.add_argument_group("cluster").add_argument
     add("--ray-address", help="run the workers on this Ray cluster: HOST:PORT, or auto")
     add("--replicas", type=whole_number(1, 1024), default=1, help="how many workers to run there (default: 1)")
+    add_data_flags(parser)
+    return parser
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     add(
         "--data-dir",
@@ -78,7 +83,6 @@ def parser_for(command: str, description: str, add_help: bool = True) -> argpars
         help="default: %(default)s",
     )
     add("--extensions", nargs="+", default=[], metavar="NAME", help="extensions to turn on")
-    return parser
 
 
 def server_parser() -> argparse.ArgumentParser:

@@ -12,8 +12,8 @@ from typing import TextIO
 
 from modules.chat.folding import Folding
 from modules.cli import prompting
-from modules.cli.flags import parser_for
-from modules.cli.wiring import Opener, build_services
+from modules.cli.flags import add_data_flags, parser_for
+from modules.cli.wiring import Builder, extensions_for
 from modules.drawing import time_plot
 from modules.errors import StorageError
 from modules.router.reply import Token
@@ -24,6 +24,7 @@ from modules.settings import Settings, listing
 logger = logging.getLogger(__name__)
 
 _REPEATABLE = ("stop", "banned_strings")
+_YIELDING_FLAGS = ("chat_template", "cache_type")  # an extension may have had the name first, and keeps it
 
 
 def _parser(model: type[Settings]) -> argparse.ArgumentParser:
@@ -47,10 +48,20 @@ def _parser(model: type[Settings]) -> argparse.ArgumentParser:
     return parser
 
 
-def generate(arguments: list[str], opener: Opener) -> int:
-    # The extensions' settings become flags, so the extensions have to be known first.
-    known, _ = parser_for("generate", "", add_help=False).parse_known_args(arguments)
-    services = build_services(known, opener, takes_settings=True)
+def _services(arguments: list[str], build: Builder) -> Services:
+    """The extensions' settings become flags, so the extensions have to be known first."""
+    parser = argparse.ArgumentParser("tiller generate", add_help=False, allow_abbrev=False)
+    add_data_flags(parser)
+    extensions = extensions_for(parser.parse_known_args(arguments)[0])
+    parser = parser_for("generate", "", add_help=False)
+    defaults, taken = parser.parse_args([]), parser.add_argument_group(conflict_handler="resolve")
+    for name in extensions.settings_model.model_fields.keys() & _YIELDING_FLAGS:
+        taken.add_argument(f"--{name.replace('_', '-')}", dest="setting")
+    return build(parser.parse_known_args(arguments, defaults)[0], extensions=extensions)
+
+
+def generate(arguments: list[str], build: Builder) -> int:
+    services = _services(arguments, build)
     flags = _parser(services.extensions.settings_model).parse_args(arguments)
     fields = {
         name.removeprefix("setting_"): value for name, value in vars(flags).items() if name.startswith("setting_")

@@ -2,33 +2,46 @@
 
 import os
 import sys
-from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
+from modules.engine.process import WorkerProcess
 from modules.errors import TillerError
-from modules.loaders.contract import Loader
 from modules.loaders.extras import EXIT_CODES, MissingExtra
-from modules.loaders.opening import open_model
-from modules.loaders.options import LoadOptions
-from modules.logs import configure_logging
+from modules.processes import collect_less_often
+
+if TYPE_CHECKING:
+    from modules.cli.wiring import Opener
 
 
-def run(arguments: list[str], opener: Callable[[LoadOptions], Loader] = open_model) -> int:
+def run(arguments: list[str], opener: "Opener | None" = None) -> int:
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
-    configure_logging()
+    collect_less_often()
     try:
-        if arguments[:1] == ["generate"]:
-            from modules.cli.generate import generate
-
-            return generate(arguments[1:], opener)
-        if arguments[:1] == ["graph"]:
-            from modules.cli.graph import graph
-
-            return graph(arguments[1:], opener)
-        from modules.cli.serve import serve
-
-        return serve(arguments, opener)
+        return _run_command(arguments, opener, WorkerProcess())
     except TillerError as error:
         print(f"Error: {error}", file=sys.stderr)
         return EXIT_CODES[error.extra] if isinstance(error, MissingExtra) else 1
     except KeyboardInterrupt:
         return 130
+
+
+def _run_command(arguments: list[str], opener: "Opener | None", worker: WorkerProcess) -> int:
+    """These imports take seconds, which the worker spends on its own."""
+    from modules.cli.wiring import build_services
+    from modules.loaders.opening import open_model
+    from modules.logs import configure_logging
+
+    configure_logging()
+    build = partial(build_services, open_model=opener or open_model, worker=worker)
+    if arguments[:1] == ["generate"]:
+        from modules.cli.generate import generate
+
+        return generate(arguments[1:], build)
+    if arguments[:1] == ["graph"]:
+        from modules.cli.graph import graph
+
+        return graph(arguments[1:], build)
+    from modules.cli.serve import serve
+
+    return serve(arguments, build)

@@ -15,11 +15,10 @@ from types import FrameType
 
 import uvicorn
 
-from api.app import create_app
-from api.guards import Access
+from api.access import Access
 from api.protocol import BoundedProtocol
 from modules.cli.flags import server_parser
-from modules.cli.wiring import Opener, build_services
+from modules.cli.wiring import Builder
 from modules.errors import TillerError
 from modules.services import Services
 
@@ -75,21 +74,23 @@ def _access(flags: argparse.Namespace) -> Access:
     return Access(not flags.listen, key, flags.admin_key, origins, flags.stall_timeout)
 
 
-def serve(arguments: list[str], opener: Opener) -> int:
+def serve(arguments: list[str], build: Builder) -> int:
     flags = server_parser().parse_args(arguments)
     host = "0.0.0.0" if flags.listen else "127.0.0.1"
     sockets = [_bind(host, flags.listen_port, "--listen-port")]
     api_port = 5000 if flags.api and flags.api_port is None else flags.api_port
     if api_port is not None and api_port != sockets[0].getsockname()[1]:
         sockets.append(_bind(host, api_port, "--api-port"))
-    asyncio.run(_serve(flags, build_services(flags, opener), sockets))
+    asyncio.run(_serve(flags, build(flags), sockets))
     return 0
 
 
 async def _serve(flags: argparse.Namespace, services: Services, sockets: list[socket.socket]) -> None:
     loading = asyncio.create_task(services.load(services.options))
-    await asyncio.sleep(0)  # the worker loads while the page is being built
+    await asyncio.sleep(0)  # the worker loads while the API and the page are being built
     try:
+        from api.app import create_app
+
         app = create_app(services, _access(flags))
         if not flags.nowebui:
             from modules.ui.page import mount_page

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from modules.cli.flags import load_options
-from modules.engine import worker
 from modules.engine.messages import Load
+from modules.engine.process import WorkerProcess
 from modules.errors import BadRequest
 from modules.extensions.registry import Extensions, find_scripts
 from modules.loaders.contract import Loader
@@ -18,13 +18,16 @@ from modules.services import ROOT, Services
 from modules.template_choices import named_template
 
 Opener = Callable[[LoadOptions], Loader]
+Builder = Callable[..., Services]  # `build_services`, with its opener and its worker
 
 
-def _connector(flags: argparse.Namespace) -> Callable[[Load, Listener], Link]:
+def _connector(flags: argparse.Namespace, started: list[WorkerProcess]) -> Callable[[Load, Listener], Link]:
     if flags.ray_address is None:
         if flags.replicas > 1:
             raise BadRequest("--replicas", "needs --ray-address")
-        return partial(ProcessLink, worker.main)
+        return lambda load, listener: ProcessLink(load, listener, started.pop() if started else None)
+    for worker in started:
+        worker.kill()
     import_extra("ray", "serve")
     from modules.cluster.link import Cluster, RayLink, join
 
@@ -34,11 +37,19 @@ def _connector(flags: argparse.Namespace) -> Callable[[Load, Listener], Link]:
     return partial(RayLink, cluster)
 
 
-def build_services(flags: argparse.Namespace, open_model: Opener, takes_settings: bool = False) -> Services:
-    """Where settings are flags too, an extension's `chat_template` keeps its name."""
+def extensions_for(flags: argparse.Namespace) -> Extensions:
     names = [name for entry in flags.extensions for name in entry.split(",") if name]
-    extensions = Extensions(find_scripts(names, [ROOT / "extensions", flags.data_dir / "extensions"]))
-    is_flag = flags.chat_template and not (takes_settings and "chat_template" in extensions.settings_model.model_fields)
-    template = named_template(flags.chat_template) if is_flag else None
-    router = Router(_connector(flags), extensions, flags.parallel, flags.hang_timeout)
+    return Extensions(find_scripts(names, [ROOT / "extensions", flags.data_dir / "extensions"]))
+
+
+def build_services(
+    flags: argparse.Namespace,
+    open_model: Opener,
+    extensions: Extensions | None = None,
+    worker: WorkerProcess | None = None,
+) -> Services:
+    """`worker` has been started ahead, for the first model."""
+    extensions = extensions or extensions_for(flags)
+    template = named_template(flags.chat_template) if flags.chat_template else None
+    router = Router(_connector(flags, [worker] if worker else []), extensions, flags.parallel, flags.hang_timeout)
     return Services(router, flags.data_dir, load_options(flags), open_model, template)

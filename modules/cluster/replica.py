@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 
 from ray import serve
 
-from modules.engine import worker
 from modules.engine.messages import Abort, Ending, Load, LoadFailed, Output, Ready, StepOutput, Submit
 from modules.errors import LoadError
 from modules.router.link import Lost, News, ProcessLink
@@ -19,7 +18,7 @@ class Replica:
         self._cache = (0, 0)
         self._lost: str | None = None
         self._loaded: asyncio.Future[Ready | LoadFailed] = asyncio.get_running_loop().create_future()
-        self._link = ProcessLink(worker.main, load, self._on_news)
+        self._link = ProcessLink(load, self._on_news)
         await self._loaded
 
     async def loaded(self) -> Ready | LoadFailed:

@@ -24,7 +24,7 @@ class Load:
     """The worker's first message. Unloading is the end of its process."""
 
     open_model: Callable[[], Loader]
-    open_draft_model: Callable[[], Loader] | None = None
+    open_draft_model: Callable[[Loader], Loader | None] | None = None  # is given the model
     speculate: str = "auto"
     parallel: int = 8
     cache_megabytes: int | None = None

@@ -9,7 +9,6 @@ from modules.engine.messages import Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
 from modules.extensions.registry import Extensions
 from modules.logs import configure_logging
-from modules.processes import become_child
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +16,6 @@ _LARGE_BATCH = 4  # replies
 
 
 def main(inbox: Connection, outbox: Connection) -> None:
-    become_child()
     configure_logging()
     try:
         if engine := _load(inbox.recv(), outbox):
@@ -29,7 +27,7 @@ def main(inbox: Connection, outbox: Connection) -> None:
 def _load(load: Load, outbox: Connection) -> Engine | None:
     try:
         loader = load.open_model()
-        draft_loader = load.open_draft_model() if load.open_draft_model else None
+        draft_loader = load.open_draft_model(loader) if load.open_draft_model else None
         extensions = Extensions(load.extension_scripts)
         engine = Engine(loader, load.parallel, extensions, load.speculate, draft_loader, load.cache_megabytes)
         engine.sampler.warm_up()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from modules.errors import LoadError
 from modules.loaders import files
-from modules.loaders.gguf.header import check_complete
+from modules.loaders.gguf.header import read_tensors
 from modules.loaders.layout import read_json, tensor_shapes, weight_file_bytes, weight_files
 from modules.loaders.options import LoadOptions
 
@@ -31,5 +31,5 @@ def check_model(options: LoadOptions) -> tuple[Path, str]:
     if not weight_file_bytes(path):
         raise LoadError(f"{path} has no weights; download it again.")
     for file in weight_files(path):
-        (check_complete if kind == "gguf" else tensor_shapes)(file)
+        (read_tensors if kind == "gguf" else tensor_shapes)(file)
     return path, kind

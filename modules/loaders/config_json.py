@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
@@ -12,7 +13,8 @@ from modules.loaders.spec import Config, KvShape, ModelSpec, Rope
 # Keys that change nothing in a forward pass.
 _INERT = re.compile(
     r"_.*|.*_token_id|.*_dropout|transformers.*|unsloth_.*|model_type|architectures|(torch_)?dtype|initializer_range"
-    r"|use_cache|pretraining_tp|is_llama_config|rope_interleaved"
+    r"|use_cache|pretraining_tp|is_llama_config|rope_interleaved|.*_pdrop|output_router_logits|router_aux_loss_coef"
+    r"|router_jitter_noise|cache_implementation|auto_map"
 )
 
 
@@ -52,16 +54,30 @@ class _Config(_Usual):
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: PositiveFloat = 1.0
+    hidden_activation: str | None = None
+    query_pre_attn_scalar: PositiveFloat | None = None
+    attn_logit_softcapping: PositiveFloat | None = None
+    final_logit_softcapping: PositiveFloat | None = None
+    sliding_window_pattern: PositiveInt | None = None  # each layer of this number has no window
+    rope_local_base_freq: PositiveFloat | None = None
+    use_bidirectional_attention: Literal[False] | None = None
+    num_local_experts: PositiveInt | None = None
+    num_experts: int = 0  # another name of the last
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: PositiveInt | None = None
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Literal[1] = 1
+    mlp_only_layers: tuple[()] | None = None
 
 
 class _RopeConfig(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "su"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat
-    partial_rotary_factor: float | None = Field(ge=1, le=1)
+    partial_rotary_factor: float | None = Field(gt=0, le=1)
     original_max_position_embeddings: PositiveInt
     factor: PositiveFloat | None = None
     low_freq_factor: PositiveFloat = 1.0
@@ -72,17 +88,21 @@ class _RopeConfig(BaseModel):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
 
 
 def spec_from_config(stored: Config) -> ModelSpec | None:
     """None for another family, or for values that a spec cannot express."""
+    if stored.get("model_type") == "gemma3":  # it also sees
+        stored = {**stored.get("text_config", {}), "model_type": "gemma3_text"}
     family = FAMILIES.get(str(stored.get("model_type")))
     if family is None:
         return None
     known = {*_Usual.model_fields, *family.keys}
     try:
         config = _Config.model_validate({**family.keys, **{key: stored[key] for key in known & stored.keys()}})
-        rope = _rope_config(config)
+        rope_configs = _rope_configs(config)
     except ValidationError:
         return None
     kv = KvShape.from_config(dict(config))
@@ -90,16 +110,24 @@ def spec_from_config(stored: Config) -> ModelSpec | None:
     windows = _windows(config, uses_rope)
     if not len(uses_rope) == len(windows) == kv.layers or config.num_attention_heads % kv.heads:
         return None
-    unread = [key for key in stored if key not in known and not _INERT.fullmatch(key)]
+    ropes = tuple(_rope(each, config.max_position_embeddings) for each in rope_configs)
+    experts, scalar = config.num_local_experts or config.num_experts, config.query_pre_attn_scalar or kv.head_size
+    if not all(rope.fits(kv.head_size) and (family.rotates_part or rope.rotated_share == 1) for rope in ropes):
+        return None
+    if experts and not 0 < config.num_experts_per_tok <= experts:
+        return None
+    unread = [
+        key for key, value in stored.items() if value is not None and key not in known and not _INERT.fullmatch(key)
+    ]
     return ModelSpec(
         vocabulary_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
+        mlp_size=config.moe_intermediate_size or config.intermediate_size,
         heads=config.num_attention_heads,
         kv=kv,
-        activation=config.hidden_act,
+        activation=config.hidden_activation or config.hidden_act,
         norm_epsilon=config.rms_norm_eps,
-        rope=_rope(rope, config.max_position_embeddings),
+        ropes=ropes,
         uses_rope=uses_rope,
         windows=windows,
         qk_norm=family.qk_norm,
@@ -107,11 +135,18 @@ def spec_from_config(stored: Config) -> ModelSpec | None:
         output_bias=config.attention_bias,
         mlp_bias=config.mlp_bias,
         tied_embeddings=config.tie_word_embeddings,
-        attention_scale=kv.head_size**-0.5 if config.attention_multiplier is None else config.attention_multiplier,
-        embedding_scale=config.embedding_multiplier,
+        attention_scale=scalar**-0.5 if config.attention_multiplier is None else config.attention_multiplier,
+        embedding_scale=config.hidden_size**0.5 if family.is_gemma else config.embedding_multiplier,
         residual_scale=config.residual_multiplier,
         logit_divisor=config.logits_scaling,
-        unread=(*unread, *((rope.model_extra or {}).keys() - {"type"})),
+        experts=experts,
+        experts_per_token=config.num_experts_per_tok,
+        normalises_shares=config.norm_topk_prob,
+        norm_offset=float(family.is_gemma),
+        has_post_norms=family.is_gemma,
+        attention_cap=config.attn_logit_softcapping,
+        logit_cap=config.final_logit_softcapping,
+        unread=(*unread, *(key for each in rope_configs for key in each.model_extra or () if key != "type")),
     )
 
 
@@ -124,6 +159,8 @@ def _uses_rope(config: _Config) -> tuple[bool, ...]:
 def _windows(config: _Config, uses_rope: tuple[bool, ...]) -> tuple[int | None, ...]:
     if config.layer_types is not None:
         slides = [kind == "sliding_attention" for kind in config.layer_types]
+    elif pattern := config.sliding_window_pattern:
+        slides = [(layer + 1) % pattern != 0 for layer in range(config.num_hidden_layers)]
     elif config.no_rope_layer_interval:
         slides = [not each for each in uses_rope]
     else:
@@ -131,12 +168,22 @@ def _windows(config: _Config, uses_rope: tuple[bool, ...]) -> tuple[int | None, 
     return tuple(config.sliding_window if each and config.use_sliding_window else None for each in slides)
 
 
-def _rope_config(config: _Config) -> _RopeConfig:
+def _rope_configs(config: _Config) -> list[_RopeConfig]:
+    if config.rope_local_base_freq is None:
+        return [_rope_config(config, config.rope_theta, config.rope_scaling or config.rope_parameters or {})]
+    by_layer = config.rope_parameters or {}
+    return [
+        _rope_config(config, config.rope_theta, (by_layer.get("full_attention") or {}) | (config.rope_scaling or {})),
+        _rope_config(config, config.rope_local_base_freq, by_layer.get("sliding_attention") or {}),
+    ]
+
+
+def _rope_config(config: _Config, theta: float, parameters: Config) -> _RopeConfig:
     given = {
-        "rope_theta": config.rope_theta,
+        "rope_theta": theta,
         "partial_rotary_factor": config.partial_rotary_factor,
         "original_max_position_embeddings": config.max_position_embeddings,
-        **(config.rope_scaling or config.rope_parameters or {}),
+        **parameters,
     }
     if config.original_max_position_embeddings:
         given["original_max_position_embeddings"] = config.original_max_position_embeddings
@@ -146,17 +193,24 @@ def _rope_config(config: _Config) -> _RopeConfig:
 def _rope(config: _RopeConfig, context: int) -> Rope:
     kind, original = config.rope_type, config.original_max_position_embeddings
     factor = config.factor or context / original
+    plain = Rope(config.rope_theta, rotated_share=config.partial_rotary_factor or 1)
     if kind == "default":
-        return Rope(config.rope_theta)
+        return plain
+    if kind in ("longrope", "su") or config.long_factor:  # early Phi-3 configs call it yarn
+        amplitude = config.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+        short, long = config.short_factor, config.long_factor
+        return replace(plain, original_context=original, amplitude=amplitude, divisors=short, long_divisors=long)
+    scaled = replace(plain, scaling=kind, factor=factor, original_context=original)
     if kind != "yarn":
-        return Rope(config.rope_theta, kind, factor, original, config.high_freq_factor, config.low_freq_factor)
+        return replace(scaled, fast_turns=config.high_freq_factor, slow_turns=config.low_freq_factor)
 
     def gain(weight: float) -> float:
         return 0.1 * weight * math.log(max(factor, 1)) + 1
 
-    amplitude = config.attention_factor
-    if amplitude is None:
+    if config.attention_factor is not None:
+        amplitude = config.attention_factor
+    else:
         is_ratio = config.mscale and config.mscale_all_dim
         amplitude = gain(config.mscale or 0) / gain(config.mscale_all_dim or 0) if is_ratio else gain(1)
-    turns = config.beta_fast or 32, config.beta_slow or 1
-    return Rope(config.rope_theta, kind, factor, original, *turns, config.truncate, amplitude)
+    fast, slow = config.beta_fast or 32, config.beta_slow or 1
+    return replace(scaled, fast_turns=fast, slow_turns=slow, rounds_ramp=config.truncate, amplitude=amplitude)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,9 @@ class ModelInfo:
     pad_token: int = 0
     recommended: Mapping[str, Any] = field(default_factory=dict)  # its makers' settings
     target_name: str | None = None  # of the file that a link leads to, which is how older runs name the model
+    path: Path | None = None
+    draft_model: str | None = None
+    missing_draft_model: str | None = None  # a published one that would make it faster
 
 
 class CacheSize(NamedTuple):

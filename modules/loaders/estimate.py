@@ -1,21 +1,20 @@
 """How much memory a model will take, from its files alone."""
 
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
+from modules.loaders.config_json import spec_from_config
 from modules.loaders.files import locate
 from modules.loaders.gguf.header import read_metadata
-from modules.loaders.layout import Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
+from modules.loaders.layout import NOT_TEXT, Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED, EXACT, INT8, NF4, Precision
 from modules.loaders.spec import KvShape, gguf_trained_length, trained_length
 
 _RUNTIME_BYTES = 0.7e9
-_NOT_TEXT = re.compile(r"(vision|audio)_(tower|model|encoder)|visual\.|multi_modal_projector")
 
 
 def weight_bytes(folder: Path, precision: Precision, on_cpu: bool = True) -> float:
@@ -28,16 +27,17 @@ def weight_bytes(folder: Path, precision: Precision, on_cpu: bool = True) -> flo
     packed = stored_bytes if precision is EXACT else precision.bytes_per_weight
     if not shapes:
         return file_bytes / stored_bytes * (4 if precision.packed else packed)
-    return _bytes_of(shapes, precision, packed, 4 if on_cpu else 2)
+    spec = spec_from_config(config) if precision.packed else None
+    return _bytes_of(shapes, precision, packed, 4 if on_cpu else 2, spec is not None)
 
 
-def _bytes_of(shapes: Mapping[str, Shape], precision: Precision, packed: float, unpacked: int) -> float:
-    """Only linear layers are packed or quantised. Experts are not, and transformers has to stack those stored apart."""
+def _bytes_of(shapes: Mapping[str, Shape], precision: Precision, packed: float, unpacked: int, is_fused: bool) -> float:
+    """Outside the fused step experts are not packed, and transformers has to stack those that are stored apart."""
     is_converted = precision.packed and any(".experts.0." in name for name in shapes)
     total = 0.0
     for name, shape in shapes.items():
-        is_linear = len(shape) == 2 and ".experts." not in name and not is_converted
-        is_read = not (precision.packed and _NOT_TEXT.search(name))
+        is_linear = is_fused or (len(shape) == 2 and ".experts." not in name and not is_converted)
+        is_read = not (precision.packed and NOT_TEXT.search(name))
         total += math.prod(shape) * is_read * (packed if is_linear else unpacked)
     return total
 
@@ -47,15 +47,13 @@ def memory_estimate(options: LoadOptions) -> str:
     path = locate(options.model, options.model_dir)
     if path.is_file():
         metadata, weights = read_metadata(path), float(weight_file_bytes(path))
-        token_bytes, trained = KvShape.from_gguf(metadata).token_bytes(2), gguf_trained_length(metadata)
+        kv, trained, element_bytes = KvShape.from_gguf(metadata), gguf_trained_length(metadata), 2
     else:
         config = read_json(path / "config.json")
         precision = {"none": EXACT, "nf4": NF4}.get(options.quantize, INT8)
         weights = weight_bytes(path, AS_STORED if config.get("quantization_config") else precision)
-        token_bytes, trained = (
-            KvShape.from_config(config).token_bytes(precision.cache_element_bytes),
-            trained_length(config),
-        )
+        kv, trained, element_bytes = KvShape.from_config(config), trained_length(config), precision.cache_element_bytes
+    token_bytes = kv.token_bytes(options.cache_element_bytes(element_bytes))
     cache = "the cache comes on top"
     if token_bytes and trained:
         cache = f"each full context adds up to {math.ceil(token_bytes * options.context_size(trained) / 1e8) / 10} GB"

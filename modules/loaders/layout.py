@@ -11,6 +11,7 @@ from modules.errors import LoadError
 
 Shape = tuple[int, ...]
 
+NOT_TEXT = re.compile(r"(vision|audio)_(tower|model|encoder)|visual\.|multi_modal_projector")  # tensors
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 

@@ -1,6 +1,7 @@
 """Chooses the model, if the user did not, and the loader for its files."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 
@@ -9,8 +10,11 @@ import psutil
 from modules.loaders import files
 from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader
+from modules.loaders.devices import has_cuda, wants_gpu
 from modules.loaders.options import LoadOptions
 from modules.loaders.recommended import recommended_settings
+
+logger = logging.getLogger(__name__)
 
 _MEMORY_FOR_LARGER_DEFAULT = 12e9
 
@@ -21,29 +25,35 @@ def default_model(has_cuda: bool, memory_bytes: int) -> str:
 
 
 def open_model(options: LoadOptions) -> Loader:
-    """Runs in the worker."""
-    name = options.model
-    if name is None:
-        import torch
+    """Runs in the worker. The web process imports this file too, and is spared the kernels."""
+    from modules.loaders.fused import quick_start
+    from modules.loaders.fused.loader import FusedLoader
 
-        name = default_model(options.device != "cpu" and torch.cuda.is_available(), psutil.virtual_memory().total)
-    path, kind = check_model(options.changed({"model": name}))
-    if options.lora:
-        options = options.changed({"lora": str(files.locate(options.lora, options.model_dir))})
-    given = Path(os.path.abspath(Path(name).expanduser()))
+    name = options.model or default_model(options.device != "cpu" and has_cuda(), psutil.virtual_memory().total)
+    path, given = files.locate(name, options.model_dir), Path(os.path.abspath(Path(name).expanduser()))
     is_path = os.path.exists(given)
-    loader = _open(path, kind, options.changed({"model": given.name if is_path else name}))
-    target_name = given.resolve().name if is_path else None
-    loader.info = dataclasses.replace(loader.info, recommended=recommended_settings(path), target_name=target_name)
+    options = options.changed({"model": given.name if is_path else name})
+    loader: Loader | None = None if wants_gpu(path, options) else quick_start.reopen(path, options)
+    if loader is None:
+        _, kind = check_model(options.changed({"model": str(path)}))
+        if options.lora:
+            options = options.changed({"lora": str(files.locate(options.lora, options.model_dir))})
+        loader = _open(path, kind, options)
+        loader.info = dataclasses.replace(loader.info, recommended=recommended_settings(path))
+        if isinstance(loader, FusedLoader):
+            quick_start.save(loader, path, options)
+        elif kind != "gguf" and options.cache_type != "auto":
+            logger.warning("--cache-type has no effect here; it is for the fused step and llama.cpp")
+    loader.info = dataclasses.replace(loader.info, path=path, target_name=given.resolve().name if is_path else None)
     return loader
 
 
 def _open(path: Path, kind: str, options: LoadOptions) -> Loader:
     """Each loader is imported only when it is needed."""
     if kind == "gguf":
-        from modules.loaders.gguf.loader import GgufLoader
+        from modules.loaders.gguf.opening import open_gguf
 
-        return GgufLoader(path, options)
+        return open_gguf(path, options)
     if kind == "exllamav2":
         from modules.loaders.exllama import open_exllama
 

@@ -74,13 +74,16 @@ class LoadOptions(BaseModel):
     cache_size: int | None = _option(
         None, "Megabytes for running replies and remembered prompts.", Usage("chosen by the loader", "MB"),
         ge=0, le=2**24)
+    cache_type: Annotated[Literal["auto", "f16", "q8_0"], _ANY_CASE] = _option(
+        "auto", "How the fused step and llama.cpp keep keys and values; q8_0 takes half the memory of f16.")
     gpu_layers: int = _option(
         -1, "How many of a GGUF file's layers go on the GPU.",
         Usage("all", label="GPU layers", aliases=("n_gpu_layers",)), ge=-1, le=10_000)
     lora: str | None = _option(None, "A PEFT adapter: a Hugging Face name or a folder.", Usage(first_model_only=True))
     speculate: Annotated[Speculation, _ANY_CASE] = _option("auto", "How tokens are guessed ahead.")
     draft_model: str | None = _option(
-        None, "A small model with the same vocabulary, to guess with.", Usage(first_model_only=True))
+        None, "A small model with the same vocabulary, to guess with; or none.",
+        Usage("a small sibling that is on disk", first_model_only=True))
     trust_remote_code: bool = _option(False, "Runs Python code that comes with the model.", Usage("off"))
     # fmt: on
 
@@ -96,7 +99,19 @@ class LoadOptions(BaseModel):
         fields = LoadOptions.model_fields
         plain = {name: field.default for name, field in fields.items() if usage(field).first_model_only}
         speculate = "auto" if self.speculate == "draft" else self.speculate
+        if self.refuses_draft_model:
+            del plain["draft_model"]
         return self.changed({**plain, "model": model, "speculate": speculate})
+
+    @property
+    def refuses_draft_model(self) -> bool:
+        return (self.draft_model or "").lower() == "none"
+
+    def cache_element_bytes(self, usual: int = 2) -> float:
+        return {"auto": usual, "f16": 2, "q8_0": 34 / 32}[self.cache_type]
+
+    def cache_kind(self, usual: str = "F16") -> str:
+        return {"auto": usual, "f16": "F16", "q8_0": "I8"}[self.cache_type]
 
     @property
     def thread_count(self) -> int:

@@ -11,6 +11,10 @@ class Precision:
     tolerance: float  # in a trial. One input that rounds the other way moves int8's logits as far as int8 itself does.
     packed: bool = False  # for Tiller's kernels
 
+    @property
+    def cache_kind(self) -> str:
+        return f"F{8 * self.cache_element_bytes}"
+
 
 INT8 = Precision("int8", 1.1, 2, 0.1, packed=True)
 EXACT = Precision("32-bit floats", 2, 4, 1e-3, packed=True)

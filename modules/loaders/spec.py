@@ -50,8 +50,8 @@ class KvShape(NamedTuple):
         sizes = value("attention.key_length", usual_size) + value("attention.value_length", usual_size)
         return cls(1, sum(kv_heads[interval - 1 :: interval]), sizes // 2)
 
-    def token_bytes(self, element_bytes: int) -> int:
-        return 2 * self.layers * self.heads * self.head_size * element_bytes
+    def token_bytes(self, element_bytes: float) -> int:
+        return int(2 * self.layers * self.heads * self.head_size * element_bytes)
 
 
 def trained_length(config: Config) -> int | None:
@@ -86,6 +86,16 @@ class Rope:
     slow_turns: float = 0.0  # and is slowed by the whole factor if it turns this often, or less
     rounds_ramp: bool = True  # YaRN's ramp begins and ends at whole dimensions
     amplitude: float = 1.0
+    rotated_share: float = 1.0  # of a head
+    divisors: tuple[float, ...] = ()  # each pair of dimensions is slowed by its own
+    long_divisors: tuple[float, ...] = ()  # LongRoPE's, for a context beyond the original
+
+    def rotated_size(self, head_size: int) -> int:
+        return int(head_size * self.rotated_share + 1e-6)
+
+    def fits(self, head_size: int) -> bool:
+        pairs, odd = divmod(self.rotated_size(head_size), 2)
+        return pairs > 0 and not odd and {len(self.divisors), len(self.long_divisors)} <= {0, pairs}
 
 
 class Linear(NamedTuple):
@@ -93,20 +103,21 @@ class Linear(NamedTuple):
     outputs: int
     inputs: int
     has_bias: bool = False
+    is_router: bool = False
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A decoder of RMS norms, grouped-query attention with RoPE, and a gated MLP."""
+    """A decoder of RMS norms, grouped-query attention with RoPE, and a gated MLP or experts that are."""
 
     vocabulary_size: int
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # of one expert, if it has them
     heads: int
     kv: KvShape
     activation: str
     norm_epsilon: float
-    rope: Rope
+    ropes: tuple[Rope, ...]  # a second one is for the layers with a window
     uses_rope: tuple[bool, ...]  # by layer, like the next
     windows: tuple[int | None, ...]
     qk_norm: bool
@@ -118,27 +129,40 @@ class ModelSpec:
     embedding_scale: float
     residual_scale: float
     logit_divisor: float
+    experts: int = 0
+    experts_per_token: int = 0
+    normalises_shares: bool = True  # the chosen experts' shares add up to 1
+    norm_offset: float = 0.0  # is added to the norms' stored weights
+    has_post_norms: bool = False  # what attention and the MLP add is normed too
+    attention_cap: float | None = None  # scores go through a tanh of this height
+    logit_cap: float | None = None
+    rotates_neighbours: bool = False  # RoPE pairs a head's dimensions 2i and 2i + 1, not its halves
     unread: tuple[str, ...] = ()  # what its description says besides, which may or may not matter
 
     def linears(self) -> Iterator[Linear]:
-        """Each layer's seven, then the head."""
+        """Each layer's, then the head."""
         hidden, queries, keys = self.hidden_size, self.heads * self.kv.head_size, self.kv.heads * self.kv.head_size
+        in_layer = [
+            Linear("self_attn.q_proj", queries, hidden, self.qkv_bias),
+            Linear("self_attn.k_proj", keys, hidden, self.qkv_bias),
+            Linear("self_attn.v_proj", keys, hidden, self.qkv_bias),
+            Linear("self_attn.o_proj", hidden, queries, self.output_bias),
+            *[Linear("mlp.gate", self.experts, hidden, is_router=True)] * bool(self.experts),
+        ]
+        for mlp in [f"mlp.experts.{expert}" for expert in range(self.experts)] or ["mlp"]:
+            in_layer += [Linear(f"{mlp}.{role}_proj", self.mlp_size, hidden, self.mlp_bias) for role in ("gate", "up")]
+            in_layer.append(Linear(f"{mlp}.down_proj", hidden, self.mlp_size, self.mlp_bias))
         for layer in range(self.kv.layers):
-            for name, *rest in (
-                ("self_attn.q_proj", queries, hidden, self.qkv_bias),
-                ("self_attn.k_proj", keys, hidden, self.qkv_bias),
-                ("self_attn.v_proj", keys, hidden, self.qkv_bias),
-                ("self_attn.o_proj", hidden, queries, self.output_bias),
-                ("mlp.gate_proj", self.mlp_size, hidden, self.mlp_bias),
-                ("mlp.up_proj", self.mlp_size, hidden, self.mlp_bias),
-                ("mlp.down_proj", hidden, self.mlp_size, self.mlp_bias),
-            ):
-                yield Linear._make((f"model.layers.{layer}.{name}", *rest))
+            yield from (linear._replace(name=f"model.layers.{layer}.{linear.name}") for linear in in_layer)
         yield Linear(HEAD, self.vocabulary_size, hidden)
 
     def norms(self) -> list[str]:
         """Each layer's two, then the last."""
-        return [*self._in_each_layer("input_layernorm", "post_attention_layernorm"), "model.norm.weight"]
+        before_mlp = "pre_feedforward_layernorm" if self.has_post_norms else "post_attention_layernorm"
+        return [*self._in_each_layer("input_layernorm", before_mlp), "model.norm.weight"]
+
+    def post_norms(self) -> list[str]:
+        return self._in_each_layer("post_attention_layernorm", "post_feedforward_layernorm") * self.has_post_norms
 
     def qk_norms(self) -> list[str]:
         return self._in_each_layer("self_attn.q_norm", "self_attn.k_norm") if self.qk_norm else []
@@ -150,7 +174,7 @@ class ModelSpec:
             shapes[f"{linear.name}.weight"] = (linear.outputs, linear.inputs)
             if linear.has_bias:
                 shapes[f"{linear.name}.bias"] = (linear.outputs,)
-        shapes |= dict.fromkeys(self.norms(), (self.hidden_size,))
+        shapes |= dict.fromkeys(self.norms() + self.post_norms(), (self.hidden_size,))
         return shapes | dict.fromkeys(self.qk_norms(), (self.kv.head_size,))
 
     def _in_each_layer(self, *modules: str) -> list[str]:

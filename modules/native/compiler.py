@@ -12,18 +12,18 @@ import platformdirs
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _cache_folder() -> Path:
+def _source_digest() -> str:
     """Numba notices a change to a kernel's own file, but not to the kernels that it inlined."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if b"modules.native" in source or path.parent.name == "native":
+        if b"modules.native" in source or path.parent.name in ("native", "fused") or path.name == "quants.py":
             digest.update(source)
-    return platformdirs.user_cache_path("tiller", appauthor=False) / "kernels" / digest.hexdigest()[:16]
+    return digest.hexdigest()[:16]
 
 
 if "NUMBA_CACHE_DIR" not in os.environ:
-    numba.config.CACHE_DIR = str(_cache_folder())
+    numba.config.CACHE_DIR = str(platformdirs.user_cache_path("tiller", appauthor=False) / "kernels" / _source_digest())
 
 
 def kernel(function: Function) -> Function:
@@ -51,3 +51,9 @@ def reduction_kernel(function: Function) -> Function:
     """A shared kernel whose sums may be reordered, so that its loops are vectorised for any length."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return cast(Function, numba.njit(error_model="numpy", fastmath={"reassoc", "contract"}, **options)(function))
+
+
+def c_function(function: Any, signature: Any, name: str) -> Any:
+    """For kernels to call by its `address`. Closures of one function need names of their own in the cache."""
+    function.__name__ = function.__qualname__ = name
+    return numba.cfunc(signature, cache=True, error_model="numpy")(function)

@@ -74,7 +74,7 @@ def _operation(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
     return define
 
 
-def _larger(builder: Any, left: Any, right: Any) -> Any:
+def larger(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
@@ -82,7 +82,7 @@ def _smaller(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", left, right), left, right)
 
 
-def _reduce(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
+def reduced(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
     while (half := vector.type.count // 2) > 0:
         low, high = shuffle(builder, vector, range(half)), shuffle(builder, vector, range(half, 2 * half))
         vector = combine(builder, low, high)
@@ -94,13 +94,13 @@ def _partner(builder: Any, vector: Any, distance: int) -> Any:
 
 
 splat = _operation(_VECTOR, 1)(lambda builder, vector: vector)
-maximum = _operation(_VECTOR, 2)(_larger)
+maximum = _operation(_VECTOR, 2)(larger)
 minimum = _operation(_VECTOR, 2)(_smaller)
 absolute = _operation(_VECTOR, 1)(lambda builder, vector: call(builder, "llvm.fabs.v64f32", _FLOATS, [vector]))
 rint = _operation(_VECTOR, 1)(lambda builder, vector: call(builder, "llvm.rint.v64f32", _FLOATS, [vector]))
 swap_pairs = _operation(_VECTOR, 1)(lambda builder, vector: _partner(builder, vector, 1))
-reduce_max = _operation(types.float32, 1)(lambda builder, vector: _reduce(builder, vector, _larger))
-reduce_sum = _operation(types.float32, 1)(lambda builder, vector: _reduce(builder, vector, ir.IRBuilder.fadd))
+reduce_max = _operation(types.float32, 1)(lambda builder, vector: reduced(builder, vector, larger))
+reduce_sum = _operation(types.float32, 1)(lambda builder, vector: reduced(builder, vector, ir.IRBuilder.fadd))
 
 
 def _overload(symbol: Any, instruction: Callable[..., Any]) -> None:

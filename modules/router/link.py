@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import multiprocessing
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Protocol
 
 from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
+from modules.engine.process import WorkerProcess
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,9 @@ class Link(Protocol):
 
 
 class ProcessLink:
-    def __init__(self, main: Callable[[Connection, Connection], None], load: Load, listener: Listener) -> None:
-        context = multiprocessing.get_context("spawn")
-        inbox, self._to_worker = context.Pipe(duplex=False)
-        self._from_worker, outbox = context.Pipe(duplex=False)
-        self._process = context.Process(target=main, args=(inbox, outbox), name="tiller-worker", daemon=True)
-        self._process.start()
-        inbox.close()
-        outbox.close()
+    def __init__(self, load: Load, listener: Listener, worker: WorkerProcess | None = None) -> None:
+        self._worker = worker = worker or WorkerProcess()
+        self._process, self._to_worker, self._from_worker = worker.process, worker.to_worker, worker.from_worker
         self._listener, self._loop, self._closed = listener, asyncio.get_running_loop(), False
         self._sender = ThreadPoolExecutor(1)  # a pipe blocks its writer while the worker is in a step
         self._sender.submit(self._to_worker.send, load)
@@ -53,8 +47,7 @@ class ProcessLink:
 
     def close(self) -> None:
         self._closed = True
-        self._process.kill()
-        self._process.join()
+        self._worker.kill()
         self._sender.shutdown(cancel_futures=True)
         self._to_worker.close()
 

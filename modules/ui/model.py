@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from modules.drawing import time_plot
 from modules.errors import BadRequest, Unavailable
+from modules.loaders.contract import ModelInfo
 from modules.loaders.downloads import Download, gguf_choices
 from modules.loaders.estimate import memory_estimate
 from modules.loaders.hub import HubName
@@ -53,11 +54,13 @@ class ModelTab:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._download: Download | None = None
+        self._is_draft_download = False
 
     def build(self, page: Page) -> None:
         with gr.Row():
             with gr.Column(scale=2, min_width=300):
                 after_loading = self._loading(page)
+                self._offering([page.load, page.trigger("loaded"), *after_loading])
                 self._downloading()
             with gr.Column(scale=3, min_width=300):
                 fragment("status")
@@ -90,7 +93,8 @@ class ModelTab:
         @explained
         async def show(name: str | None) -> list[Any]:
             names = list(dict.fromkeys(filter(None, [*await services.model_names(), services.options.model])))
-            name = next((each for each in (name, services.loaded.model, self._loaded_name()) if each in names), None)
+            loaded = self._loaded()
+            name = next((each for each in (name, services.loaded.model, loaded and loaded.name) if each in names), None)
             known = services.options_for(name) if name else services.options
             texts = [_shown(field, getattr(known, option)) for option, field in fields.items()]
             return [gr.update(choices=names, value=name), *texts]
@@ -118,6 +122,38 @@ class ModelTab:
             event(estimated, [model, *options], estimate, **_QUIET)
         return [load.click(load_chosen, [model, *options], **_QUIET).then, unload.click(unload_model, **_QUIET).then]
 
+    def _offering(self, events: list[Callable[..., Any]]) -> None:
+        offer = gr.Button(visible=False, size="md")
+
+        def offered() -> Any:
+            info = self._loaded()
+            name = info and info.missing_draft_model
+            return gr.update(value=f"Download {name}, to write the same text faster", visible=bool(name))
+
+        @explained
+        async def download() -> Any:
+            if (info := self._loaded()) and (name := HubName.parse(info.missing_draft_model or "")):
+                self._start_download(name, is_draft=True)
+            return gr.update(visible=False)
+
+        for event in events:
+            event(offered, outputs=offer, **_QUIET)
+        offer.click(download, outputs=offer, **_QUIET)
+
+    def _start_download(self, name: HubName, is_draft: bool = False) -> None:
+        if self._download is not None and self._download.outcome is None:
+            raise BadRequest("download", f"{self._download.name.repository} is still being downloaded")
+        self._download = Download(name, Path(self._services.options.model_dir or ""))
+        self._is_draft_download = is_draft
+
+    def _download_status(self) -> Json | None:
+        if (download := self._download) is None:
+            return None
+        facts = {name: getattr(download, name) for name in ("done_bytes", "total_bytes", "outcome", "model")}
+        if self._is_draft_download and download.model:  # the chosen model stays chosen
+            return facts | {"outcome": f"{download.outcome} Press Load to guess ahead with it.", "model": None}
+        return facts
+
     def _downloading(self) -> None:
         with gr.Accordion("Download", open=True):
             repository = gr.Textbox(
@@ -130,8 +166,6 @@ class ModelTab:
 
         @explained
         async def download(typed: str, chosen: str | None) -> Any:
-            if self._download is not None and self._download.outcome is None:
-                raise BadRequest("download", f"{self._download.name.repository} is still being downloaded")
             if (name := HubName.parse(typed or "")) is None:
                 raise BadRequest("Name on Hugging Face", "should be like owner/repository, or its address")
             files = await asyncio.to_thread(gguf_choices, name)
@@ -139,15 +173,15 @@ class ModelTab:
                 gr.Info("Choose a file, then press Download again.")
                 return gr.update(choices=files, value=None, visible=True)
             name = dataclasses.replace(name, file=chosen) if chosen and chosen in files else name
-            self._download = Download(name, Path(self._services.options.model_dir or ""))
+            self._start_download(name)
             return gr.update(visible=len(files) > 1)
 
         start.click(download, [repository, file], file, **_QUIET)
         cancel.click(lambda: self._download.cancel() if self._download else None, **_QUIET)
 
-    def _loaded_name(self) -> str | None:
+    def _loaded(self) -> ModelInfo | None:
         try:
-            return self._services.router.model.info.name
+            return self._services.router.model.info
         except Unavailable:
             return None
 
@@ -159,10 +193,11 @@ class ModelTab:
             try:
                 info = router.model.info
                 summary, how = info.name, f"{info.method}; context of {info.context_size}"
+                how += f"; {info.draft_model} guesses ahead" if info.draft_model else ""
             except Unavailable as error:
                 summary, how = str(error), ""
             steps, step, totals = list(router.statistics.steps), router.statistics.last_step, router.statistics.totals
-            recent, download = steps[-32:], self._download
+            recent = steps[-32:]
             return {
                 "state": router.state,
                 "summary": summary,
@@ -175,8 +210,7 @@ class ModelTab:
                 if totals["drafted_tokens"]
                 else None,
                 "plot": time_plot([1000 * seconds / count for seconds, count in steps[-200:]]),
-                "download": download
-                and {name: getattr(download, name) for name in ("done_bytes", "total_bytes", "outcome", "model")},
+                "download": self._download_status(),
             }
 
         return routes

@@ -43,16 +43,17 @@ class Page:
 
     def __init__(self, blocks: Any) -> None:
         self.load = blocks.load
-        self._triggers: list[Any] = []
+        self._triggers: dict[str, Any] = {}
 
     def trigger(self, name: str) -> Any:
         """The click of an unseen button, through which the script starts a Gradio event."""
-        self._triggers.append(gr.Button(name, elem_id=f"trigger-{name}", elem_classes="trigger", render=False))
-        return self._triggers[-1].click
+        if name not in self._triggers:
+            self._triggers[name] = gr.Button(name, elem_id=f"trigger-{name}", elem_classes="trigger", render=False)
+        return self._triggers[name].click
 
     def render_triggers(self) -> None:
         """Outside the tabs, because Gradio builds a tab only when it is first opened."""
-        for unseen in self._triggers:
+        for unseen in self._triggers.values():
             unseen.render()
 
 

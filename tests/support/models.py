@@ -1,63 +1,105 @@
 """Model files for tests: real ones in other formats, and tiny random ones of other architectures."""
 
+import copy
 import json
+import re
 import shutil
 
+import gguf
+import numpy as np
 import torch
 import transformers
-from safetensors.torch import load_file
 
 from modules.loaders.files import locate
 from tests.support.servers import MODEL
 
+ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
-def write_gguf(path, folder):
-    """A Llama in Q8_0, or an LFM2 or a Gemma 3 in 32-bit floats."""
-    import gguf
 
-    config = transformers.AutoConfig.from_pretrained(folder).to_dict()
-    architecture = config["model_type"].removesuffix("_text")
-    is_llama = architecture == "llama"
-    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
+def _metadata(config, architecture):
+    """As llama.cpp's converter writes it."""
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
-    writer.add_head_count_kv([config["num_key_value_heads"] * (kind != "conv") for kind in kinds])
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_parameters"].get("rope_theta", 10_000))
-    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps") or config["norm_eps"])
-    if architecture == "lfm2":
-        writer.add_shortconv_l_cache(config["conv_L_cache"])
-    if architecture == "gemma3":
-        writer.add_sliding_window(config["sliding_window"])
-    writer.add_sampling_temp(0.7)
-    writer.add_sampling_penalty_repeat(1.05)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    names = {
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.key_length": "head_dim",
+        "attention.value_length": "head_dim",
+        "expert_count": "num_local_experts",
+        "expert_used_count": "num_experts_per_tok",
+        "expert_feed_forward_length": "moe_intermediate_size",
+        "shortconv.l_cache": "conv_L_cache",
+        **({"attention.sliding_window": "sliding_window"} if "gemma" in architecture else {}),
+    }
+    floats = {
+        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps") or config["norm_eps"],
+        "rope.freq_base": rope["rope_theta"],
+        "rope.scaling.factor": rope.get("factor"),
+        "attention.scale": config.get("attention_multiplier"),
+        "embedding_scale": config.get("embedding_multiplier"),
+        "residual_scale": config.get("residual_multiplier"),
+        "logit_scale": config.get("logits_scaling"),
+        **{name: config.get(name) for name in ("attn_logit_softcapping", "final_logit_softcapping")},
+    }
+    return {
+        **{key: config.get(name) for key, name in names.items()},
+        **{key: value and float(value) for key, value in floats.items()},
+        "attention.head_count_kv": [config["num_key_value_heads"] * (kind != "conv") for kind in kinds],
+        "rope.dimension_count": int(config["head_dim"] * rope.get("partial_rotary_factor", 1)),
+        "rope.scaling.type": rope["rope_type"] if rope["rope_type"] in ("linear", "yarn") else None,
+        "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
+    }
+
+
+def _tensors(folder, config, architecture):
+    names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], config["num_hidden_layers"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for name, tensor in model.named_parameters():
+        values, block = tensor.detach().numpy().squeeze(), ".".join(["blk", *name.split(".")[2:3]])
+        if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search("[qk]_proj", name):
+            values = values.reshape(-1, 2, 32, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)  # for its RoPE
+        if values.ndim == 3:
+            roles = ("gate", "up") if re.search("gate_up|input_linear", name) else ("down",)
+            yield from zip(
+                (f"{block}.ffn_{r}_exps.weight" for r in roles), np.split(values, len(roles), 1), strict=True
+            )
+        elif re.search(r"mlp\.gate\.|router", name):
+            yield f"{block}.ffn_gate_inp.weight", values
+        else:
+            yield names.get_name(name, (".weight", ".bias")), values + ("gemma" in architecture and "norm" in name)
+    for length in ("short", "long"):
+        if factors := config["rope_parameters"].get(f"{length}_factor"):
+            yield f"rope_factors_{length}.weight", np.array(factors, np.float32)
+
+
+def vocabulary_metadata(folder):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     pieces = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     added = {entry["content"] for entry in tokenizer["added_tokens"]}
-    writer.add_token_list(pieces)
-    writer.add_token_types([gguf.TokenType.CONTROL if piece in added else gguf.TokenType.NORMAL for piece in pieces])
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config["num_hidden_layers"])
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        values, target = tensor.float().numpy().squeeze(), names.get_name(name, try_suffixes=(".weight",))
-        if is_llama and ("q_proj" in name or "k_proj" in name):  # it rotates neighbours, not the halves of a head
-            values = values.reshape(-1, 2, 32, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        if values.ndim == 1 or not is_llama:
-            writer.add_tensor(target, values)
-        else:
-            kind = gguf.GGMLQuantizationType.Q8_0
-            writer.add_tensor(target, gguf.quantize(values, kind), raw_dtype=kind)
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "smollm",
+        "tokenizer.ggml.tokens": pieces,
+        "tokenizer.ggml.token_type": [3 if piece in added else 1 for piece in pieces],
+        "tokenizer.ggml.merges": [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]],
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": json.loads((folder / "tokenizer_config.json").read_text())["chat_template"],
+    }
+
+
+def write_raw_gguf(path, architecture, metadata, tensors=(), kind="F32"):
+    writer, types = gguf.GGUFWriter(path, architecture), gguf.GGUFValueType
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, types.UINT32 if type(value) is int else types.get_type(value))
+    for name, values in tensors:
+        own = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or "gate_inp" in name else kind]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -65,11 +107,21 @@ def write_gguf(path, folder):
     return path
 
 
+def write_gguf(path, folder, kind="F32", changes=()):
+    config = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    architecture = re.sub("mi[sx]tral", "llama", config["model_type"].removesuffix("_text").replace("_", ""))
+    metadata = {f"{architecture}.{key}": value for key, value in _metadata(config, architecture).items()}
+    metadata |= {"general.sampling.temp": 0.7, "general.sampling.penalty_repeat": 1.05}
+    metadata |= vocabulary_metadata(folder) | dict(changes)
+    return write_raw_gguf(path, architecture, metadata, _tensors(folder, config, architecture), kind)
+
+
 def write_tiny(folder, model_type, **changes):
     sizes = {"vocab_size": 49152, "hidden_size": 128, "num_hidden_layers": 2, "initializer_range": 0.08}
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 192}
-    config = transformers.AutoConfig.for_model(model_type, **sizes | tokens | heads | changes)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes | tokens | heads | changes))
     torch.manual_seed(0)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     model = auto.from_config(config)

@@ -11,6 +11,7 @@ Source = tuple[str, int]  # its name, and how sure it is
 MODEL: Source = ("draft model", 0)
 
 _MAX_DRAFT = 15
+_HOPE = 0.7  # that a draft model is right
 _MIN_GAIN = 0.08
 _MAX_NGRAMS = 200_000
 _CONFIDENCE_OF_RUN = (0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 7)
@@ -25,7 +26,7 @@ class DraftStats:
     """What all of one model's replies have shown so far."""
 
     def __init__(self) -> None:
-        self.rates: dict[Source, float] = {MODEL: 0.7}
+        self.rates: dict[Source, float] = {MODEL: _HOPE}
         # After one token, or two: what the model put next, and by how many votes that leads.
         self._ngrams: dict[tuple[int, ...], tuple[int, int]] = {}
 
@@ -54,6 +55,8 @@ class AutoDrafter(Lookup):
     def __init__(self, chain: Chain, stats: DraftStats) -> None:
         super().__init__(chain)
         self._stats = stats
+        # A draft model is scored only while it is used, so one that has stepped aside needs another chance.
+        stats.rates[MODEL] += 0.1 * max(_HOPE - stats.rates[MODEL], 0)
         self._rates: defaultdict[Source, list[float]] = defaultdict(lambda: [0.0, 0.0])  # this reply's hits and tries
         self._trajectory: dict[int, int] = {}
         self._options: list[list[DraftToken]] = []  # by depth, along the last proposal

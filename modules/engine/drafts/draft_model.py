@@ -6,19 +6,14 @@ from modules.engine.cache.base import KvCache
 from modules.engine.drafts.costs import StepCosts
 from modules.engine.group import SequenceGroup
 from modules.engine.sequence import Chunk, Sequence
-from modules.errors import LoadError
 from modules.loaders.contract import ModelInfo
+from modules.loaders.siblings import check_draft_model
 
 
 class DraftModel:
     def __init__(self, cache: KvCache, main: ModelInfo) -> None:
         loader, info = cache.loader, cache.loader.info
-        # Two sizes of one model may pad the vocabulary differently.
-        ours, theirs = ([data for data in one.vocabulary.token_bytes if data] for one in (main, info))
-        if ours != theirs or main.decoder_start != info.decoder_start:
-            raise LoadError(f"The draft model {info.name} does not have the vocabulary of {main.name}.")
-        if not loader.can_rollback:
-            raise LoadError(f"{info.name} cannot be a draft model, because its cache cannot go back.")
+        check_draft_model(loader, main)
         self._loader, self._cache = loader, cache
         self._size = min(len(main.vocabulary), len(info.vocabulary))
         self._sequences: dict[SequenceGroup, Sequence] = {}

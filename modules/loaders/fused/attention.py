@@ -1,14 +1,19 @@
-"""Attention over cache blocks, which are laid out as panels for the same tiles as the weights."""
+"""Attention over cache blocks, which are laid out as panels for the same tiles as the weights.
+
+In an 8-bit cache a head's keys, and its values, are followed by a scale for each position. Heads of whole blocks are
+rotated first, which spreads their outliers.
+"""
 
 import numpy as np
 
 from modules.loaders.batch import BLOCK_SIZE
 from modules.loaders.fused.layout import Inputs, Model, Scratch
-from modules.loaders.fused.matmul import Floats, multiply_panel, row_address, store_activations
-from modules.loaders.fused.tiles import ELEMENT_BYTES, FLOAT16, QUANT_BLOCK, WIDTH, store_float16
+from modules.loaders.fused.matmul import Floats, row_address
+from modules.loaders.fused.tile_functions import multiply_panel
+from modules.loaders.fused.tiles import QUANT_BLOCK, WIDTH, store_float16
 from modules.native import simd
 from modules.native.compiler import shared_kernel
-from modules.native.memory import floats_at
+from modules.native.memory import bytes_at, floats_at
 
 _LARGEST_FLOAT16 = np.float32(65504)
 
@@ -28,33 +33,62 @@ def _norm_and_rope(model: Model, inputs: Inputs, layer: int, is_key: int, token:
         factor, weights = inverse_rms(head, model.epsilon), model.head_norms[2 * layer + is_key]
         for start in range(0, len(head), QUANT_BLOCK):
             simd.store(head, start, simd.load(head, start) * factor * simd.load(weights, start))
-    if model.uses_rope[layer]:
-        half = len(head) // 2
-        low, high, cosines, sines = (
-            head[:half],
-            head[half:],
-            inputs.cos_sin[token, :half],
-            inputs.cos_sin[token, half:],
-        )
-        for index in range(half):
+    if model.rope_tables[layer] >= 0:
+        cosines, half = inputs.cos_sin[token, model.rope_tables[layer]], inputs.cos_sin.shape[2] // 2
+        low, high, sines = head[:half], head[half:], cosines[half:]
+        for index in range(half if model.rotates_neighbours else 0):
+            first, second = head[2 * index], head[2 * index + 1]
+            head[2 * index] = first * cosines[index] - second * sines[index]
+            head[2 * index + 1] = second * cosines[index] + first * sines[index]
+        for index in range(0 if model.rotates_neighbours else half):
             first, second = low[index], high[index]
             low[index] = first * cosines[index] - second * sines[index]
             high[index] = second * cosines[index] + first * sines[index]
 
 
 @shared_kernel
+def _rotate(model: Model, head: Floats) -> None:
+    """It is its own inverse."""
+    if model.cache_element_bytes == 1 and len(head) % QUANT_BLOCK == 0:
+        for start in range(0, len(head), QUANT_BLOCK):
+            simd.store(head, start, simd.hadamard(simd.load(head, start)))
+
+
+def head_bytes(model: Model) -> int:
+    """Of one position's key, or its value."""
+    return model.head_size * model.cache_element_bytes + 4 * (model.cache_element_bytes == 1)
+
+
+_head_bytes = shared_kernel(head_bytes)
+
+
+@shared_kernel
 def _keys_offset(model: Model, layer: int, kv_head: int) -> tuple[int, int]:
     """Where in a block a head's keys are, and how many bytes after them its values."""
-    size = BLOCK_SIZE * model.head_size * ELEMENT_BYTES[model.cache_kind]
+    size = BLOCK_SIZE * _head_bytes(model)
     return (layer * model.kv_heads + kv_head) * 2 * size, size
 
 
 @shared_kernel
-def _store(kind: int, address: int, index: int, value: np.float32) -> None:
-    if kind == FLOAT16:
-        store_float16(address + 2 * index, min(max(value, -_LARGEST_FLOAT16), _LARGEST_FLOAT16))
-    else:
-        floats_at(address)[index] = value
+def _store_head(model: Model, head: Floats, address: int, slot: int, is_key: bool) -> None:
+    size, factor = len(head), np.float32(1)
+    if model.cache_element_bytes == 1:
+        _rotate(model, head)
+        largest, total = np.float32(1e-30), np.float32(0)
+        for value in head:
+            largest, total = max(largest, abs(value)), total + value
+        floats_at(address + BLOCK_SIZE * size)[slot] = largest / np.float32(127) + 0 * total  # so that NaN is not lost
+        factor = np.float32(127) / largest
+    for first in range(0, size, WIDTH):
+        start = (slot // WIDTH * size + first) * WIDTH + slot % WIDTH if is_key else first * BLOCK_SIZE + slot * WIDTH
+        for index in range(WIDTH):
+            place, value = start + (index * WIDTH if is_key else index), head[first + index]
+            if model.cache_element_bytes == 2:
+                store_float16(address + 2 * place, min(max(value, -_LARGEST_FLOAT16), _LARGEST_FLOAT16))
+            elif model.cache_element_bytes == 4:
+                floats_at(address)[place] = value
+            else:
+                bytes_at(address)[place] = np.int32(np.rint(value * factor))
 
 
 @shared_kernel
@@ -68,10 +102,23 @@ def store_kv(model: Model, inputs: Inputs, scratch: Scratch, layer: int, kv_head
         _norm_and_rope(model, inputs, layer, 1, token, key)
         block, slot = divmod(inputs.positions[token], BLOCK_SIZE)
         keys = inputs.blocks[inputs.feed_indices[token], block] + offset
-        for index in range(size):
-            _store(model.cache_kind, keys, (slot // WIDTH * size + index) * WIDTH + slot % WIDTH, key[index])
-            place = (index // WIDTH * BLOCK_SIZE + slot) * WIDTH + index % WIDTH
-            _store(model.cache_kind, keys + values_offset, place, value[index])
+        _store_head(model, key, keys, slot, True)
+        _store_head(model, value, keys + values_offset, slot, False)
+
+
+@shared_kernel
+def _apply_scales(model: Model, scores: Floats, rows: int, block: int, address: int) -> None:
+    """`address` is that of the block's keys or values."""
+    for row in range(rows if model.cache_element_bytes == 1 else 0):
+        scales = simd.load(floats_at(address + BLOCK_SIZE * model.head_size), 0)
+        simd.store(scores[row], block * BLOCK_SIZE, simd.load(scores[row], block * BLOCK_SIZE) * scales)
+
+
+@shared_kernel
+def _soft_cap(scores: Floats, start: int, end: int, cap: float) -> None:
+    for position in range(start, end, BLOCK_SIZE):
+        doubled = simd.exp(simd.minimum(simd.load(scores, position) * (2 / cap), 80.0))
+        simd.store(scores, position, (doubled - 1.0) / (doubled + 1.0) * cap)
 
 
 @shared_kernel
@@ -96,7 +143,7 @@ def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_
 def paged_attention(
     model: Model, inputs: Inputs, scratch: Scratch, layer: int, first_needed: int, item: int, thread: int
 ) -> None:
-    """One group of tokens and one key head. The result becomes the input of the output projection."""
+    """One group of tokens and one key head. The result goes to `scratch.floats`."""
     group, kv_head = divmod(item, model.kv_heads)
     if inputs.groups[group, 0] + inputs.groups[group, 1] <= first_needed:
         return
@@ -105,66 +152,46 @@ def paged_attention(
     heads, scores = scratch.heads[thread], scratch.scores[thread]
     for row in range(rows):
         token, head = first_token + row // group_size, kv_head * group_size + row % group_size
-        query = scratch.wide[token, head * size :]
-        for start in range(0, size, QUANT_BLOCK):
-            simd.store(heads[row], start, simd.load(query, start))
-        _norm_and_rope(model, inputs, layer, 0, token, heads[row])
-        for start in range(0, size, QUANT_BLOCK):
-            simd.store(heads[row], start, simd.load(heads[row], start) * model.attention_scale)
+        query, own = scratch.wide[token, head * size :], heads[row]
+        for index in range(size):
+            own[index] = query[index]
+        _norm_and_rope(model, inputs, layer, 0, token, own)
+        _rotate(model, own)
+        for index in range(size):
+            own[index] *= np.float32(model.attention_scale)
 
-    first_position, window, kind = inputs.positions[first_token], model.windows[layer], model.cache_kind
+    first_position, window, width = inputs.positions[first_token], model.windows[layer], model.cache_element_bytes
     length = first_position + inputs.groups[group, 1]
     first_block, end_block = max(first_position + 1 - window, 0) // BLOCK_SIZE, (length + BLOCK_SIZE - 1) // BLOCK_SIZE
-    blocks = inputs.blocks[inputs.feed_indices[first_token]]
-    offset, values_offset = _keys_offset(model, layer, kv_head)
+    blocks, tile = inputs.blocks[inputs.feed_indices[first_token]], model.cache_tile
+    keys, values_offset = _keys_offset(model, layer, kv_head)
     heads_at, heads_stride = row_address(heads, 0), heads.strides[0]
     scores_at, scores_stride = row_address(scores, 0), scores.strides[0]
 
     for block in range(first_block, end_block):
         following = blocks[block + 1] if block + 1 < end_block else blocks[first_block] + values_offset
         for slot in range(0, min(BLOCK_SIZE, length - block * BLOCK_SIZE), WIDTH):
-            panel, out = offset + slot * size * ELEMENT_BYTES[kind], scores_at + 4 * (block * BLOCK_SIZE + slot)
-            multiply_panel(
-                kind,
-                rows,
-                heads_at,
-                heads_stride,
-                blocks[block] + panel,
-                size,
-                following + panel,
-                out,
-                scores_stride,
-                0,
-            )
+            offset, out = keys + slot * size * width, scores_at + 4 * (block * BLOCK_SIZE + slot)
+            panel, ahead = blocks[block] + offset, following + offset
+            multiply_panel(tile, (rows, heads_at, heads_stride, panel, size, ahead, out, scores_stride, 0))
+        _apply_scales(model, scores, rows, block, blocks[block] + keys)
     for row in range(rows):
         position = first_position + row // group_size
+        if model.attention_cap:
+            _soft_cap(scores[row], first_block * BLOCK_SIZE, end_block * BLOCK_SIZE, model.attention_cap)
         _masked_softmax(scores[row], first_block * BLOCK_SIZE, end_block * BLOCK_SIZE, position + 1 - window, position)
     for block in range(first_block, end_block):
         following = blocks[block + 1] if block + 1 < end_block else blocks[first_block] + values_offset
-        weights, depth, adds = (
-            scores_at + 4 * block * BLOCK_SIZE,
-            min(BLOCK_SIZE, length - block * BLOCK_SIZE),
-            int(block > first_block),
-        )
+        weights, depth = scores_at + 4 * block * BLOCK_SIZE, min(BLOCK_SIZE, length - block * BLOCK_SIZE)
+        _apply_scales(model, scores, rows, block, blocks[block] + keys + values_offset)
         for column in range(0, size, WIDTH):
-            panel, out = offset + values_offset + column * BLOCK_SIZE * ELEMENT_BYTES[kind], heads_at + 4 * column
-            multiply_panel(
-                kind,
-                rows,
-                weights,
-                scores_stride,
-                blocks[block] + panel,
-                depth,
-                following + panel,
-                out,
-                heads_stride,
-                adds,
-            )
+            offset, out = keys + values_offset + column * BLOCK_SIZE * width, heads_at + 4 * column
+            panel, ahead, adds = blocks[block] + offset, following + offset, int(block > first_block)
+            multiply_panel(tile, (rows, weights, scores_stride, panel, depth, ahead, out, heads_stride, adds))
 
     for row in range(rows):
         token, head = first_token + row // group_size, kv_head * group_size + row % group_size
-        for start in range(0, size, QUANT_BLOCK):
-            attended = simd.load(heads[row], start) / scores[row, -1]
-            store_activations(
-                scratch.activations, token, (head * size + start) // QUANT_BLOCK, attended, model.matrices[0].kind
-            )
+        _rotate(model, heads[row])
+        own, attended, total = heads[row], scratch.floats[token, head * size :], scores[row, -1]
+        for index in range(size):
+            attended[index] = own[index] / total

@@ -1,16 +1,17 @@
 """The loader around the fused step: it keeps the memory of the cache's blocks, and the step's scratch space."""
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.loaders.batch import BLOCK_SIZE, Batch, Ints
+from modules.loaders.batch import BLOCK_SIZE, Batch, Feed, Ints
 from modules.loaders.contract import CacheSize, Logits, ModelInfo, PagedLoader
 from modules.loaders.fused import step
+from modules.loaders.fused.attention import head_bytes
 from modules.loaders.fused.layout import Inputs, Scratch
+from modules.loaders.fused.matmul import ROWS_AT_ONCE, Floats
 from modules.loaders.fused.model import FusedModel
 from modules.loaders.fused.packing import padded
-from modules.loaders.fused.rope import cos_sin_table
-from modules.loaders.fused.tiles import ELEMENT_BYTES
 from modules.loaders.memory import default_cpu_cache_bytes
 from modules.native.memory import aligned_bytes
 from modules.native.work_queue import new_work_queue
@@ -24,16 +25,17 @@ def _floats(*shape: int) -> NDArray[np.float32]:
 
 
 class FusedLoader(PagedLoader):
-    def __init__(self, fused: FusedModel, info: ModelInfo, threads: int) -> None:
-        self.info, self._fused, self._threads = info, fused, threads
+    def __init__(self, fused: FusedModel, cos_sin: Floats, info: ModelInfo, threads: int) -> None:
+        self.info, self.fused, self.cos_sin, self._threads = info, fused, cos_sin, threads
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         self._model = model = fused.arguments
-        self.token_bytes = fused.spec.kv.token_bytes(ELEMENT_BYTES[model.cache_kind])
+        self.token_bytes = 2 * fused.spec.kv.layers * model.kv_heads * head_bytes(model)
         self.default_cache_bytes = default_cpu_cache_bytes()
-        self._cos_sin = cos_sin_table(fused.spec.rope, model.head_size, info.context_size + 1)
         self._group_tokens = max(_ATTENTION_ROWS // (model.heads // model.kv_heads), 1)
         self._scratch = self._new_scratch(self.prefill_chunk)
         self._logits = _floats(0, int(model.matrices[-1]["outputs"]))
         self.allocate(CacheSize(0))
+        self.forward(Batch([Feed([0], 0, 1, [0])]))  # so that no request waits for the compiler
 
     def allocate(self, size: CacheSize) -> None:
         self._blocks: list[NDArray[np.uint8]] = []
@@ -43,14 +45,14 @@ class FusedLoader(PagedLoader):
         rows, most = len(batch.logit_rows), self._group_tokens
         groups = [(at, min(most, span.stop - at)) for span in batch.spans for at in range(span.start, span.stop, most)]
         self._reach(max(max(feed.blocks) for feed in batch.feeds))
-        if len(batch.tokens) > len(self._scratch.delta):
+        if len(batch.tokens) > len(self._scratch.choices):
             self._scratch = self._new_scratch(padded(len(batch.tokens)))
         if rows > len(self._logits):
             self._logits = _floats(rows, self._logits.shape[1])
         inputs = Inputs(
-            hidden=self._fused.embed(batch.tokens),
+            hidden=self.fused.embed(batch.tokens),
             positions=batch.positions,
-            cos_sin=self._cos_sin[batch.positions],  # also refuses a position that the scratch space has no room for
+            cos_sin=self.cos_sin[batch.positions],  # also refuses a position that the scratch space has no room for
             feed_indices=batch.feed_indices,
             blocks=self._addresses[batch.block_tables],
             groups=np.array(groups, np.int64),
@@ -60,8 +62,10 @@ class FusedLoader(PagedLoader):
         queue = new_work_queue(step.phase_count(len(self._model.windows)))
         step.forward(self._model, inputs, self._scratch, queue, self._threads)
         logits = self._logits[:rows, : len(self.info.vocabulary)]
-        if self._fused.spec.logit_divisor != 1:
-            logits /= self._fused.spec.logit_divisor
+        if self.fused.spec.logit_divisor != 1:
+            logits /= self.fused.spec.logit_divisor
+        if cap := self.fused.spec.logit_cap:
+            np.multiply(np.tanh(logits / cap), cap, out=logits)
         return logits
 
     def copy_block(self, source: int, target: int) -> None:
@@ -76,12 +80,20 @@ class FusedLoader(PagedLoader):
             self._blocks += new
 
     def _new_scratch(self, tokens: int) -> Scratch:
-        model, layers = self._model, self._model.matrices[:-1]
-        rows = self._group_tokens * (model.heads // model.kv_heads)
+        model, spec = self._model, self.fused.spec
+        group, rows = self._group_tokens * (model.heads // model.kv_heads), tokens * (1 + spec.experts_per_token)
+        depth = max(spec.hidden_size, model.mlp_size, model.heads * model.head_size)
+        outputs = max((model.heads + 2 * model.kv_heads) * model.head_size, 2 * model.mlp_size, padded(spec.experts))
         return Scratch(
-            activations=_floats(tokens, int(layers["depth"].max()) + _SKEW).view(np.uint8),
-            wide=_floats(tokens, 3 * int(layers["outputs"].max()) + _SKEW),
-            delta=_floats(tokens, model.norms.shape[1] + _SKEW),
-            heads=_floats(self._threads, rows, model.head_size),
-            scores=_floats(self._threads, rows, padded(len(self._cos_sin)) + _SKEW),
+            floats=_floats(rows, depth + _SKEW),
+            quants=_floats(rows, padded(depth * 3 // 8) + _SKEW).view(np.uint8),
+            wide=_floats(rows, outputs + _SKEW),
+            delta=_floats(rows, spec.hidden_size + _SKEW),
+            heads=_floats(self._threads, group, model.head_size),
+            scores=_floats(self._threads, group, padded(len(self.cos_sin)) + _SKEW),
+            choices=np.zeros((tokens, spec.experts_per_token), np.int64),
+            shares=_floats(tokens, spec.experts_per_token),
+            expert_rows=np.zeros(spec.experts, np.int64),
+            pieces=np.zeros((spec.experts + rows // ROWS_AT_ONCE, 3), np.int64),
+            piece_counts=np.zeros(spec.kv.layers, np.int64),
         )

@@ -3,74 +3,72 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from modules.errors import LoadError
 from modules.loaders.batch import Ints
+from modules.loaders.fused import matmul
 from modules.loaders.fused.layout import Model
 from modules.loaders.fused.matmul import Floats
-from modules.loaders.fused.packing import PackedWeights
-from modules.loaders.fused.tiles import FLOAT16, FLOAT32, INT8, QUANT_BLOCK
-from modules.loaders.spec import EMBEDDINGS, HEAD, ModelSpec
-from modules.loaders.tensors import TensorSource
+from modules.loaders.fused.packing import PackedWeights, padded
+from modules.loaders.fused.tile_functions import tile_address
+from modules.loaders.fused.tiles import ELEMENT_BYTES, QUANT_BLOCK, WIDTH
+from modules.loaders.spec import EMBEDDINGS, ModelSpec
+from modules.loaders.tensor_names import find_parts
 
 _NO_WINDOW = 2**31
 
 
 def fits_fused_step(spec: ModelSpec) -> bool:
-    return spec.activation == "silu" and spec.hidden_size % QUANT_BLOCK == spec.kv.head_size % QUANT_BLOCK == 0
-
-
-def stored_names(spec: ModelSpec, source: TensorSource) -> dict[str, str] | None:
-    """Under which name the source has each of the model's tensors. None if it lacks one."""
-    tied = [EMBEDDINGS, f"{HEAD}.weight"] if spec.tied_embeddings else []
-    names = {}
-    for name, shape in spec.shapes().items():
-        spellings = [name, *(tied if name in tied else [])]
-        stored = source.find([*spellings, *(each.removeprefix("model.") for each in spellings)], shape)
-        if stored is None:
-            return None
-        names[name] = stored
-    return names
+    whole_blocks = [spec.hidden_size, spec.heads * spec.kv.head_size, spec.kv.heads * spec.kv.head_size]
+    whole_blocks.append(spec.kv.head_size * (1 if spec.qk_norm else 2))
+    return spec.activation in ("silu", "gelu_pytorch_tanh") and not any(size % QUANT_BLOCK for size in whole_blocks)
 
 
 class FusedModel:
-    """Owns the memory that `arguments` points to."""
+    """Owns the memory that `arguments` points to. Raises `MissingTensor`."""
 
-    def __init__(self, spec: ModelSpec, weights: PackedWeights) -> None:
-        source, names = weights.source, stored_names(spec, weights.source)
-        if names is None:
-            raise LoadError("The model's weights do not have the names and shapes that its description gives.")
+    def __init__(self, spec: ModelSpec, weights: PackedWeights, cache_kind: str) -> None:
+        source, parts = weights.source, find_parts(spec, weights.source)
 
         def stacked(tensors: Sequence[str]) -> Floats:
-            rows = [source.read(names[name]).float().numpy() for name in tensors]
-            return np.array(rows or np.empty((0, 0)), np.float32)
+            rows = [source.read(parts[name].name).floats()[0] for name in tensors]
+            return np.array(rows or np.empty((0, 0)), np.float32) + np.float32(spec.norm_offset)
 
-        self.spec = spec
-        self._embeddings = source.read(names[EMBEDDINGS])  # stays in its file, of which only the rows in use are read
-        self._matrices = [
-            weights.matrix(names[f"{linear.name}.weight"], names.get(f"{linear.name}.bias"))
-            for linear in spec.linears()
-        ]
-        records = np.concatenate([matrix.record for matrix in self._matrices])
+        self.spec, self.weights, self.cache_kind = spec, weights, cache_kind
+        self._embeddings = source.read(parts[EMBEDDINGS].name)  # stays in its file, of which only some rows are read
+        self._matrices, experts_take_floats = [], False
+        for linear in spec.linears():
+            bias = parts[f"{linear.name}.bias"].name if linear.has_bias else None
+            matrix = weights.matrix(parts[f"{linear.name}.weight"], bias, is_exact=linear.is_router)
+            if linear.is_router:  # its padding would be most of its work
+                matrix.record["outputs"] = -(-spec.experts // WIDTH) * WIDTH
+            experts_take_floats |= ".experts." in linear.name and matrix.record["input_form"][0] == matmul.FLOATS
+            self._matrices.append(matrix)
+        records = np.frombuffer(bytearray().join(matrix.record.tobytes() for matrix in self._matrices), matmul.MATRIX)
+        tables = [len(spec.ropes) - 1 if window else 0 for window in spec.windows]
         self.arguments = Model(
             matrices=records,
             norms=stacked(spec.norms()),
+            post_norms=stacked(spec.post_norms()),
             head_norms=stacked(spec.qk_norms()),
             windows=np.array([window or _NO_WINDOW for window in spec.windows], np.int64),
-            uses_rope=np.array(spec.uses_rope, np.int64),
+            rope_tables=np.where(spec.uses_rope, tables, -1).astype(np.int64),
             heads=spec.heads,
             kv_heads=spec.kv.heads,
             head_size=spec.kv.head_size,
-            epsilon=spec.norm_epsilon,
-            attention_scale=spec.attention_scale,
-            residual_scale=spec.residual_scale,
-            cache_kind=FLOAT16 if records[0]["kind"] == INT8 else FLOAT32,
+            mlp_size=padded(spec.mlp_size),
+            experts=spec.experts,
+            normalises_shares=spec.normalises_shares,
+            experts_take_floats=bool(experts_take_floats),
+            uses_gelu=spec.activation != "silu",
+            rotates_neighbours=spec.rotates_neighbours,
+            epsilon=float(spec.norm_epsilon),
+            attention_scale=float(spec.attention_scale),
+            attention_cap=float(spec.attention_cap or 0),
+            residual_scale=float(spec.residual_scale),
+            input_form=int(records["input_form"].max()),
+            cache_element_bytes=ELEMENT_BYTES[cache_kind],
+            cache_tile=tile_address(cache_kind),
         )
-        unused = source.shapes.keys() - names.values()
-        # The families' tests cover all that a spec can say, so only what it leaves out needs a trial.
-        self.untested = (*spec.unread, *sorted(name for name in unused if not name.endswith("inv_freq")))
 
     def embed(self, tokens: Ints) -> Floats:
-        rows = self._embeddings.index_select(0, torch.from_numpy(tokens)).float().numpy()
-        return rows * np.float32(self.spec.embedding_scale)
+        return self._embeddings.floats(tokens) * np.float32(self.spec.embedding_scale)

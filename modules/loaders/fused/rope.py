@@ -1,36 +1,45 @@
 """RoPE's cosines and sines.
 
-They are computed with torch, in 32 bits and in this order, because that is how the models were trained, and
-because a last bit that moves changes the text of a seed.
+They are computed in 32 bits and in this order, because that is how the models were trained. For safetensors the
+library is torch, because a last bit that moves changes the text of a seed; GGUF files need only numpy.
 """
 
 import math
+from types import ModuleType
+from typing import Any
 
-import torch
+import numpy as np
 
 from modules.loaders.fused.matmul import Floats
-from modules.loaders.spec import Rope
+from modules.loaders.spec import ModelSpec, Rope
 
 
-def cos_sin_table(rope: Rope, head_size: int, positions: int) -> Floats:
-    """[positions, head_size]: the cosines, then the sines."""
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), _frequencies(rope, head_size))
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude).numpy()
+def cos_sin_tables(spec: ModelSpec, context_size: int, library: ModuleType) -> Floats:
+    """[positions, ropes, the rotated part of a head]: the cosines, then the sines."""
+    tables, positions = [], library.arange(context_size + 1, dtype=library.float32)
+    for rope in spec.ropes:
+        size = rope.rotated_size(spec.kv.head_size)
+        angles = library.outer(positions, _frequencies(rope, size, context_size, library))
+        tables.append(np.asarray(library.hstack([library.cos(angles), library.sin(angles)]) * rope.amplitude))
+    return np.stack(tables, axis=1)
 
 
-def _frequencies(rope: Rope, head_size: int) -> torch.Tensor:
-    pairs = torch.arange(head_size // 2, dtype=torch.float32)
-    periods = rope.theta ** (2 * pairs / head_size)  # in positions for each radian
+def _frequencies(rope: Rope, size: int, context_size: int, library: ModuleType) -> Any:
+    pairs = library.arange(size // 2, dtype=library.float32)
+    periods = rope.theta ** (2 * pairs / size)  # in positions for each radian
+    # LongRoPE's set is chosen once, since keys that were cached with one set are wrong with the other.
+    if divisors := (context_size > rope.original_context and rope.long_divisors) or rope.divisors:
+        periods = library.asarray(divisors, dtype=library.float32) * periods
     plain = 1 / periods
     if rope.scaling == "linear":
         return plain / rope.factor
     if rope.scaling == "llama3":
         turns = rope.original_context / (math.tau / plain)
-        kept = ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
+        kept = ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clip(0, 1)
         return (1 - kept) * plain / rope.factor + kept * plain
     if rope.scaling == "yarn":
-        start, end = _yarn_ramp(rope, head_size)
-        kept = 1 - ((pairs - start) / (end - start or 1e-3)).clamp(0, 1)
+        start, end = _yarn_ramp(rope, size)
+        kept = 1 - ((pairs - start) / (end - start or 1e-3)).clip(0, 1)
         return 1 / (rope.factor * periods) * (1 - kept) + plain * kept
     return plain
 

@@ -7,8 +7,8 @@ A float panel is [depth, WIDTH]. An int8 panel is [depth / 4, WIDTH, 4], with 12
 An int8 input row is a series of blocks: 64 quants, their float32 scale, and -128 times their sum.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from llvmlite import ir
@@ -20,140 +20,102 @@ from modules.native import cpu
 from modules.native.simd import F32, I8, I32, I64, broadcast, call, multiply_add, shuffle
 
 WIDTH, ROWS = (32, 8) if cpu.AVX512 else (16, 4)
+REGISTER = WIDTH // 2  # 32-bit lanes
 QUANT_BLOCK, QUANT_BLOCK_BYTES = 64, 72
-FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
-ELEMENT_BYTES = (4, 2, 2, 1)
+INT8 = "rotated_int8"
+ELEMENT_BYTES: Mapping[str, int] = MappingProxyType({"F32": 4, "BF16": 2, "F16": 2, "I8": 1, INT8: 1})
 
 _I16 = ir.IntType(16)
-_FLOATS, _INTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
-_REGISTER = WIDTH // 2  # 32-bit lanes
+_FLOATS, _INTS = ir.VectorType(F32, REGISTER), ir.VectorType(I32, REGISTER)
+_BYTES, _WORDS = ir.VectorType(I8, 4 * REGISTER), ir.VectorType(_I16, 2 * REGISTER)
 
 
-def _at(builder: Any, kind: Any, base: Any, *terms: tuple[Any, int]) -> Any:
+def address_of(builder: Any, kind: Any, base: Any, *terms: tuple[Any, int]) -> Any:
     """A pointer to `base` plus each term's value times its constant."""
     for value, factor in terms:
         base = builder.gep(base, [builder.mul(value, I64(factor))])
     return builder.bitcast(base, kind.as_pointer())
 
 
-def _prefetch(builder: Any, ahead: Any, step: Any, step_bytes: int) -> None:
-    for line in range(0, step_bytes, 64):
-        address = _at(builder, I8, ahead, (step, step_bytes), (I64(line), 1))
+def prefetch(builder: Any, start: Any, count: int) -> None:
+    for line in range(0, count, 64):
+        address = address_of(builder, I8, start, (I64(line), 1))
         call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(2), I32(1)])
 
 
-def _widen(builder: Any, kind: int, panel: Any, step: Any) -> Any:
-    stored = ir.VectorType({FLOAT32: F32, BFLOAT16: _I16, FLOAT16: ir.HalfType()}[kind], WIDTH)
-    value = builder.load(_at(builder, stored, panel, (step, WIDTH * ELEMENT_BYTES[kind])), align=2)
-    if kind == BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(value, _INTS), ir.Constant(_INTS, [16] * WIDTH)), _FLOATS)
-    return builder.fpext(value, _FLOATS) if kind == FLOAT16 else value
+def x86(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
+    names = {"maddubs": ("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"), "madd": ("avx2.pmadd.wd", "avx512.pmaddw.d.512")}
+    return call(builder, f"llvm.x86.{names[name][cpu.AVX512]}", result, vectors)
 
 
-def _dot_register(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
+def _widen(builder: Any, kind: str, panel: Any, step: Any, half: int) -> Any:
+    stored = ir.VectorType({"F32": F32, "BF16": _I16, "F16": ir.HalfType(), "I8": I8}[kind], REGISTER)
+    size = REGISTER * ELEMENT_BYTES[kind]
+    value = builder.load(address_of(builder, stored, panel, (step, 2 * size), (I64(half), size)), align=1)
+    if kind == "BF16":
+        return builder.bitcast(builder.shl(builder.zext(value, _INTS), ir.Constant(_INTS, [16] * REGISTER)), _FLOATS)
+    return {"F16": builder.fpext, "I8": builder.sitofp}[kind](value, _FLOATS) if kind != "F32" else value
+
+
+def portable_dot(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
     """Adds to each 32-bit lane the products of its four unsigned weights and four signed inputs."""
-    weights, inputs = (builder.bitcast(value, ir.VectorType(I8, 4 * _REGISTER)) for value in (weights, inputs))
-    if cpu.VNNI:
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * _REGISTER}", sums.type, [sums, weights, inputs])
-    if cpu.AVX2:
-        # Sums of two products saturate at 16 bits. The quantiser keeps each pair of inputs below that.
-        words = ir.VectorType(_I16, 2 * _REGISTER)
-        names = (
-            ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if cpu.AVX512 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-        )
-        pairs = call(builder, f"llvm.x86.{names[0]}", words, [weights, inputs])
-        ones = ir.Constant(words, [1] * words.count)
-        return builder.add(sums, call(builder, f"llvm.x86.{names[1]}", sums.type, [pairs, ones]))
-    wide = ir.VectorType(I32, 4 * _REGISTER)
+    wide = ir.VectorType(I32, 4 * REGISTER)
     products = builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide))
     for part in range(4):
         sums = builder.add(sums, shuffle(builder, products, range(part, wide.count, 4)))
     return sums
 
 
-def _dot(builder: Any, *vectors: Any) -> Any:
-    low, high = (
-        _dot_register(builder, *(shuffle(builder, vector, range(start, start + _REGISTER)) for vector in vectors))
-        for start in (0, _REGISTER)
-    )
-    return shuffle(builder, low, range(WIDTH), high)
+def dot(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
+    if cpu.VNNI:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER}", sums.type, [sums, weights, inputs])
+    if cpu.AVX2:
+        # Sums of two products saturate at 16 bits. The quantiser keeps each pair of inputs below that.
+        pairs = x86(builder, "maddubs", _WORDS, weights, inputs)
+        return builder.add(sums, x86(builder, "madd", _INTS, pairs, ir.Constant(_WORDS, [1] * _WORDS.count)))
+    return portable_dot(builder, sums, weights, inputs)
 
 
-def _float_products(
-    kind: int, builder: Any, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any
+def float_products(
+    kind: str, builder: Any, inputs: list[Any], sums: list[list[Any]], panel: Any, depth: Any, ahead: Any
 ) -> None:
+    step_bytes = WIDTH * ELEMENT_BYTES[kind]
     with cgutils.for_range(builder, depth) as loop:
-        _prefetch(builder, ahead, loop.index, WIDTH * ELEMENT_BYTES[kind])
-        weights = _widen(builder, kind, panel, loop.index)
-        for row, total in zip(inputs, sums, strict=True):
-            value = broadcast(builder, builder.load(_at(builder, F32, row, (loop.index, 4))), WIDTH)
-            builder.store(multiply_add(builder, value, weights, builder.load(total)), total)
+        prefetch(builder, address_of(builder, I8, ahead, (loop.index, step_bytes)), step_bytes)
+        weights = [_widen(builder, kind, panel, loop.index, half) for half in range(2)]
+        for row, totals in zip(inputs, sums, strict=True):
+            value = broadcast(builder, builder.load(address_of(builder, F32, row, (loop.index, 4))), REGISTER)
+            for own, total in zip(weights, totals, strict=True):
+                builder.store(multiply_add(builder, value, own, builder.load(total)), total)
 
 
-def _int8_products(builder: Any, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any) -> None:
-    exact_sums = [cgutils.alloca_once(builder, _INTS) for _ in inputs]
+def int8_products(builder: Any, inputs: list[Any], sums: list[list[Any]], panel: Any, depth: Any, ahead: Any) -> None:
+    quads = QUANT_BLOCK // 4
+    exact_sums = [[cgutils.alloca_once(builder, _INTS) for _ in totals] for totals in sums]
     with cgutils.for_range(builder, builder.sdiv(depth, I64(QUANT_BLOCK))) as block:
 
         def field(row: Any, kind: Any, offset: Any) -> Any:
-            return broadcast(
-                builder, builder.load(_at(builder, kind, row, (block.index, QUANT_BLOCK_BYTES), (offset, 4))), WIDTH
-            )
+            place = address_of(builder, kind, row, (block.index, QUANT_BLOCK_BYTES), (offset, 4))
+            return broadcast(builder, builder.load(place), REGISTER)
 
-        for row, exact in zip(inputs, exact_sums, strict=True):
-            builder.store(field(row, I32, I64(QUANT_BLOCK // 4 + 1)), exact)
-        with cgutils.for_range(builder, I64(QUANT_BLOCK // 4)) as quad:
-            step = builder.add(builder.mul(block.index, I64(QUANT_BLOCK // 4)), quad.index)
-            _prefetch(builder, ahead, step, 4 * WIDTH)
-            weights = builder.load(_at(builder, _INTS, panel, (step, 4 * WIDTH)), align=4)
-            for row, exact in zip(inputs, exact_sums, strict=True):
-                builder.store(_dot(builder, builder.load(exact), weights, field(row, I32, quad.index)), exact)
-        for row, exact, total in zip(inputs, exact_sums, sums, strict=True):
-            value = builder.sitofp(builder.load(exact), _FLOATS)
-            builder.store(
-                multiply_add(builder, value, field(row, F32, I64(QUANT_BLOCK // 4)), builder.load(total)), total
-            )
-
-
-def _tile(products: Callable[..., None]) -> Any:
-    """Strides are in bytes. Memory from `ahead` on is prefetched at the pace at which the panel is read."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        rows, inputs, input_stride, panel, depth, ahead, outputs, output_stride, adds = values
-        inputs, panel, ahead, outputs = (builder.inttoptr(v, I8.as_pointer()) for v in (inputs, panel, ahead, outputs))
-        done = builder.append_basic_block()
-        switch = builder.switch(rows, done)
-        for count in range(1, ROWS + 1):
-            case = builder.append_basic_block()
-            switch.add_case(I64(count), case)
-            builder.position_at_end(case)
-            targets = [_at(builder, _FLOATS, outputs, (output_stride, row)) for row in range(count)]
-            sums = [cgutils.alloca_once_value(builder, ir.Constant(_FLOATS, None)) for _ in targets]
-            with builder.if_then(builder.icmp_signed("!=", adds, I64(0))):
-                for target, total in zip(targets, sums, strict=True):
-                    builder.store(builder.load(target, align=4), total)
-            products(
-                builder,
-                [_at(builder, I8, inputs, (input_stride, row)) for row in range(count)],
-                sums,
-                panel,
-                depth,
-                ahead,
-            )
-            for target, total in zip(targets, sums, strict=True):
-                builder.store(builder.load(total), target, align=4)
-            builder.branch(done)
-        builder.position_at_end(done)
-
-    signature = types.void(*[types.int64] * 9)
-    return intrinsic(
-        lambda _, rows, inputs, input_stride, panel, depth, ahead, outputs, output_stride, adds: (signature, generate)
-    )
-
-
-float32_tile = _tile(partial(_float_products, FLOAT32))
-bfloat16_tile = _tile(partial(_float_products, BFLOAT16))
-float16_tile = _tile(partial(_float_products, FLOAT16))
-int8_tile = _tile(_int8_products)
+        for row, exacts in zip(inputs, exact_sums, strict=True):
+            for exact in exacts:
+                builder.store(field(row, I32, I64(quads + 1)), exact)
+        with cgutils.for_range(builder, I64(quads)) as quad:
+            step = builder.add(builder.mul(block.index, I64(quads)), quad.index), 4 * WIDTH
+            prefetch(builder, address_of(builder, I8, ahead, step), 4 * WIDTH)
+            weights = [
+                builder.load(address_of(builder, _BYTES, panel, step, (I64(half), 4 * REGISTER)), align=4)
+                for half in range(2)
+            ]
+            for row, exacts in zip(inputs, exact_sums, strict=True):
+                four = builder.bitcast(field(row, I32, quad.index), _BYTES)
+                for own, exact in zip(weights, exacts, strict=True):
+                    builder.store(dot(builder, builder.load(exact), own, four), exact)
+        for row, exacts, totals in zip(inputs, exact_sums, sums, strict=True):
+            for exact, total in zip(exacts, totals, strict=True):
+                value = builder.sitofp(builder.load(exact), _FLOATS)
+                builder.store(multiply_add(builder, value, field(row, F32, I64(quads)), builder.load(total)), total)
 
 
 @intrinsic
@@ -168,7 +130,7 @@ def store_float16(_: Any, address: Any, value: Any) -> Any:
 
 def _in_place(instruction: Callable[..., Any]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        outputs, operands = (builder.inttoptr(value, _FLOATS.as_pointer()) for value in values)
+        outputs, operands = (builder.inttoptr(value, ir.VectorType(F32, WIDTH).as_pointer()) for value in values)
         builder.store(instruction(builder, builder.load(outputs, align=4), builder.load(operands, align=4)), outputs, 4)
 
     return intrinsic(lambda _, outputs, operands: (types.void(types.intp, types.intp), generate))

@@ -1,1 +1,1 @@
-"""GGUF files, through llama.cpp."""
+"""GGUF files, on the fused step or through llama.cpp."""

@@ -12,11 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from modules.errors import LoadError
+from modules.loaders.tensors import Place
 
 Metadata = dict[str, Any]
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+
+
+class Unsupported(Exception):
+    """The file may well be sound, but needs llama.cpp. The message says for what."""
+
+
+def damaged(path: Path, problem: str) -> LoadError:
+    return LoadError(f"{path} is truncated or damaged ({problem}); download it again.")
 
 
 class _Reader:
@@ -29,8 +38,11 @@ class _Reader:
         return values
 
     def string(self) -> str:
-        [size] = self.numbers("Q")
-        return self.numbers(f"{size}s")[0].decode(errors="replace")
+        start = self.offset + 8
+        self.offset = start + struct.unpack_from("<Q", self._data, self.offset)[0]
+        if self.offset > len(self._data):
+            raise ValueError
+        return self._data[start : self.offset].decode(errors="replace")
 
     def value(self) -> Any:
         [kind] = self.numbers("I")
@@ -54,8 +66,8 @@ def _header(path: Path) -> Iterator[tuple[Metadata, _Reader, int]]:
             yield {reader.string(): reader.value() for _ in range(entries)}, reader, tensors
     except OSError as error:
         raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
-    except (struct.error, ValueError, KeyError):
-        raise LoadError(f"{path} is truncated or damaged; download it again.") from None
+    except (struct.error, ValueError, KeyError, OverflowError):
+        raise damaged(path, "its header cannot be read") from None
 
 
 def read_metadata(path: Path) -> Metadata:
@@ -63,16 +75,22 @@ def read_metadata(path: Path) -> Metadata:
         return metadata
 
 
-def check_complete(path: Path) -> None:
+def read_tensors(path: Path) -> tuple[Metadata, dict[str, Place]]:
+    """Each tensor is checked to lie within the file."""
     from gguf import GGML_QUANT_SIZES
 
-    sizes = {int(kind): each for kind, each in GGML_QUANT_SIZES.items()}
-    with _header(path) as (_, reader, tensors):
-        end = 0
-        for _ in range(tensors):
-            reader.string()
-            *shape, kind, offset = reader.numbers(f"{reader.numbers('I')[0]}QIQ")
-            values, size = sizes.get(kind, (1, 0))  # llama.cpp may know a newer type
-            end = max(end, offset + math.prod(shape) // values * size)
-        if reader.offset + end > path.stat().st_size:
-            raise ValueError
+    kinds = {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+    with _header(path) as (metadata, reader, count):
+        listed = [(reader.string(), reader.numbers(f"{reader.numbers('I')[0]}QIQ")) for _ in range(count)]
+        alignment, file_size = metadata.get("general.alignment", 32), path.stat().st_size
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise damaged(path, "general.alignment is no power of two")
+        start, places = reader.offset + -reader.offset % alignment, {}
+    for name, (*shape, number, offset) in listed:
+        kind, values, block_bytes = kinds.get(number, (f"type {number}", 1, 0))  # llama.cpp may know a newer one
+        if name in places or not 0 < len(shape) <= 4 or shape[0] % values or offset % alignment:
+            raise damaged(path, f"the tensor {name[:80]!r} is described wrongly")
+        places[name] = Place(path, start + offset, math.prod(shape) // values * block_bytes, kind, tuple(shape[::-1]))
+        if start + offset + places[name].size > file_size:
+            raise damaged(path, f"the tensor {name[:80]!r} reaches beyond its end")
+    return metadata, places

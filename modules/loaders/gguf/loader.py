@@ -28,8 +28,6 @@ class GgufLoader(SlotLoader):
     shares_prefixes = True
 
     def __init__(self, path: Path, options: LoadOptions) -> None:
-        if options.lora:
-            raise LoadError("--lora takes a PEFT adapter for a safetensors model; it cannot be applied to a GGUF file.")
         gpu_layers = 0 if options.device == "cpu" else options.gpu_layers
         self._file = file = GgufFile(path, gpu_layers)
         self._api = api = file.api
@@ -50,7 +48,8 @@ class GgufLoader(SlotLoader):
         self.info = ModelInfo(options.model or path.name, method, file.vocabulary(), context_size)
         self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
         self.max_slots = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
-        self.token_bytes = KvShape.from_gguf(metadata).token_bytes(2)
+        self._cache_type = api.GGML_TYPE_Q8_0 if options.cache_type == "q8_0" else api.GGML_TYPE_F16
+        self.token_bytes = KvShape.from_gguf(metadata).token_bytes(options.cache_element_bytes())
         self._window = api.llama_model_n_swa(file.model) if self.can_rollback else 0
         self._keeps_only_windows = False
         self._fresh_copy: int | None = None
@@ -91,13 +90,17 @@ class GgufLoader(SlotLoader):
         parameters.n_batch = parameters.n_ubatch = _BATCH
         parameters.n_seq_max = size.slots
         parameters.n_threads = parameters.n_threads_batch = self._threads
+        parameters.type_k = parameters.type_v = self._cache_type
         parameters.kv_unified = True  # so that sequences share a prefix
         # Whole layers can go back any distance, so they stay whole unless windows take less.
         self._keeps_only_windows = 0 < self._window * size.slots < tokens
         parameters.swa_full = not self._keeps_only_windows
         self._context = api.llama_init_from_model(self._file.model, parameters)
         if not self._context:
-            raise LoadError(f"A cache of {tokens} tokens does not fit in memory; lower --ctx-size or --cache-size.")
+            other = " Or this model cannot have --cache-type q8_0." * (self._cache_type != api.GGML_TYPE_F16)
+            raise LoadError(
+                f"A cache of {tokens} tokens does not fit in memory; lower --ctx-size or --cache-size.{other}"
+            )
         self._memory = api.llama_get_memory(self._context)
 
     def forward(self, batch: Batch) -> Logits:

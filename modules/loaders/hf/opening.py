@@ -16,21 +16,25 @@ from modules.loaders.config_json import spec_from_config
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.estimate import weight_bytes
 from modules.loaders.extras import import_extra
-from modules.loaders.fused.linear import kernels_are_right
 from modules.loaders.fused.loader import FusedLoader
-from modules.loaders.fused.model import FusedModel, fits_fused_step, stored_names
+from modules.loaders.fused.model import FusedModel, fits_fused_step
 from modules.loaders.fused.packing import PackedWeights
+from modules.loaders.fused.quick_start import packed_weights
+from modules.loaders.fused.rope import cos_sin_tables
+from modules.loaders.fused.self_check import kernels_are_right
 from modules.loaders.hf.description import describe
 from modules.loaders.hf.packed import PackedLoader, may_be_packed
 from modules.loaders.hf.sequential import SequentialLoader
 from modules.loaders.hf.t5 import T5Loader
 from modules.loaders.hf.trial import Trial
-from modules.loaders.hf.weights import build_packed, pack_in_place
+from modules.loaders.hf.weights import build_packed, in_memory, pack_in_place
 from modules.loaders.layout import read_json
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED, EXACT, FLOAT32, HALF, INT8, NF4, Precision
-from modules.loaders.tensors import MemorySource, SafetensorsSource
+from modules.loaders.spec import ModelSpec
+from modules.loaders.tensor_names import MissingTensor, find_parts, unused_tensors
+from modules.loaders.tensors import SafetensorsSource, TensorSource
 from modules.native import cpu
 
 logger = logging.getLogger(__name__)
@@ -123,14 +127,19 @@ def _open(
     convert = partial(_from_pretrained, _model_class(config), folder, device, precision, options)
     if not precision.packed:
         return _first_that_agrees(convert(), None, info, precision, options)
-    weights = None if options.lora else PackedWeights(source, precision is INT8)
+    weights = None if options.lora else packed_weights(source, precision is INT8, options.thread_count)
     spec, fused = spec_from_config(read_json(folder / "config.json") | {"model_type": config.model_type}), None
     if spec is not None and fits_fused_step(spec):
-        if weights is None or not stored_names(spec, source):
-            weights = PackedWeights(MemorySource(convert().state_dict()), precision is INT8)
-        fused = FusedModel(spec, weights)
-        if not fused.untested:
-            return FusedLoader(fused, _run_by(info, _FUSED_STEP), options.thread_count)
+        if weights is None or not _holds(source, spec):
+            _check_memory(folder, FLOAT32, device, options)
+            weights = PackedWeights(in_memory(convert()), precision is INT8, options.thread_count)
+        untested = [*spec.unread, *unused_tensors(spec, weights.source)]
+        model = FusedModel(spec, weights, options.cache_kind(precision.cache_kind))
+        cos_sin = cos_sin_tables(spec, info.context_size, torch)
+        fused = FusedLoader(model, cos_sin, _run_by(info, _FUSED_STEP), options.thread_count)
+        if not untested:
+            return fused
+        logger.info("Trying the fused step against transformers, since no test covers %s", ", ".join(untested[:5]))
     text = getattr(config, "text_config", None)  # a model that also sees is built without its eyes
     built = text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config
     module = build_packed(_model_class(built), built, weights, options.trust_remote_code) if weights else None
@@ -139,6 +148,14 @@ def _open(
         module = convert()
         pack_in_place(module, precision is INT8)
     return _first_that_agrees(module, fused, info, precision, options)
+
+
+def _holds(source: TensorSource, spec: ModelSpec) -> bool:
+    try:
+        find_parts(spec, source)
+    except MissingTensor:
+        return False
+    return True
 
 
 def _model_class(config: Any) -> Any:
@@ -155,11 +172,12 @@ def _run_by(info: ModelInfo, way: str) -> ModelInfo:
 
 
 def _first_that_agrees(
-    module: Any, fused: FusedModel | None, info: ModelInfo, precision: Precision, options: LoadOptions
+    module: Any, fused: FusedLoader | None, info: ModelInfo, precision: Precision, options: LoadOptions
 ) -> Loader:
-    trial = Trial(module, info, precision.tolerance)
+    is_rounded = fused is not None and options.cache_type != "auto"
+    trial = Trial(module, info, INT8.tolerance if is_rounded else precision.tolerance)
     attention = module.config._attn_implementation  # noqa: SLF001 (transformers has no other way to ask)
-    for way, build in _ways(module, fused, precision, options.thread_count):
+    for way, build in _ways(module, fused, precision):
         try:
             loader = build(_run_by(info, way))
             problem = trial.difference(loader)
@@ -173,13 +191,10 @@ def _first_that_agrees(
 
 
 def _ways(
-    module: Any, fused: FusedModel | None, precision: Precision, threads: int
+    module: Any, fused: FusedLoader | None, precision: Precision
 ) -> Iterator[tuple[str, Callable[[ModelInfo], Loader]]]:
     if fused is not None:
-        logger.info(
-            "Trying the fused step against transformers, since no test covers %s", ", ".join(fused.untested[:5])
-        )
-        yield _FUSED_STEP, partial(FusedLoader, fused, threads=threads)
+        yield _FUSED_STEP, lambda _: fused
     if precision.packed and module.config.model_type == "t5":
         yield "T5's layers in a packed batch", partial(T5Loader, module)
     if may_be_packed(module):

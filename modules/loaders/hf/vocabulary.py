@@ -1,32 +1,13 @@
 """Works out each token's bytes from a transformers tokenizer. The web process imports this too."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
-import tokenizers
-
+from modules.loaders.fast_tokenizer import FastTokenizer, byte_level
 from modules.text.vocabulary import Vocabulary
-
-_PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
-_BYTE_OF_CHARACTER: Mapping[str, int] = MappingProxyType(
-    {chr(byte): byte for byte in _PRINTABLE}
-    | {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-)
-
-
-class FastTokenizer:
-    def __init__(self, definition: str) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
-    def encode(self, text: str) -> list[int]:
-        # Only the batch call lets other threads run meanwhile.
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
 class SlowTokenizer:
@@ -52,12 +33,6 @@ def open_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def _byte_level(piece: str) -> bytes:
-    if all(character in _BYTE_OF_CHARACTER for character in piece):
-        return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-    return piece.encode()
-
-
 def _sentencepiece(piece: str) -> bytes:
     return bytes.fromhex(piece[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", piece) else piece.replace("▁", " ").encode()
 
@@ -70,7 +45,7 @@ def _piece_reader(tokenizer: Any) -> tuple[Callable[[str], bytes], bool]:
     """The spelling of pieces that gives a text back, and whether the text gains a space."""
     for text in ("a café ß", "a b"):
         pieces = tokenizer.convert_ids_to_tokens(tokenizer.encode(text, add_special_tokens=False))
-        for reader in (_sentencepiece, _byte_level, _raw_bytes):
+        for reader in (_sentencepiece, byte_level, _raw_bytes):
             spelt = b"".join(map(reader, pieces))
             if spelt.removeprefix(b" ") == text.encode():
                 return reader, spelt.startswith(b" ")

@@ -8,9 +8,9 @@ import torch
 from accelerate import init_empty_weights
 from transformers.pytorch_utils import Conv1D
 
-from modules.loaders.fused.linear import PackedLinear
 from modules.loaders.fused.packing import PackedWeights
-from modules.loaders.tensors import MemorySource, TensorSource
+from modules.loaders.hf.packed_linear import PackedLinear
+from modules.loaders.tensors import PLAIN_TYPES, MemorySource, TensorSource
 
 _TEXT_PARTS = ("language_model", "text_model")  # where a checkpoint that also sees keeps its decoder
 
@@ -25,7 +25,7 @@ def build_packed(model_class: Any, config: Any, weights: PackedWeights, trust_re
         return None
 
     def read(name: str) -> torch.Tensor:
-        return weights.source.read(stored_as[name])
+        return _as_torch(weights.source, stored_as[name])
 
     _pack_linears(model, weights, stored_as)
     for name, _ in list(model.named_parameters(remove_duplicate=False)):
@@ -43,8 +43,19 @@ def build_packed(model_class: Any, config: Any, weights: PackedWeights, trust_re
     return model.eval()
 
 
+def _as_torch(source: TensorSource, name: str) -> torch.Tensor:
+    """In the source's own memory."""
+    kind, data = source.read(name)
+    tensor = torch.from_numpy(data.view("i2" if kind == "BF16" else PLAIN_TYPES[kind])).reshape(source.shapes[name])
+    return tensor.view(torch.bfloat16) if kind == "BF16" else tensor
+
+
+def in_memory(model: Any) -> MemorySource:
+    return MemorySource({name: tensor.float().numpy() for name, tensor in model.state_dict().items()})
+
+
 def pack_in_place(model: Any, int8: bool) -> None:
-    source = MemorySource(model.state_dict())
+    source = in_memory(model)
     _pack_linears(model, PackedWeights(source, int8), {name: name for name in source.shapes})
 
 

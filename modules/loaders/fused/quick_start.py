@@ -1,0 +1,52 @@
+"""Starts a model again from what its first start left on disk, without torch, transformers or its headers."""
+
+import dataclasses
+from pathlib import Path
+
+from modules.loaders.disk_cache import Entry
+from modules.loaders.fused.loader import FusedLoader
+from modules.loaders.fused.model import FusedModel
+from modules.loaders.fused.packing import PackedWeights
+from modules.loaders.layout import weight_file_bytes, weight_files
+from modules.loaders.memory import check_memory
+from modules.loaders.options import LoadOptions
+from modules.loaders.tensors import FileSource
+from modules.native import cpu
+
+_SMALLEST_BYTES = 64 << 20  # less is packed in no time
+
+
+def _weights_entry(source: FileSource, int8: bool) -> Entry:
+    return Entry({place.path for place in source.places.values()}, "weights", int8, cpu.AVX512)
+
+
+def _model_entry(path: Path, options: LoadOptions) -> Entry:
+    files = {*weight_files(path), *(path.rglob("*.j*") if path.is_dir() else ()), *path.glob("*.model")}
+    chosen = options.model_dump(include={"loader", "quantize", "ctx_size", "cache_type", "trust_remote_code"})
+    return Entry(filter(Path.is_file, files), "model", chosen, cpu.AVX2, cpu.AVX512, cpu.VNNI)
+
+
+def packed_weights(source: FileSource, int8: bool, threads: int) -> PackedWeights:
+    return PackedWeights(source, int8, threads, _weights_entry(source, int8).load())
+
+
+def save(loader: FusedLoader, path: Path, options: LoadOptions) -> None:
+    fused, weights = loader.fused, loader.fused.weights
+    if isinstance(weights.source, FileSource) and weight_file_bytes(path) >= _SMALLEST_BYTES:
+        if weights.has_packed:
+            _weights_entry(weights.source, weights.int8).store(weights.memory)
+        model = fused.spec, weights.source, weights.int8, fused.cache_kind, loader.cos_sin, loader.info
+        _model_entry(path, options).store(model)
+
+
+def reopen(path: Path, options: LoadOptions) -> FusedLoader | None:
+    """None unless it has been saved with these files and options."""
+    if options.lora or (saved := _model_entry(path, options).load()) is None:
+        return None
+    spec, source, int8, cache_kind, cos_sin, info = saved
+    if (ready := _weights_entry(source, int8).load()) is None:
+        return None
+    check_memory(options.model, sum(map(len, ready.values())), "as it is", "a smaller model")
+    fused = FusedModel(spec, PackedWeights(source, int8, options.thread_count, ready), cache_kind)
+    info = dataclasses.replace(info, name=options.model, context_size=options.context_size(info.context_size))
+    return FusedLoader(fused, cos_sin, info, options.thread_count)

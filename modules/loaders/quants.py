@@ -1,0 +1,148 @@
+"""GGUF's quantised types. Each has a small decoder that takes its blocks apart into one common form."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+
+class Fields(NamedTuple):
+    """A weight is `d * scale * (quant - offset) - dmin * min`. Each array has a row for each block."""
+
+    quants: Bytes
+    d: Bytes  # a 16-bit float, like the next
+    dmin: Bytes | None = None
+    scales: NDArray[Any] | None = None  # one for each sub-block, like the next; without them, 1
+    mins: NDArray[Any] | None = None
+
+
+@dataclass(frozen=True)
+class QuantType:
+    block: int  # weights
+    block_bytes: int
+    planes: tuple[int, ...]  # a quant's bits, lowest first, in groups that divide a byte
+    decode: Callable[[Bytes], Fields]
+    offset: int = 0
+    sub_block: int = 0  # weights that share a scale, if it has scales
+    has_dmin: bool = False
+    levels: tuple[int, ...] = ()  # if a quant is an index, what it stands for
+
+
+def _bits(packed: Bytes, bits: int, run: int) -> Bytes:
+    """Each `run` bytes hold `run` values in their lowest bits, the next `run` values above those, and so on."""
+    runs = np.ascontiguousarray(packed).reshape(len(packed), -1, 1, run)
+    word = np.dtype(f"u{min(run, 8)}")  # several values at once
+    words, mask = runs.view(word), np.frombuffer(bytes([2**bits - 1] * word.itemsize), word)
+    return ((words >> np.arange(0, 8, bits, dtype=word)[:, None]) & mask).view(np.uint8).reshape(len(packed), -1)
+
+
+def _joined(low: NDArray[Any], high: NDArray[Any], shift: int) -> Bytes:
+    return low | high * np.uint8(1 << shift)
+
+
+def _negated(half: Bytes) -> Bytes:
+    return half ^ np.array([0, 0x80], np.uint8)
+
+
+def _less(values: Bytes, offset: int) -> NDArray[np.int8]:
+    return values.view(np.int8) - np.int8(offset)
+
+
+def _scales_and_mins(packed: Bytes) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Of Q4_K and Q5_K: the last four of each lie in nibbles, with their top bits above the first four."""
+    scales, mins, nibbles = packed[:, :4], packed[:, 4:8], packed[:, 8:]
+    return (
+        np.hstack([scales & 63, _joined(nibbles & 15, scales >> 6, 4)]),
+        np.hstack([mins & 63, _joined(nibbles >> 4, mins >> 6, 4)]),
+    )
+
+
+def _q4_0(raw: Bytes) -> Fields:
+    return Fields(_bits(raw[:, 2:], 4, 16), raw[:, :2])
+
+
+def _q4_1(raw: Bytes) -> Fields:
+    return Fields(_bits(raw[:, 4:], 4, 16), raw[:, :2], _negated(raw[:, 2:4]))
+
+
+def _five_bits(raw: Bytes) -> Bytes:
+    return _joined(_bits(raw[:, 4:], 4, 16), np.unpackbits(raw[:, :4], axis=1, bitorder="little"), 4)
+
+
+def _q5_0(raw: Bytes) -> Fields:
+    return Fields(_five_bits(raw[:, 2:]), raw[:, :2])
+
+
+def _q5_1(raw: Bytes) -> Fields:
+    return Fields(_five_bits(raw[:, 4:]), raw[:, :2], _negated(raw[:, 2:4]))
+
+
+def _q8_0(raw: Bytes) -> Fields:
+    return Fields(raw[:, 2:] ^ np.uint8(128), raw[:, :2])
+
+
+def _q2_k(raw: Bytes) -> Fields:
+    return Fields(_bits(raw[:, 16:80], 2, 32), raw[:, 80:82], raw[:, 82:], raw[:, :16] & 15, raw[:, :16] >> 4)
+
+
+def _q3_k(raw: Bytes) -> Fields:
+    scales = _joined(_bits(raw[:, 96:104], 4, 8), _bits(raw[:, 104:108], 2, 4), 4)
+    return Fields(
+        _joined(_bits(raw[:, 32:96], 2, 32), _bits(raw[:, :32], 1, 32), 2), raw[:, 108:], None, _less(scales, 32)
+    )
+
+
+def _q4_k(raw: Bytes) -> Fields:
+    return Fields(_bits(raw[:, 16:], 4, 32), raw[:, :2], raw[:, 2:4], *_scales_and_mins(raw[:, 4:16]))
+
+
+def _q5_k(raw: Bytes) -> Fields:
+    quants = _joined(_bits(raw[:, 48:], 4, 32), _bits(raw[:, 16:48], 1, 32), 4)
+    return Fields(quants, raw[:, :2], raw[:, 2:4], *_scales_and_mins(raw[:, 4:16]))
+
+
+def _q6_k(raw: Bytes) -> Fields:
+    quants = _joined(_bits(raw[:, :128], 4, 64), _bits(raw[:, 128:192], 2, 32), 4)
+    return Fields(quants, raw[:, 208:], None, raw[:, 192:208].view(np.int8))
+
+
+def _iq4_xs(raw: Bytes) -> Fields:
+    scales = _joined(_bits(raw[:, 4:8], 4, 1), _bits(raw[:, 2:4], 2, 1), 4)
+    return Fields(_bits(raw[:, 8:], 4, 16), raw[:, :2], None, _less(scales, 32))
+
+
+_LEVELS = tuple(128 + level for level in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+
+QUANT_TYPES: Mapping[str, QuantType] = MappingProxyType(
+    {
+        "Q4_0": QuantType(32, 18, (4,), _q4_0, offset=8),
+        "Q4_1": QuantType(32, 20, (4,), _q4_1, has_dmin=True),
+        "Q5_0": QuantType(32, 22, (4, 1), _q5_0, offset=16),
+        "Q5_1": QuantType(32, 24, (4, 1), _q5_1, has_dmin=True),
+        "Q8_0": QuantType(32, 34, (8,), _q8_0, offset=128),
+        "Q2_K": QuantType(256, 84, (2,), _q2_k, sub_block=16, has_dmin=True),
+        "Q3_K": QuantType(256, 110, (2, 1), _q3_k, offset=4, sub_block=16),
+        "Q4_K": QuantType(256, 144, (4,), _q4_k, sub_block=32, has_dmin=True),
+        "Q5_K": QuantType(256, 176, (4, 1), _q5_k, sub_block=32, has_dmin=True),
+        "Q6_K": QuantType(256, 210, (4, 2), _q6_k, offset=32, sub_block=16),
+        "IQ4_NL": QuantType(32, 18, (4,), _q4_0, offset=128, levels=_LEVELS),
+        "IQ4_XS": QuantType(256, 136, (4,), _iq4_xs, offset=128, sub_block=32, levels=_LEVELS),
+    }
+)
+
+
+def dequantised(kind: QuantType, rows: Bytes) -> NDArray[np.float32]:
+    quants, d, dmin, scales, mins = kind.decode(rows.reshape(-1, kind.block_bytes))
+
+    def factors(half: Bytes, whole: NDArray[Any] | None) -> NDArray[np.float32]:
+        floats = np.ascontiguousarray(half).view(np.float16).astype(np.float32)
+        return (floats if whole is None else floats * whole)[:, :, None]
+
+    values = np.array(kind.levels, np.float32)[quants] if kind.levels else quants.astype(np.float32)
+    values = (values.reshape(len(quants), -1, kind.sub_block or kind.block) - kind.offset) * factors(d, scales)
+    return (values if dmin is None else values - factors(dmin, mins)).reshape(len(rows), -1)

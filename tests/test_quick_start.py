@@ -1,0 +1,107 @@
+"""What a first start leaves in the cache folder, and what becomes of it."""
+
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numba
+import numpy as np
+import pytest
+
+from modules.loaders import disk_cache
+from modules.loaders.disk_cache import Entry
+from modules.loaders.files import locate
+from tests.support.engines import last_logits
+from tests.support.servers import MODEL, ROOT
+from tests.test_families import TOKENS, opened
+
+SECOND_START = """
+import sys
+from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
+print(open_model(LoadOptions(model=sys.argv[1], device="cpu")).info.method)
+print(*{"torch", "transformers", "llama_cpp", "gguf"} & sys.modules.keys())
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", numba.config.CACHE_DIR)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert disk_cache.folder().is_relative_to(tmp_path)
+    return disk_cache.folder()
+
+
+@pytest.fixture
+def origin(tmp_path):
+    (tmp_path / "origin").write_text("weights")
+    return tmp_path / "origin"
+
+
+def logits_of(path):
+    return last_logits(opened(path, "auto"), TOKENS[:20], 20)
+
+
+def written(folder):
+    return {path.name: path.stat().st_ino for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_a_second_start_is_the_same_and_imports_little(folder, gguf_file, is_gguf):
+    path = gguf_file if is_gguf else locate(MODEL)
+    first, entries = logits_of(path), written(folder)
+    assert np.array_equal(logits_of(path), first) and written(folder) == entries != {}
+    lines = subprocess.check_output([sys.executable, "-c", SECOND_START, path], cwd=ROOT, text=True).splitlines()
+    assert "the fused step" in lines[0] and lines[1] == ""
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "cut short", "emptied"])
+def test_a_damaged_entry_is_made_again(folder, gguf_file, caplog, damage):
+    first, largest = logits_of(gguf_file), max(folder.iterdir(), key=os.path.getsize)
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes({"a flipped bit": data, "cut short": data[:1_000_000], "emptied": b""}[damage])
+    assert np.array_equal(logits_of(gguf_file), first) and "is damaged" in caplog.text
+    caplog.clear()
+    assert np.array_equal(logits_of(gguf_file), first) and "is damaged" not in caplog.text
+
+
+def test_an_edited_config_is_noticed(tmp_path):
+    model = shutil.copytree(locate(MODEL), tmp_path / "model")
+    first, config = logits_of(model), model / "config.json"
+    config.write_text(config.read_text().replace("100000", "200000"))
+    assert not np.array_equal(logits_of(model), first)
+
+
+def test_a_full_disk_costs_only_time(folder, gguf_file, monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert np.isfinite(logits_of(gguf_file)).all()
+    assert "the disk is nearly full" in caplog.text and not written(folder)
+
+
+def test_a_folder_that_cannot_be_made(folder, origin, caplog):
+    folder.parent.mkdir(parents=True)
+    folder.write_text("in the way")
+    Entry([origin]).store(1)
+    assert Entry([origin]).load() is None and "Nothing is kept" in caplog.text and "damaged" not in caplog.text
+
+
+def test_the_least_recently_used_go_first(folder, origin, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 250_000)
+    for age, name in enumerate("ab"):
+        Entry([origin], name).store(np.ones(100_000, np.uint8))
+        os.utime(max(folder.iterdir(), key=os.path.getmtime), (age, age))
+    Entry([origin], "a").load()
+    Entry([origin], "c").store(np.ones(100_000, np.uint8))
+    assert [name for name in "abc" if Entry([origin], name).load() is not None] == ["a", "c"]
+
+
+def test_an_entry_goes_with_its_model(folder, origin):
+    Entry([origin]).store(1)
+    origin.write_text("other weights")
+    assert Entry([origin]).load() is None
+    origin.unlink()
+    Entry([]).store(2)
+    assert len(written(folder)) == 1
