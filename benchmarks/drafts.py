@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from benchmarks.harness import Body, compare, post, serving, tiller, tokens_a_second
-from benchmarks.workloads import GREEDY, MEDIUM, OPENINGS, REWRITES, SAMPLERS, STORIES, chat, completions
+from benchmarks.workloads import GREEDY, LATER_STORIES, MEDIUM, OPENINGS, REWRITES, SAMPLERS, STORIES, chat, completions
 from modules.loaders.options import LoadOptions
 
 
@@ -33,14 +33,18 @@ def main() -> None:
     parser.add_argument("--model", default=MEDIUM)
     parser.add_argument("--llama-server", help="its path, to report its own n-gram speculation too")
     parser.add_argument("--gguf", help="the same model for llama-server")
+    parser.add_argument("--prose-only", action="store_true", help="one stream of open prose, and nothing else")
     flags = parser.parse_args()
     methods = ("off", "auto")
     with tiller("--model", flags.model) as port:
         tokens_a_second(port, completions(8, 2, 0, SAMPLERS))
         for title, texts, settings in (
+            ("Open prose, the preset Balanced", STORIES, {"preset": "Balanced"}),
+            ("Open prose, samplers", LATER_STORIES, SAMPLERS),
             ("Rewriting, greedy", REWRITES, GREEDY),
-            ("Open prose, samplers", STORIES, SAMPLERS),
         ):
+            if texts is REWRITES and flags.prose_only:
+                return
             compare(title, {m: _one_each(port, texts, 128, settings | {"speculate": m}) for m in methods}, len(texts))
         compare("Eight streams of open prose", {method: _all_at_once(port, method) for method in methods}, 8)
 

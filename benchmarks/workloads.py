@@ -56,7 +56,8 @@ REWRITES = (
     f"Rename `maxc` to `highest` in this function:\n\n```python\n{inspect.getsource(colorsys.rgb_to_hsv)}```",
     f"Add type annotations to this function:\n\n```python\n{inspect.getsource(colorsys.hls_to_rgb)}```",
 )
-STORIES = tuple(f"Write a short story that begins: {opening}" for opening in OPENINGS[:4])
+_STORIES = tuple(f"Write a short story that begins: {opening}" for opening in OPENINGS)
+STORIES, LATER_STORIES = _STORIES[:4], _STORIES[4:]
 
 
 def prose() -> str:

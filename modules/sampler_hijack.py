@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -46,6 +46,10 @@ class SamplerInput:
         return self.reply_format.marks if self.reply_format else frozenset()
 
 
+def _is_too_much_for_guessing(kind: stages.StageKind) -> bool:
+    return kind not in stages.BUILT_IN or kind.name in stages.STEERING
+
+
 class Sampler:
     """Builds chains for one model."""
 
@@ -56,6 +60,12 @@ class Sampler:
 
     def chain(self, settings: Settings, sampler_input: SamplerInput) -> Chain:
         return self._chain(settings, sampler_input, self._kinds)
+
+    def guessing_chain(self, settings: Settings, given: SamplerInput) -> Chain:
+        """For a draft model: the reply's random numbers, and those of its stages that are cheap and have no effects."""
+        plain = settings.model_copy(update={"stop": [], "banned_strings": [], "guidance_scale": 1})
+        kinds = [replace(k, is_on=lambda _: False) if _is_too_much_for_guessing(k) else k for k in self._kinds]
+        return self._chain(plain, SamplerInput(given.prompt, given.choice), kinds)
 
     def _chain(self, settings: Settings, sampler_input: SamplerInput, kinds: Sequence[stages.StageKind]) -> Chain:
         vocabulary, seed = self._vocabulary, (settings.seed, sampler_input.choice)

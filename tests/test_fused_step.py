@@ -122,3 +122,10 @@ def test_other_x86_processors(features, program):
         [sys.executable, "-c", program], env=os.environ | target, cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_a_draft_model_draws_what_the_model_draws(loaders):
+    sampled = {"temperature": 1.5, "xtc_probability": 0.5, "dry_multiplier": 0.8, "repetition_penalty": 1.2}
+    driver = Driver(loaders["none"], draft_loader=loaders["int8"])
+    last = driver.run("The keeper", speculate="draft", max_tokens=60, ban_eos_token=True, **sampled).last
+    assert last.accepted_tokens > 0.7 * last.drafted_tokens > 20

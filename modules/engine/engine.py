@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from modules.engine.cache.budget import allocate_caches
+from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.group import SequenceGroup
 from modules.engine.messages import Ending, Output, StepOutput, Submit
@@ -12,6 +13,8 @@ from modules.extensions.registry import Extensions
 from modules.loaders.batch import BLOCK_SIZE
 from modules.loaders.contract import Loader, Logits
 from modules.sampler_hijack import Sampler
+from modules.sampling.chain import Chain
+from modules.settings import Settings
 
 
 class Engine:
@@ -30,7 +33,8 @@ class Engine:
         loaders = [loader, draft_loader] if draft_loader else [loader]
         self.cache, *draft_cache = allocate_caches(loaders, parallel, cache_megabytes)
         self.scheduler = Scheduler(self.cache, parallel)
-        self.speculator = Speculator(loader, speculate, *draft_cache)
+        draft_model = DraftModel(draft_cache[0], loader.info, self._guessing_chain) if draft_cache else None
+        self.speculator = Speculator(loader, speculate, draft_model)
         self._groups: dict[int, SequenceGroup] = {}
         self._refused: list[Output] = []
         self._suspects: list[SequenceGroup] = []  # they shared a pass that failed, so each tries one alone
@@ -41,7 +45,7 @@ class Engine:
 
     def submit(self, submit: Submit) -> None:
         try:
-            settings = self._extensions.settings_model.model_construct(**submit.settings)
+            settings = self._settings(submit)
             chain = self.sampler.chain(settings, submit.sampler_input)
             group = SequenceGroup(
                 submit, chain, self._loader.info, self.speculator.drafter_for(settings, chain, submit.max_tokens)
@@ -74,6 +78,12 @@ class Engine:
         return StepOutput(
             outputs, len(scheduler.running), len(scheduler.waiting), pool.used * BLOCK_SIZE, pool.size * BLOCK_SIZE
         )
+
+    def _settings(self, submit: Submit) -> Settings:
+        return self._extensions.settings_model.model_construct(**submit.settings)
+
+    def _guessing_chain(self, submit: Submit) -> Chain:
+        return self.sampler.guessing_chain(self._settings(submit), submit.sampler_input)
 
     def _isolate(self, plans: list[Plan]) -> list[Plan]:
         while self._suspects:

@@ -1,5 +1,6 @@
 """One reply's sampler: runs the stages, draws, commits, and goes back when a ban demands it."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 
@@ -61,6 +62,20 @@ class Chain:
         tracer = Tracer(self.context, candidates, shown)
         self._run_stages(candidates, tracer)
         return self._draw(candidates), tracer.stages
+
+    def guess(self, reply: list[int], logits: Floats) -> int:
+        """The token that would follow another chain's reply, and earlier guesses."""
+        same = min(len(reply), len(self.reply))
+        while self.reply[:same] != reply[:same]:
+            same -= 1
+        if same < len(self.reply):
+            self.rewind(same)
+        for token in reply[same:]:
+            self.accept(token)
+        candidates = self._candidates(logits, None)
+        with contextlib.suppress(DeadEnd, EndReply):
+            self._run_stages(candidates, None)
+        return self._draw(candidates)
 
     def score(self, logits: Floats, token: int) -> Record:
         """The model's own view of a token that is already written."""

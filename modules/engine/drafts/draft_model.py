@@ -1,21 +1,31 @@
-"""A small model that follows the replies and guesses ahead of them."""
+"""A small model that follows the replies and guesses ahead of them.
+
+It samples with the reply's own settings and random numbers. Where the two models agree on the odds, it then draws the
+same token, however unlikely.
+"""
 
 import time
+from collections.abc import Callable
+
+import numpy as np
 
 from modules.engine.cache.base import KvCache
 from modules.engine.drafts.costs import StepCosts
 from modules.engine.group import SequenceGroup
+from modules.engine.messages import Submit
 from modules.engine.sequence import Chunk, Sequence
-from modules.loaders.contract import ModelInfo
+from modules.loaders.contract import Logits, ModelInfo
 from modules.loaders.siblings import check_draft_model
+from modules.sampling.chain import Chain
 
 
 class DraftModel:
-    def __init__(self, cache: KvCache, main: ModelInfo) -> None:
-        loader, info = cache.loader, cache.loader.info
+    def __init__(self, cache: KvCache, main: ModelInfo, new_chain: Callable[[Submit], Chain]) -> None:
+        loader = cache.loader
         check_draft_model(loader, main)
         self._loader, self._cache = loader, cache
-        self._size = min(len(main.vocabulary), len(info.vocabulary))
+        self._size, self._new_chain = len(main.vocabulary), new_chain
+        self._chains: dict[SequenceGroup, Chain] = {}
         self._sequences: dict[SequenceGroup, Sequence] = {}
         self.costs = StepCosts()
 
@@ -26,19 +36,27 @@ class DraftModel:
         while following:
             chunks = [self._next_chunk(self._sequences[group]) for group in following]
             started = time.perf_counter()
-            tokens = iter(self._cache.forward(chunks)[:, : self._size].argmax(1).tolist())
-            if all(len(chunk.tokens) <= 2 for chunk in chunks):
-                self.costs.note(len(chunks), time.perf_counter() - started)
+            logits = iter(self._cache.forward(chunks))
             for group, (sequence, _, rows) in zip(following, chunks, strict=True):
                 if rows:
-                    sequence.tokens.append(next(tokens))
+                    sequence.tokens.append(self._guess(group, drafts[group], next(logits)))
                     drafts[group].append(sequence.tokens[-1])
+            if all(len(chunk.tokens) <= 2 for chunk in chunks):
+                self.costs.note(len(chunks), time.perf_counter() - started)
             following = [group for group in following if 0 < len(drafts[group]) < wanted[group]]
         return drafts
 
     def forget(self, group: SequenceGroup, keep_cache: bool = True) -> None:
+        self._chains.pop(group, None)
         if sequence := self._sequences.pop(group, None):
             self._cache.detach(sequence, keep_cache)
+
+    def _guess(self, group: SequenceGroup, draft: list[int], logits: Logits) -> int:
+        if group not in self._chains:
+            self._chains[group] = self._new_chain(group.submit)
+        if len(logits) < self._size:  # two sizes of one model may pad the vocabulary differently
+            logits = np.pad(logits, (0, self._size - len(logits)), constant_values=-np.inf)
+        return self._chains[group].guess(group.chain.reply + draft, logits[: self._size])
 
     def _follow(self, group: SequenceGroup, count: int) -> bool:
         """False if the model has no room for this reply and so many guesses."""

@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from typing import get_args
 
-from modules.engine.cache.base import KvCache
 from modules.engine.drafts.auto import MODEL, AutoDrafter, DraftStats
 from modules.engine.drafts.costs import StepCosts
 from modules.engine.drafts.draft_model import DraftModel
@@ -23,13 +22,13 @@ _MAX_MODEL_DRAFT = 6
 
 
 class Speculator:
-    def __init__(self, loader: Loader, default: str = "auto", draft_cache: KvCache | None = None) -> None:
+    def __init__(self, loader: Loader, default: str, draft_model: DraftModel | None) -> None:
         self._loader, self._default = loader, default
-        self._draft_model = DraftModel(draft_cache, loader.info) if draft_cache else None
+        self._draft_model = draft_model
         self._stats = DraftStats()
         self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by the number of sequences in the step
         possible = get_args(Speculation) if loader.can_rollback else ("auto", "off")
-        self.methods: tuple[str, ...] = tuple(method for method in possible if method != "draft" or draft_cache)
+        self.methods: tuple[str, ...] = tuple(method for method in possible if method != "draft" or draft_model)
         if default not in self.methods:
             why = "--draft-model" if loader.can_rollback else "a model whose cache can go back"
             raise LoadError(f"--speculate {default} needs {why}.")
