@@ -35,6 +35,8 @@ def main() -> None:
             return lambda seed: tokens_a_second(port, completions(8, flags.tokens, seed, settings))
 
         compare("Eight streams", {name: side(settings) for name, settings in VARIANTS.items()}, flags.rounds)
+        pair = {name: side(settings) for name, settings in VARIANTS.items() if name.startswith("samplers")}
+        compare("Logprobs alone", pair, 2 * flags.rounds)
 
 
 if __name__ == "__main__":

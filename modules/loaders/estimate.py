@@ -14,7 +14,7 @@ from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED, EXACT, INT8, NF4, Precision
 from modules.loaders.spec import KvShape, gguf_trained_length, trained_length
 
-_RUNTIME_BYTES = 0.7e9
+_RUNTIME_BYTES = 0.6e9
 
 
 def weight_bytes(folder: Path, precision: Precision, on_cpu: bool = True) -> float:

@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 
 from modules.loaders.fused.tiles import REGISTER, WIDTH, address_of, prefetch, x86
 from modules.loaders.quants import QuantType
-from modules.native import simd
+from modules.native import cpu, simd
 from modules.native.simd import F32, I8, I32, I64, broadcast, call, multiply_add, shuffle
 
 CHUNK, CHUNK_BYTES = 32, 48
@@ -156,7 +156,7 @@ class QuantProducts:
             return self._exact_dot(builder, sums, weights, inputs)
         if not self._is_narrow:  # the weights' signs move to the inputs, so that a pair of products cannot saturate
             signed = builder.xor(weights, _all(_BYTES, 128))
-            weights, inputs = (self._in_256_bits("psign.b", each, signed) for each in (signed, inputs))
+            weights, inputs = (self._with_sign_of(signed, each) for each in (signed, inputs))
         pairs = x86(builder, "maddubs", _WORDS, weights, inputs)
         return self._pinned(builder.add(sums, pairs if self._is_narrow else self._madd(pairs, scales)))
 
@@ -174,6 +174,13 @@ class QuantProducts:
     def _pinned(self, value: Any) -> Any:
         """LLVM would otherwise form all products before their sums, and run out of registers."""
         return self._builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
+
+    def _with_sign_of(self, signed: Any, values: Any) -> Any:
+        if not cpu.AVX512:
+            return self._in_256_bits("psign.b", values, signed)
+        return self._builder.select(
+            self._builder.icmp_signed("<", signed, _all(_BYTES, 0)), self._builder.neg(values), values
+        )
 
     def _madd(self, left: Any, right: Any) -> Any:
         return x86(self._builder, "madd", _INTS, left, right)

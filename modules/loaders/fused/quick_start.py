@@ -1,12 +1,14 @@
 """Starts a model again from what its first start left on disk, without torch, transformers or its headers."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from modules.loaders.disk_cache import Entry
 from modules.loaders.fused.loader import FusedLoader
 from modules.loaders.fused.model import FusedModel
 from modules.loaders.fused.packing import PackedWeights
+from modules.loaders.fused.tile_functions import tile_address
 from modules.loaders.layout import weight_file_bytes, weight_files
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
@@ -35,7 +37,8 @@ def save(loader: FusedLoader, path: Path, options: LoadOptions) -> None:
     if isinstance(weights.source, FileSource) and weight_file_bytes(path) >= _SMALLEST_BYTES:
         if weights.has_packed:
             _weights_entry(weights.source, weights.int8).store(weights.memory)
-        model = fused.spec, weights.source, weights.int8, fused.cache_kind, loader.cos_sin, loader.info
+        size = sum(map(len, weights.memory.values()))
+        model = fused.spec, weights.source, weights.int8, size, fused.cache_kind, loader.cos_sin, loader.info
         _model_entry(path, options).store(model)
 
 
@@ -43,10 +46,13 @@ def reopen(path: Path, options: LoadOptions) -> FusedLoader | None:
     """None unless it has been saved with these files and options."""
     if options.lora or (saved := _model_entry(path, options).load()) is None:
         return None
-    spec, source, int8, cache_kind, cos_sin, info = saved
-    if (ready := _weights_entry(source, int8).load()) is None:
+    spec, source, int8, size, cache_kind, cos_sin, info = saved
+    check_memory(options.model, size, "as it is", "a smaller model")
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(_weights_entry(source, int8).load)
+        tile_address(cache_kind)  # meanwhile, since Numba is slow to load its first kernel
+    if (ready := reading.result()) is None:
         return None
-    check_memory(options.model, sum(map(len, ready.values())), "as it is", "a smaller model")
     fused = FusedModel(spec, PackedWeights(source, int8, options.thread_count, ready), cache_kind)
     info = dataclasses.replace(info, name=options.model, context_size=options.context_size(info.context_size))
     return FusedLoader(fused, cos_sin, info, options.thread_count)
