@@ -143,6 +143,7 @@ def test_downloading_loading_and_failing(new_tab, tmp_path):
         expect(tab.page.locator("#status dd").last).to_have_text("100.0%")
         tab.press("Unload")
         expect(tab.page.locator("#model-summary")).to_have_text("No model is loaded.")
+        expect(tab.page.locator("#status dd").last).to_have_text("–")
 
 
 def test_a_draft_model_is_offered_until_one_is_there(new_tab, tmp_path, gguf_file):
@@ -151,13 +152,16 @@ def test_a_draft_model_is_offered_until_one_is_there(new_tab, tmp_path, gguf_fil
     with mock_hub() as hub:
         flags, environment = ("--model", "large.gguf", "--device", "cpu"), {"HF_HUB_CACHE": str(tmp_path / "hub")}
         with Server(tmp_path, *flags, command=REAL, page=True, env=hub.environment | environment) as server:
-            tab, offer = new_tab(server), f"Download {MODEL}, to write the same text faster"
+            tab, offer = new_tab(server), f"Write the same text faster: download the draft model {MODEL} and load again"
             tab.open("Model")
             tab.press(offer)
-            expect(tab.page.locator("#download")).to_contain_text(MODEL)  # which this hub says that it lacks
+            expect(tab.page.locator(".toast-body")).to_contain_text(
+                f"no folder, file or Hugging Face model named {MODEL}"
+            )
+            expect(tab.page.get_by_text(offer)).to_be_enabled()
             shutil.copy(gguf_file, tmp_path / "models/small.gguf")
             tab.press("Load")
-            expect(tab.page.locator("#status")).to_contain_text("small.gguf guesses ahead", timeout=60_000)
+            expect(tab.page.locator("#status")).to_contain_text("draft model small.gguf", timeout=60_000)
             expect(tab.page.get_by_text(offer)).to_be_hidden()
 
 

@@ -60,6 +60,6 @@ def test_only_a_named_draft_model_can_fail_a_load(models, caplog):
     def offline(_):
         raise LoadError("The hub cannot be reached.")
 
-    assert info_of(models, offline, model=None).draft_model is None and "Going without" in caplog.text
+    assert info_of(models, offline, model=None).draft_model is None and "passed over" in caplog.text
     with pytest.raises(LoadError, match="cannot be reached"):
         info_of(models, offline, draft_model=MODEL)

@@ -101,9 +101,9 @@ def _that_work(
             loader = open_model(options.for_another_model(name).changed({"device": "cpu"}))
             check_draft_model(loader, main)
         except Exception as error:
-            logger.warning("Going without the draft model %s: %s", name, error)
+            logger.warning("%s is passed over as a draft model: %s", name, error)
         else:
-            logger.info("Guessing ahead with %s; --draft-model none turns that off", name)
+            logger.info("The draft model is %s; --draft-model none turns it off", name)
             yield loader
 
 

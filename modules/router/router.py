@@ -172,6 +172,7 @@ class Router:
                 generation.end(Ending("error", message))
             else:
                 self._outlived_a_worker |= ids
+        self.statistics.forget_model()
 
     def on_ready(self, ready: Ready) -> None:
         info = ready.info

@@ -39,6 +39,11 @@ class Statistics:
         self._last_step_time = now if step.running else None
         self.last_step = step
 
+    def forget_model(self) -> None:
+        """`/metrics` goes on counting."""
+        self.steps.clear()
+        self.totals.clear()
+
     def note_end(self, generation: Generation) -> None:
         now, usage = time.perf_counter(), generation.usage
         endings = [reply.ending for reply in generation.replies if reply.ending]

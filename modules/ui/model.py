@@ -126,33 +126,45 @@ class ModelTab:
         offer = gr.Button(visible=False, size="md")
 
         def offered() -> Any:
-            info = self._loaded()
-            name = info and info.missing_draft_model
-            return gr.update(value=f"Download {name}, to write the same text faster", visible=bool(name))
+            name = (info := self._loaded()) and info.missing_draft_model
+            label = f"Write the same text faster: download the draft model {name} and load again"
+            return gr.update(value=label, visible=bool(name), interactive=True)
 
         @explained
-        async def download() -> Any:
+        async def accepted() -> None:
             if (info := self._loaded()) and (name := HubName.parse(info.missing_draft_model or "")):
-                self._start_download(name, is_draft=True)
-            return gr.update(visible=False)
+                gr.Info(html.escape(await asyncio.shield(self._add_draft_model(name, info))))
 
-        for event in events:
+        busy = offer.click(
+            lambda: gr.update(value="Getting the draft model…", interactive=False), None, offer, **_QUIET
+        )
+        for event in (*events, busy.then(accepted, **_QUIET).then):
             event(offered, outputs=offer, **_QUIET)
-        offer.click(download, outputs=offer, **_QUIET)
 
-    def _start_download(self, name: HubName, is_draft: bool = False) -> None:
+    async def _add_draft_model(self, name: HubName, info: ModelInfo) -> str:
+        """It waits for running replies, and leaves alone a model that has been loaded meanwhile."""
+        services, download = self._services, self._start_download(name, is_draft=True)
+        while download.outcome is None or (download.model and services.router.has_work):
+            await asyncio.sleep(0.2)
+        if download.model is None or self._loaded() is not info:
+            return download.outcome
+        draft_model = (await services.switch(services.loaded)).draft_model
+        return (
+            f"{info.name} now has the draft model {draft_model}." if draft_model else f"{download.model} does not fit."
+        )
+
+    def _start_download(self, name: HubName, is_draft: bool = False) -> Download:
         if self._download is not None and self._download.outcome is None:
             raise BadRequest("download", f"{self._download.name.repository} is still being downloaded")
         self._download = Download(name, Path(self._services.options.model_dir or ""))
         self._is_draft_download = is_draft
+        return self._download
 
     def _download_status(self) -> Json | None:
         if (download := self._download) is None:
             return None
         facts = {name: getattr(download, name) for name in ("done_bytes", "total_bytes", "outcome", "model")}
-        if self._is_draft_download and download.model:  # the chosen model stays chosen
-            return facts | {"outcome": f"{download.outcome} Press Load to guess ahead with it.", "model": None}
-        return facts
+        return facts | {"model": None} if self._is_draft_download else facts  # so that the chosen model stays chosen
 
     def _downloading(self) -> None:
         with gr.Accordion("Download", open=True):
@@ -193,7 +205,7 @@ class ModelTab:
             try:
                 info = router.model.info
                 summary, how = info.name, f"{info.method}; context of {info.context_size}"
-                how += f"; {info.draft_model} guesses ahead" if info.draft_model else ""
+                how += f"; draft model {info.draft_model}" if info.draft_model else ""
             except Unavailable as error:
                 summary, how = str(error), ""
             steps, step, totals = list(router.statistics.steps), router.statistics.last_step, router.statistics.totals
