@@ -150,15 +150,17 @@ def test_a_checkpoint_that_also_sees(tmp_path, kind, text, vision, quantize):
     assert error < (1e-3 if quantize == "none" else 0.3)
 
 
-def test_experts_are_counted_as_the_floats_that_they_load_as(tmp_path):
-    write_tiny(tmp_path, "qwen3_moe", vocab_size=64, num_experts=16, num_experts_per_tok=2, moe_intermediate_size=256)
+@pytest.mark.parametrize(("family", "bytes_each"), [("qwen3_moe", 1.05), ("olmoe", 4)])
+def test_experts_are_counted_as_they_load(tmp_path, family, bytes_each):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "intermediate_size": 256}
+    write_tiny(tmp_path, family, vocab_size=64, **sizes)
     parameters = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).num_parameters()
-    assert weight_bytes(tmp_path, INT8) == pytest.approx(4 * parameters, rel=0.1)
+    assert weight_bytes(tmp_path, INT8) == pytest.approx(bytes_each * parameters, rel=0.1)
 
 
-def test_a_gguf_file_keeps_only_the_windows_of_its_windowed_layers(as_gguf, tmp_path):
+def test_llama_cpp_keeps_only_the_windows_of_windowed_layers(as_gguf, tmp_path, llama_cpp):
     file = as_gguf(write_tiny(tmp_path, "gemma3_text", num_hidden_layers=6, sliding_window=32))
-    loader = open_model(LoadOptions(model=str(file), ctx_size=4096, parallel=4))
+    loader = open_model(LoadOptions(model=str(file), loader="gguf", ctx_size=4096, parallel=4))
     layer = 2 * 2 * 64 * 2
     assert loader.token_bytes == pytest.approx(layer, abs=32) and loader.state_bytes == pytest.approx(
         5 * 32 * layer, rel=0.02
