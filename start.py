@@ -11,6 +11,7 @@ from pathlib import Path
 __all__: "list[str]" = []
 
 ROOT = Path(__file__).resolve().parent
+REQUIREMENTS = ROOT / "requirements.txt"
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
@@ -25,23 +26,79 @@ def _make_environment() -> None:
         sys.exit(f"Error: .venv could not be made ({error}). On Debian and Ubuntu, install python3-venv.")
 
 
-def _install(group: str = "") -> bool:
-    """Installs the app's packages, or one of pyproject.toml's extras. False if that was done before."""
+def _packages(extra: str) -> "list[str]":
     import tomllib
 
-    requirements = ROOT / "requirements.txt"
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
-    packages = extras[group] if group else []
-    fingerprint = hashlib.sha256(requirements.read_bytes() + repr(packages).encode()).hexdigest()
-    stamp = ENVIRONMENT / f"installed-{group or 'app'}"
-    if stamp.exists() and stamp.read_text() == fingerprint:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    return project["optional-dependencies"][extra] if extra else []
+
+
+def _stamp(name: str, *inputs: object) -> Path:
+    """A file that says that something was done with these inputs, and since then with no others."""
+    stamp = ENVIRONMENT / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
+    for other in set(ENVIRONMENT.glob(f"{name}-*")) - {stamp}:
+        other.unlink()
+    return stamp
+
+
+def _succeeds(*arguments: "str | Path", **environment: str) -> bool:
+    return subprocess.call([PYTHON, "-m", *arguments], env=os.environ | environment) == 0
+
+
+def _install(extra: str = "") -> bool:
+    """Installs the app's packages, or one of pyproject.toml's extras. False if that was done before."""
+    stamp = _stamp(f"installed-{extra or 'app'}", REQUIREMENTS.read_bytes(), _packages(extra))
+    if stamp.exists():
         return False
-    print(f"Installing {f'the {group} packages' if group else 'packages'}; this can take several minutes", flush=True)
-    if subprocess.call([PYTHON, "-m", "pip", "install", "-r", requirements, *packages]) != 0:
-        advice = " The gguf packages need a C++ compiler." if group == "gguf" else ""
+    print(f"Installing {f'the {extra} packages' if extra else 'packages'}; this can take several minutes", flush=True)
+    if not _succeeds("pip", "install", "-r", REQUIREMENTS, *_packages(extra)):
+        advice = " The gguf packages need a C++ compiler." if extra == "gguf" else ""
         sys.exit(f"Error: the installation failed; pip's message is above.{advice}")
-    stamp.write_text(fingerprint)
+    stamp.touch()
     return True
+
+
+def _install_torch(build: str) -> None:
+    """pip's own choice is for the CPU on Windows, and for the newest drivers on Linux."""
+    pin = next(line for line in REQUIREMENTS.read_text(encoding="utf-8").splitlines() if line.startswith("torch=="))
+    if (stamp := _stamp("torch", pin, build)).exists():
+        return
+    print(f"Installing torch for this card ({build}); this can take several minutes", flush=True)
+    with_uv = ("uv", "pip", "install", "--python", PYTHON, "--torch-backend", build, f"{pin}+{build}")
+    if _succeeds("pip", "install", "uv") and _succeeds(*with_uv):
+        stamp.touch()
+    else:
+        print("The card may stay idle: its torch could not be installed (see above). The next start tries again.")
+
+
+def _build_llama_cpp(backend: str, cuda_compiler: str, tries_again: bool) -> None:
+    inputs = _packages("gguf"), backend, cuda_compiler
+    built, failed = _stamp("llama-built", *inputs), _stamp("llama-failed", *inputs)
+    if not built.exists() and (tries_again or not failed.exists()):
+        print(f"Building llama.cpp for {backend}, so that GGUF files use the GPU; this takes a while, once", flush=True)
+        anew = ("--force-reinstall", "--no-deps", "--no-cache-dir")  # pip may have kept a build for the CPU
+        flags = f"-DGGML_{backend}=on {os.environ.get('CMAKE_ARGS', '')}"
+        is_built = _succeeds("pip", "install", *anew, *_packages("gguf"), CMAKE_ARGS=flags, CUDACXX=cuda_compiler)
+        (built if is_built else failed).touch()
+    if built.exists():
+        _install("gguf")
+    else:
+        print(
+            "The GPU will stay idle for GGUF files: llama.cpp did not build. `python start.py install gguf` shows why."
+        )
+
+
+def _set_up(arguments: "list[str]") -> None:
+    from modules.loaders.gpu_setup import GpuSetup, plan_setup
+
+    gpu = GpuSetup() if "--device cpu" in " ".join(arguments).lower().replace("=", " ") else plan_setup()
+    if gpu.torch_build:
+        _install_torch(gpu.torch_build)
+    _install()
+    if gpu.llama_backend:
+        _build_llama_cpp(gpu.llama_backend, gpu.cuda_compiler, arguments[:1] == ["install"] and "gguf" in arguments)
+    if gpu.advice:
+        print(gpu.advice, flush=True)
 
 
 def _run(*arguments: "str | Path", folder: "Path | None" = None) -> int:
@@ -60,10 +117,10 @@ def _main(arguments: "list[str]") -> int:
     from modules.loaders.extras import EXIT_CODES
 
     _make_environment()
-    _install()
+    _set_up(arguments)
     if arguments[:1] == ["install"]:
-        for group in arguments[1:]:
-            _install(group)
+        for extra in arguments[1:]:
+            _install(extra)
         return 0
     if arguments[:1] == ["test"]:
         _install("test")

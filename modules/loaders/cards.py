@@ -1,0 +1,47 @@
+"""The NVIDIA cards, as their driver reports them. `start.py` imports this, so it uses no packages."""
+
+import csv
+import os
+import subprocess
+from typing import NamedTuple
+
+_FIELDS = "index,uuid,name,driver_version,compute_cap,memory.total,memory.free"
+
+
+class Card(NamedTuple):
+    name: str
+    driver: int  # its major version
+    capability: float
+    total_bytes: int  # 0 if it shares the machine's memory, like the next
+    free_bytes: int
+
+
+class DriverError(Exception):
+    """A driver is installed, and does not answer."""
+
+
+def find_cards() -> list[Card]:
+    """Those that `CUDA_VISIBLE_DEVICES` leaves, in its order."""
+    command = ["nvidia-smi", f"--query-gpu={_FIELDS}", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30)
+    except FileNotFoundError:
+        return []
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise DriverError(str(error)) from None
+    try:
+        answer.check_returncode()
+        rows = list(csv.reader(answer.stdout.strip().splitlines(), skipinitialspace=True))
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            names = [name.strip() for name in visible.split(",")]
+            rows = [row for name in names for row in rows if name == row[0] or (name[4:] and row[1].startswith(name))]
+        return [
+            Card(name, int(driver.partition(".")[0]), float(capability), _bytes(total), _bytes(free))
+            for _, _, name, driver, capability, total, free in rows
+        ]
+    except (subprocess.CalledProcessError, ValueError, IndexError):
+        raise DriverError((answer.stdout + answer.stderr).strip().partition("\n")[0]) from None
+
+
+def _bytes(mebibytes: str) -> int:
+    return int(mebibytes) << 20 if mebibytes.isdigit() else 0
