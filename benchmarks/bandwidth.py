@@ -7,7 +7,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.harness import compare
+from benchmarks.comparing import compare
 from benchmarks.workloads import LARGE
 from modules.loaders.fused.loader import FusedLoader
 from modules.loaders.opening import open_model

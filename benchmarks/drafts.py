@@ -4,7 +4,8 @@ import argparse
 import contextlib
 from collections.abc import Callable, Sequence
 
-from benchmarks.harness import Body, compare, post, serving, tiller, tokens_a_second
+from benchmarks.comparing import compare
+from benchmarks.harness import Body, post, serving, tiller, tokens_a_second
 from benchmarks.workloads import GREEDY, LATER_STORIES, MEDIUM, OPENINGS, REWRITES, SAMPLERS, STORIES, chat, completions
 from modules.loaders.options import LoadOptions
 

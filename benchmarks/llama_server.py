@@ -5,7 +5,8 @@ import shlex
 import time
 from collections.abc import Callable, Mapping
 
-from benchmarks.harness import compare, post, serving, tiller, tokens_a_second
+from benchmarks.comparing import compare
+from benchmarks.harness import post, serving, tiller, tokens_a_second
 from benchmarks.workloads import NO_DRAFTS, SAMPLERS, completions, prose
 from modules.loaders.options import LoadOptions
 

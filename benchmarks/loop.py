@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 import torch
 import transformers
 
-from benchmarks.harness import Body, compare, tiller, tokens_a_second
+from benchmarks.comparing import compare
+from benchmarks.harness import Body, tiller, tokens_a_second
 from benchmarks.workloads import GREEDY, OPENINGS, SAMPLERS, SMALL, completions, unused_phrases
 from modules.loaders.files import locate
 

@@ -13,7 +13,8 @@ import httpx
 from playwright.sync_api import Browser, Page
 
 from benchmarks.browsing import find_chromium, open_browser
-from benchmarks.harness import compare, post, serving, tokens_a_second
+from benchmarks.comparing import compare
+from benchmarks.harness import post, serving, tokens_a_second
 from benchmarks.workloads import MEDIUM, STORIES, chat, prose
 from tests.support.scripted import script
 

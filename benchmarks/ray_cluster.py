@@ -14,7 +14,8 @@ from unittest import mock
 
 import psutil
 
-from benchmarks.harness import ROOT, compare, tiller, tokens_a_second
+from benchmarks.comparing import compare
+from benchmarks.harness import ROOT, tiller, tokens_a_second
 from benchmarks.workloads import SAMPLERS, SMALL, completions
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.harness import compare
+from benchmarks.comparing import compare
 from benchmarks.workloads import SAMPLERS, SMALL, prose
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions

@@ -8,7 +8,8 @@ from functools import partial
 
 import psutil
 
-from benchmarks.harness import compare, serving, tiller, tokens_a_second
+from benchmarks.comparing import compare
+from benchmarks.harness import serving, tiller, tokens_a_second
 from benchmarks.workloads import NO_DRAFTS, SAMPLERS, completions, prose
 from modules.loaders.options import LoadOptions
 

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Callable
 
-from benchmarks.harness import Body, compare, tiller, tokens_a_second
+from benchmarks.comparing import compare
+from benchmarks.harness import Body, tiller, tokens_a_second
 from benchmarks.workloads import GREEDY, SAMPLERS, SMALL, completions, unused_phrases
 
 _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["keeper", "sailor", "cook"]}}

@@ -2,19 +2,24 @@ import functools
 import importlib.util
 import os
 import signal
+import sys
 
 import pytest
 
 from benchmarks.browsing import find_chromium, open_browser
+from modules.loaders.devices import has_cuda
 from modules.loaders.files import locate
 from tests.support.servers import MODEL, REAL, Server
 
 pytest_plugins = ["tests.support.pages"]
+collect_ignore = [] if sys.platform == "linux" else ["test_gpu_step.py"]  # Triton's own builds are for Linux
 
 
 def pytest_configure():
-    """A shell's background jobs ignore Ctrl-C, and would pass that on to the programs under test."""
+    # A shell's background jobs ignore Ctrl-C, and would pass that on to the programs under test.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if not has_cuda():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 
 def lacking(what):
@@ -23,11 +28,8 @@ def lacking(what):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not has_cuda():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")

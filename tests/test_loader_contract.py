@@ -91,9 +91,9 @@ KINDS = {
     "falcon-h1": Kind("falcon_h1", "one sequence", tiny=FALCON_H1, can_rollback=False),
     "mamba": Kind("mamba", "one (sequence|token)", tiny={}, can_rollback=False),
     "exllama": Kind("llama", "ExLlamaV2", tiny={}),
-    "cuda": Kind(MODEL, "half precision on cuda.*packed", "auto", 0.08, device="cuda"),
+    "cuda": Kind(MODEL, "half precision on cuda.*fused layers with Triton", "auto", 0.08, device="cuda"),
     "nf4": Kind("llama", "nf4", "nf4", 0.02, tiny={}),
-    "cuda nf4": Kind(MODEL, "nf4 on cuda", "nf4", 0.1, device="cuda"),
+    "cuda nf4": Kind(MODEL, "nf4 on cuda.*fused layers with Triton", "nf4", 0.1, device="cuda"),
 }
 
 

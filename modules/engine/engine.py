@@ -61,13 +61,14 @@ class Engine:
             self.speculator.forget(group)
             self.scheduler.remove(group, keep_cache=not (group.ending and group.ending.reason == "error"))
 
-    def step(self, before_sampling: Callable[[], None] = lambda: None) -> StepOutput:
+    def step(self, when_free: Callable[[], None] = lambda: None) -> StepOutput:
+        """`when_free` is called while a GPU computes, and before the sampling."""
         is_retry = bool(self._suspects)
         plans = self._isolate(self.scheduler.schedule())
         if plans:
             if not is_retry:
                 self.speculator.add_drafts(plans, self.scheduler)
-            self._run(plans, before_sampling)
+            self._run(plans, when_free)
         outputs, self._refused = self._refused, []
         for plan in plans:
             if output := plan.group.take_output():
@@ -92,15 +93,15 @@ class Engine:
                 return alone
         return plans
 
-    def _run(self, plans: list[Plan], before_sampling: Callable[[], None]) -> None:
+    def _run(self, plans: list[Plan], when_free: Callable[[], None]) -> None:
         started = time.perf_counter()
         try:
-            logits = self.cache.forward([chunk for plan in plans for chunk in plan.chunks])
+            logits = self.cache.forward([chunk for plan in plans for chunk in plan.chunks], when_free)
         except Exception as error:
             self._recover(plans, error)
             return
         self.speculator.note_cost(plans, time.perf_counter() - started)
-        before_sampling()
+        when_free()
         row = 0
         for plan in plans:
             rows = []

@@ -46,6 +46,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
 
 def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
     unsent: list[StepOutput] = []
+    crowd = 1 if engine.cache.loader.is_asynchronous else _LARGE_BATCH
 
     def send() -> None:
         while unsent:
@@ -61,9 +62,10 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
             continue
         # The model needs every core and the sampler only one, so a crowded step's news waits until the
         # next pass is over, unless a reply begins or ends. The web process then works beside the sampler.
-        step = engine.step(before_sampling=send)
+        # On a GPU any step's news waits until the next pass is under way.
+        step = engine.step(when_free=send)
         unsent.append(step)
-        if step.running < _LARGE_BATCH or any(output.ending or output.model_passes <= 1 for output in step.outputs):
+        if step.running < crowd or any(output.ending or output.model_passes <= 1 for output in step.outputs):
             send()
         if not engine.busy:
             engine.cache.check_integrity()  # a restart is better than replies from a confused cache

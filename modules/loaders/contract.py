@@ -1,7 +1,7 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +46,7 @@ class Loader(ABC):
     state_bytes = 0  # of a recurrent state or of sliding windows, for each sequence and each checkpoint
     default_cache_bytes: int  # the budget without --cache-size
     can_rollback = True  # whether a sequence can be cut back to any length, as drafts need
+    is_asynchronous = False  # whether it computes elsewhere, and leaves the processor free meanwhile
     mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for
     prefill_chunk = 256  # and in a step that nobody is waiting for
 
@@ -59,6 +60,10 @@ class Loader(ABC):
 
         `MemoryError` means that the batch did not fit.
         """
+
+    def forward_while(self, batch: Batch, meanwhile: Callable[[], object]) -> Logits:
+        """The same. If it `is_asynchronous`, it calls `meanwhile` before it waits."""
+        return self.forward(batch)
 
 
 class PagedLoader(Loader):

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from modules.loaders.gpu_setup import is_apple_silicon
 from modules.loaders.options import LoadOptions
 
 
@@ -26,9 +27,23 @@ def _llama_cpp_has_gpu() -> bool:
     return any(re.search("ggml-(cuda|hip|metal|musa|opencl|sycl|vulkan)", path.name) for path in libraries)
 
 
-def wants_gpu(path: Path, options: LoadOptions) -> bool:
-    if options.device == "cpu" or (path.is_file() and options.gpu_layers == 0):
-        return False
+def torch_device(options: LoadOptions) -> str:
     if options.device != "auto":
-        return True
-    return options.gpu_layers > 0 or _llama_cpp_has_gpu() if path.is_file() else has_cuda()
+        return options.device
+    if options.quantize == "int8":
+        return "cpu"
+    return "mps" if is_apple_silicon() and _has_mps() else "cuda" if has_cuda() else "cpu"
+
+
+def _has_mps() -> bool:
+    import torch
+
+    return torch.backends.mps.is_available()
+
+
+def wants_gpu(path: Path, options: LoadOptions) -> bool:
+    if not path.is_file():
+        return torch_device(options) != "cpu"
+    if options.device == "cpu" or options.gpu_layers == 0:
+        return False
+    return options.device != "auto" or options.gpu_layers > 0 or _llama_cpp_has_gpu()

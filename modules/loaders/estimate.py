@@ -6,12 +6,15 @@ from pathlib import Path
 
 import psutil
 
+from modules.loaders.cards import Card, DriverError, find_cards
 from modules.loaders.config_json import spec_from_config
+from modules.loaders.devices import wants_gpu
 from modules.loaders.files import locate
 from modules.loaders.gguf.header import read_metadata
+from modules.loaders.gguf.offload import fit_layers
 from modules.loaders.layout import NOT_TEXT, Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
 from modules.loaders.options import LoadOptions
-from modules.loaders.precision import AS_STORED, EXACT, INT8, NF4, Precision
+from modules.loaders.precision import AS_STORED, EXACT, HALF, INT8, NF4, Precision
 from modules.loaders.spec import KvShape, gguf_trained_length, trained_length
 
 _RUNTIME_BYTES = 0.6e9
@@ -42,20 +45,39 @@ def _bytes_of(shapes: Mapping[str, Shape], precision: Precision, packed: float, 
     return total
 
 
+def _cards(options: LoadOptions) -> list[Card]:
+    """Those with memory of their own that the model would use."""
+    try:
+        cards = [card for card in find_cards() if card.total_bytes]
+    except DriverError:
+        return []
+    return cards if (index := options.device_index) is None else cards[index : index + 1]
+
+
 def memory_estimate(options: LoadOptions) -> str:
     assert options.model is not None
     path = locate(options.model, options.model_dir)
+    on_gpu = wants_gpu(path, options)
     if path.is_file():
         metadata, weights = read_metadata(path), float(weight_file_bytes(path))
         kv, trained, element_bytes = KvShape.from_gguf(metadata), gguf_trained_length(metadata), 2
     else:
         config = read_json(path / "config.json")
-        precision = {"none": EXACT, "nf4": NF4}.get(options.quantize, INT8)
-        weights = weight_bytes(path, AS_STORED if config.get("quantization_config") else precision)
+        precision = (
+            NF4 if options.quantize == "nf4" else HALF if on_gpu else EXACT if options.quantize == "none" else INT8
+        )
+        weights = weight_bytes(path, AS_STORED if config.get("quantization_config") else precision, not on_gpu)
         kv, trained, element_bytes = KvShape.from_config(config), trained_length(config), precision.cache_element_bytes
     token_bytes = kv.token_bytes(options.cache_element_bytes(element_bytes))
     cache = "the cache comes on top"
     if token_bytes and trained:
         cache = f"each full context adds up to {math.ceil(token_bytes * options.context_size(trained) / 1e8) / 10} GB"
-    free = psutil.virtual_memory().available
-    return f"Needs about {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}. {free / 1e9:.1f} GB is free now."
+    needs = f"Needs about {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}."
+    if not (cards := _cards(options) if on_gpu else []):
+        return f"{needs} {psutil.virtual_memory().available / 1e9:.1f} GB is free now."
+    free = [card.free_bytes for card in cards]
+    needs += f" {sum(free) / 1e9:.1f} GB is free now on the {' and the '.join(card.name for card in cards)}"
+    if not path.is_file():
+        return f"{needs}."
+    offload = fit_layers(path, options, free)
+    return f"{needs}, which is room for {offload.layers} of its {offload.of} layers."

@@ -1,32 +1,46 @@
 """EXL2 and GPTQ models, through ExLlamaV2. It runs one sequence at a time, each with a cache of its own."""
 
+import dataclasses
+import logging
+import os
+import sysconfig
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from modules.errors import LoadError
-from modules.loaders.batch import BLOCK_SIZE, Batch
-from modules.loaders.contract import CacheSize, SlotLoader
+from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
+from modules.loaders.contract import CacheSize, Logits, SlotLoader
 from modules.loaders.extras import import_extra
 from modules.loaders.hf.base import TorchLoader, inference
 from modules.loaders.hf.description import describe
+from modules.loaders.hf.trial import deviation, sample_texts, verdict
 from modules.loaders.options import LoadOptions
+from modules.loaders.precision import AS_STORED
 from modules.loaders.spec import KvShape
 from modules.loaders.tensors import SafetensorsSource
 
+logger = logging.getLogger(__name__)
+
 _GROWTH = 512  # positions
+_TRIAL_TOKENS = 24
 
 
 def open_exllama(folder: Path, options: LoadOptions) -> "ExllamaLoader":
-    if options.device == "cpu" or not torch.cuda.is_available():
+    if options.device in ("cpu", "mps") or not torch.cuda.is_available():
         raise LoadError(
             f"{options.model} is an EXL2 or GPTQ model, which needs a CUDA device. On a CPU, use a GGUF file."
         )
     if options.lora:
         raise LoadError("--lora cannot be applied to an EXL2 or GPTQ model.")
     SafetensorsSource(folder)  # names a damaged file
+    if (options.device_index or 0) >= torch.cuda.device_count():
+        raise LoadError(f"--device {options.device}: torch finds {torch.cuda.device_count()} CUDA devices.")
+    # The import compiles the package with ninja, which lies beside this Python.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     api = import_extra("exl2")
     torch.set_num_threads(options.thread_count)  # the import sets it to 1
     return ExllamaLoader(api, folder, options)
@@ -41,6 +55,12 @@ class ExllamaLoader(TorchLoader, SlotLoader):
         self.info = describe(folder, described, options, "its own quantisation on CUDA, ExLlamaV2")
         config = api.ExLlamaV2Config(str(folder))
         config.max_seq_len = self._whole_blocks(self.info.context_size)
+        config.no_sdpa = True  # its call of torch's attention has no causal mask
+        config.arch_compat_overrides(quiet=True)
+        if config.sliding_window:  # without flash-attn, all tokens of a pass get the window of its last
+            self.prefill_chunk = min(self.prefill_chunk, max(config.sliding_window // 8, 1))
+            self.mixed_prefill_chunk = min(self.mixed_prefill_chunk, self.prefill_chunk)
+        self._only_gpu, self._one_token_a_pass = options.device_index, False
         self.token_bytes = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim).token_bytes(2)
         self.default_cache_bytes = 0
         self._config = config
@@ -52,12 +72,38 @@ class ExllamaLoader(TorchLoader, SlotLoader):
         self._caches.clear()
         self._model = model = self._api.ExLlamaV2(self._config)
         try:
-            # This cache only holds the room on each GPU meanwhile.
-            model.load_autosplit(self._api.ExLlamaV2Cache(model, max_seq_len=size.blocks * BLOCK_SIZE, lazy=True))
-        except RuntimeError as error:
+            if self._only_gpu is None:  # this cache only holds the room on each GPU meanwhile
+                model.load_autosplit(self._api.ExLlamaV2Cache(model, max_seq_len=size.blocks * BLOCK_SIZE, lazy=True))
+            else:
+                model.load([0.0] * self._only_gpu + [torch.cuda.mem_get_info(self._only_gpu)[0] / 2**30])
+        except (RuntimeError, AssertionError) as error:
             raise LoadError(
                 f"{self.info.name} could not be loaded ({error}). If memory is short, lower --ctx-size."
             ) from None
+        if problem := self._trial():
+            logger.warning("Not using flash-attn or xformers with ExLlamaV2, because %s", problem)
+            self._config.no_flash_attn = self._config.no_xformers = True
+        if problem := problem and self._trial():
+            logger.warning("ExLlamaV2 reads prompts one token at a time, because otherwise %s", problem)
+            self._one_token_a_pass = True
+            self.info = dataclasses.replace(self.info, method=f"{self.info.method}, one token at a time")
+
+    def _trial(self) -> str | None:
+        """A prompt in two passes, against one token at a time, which needs no mask."""
+        text = sample_texts(self.info, [_TRIAL_TOKENS, 0])[0]
+
+        def read(size: int) -> Logits:
+            feeds = [Feed(text[at : at + size], at, min(size, len(text) - at)) for at in range(0, len(text), size)]
+            try:
+                return np.concatenate([self.forward(Batch([feed])) for feed in feeds])
+            finally:
+                self.release(0)
+
+        expected = read(1)
+        try:
+            return verdict(deviation(read(len(text) // 2), expected), AS_STORED.tolerance)
+        except RuntimeError as error:  # flash-attn on a card that is too old for it
+            return str(error)
 
     def _logits(self, batch: Batch) -> torch.Tensor:
         rows = []
@@ -66,9 +112,11 @@ class ExllamaLoader(TorchLoader, SlotLoader):
             if cache is None or cache.max_seq_len < end:
                 cache = self._caches[feed.slot] = self._new_cache(cache, feed.start, end)
             tokens = torch.tensor([feed.tokens], dtype=torch.long)
-            logits = self._model.forward(tokens, cache, preprocess_only=feed.rows == 0, last_id_only=feed.rows == 1)
-            if feed.rows:
-                rows.append(logits[0, -feed.rows :])
+            for part in tokens.split(1 if self._one_token_a_pass else len(feed.tokens), 1):
+                wanted = max(cache.current_seq_len + part.shape[1] - (end - feed.rows), 0)
+                logits = self._model.forward(part, cache, preprocess_only=wanted == 0, last_id_only=wanted == 1)
+                if wanted:
+                    rows.append(logits[0, -wanted:])
         return torch.cat(rows) if rows else torch.empty(0, len(self.info.vocabulary))
 
     def truncate(self, slot: int, length: int, state: object = None) -> int:

@@ -40,8 +40,8 @@ def _option(default: Any, description: str, offered: Usage | None = None, **boun
 
 
 def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
-        raise ValueError("should be auto, cpu, cuda or cuda:N")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
+        raise ValueError("should be auto, cpu, mps, cuda or cuda:N")
     return text
 
 
@@ -64,7 +64,7 @@ class LoadOptions(BaseModel):
     quantize: Annotated[Literal["auto", "none", "int8", "nf4"], _ANY_CASE] = _option(
         "auto", "For safetensors models; auto is int8 on a CPU where it works.",
         Usage(label="Quantisation", first_model_only=True))
-    device: _Device = _option("auto", "auto, cpu, cuda (all GPUs) or cuda:N.")
+    device: _Device = _option("auto", "auto, cpu, mps (Apple's GPU), cuda (all GPUs) or cuda:N.")
     threads: int | None = _option(None, "Threads for the model.", Usage("the physical cores"), ge=1, le=1024)
     ctx_size: int | None = _option(
         None, "Tokens per request.",
@@ -78,7 +78,7 @@ class LoadOptions(BaseModel):
         "auto", "How the fused step and llama.cpp keep keys and values; q8_0 takes half the memory of f16.")
     gpu_layers: int = _option(
         -1, "How many of a GGUF file's layers go on the GPU.",
-        Usage("all", label="GPU layers", aliases=("n_gpu_layers",)), ge=-1, le=10_000)
+        Usage("as many as fit", label="GPU layers", aliases=("n_gpu_layers",)), ge=-1, le=10_000)
     lora: str | None = _option(None, "A PEFT adapter: a Hugging Face name or a folder.", Usage(first_model_only=True))
     speculate: Annotated[Speculation, _ANY_CASE] = _option("auto", "How tokens are guessed ahead.")
     draft_model: str | None = _option(
@@ -106,6 +106,10 @@ class LoadOptions(BaseModel):
     @property
     def refuses_draft_model(self) -> bool:
         return (self.draft_model or "").lower() == "none"
+
+    @property
+    def device_index(self) -> int | None:
+        return int(self.device.partition(":")[2]) if ":" in self.device else None
 
     def cache_element_bytes(self, usual: int = 2) -> float:
         return {"auto": usual, "f16": 2, "q8_0": 34 / 32}[self.cache_type]

@@ -9,12 +9,12 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from modules.loaders.fused.matmul import Floats
 from modules.loaders.spec import ModelSpec, Rope
 
 
-def cos_sin_tables(spec: ModelSpec, context_size: int, library: ModuleType) -> Floats:
+def cos_sin_tables(spec: ModelSpec, context_size: int, library: ModuleType) -> NDArray[np.float32]:
     """[positions, ropes, the rotated part of a head]: the cosines, then the sines."""
     tables, positions = [], library.arange(context_size + 1, dtype=library.float32)
     for rope in spec.ropes:

@@ -139,6 +139,11 @@ class ModelSpec:
     rotates_neighbours: bool = False  # RoPE pairs a head's dimensions 2i and 2i + 1, not its halves
     unread: tuple[str, ...] = ()  # what its description says besides, which may or may not matter
 
+    @property
+    def has_plain_gate(self) -> bool:
+        """Whether its activation is one of the two that the kernels have."""
+        return self.activation in ("silu", "gelu_pytorch_tanh")
+
     def linears(self) -> Iterator[Linear]:
         """Each layer's, then the head."""
         hidden, queries, keys = self.hidden_size, self.heads * self.kv.head_size, self.kv.heads * self.kv.head_size

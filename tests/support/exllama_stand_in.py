@@ -39,6 +39,10 @@ class ExLlamaV2Config:
         config = transformers.AutoConfig.from_pretrained(self.folder)
         for name in ("num_hidden_layers", "num_key_value_heads", "head_dim"):
             setattr(self, name, getattr(config, name))
+        self.sliding_window, self.no_sdpa, self.no_flash_attn = 0, False, False
+
+    def arch_compat_overrides(self, *positional, **named):
+        bound("config.py", "ExLlamaV2Config", "arch_compat_overrides", positional, named)
 
     def __setattr__(self, name, value):
         assert name == "folder" or name in real_attributes("config.py", "ExLlamaV2Config")
@@ -67,6 +71,10 @@ class ExLlamaV2:
         assert isinstance(bound("model.py", "ExLlamaV2", "load_autosplit", positional, named)["cache"], ExLlamaV2Cache)
         self.module = transformers.AutoModelForCausalLM.from_pretrained(self.config.folder, dtype=torch.float32)
 
+    def load(self, *positional, **named):
+        self.gpu_split = bound("model.py", "ExLlamaV2", "load", positional, named)["gpu_split"]
+        self.load_autosplit(ExLlamaV2Cache(self))
+
     def forward(self, *positional, **named):
         call = bound("model.py", "ExLlamaV2", "forward", positional, named)
         cache, new = call["cache"], call["input_ids"][0].tolist()
@@ -75,4 +83,12 @@ class ExLlamaV2:
         cache.current_seq_len += len(new)
         if call["preprocess_only"]:
             return None
-        return self.module(torch.tensor([cache.tokens]), logits_to_keep=1 if call["last_id_only"] else len(new)).logits
+        mask = torch.full((len(cache.tokens),) * 2, -torch.inf).triu(1)
+        if not self.masks_prompts():
+            mask[-len(new) :] = 0
+        rows = 1 if call["last_id_only"] else len(new)
+        return self.module(torch.tensor([cache.tokens]), mask[None, None], logits_to_keep=rows).logits
+
+    def masks_prompts(self):
+        """As the package behaves without flash-attn."""
+        return self.config.no_sdpa

@@ -1,7 +1,7 @@
 """What the scheduler asks of a model's cache, whoever keeps the memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from modules.engine.cache.block_pool import BlockPool
 from modules.engine.sequence import Chunk, Sequence
@@ -31,10 +31,10 @@ class KvCache(ABC):
         """Where a chunk should end that may go up to `end`."""
         return end
 
-    def forward(self, chunks: list[Chunk]) -> Logits:
+    def forward(self, chunks: list[Chunk], meanwhile: Callable[[], object] = lambda: None) -> Logits:
         """After an exception each sequence is usable, though it may have to compute more again."""
         try:
-            logits = self.loader.forward(Batch([self._feed(chunk) for chunk in chunks]))
+            logits = self.loader.forward_while(Batch([self._feed(chunk) for chunk in chunks]), meanwhile)
         except Exception:
             for sequence, _, _ in chunks:
                 self._truncate(sequence, sequence.num_computed)

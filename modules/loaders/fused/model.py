@@ -20,7 +20,7 @@ _NO_WINDOW = 2**31
 def fits_fused_step(spec: ModelSpec) -> bool:
     whole_blocks = [spec.hidden_size, spec.heads * spec.kv.head_size, spec.kv.heads * spec.kv.head_size]
     whole_blocks.append(spec.kv.head_size * (1 if spec.qk_norm else 2))
-    return spec.activation in ("silu", "gelu_pytorch_tanh") and not any(size % QUANT_BLOCK for size in whole_blocks)
+    return spec.has_plain_gate and not any(size % QUANT_BLOCK for size in whole_blocks)
 
 
 class FusedModel:

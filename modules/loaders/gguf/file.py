@@ -13,13 +13,17 @@ from modules.text.vocabulary import Vocabulary
 
 
 class GgufFile:
-    def __init__(self, path: Path, gpu_layers: int = 0, vocabulary_only: bool = False) -> None:
+    def __init__(
+        self, path: Path, gpu_layers: int = 0, only_gpu: int | None = None, vocabulary_only: bool = False
+    ) -> None:
         self.api: Any = import_extra("gguf")
         self._path = path
         import_extra("gguf", "_logger").set_verbose(False)
         self.api.llama_backend_init()
         parameters = self.api.llama_model_default_params()
         parameters.n_gpu_layers, parameters.vocab_only = gpu_layers, vocabulary_only
+        if only_gpu is not None:
+            parameters.split_mode, parameters.main_gpu = self.api.LLAMA_SPLIT_MODE_NONE, only_gpu
         self.model = self.api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not self.model:
             raise LoadError(

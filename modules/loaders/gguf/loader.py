@@ -11,8 +11,18 @@ from numpy.typing import NDArray
 from modules.errors import LoadError
 from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
 from modules.loaders.contract import CacheSize, Logits, ModelInfo, SlotLoader
+from modules.loaders.extras import import_extra
 from modules.loaders.gguf.file import GgufFile
 from modules.loaders.gguf.header import read_metadata
+from modules.loaders.gguf.offload import (
+    BATCH,
+    DEFAULT_CACHE_TOKENS,
+    GPU,
+    INTEGRATED_GPU,
+    Offload,
+    fit_layers,
+    free_bytes_of,
+)
 from modules.loaders.layout import weight_file_bytes
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
@@ -20,31 +30,40 @@ from modules.loaders.spec import KvShape, gguf_trained_length
 
 logger = logging.getLogger(__name__)
 
-_BATCH = 512  # llama.cpp aborts the process on a larger one
-_DEFAULT_CACHE_TOKENS = 4096  # it claims its whole cache at once, so the default is small
+
+def _place(path: Path, options: LoadOptions) -> tuple[Offload, int | None]:
+    """Also the one GPU to use, if it is not all of them."""
+    wants_gpu = options.device != "cpu" and options.gpu_layers != 0
+    free = (free_bytes_of(GPU) or free_bytes_of(INTEGRATED_GPU)) if wants_gpu else []
+    if not free:
+        if wants_gpu and (options.gpu_layers > 0 or options.device != "auto"):
+            logger.warning("This llama-cpp-python finds no GPU, or was built without one; the model runs on the CPU")
+        return Offload(0, 0), None
+    if (index := options.device_index) is not None and index >= len(free):
+        raise LoadError(f"--device {options.device}: llama.cpp finds {len(free)} GPUs.")
+    fitting = fit_layers(path, options, free if index is None else [free[index]])
+    return fitting if options.gpu_layers < 0 else Offload(min(options.gpu_layers, fitting.of), fitting.of), index
 
 
 class GgufLoader(SlotLoader):
     shares_prefixes = True
 
     def __init__(self, path: Path, options: LoadOptions) -> None:
-        gpu_layers = 0 if options.device == "cpu" else options.gpu_layers
-        self._file = file = GgufFile(path, gpu_layers)
+        import_extra("gguf", "_logger").set_verbose(False)
+        offload, only_gpu = _place(path, options)
+        if offload.layers:
+            self.mixed_prefill_chunk = self.prefill_chunk = BATCH
+        on_cpu = weight_file_bytes(path) * (1 - offload.layers / max(offload.of, 1))
+        form = "beside its layers on the GPU" if offload.layers else "as it is"
+        check_memory(options.model, on_cpu, form, "a smaller quantisation or a smaller model")
+        self._file = file = GgufFile(path, offload.layers, only_gpu)
         self._api = api = file.api
         if api.llama_model_has_encoder(file.model):
             raise LoadError(f"{path.name} is an encoder-decoder model; load its safetensors version instead.")
-        on_gpu = gpu_layers != 0 and api.llama_supports_gpu_offload()
-        if not on_gpu and (gpu_layers > 0 or options.device.startswith("cuda")):
-            logger.warning("This llama-cpp-python was built without GPU support; the model runs on the CPU")
-        if on_gpu:
-            self.mixed_prefill_chunk = self.prefill_chunk = _BATCH
-        else:
-            check_memory(
-                options.model, weight_file_bytes(path), "as it is", "a smaller quantisation or a smaller model"
-            )
         metadata = read_metadata(path)
         context_size = options.context_size(gguf_trained_length(metadata))
-        method = f"GGUF on the {'GPU' if on_gpu else 'CPU'}, llama.cpp"
+        place = f"with {offload.layers} of {offload.of} layers on the GPU" if offload.layers else "on the CPU"
+        method = f"GGUF {place}, llama.cpp"
         self.info = ModelInfo(options.model or path.name, method, file.vocabulary(), context_size)
         self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
         self.max_slots = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
@@ -55,18 +74,17 @@ class GgufLoader(SlotLoader):
         self._fresh_copy: int | None = None
         self._threads = options.thread_count
         self._context: Any = None
-        self._batch = api.llama_batch_init(_BATCH, 0, 1)
-        self._slots = np.zeros(_BATCH, np.int32)
-        for index in range(_BATCH):  # so that all tokens' slots can be set at once
+        self._batch = api.llama_batch_init(BATCH, 0, 1)
+        self._slots = np.zeros(BATCH, np.int32)
+        for index in range(BATCH):  # so that all tokens' slots can be set at once
             self._batch.n_seq_id[index] = 1
             self._batch.seq_id[index] = self._slots[index:].ctypes.data_as(ctypes.POINTER(api.llama_seq_id))
         self._tokens, self._positions, self._wants_logits = (
-            np.ctypeslib.as_array(field, (_BATCH,))
-            for field in (self._batch.token, self._batch.pos, self._batch.logits)
+            np.ctypeslib.as_array(field, (BATCH,)) for field in (self._batch.token, self._batch.pos, self._batch.logits)
         )
         if self._window or not self.can_rollback:
             self._measure_cache()
-        self.default_cache_bytes = _DEFAULT_CACHE_TOKENS * self.token_bytes + self.max_slots * self.state_bytes
+        self.default_cache_bytes = DEFAULT_CACHE_TOKENS * self.token_bytes + self.max_slots * self.state_bytes
 
     def _measure_cache(self) -> None:
         """The metadata does not say which layers have a window, nor how large a recurrent state is."""
@@ -86,8 +104,8 @@ class GgufLoader(SlotLoader):
         if self._context:
             api.llama_free(self._context)
         parameters = api.llama_context_default_params()
-        parameters.n_ctx = tokens + _BATCH
-        parameters.n_batch = parameters.n_ubatch = _BATCH
+        parameters.n_ctx = tokens + BATCH
+        parameters.n_batch = parameters.n_ubatch = BATCH
         parameters.n_seq_max = size.slots
         parameters.n_threads = parameters.n_threads_batch = self._threads
         parameters.type_k = parameters.type_v = self._cache_type
@@ -109,9 +127,9 @@ class GgufLoader(SlotLoader):
         wants_logits = np.zeros(len(slots), np.int8)
         wants_logits[batch.logit_rows] = 1
         columns = (batch.tokens, batch.positions, slots, wants_logits)
-        if len(slots) <= _BATCH:
+        if len(slots) <= BATCH:
             return self._decode(*columns)
-        parts = (slice(at, at + _BATCH) for at in range(0, len(slots), _BATCH))
+        parts = (slice(at, at + BATCH) for at in range(0, len(slots), BATCH))
         return np.concatenate([self._decode(*(column[part] for column in columns)).copy() for part in parts])
 
     def _decode(self, *columns: NDArray[Any]) -> Logits:

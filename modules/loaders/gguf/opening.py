@@ -13,7 +13,6 @@ from modules.loaders.devices import wants_gpu
 from modules.loaders.fused.loader import FusedLoader
 from modules.loaders.fused.model import FusedModel, fits_fused_step
 from modules.loaders.fused.quick_start import packed_weights
-from modules.loaders.fused.rope import cos_sin_tables
 from modules.loaders.fused.self_check import kernels_are_right, quant_kernels_are_right
 from modules.loaders.gguf.header import Unsupported, damaged, read_tensors
 from modules.loaders.gguf.loader import GgufLoader
@@ -23,6 +22,7 @@ from modules.loaders.gguf.vocabulary import gguf_vocabulary
 from modules.loaders.layout import weight_file_bytes, weight_files
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
+from modules.loaders.rope import cos_sin_tables
 from modules.loaders.spec import ModelSpec, gguf_trained_length
 from modules.loaders.tensor_names import MissingTensor, unused_tensors
 from modules.loaders.tensors import FileSource

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ import torch
 from modules.loaders.batch import Batch, Ints
 from modules.loaders.contract import CacheSize, Loader, Logits, ModelInfo, PagedLoader
 from modules.loaders.hf.paged_kv import PagedKv
-from modules.loaders.memory import default_cpu_cache_bytes
 from modules.loaders.spec import KvShape
 
 
@@ -21,6 +21,12 @@ def inference() -> Iterator[None]:
             yield
     except torch.OutOfMemoryError as error:
         raise MemoryError from error
+
+
+def has_bfloat16(index: int | None = None) -> bool:
+    """On that CUDA device, or on all."""
+    indices = range(torch.cuda.device_count()) if index is None else [index]
+    return all(torch.cuda.get_device_capability(each)[0] >= 8 for each in indices)
 
 
 class TorchLoader(Loader):
@@ -46,14 +52,18 @@ class ModuleLoader(TorchLoader):
         kv = KvShape.from_config(
             config.to_dict() | {name: getattr(config, name, None) for name in config.attribute_map}
         )
-        if self._device.type == "cuda":
+        self.token_bytes = kv.token_bytes(4 if self._device.type == "cpu" else 2)
+        if self._device.type != "cpu":
             self.mixed_prefill_chunk, self.prefill_chunk = 512, 1024
-            self.token_bytes, self.default_cache_bytes = (
-                kv.token_bytes(2),
-                torch.cuda.mem_get_info(self._device)[0] // 2,
-            )
-        else:
-            self.token_bytes, self.default_cache_bytes = kv.token_bytes(4), default_cpu_cache_bytes()
+
+    @cached_property
+    def default_cache_bytes(self) -> int:  # type: ignore[override]
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self._device)[0] // 2
+        from modules.loaders.memory import default_cpu_cache_bytes  # benchmarks.gpu must run without psutil
+
+        return default_cpu_cache_bytes()
 
     def _tensor(self, values: Sequence[int] | Ints) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self._device)
@@ -77,7 +87,3 @@ class PagedModuleLoader(ModuleLoader, PagedLoader):
     def copy_block(self, source: int, target: int) -> None:
         with inference():
             self._kv.copy_block(source, target)
-
-    def _logit_rows(self, batch: Batch) -> torch.Tensor:
-        """At least one, because the modules take no empty input."""
-        return self._tensor(batch.logit_rows if len(batch.logit_rows) else [0])

@@ -1,8 +1,6 @@
 """Loads a transformers model, and finds the fastest way to run it that gives the right logits."""
 
-import dataclasses
 import logging
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,25 +11,24 @@ import transformers
 
 from modules.errors import LoadError
 from modules.loaders.config_json import spec_from_config
-from modules.loaders.contract import Loader, ModelInfo
+from modules.loaders.contract import Loader
+from modules.loaders.devices import torch_device
 from modules.loaders.estimate import weight_bytes
 from modules.loaders.extras import import_extra
 from modules.loaders.fused.loader import FusedLoader
 from modules.loaders.fused.model import FusedModel, fits_fused_step
 from modules.loaders.fused.packing import PackedWeights
 from modules.loaders.fused.quick_start import packed_weights
-from modules.loaders.fused.rope import cos_sin_tables
 from modules.loaders.fused.self_check import kernels_are_right
+from modules.loaders.hf.base import has_bfloat16
 from modules.loaders.hf.description import describe
-from modules.loaders.hf.packed import PackedLoader, may_be_packed
-from modules.loaders.hf.sequential import SequentialLoader
-from modules.loaders.hf.t5 import T5Loader
-from modules.loaders.hf.trial import Trial
+from modules.loaders.hf.ways import FUSED_STEP, gpu_loader, plain_loader, run_by
 from modules.loaders.hf.weights import build_packed, in_memory, pack_in_place
 from modules.loaders.layout import read_json
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED, EXACT, FLOAT32, HALF, INT8, NF4, Precision
+from modules.loaders.rope import cos_sin_tables
 from modules.loaders.spec import ModelSpec
 from modules.loaders.tensor_names import MissingTensor, find_parts, unused_tensors
 from modules.loaders.tensors import SafetensorsSource, TensorSource
@@ -39,13 +36,12 @@ from modules.native import cpu
 
 logger = logging.getLogger(__name__)
 
-_FUSED_STEP = "the fused step"
-
 
 def open_transformers(folder: Path, options: LoadOptions) -> Loader:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(options.thread_count)
     numba.set_num_threads(min(options.thread_count, numba.config.NUMBA_NUM_THREADS))
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans again for every new length
     config = _read_config(folder, options)
     source = SafetensorsSource(folder)
     device = _device(options)
@@ -80,11 +76,12 @@ def _read_config(folder: Path, options: LoadOptions) -> Any:
 
 
 def _device(options: LoadOptions) -> str:
-    if options.device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if options.device != "cpu" and int(options.device.partition(":")[2] or 0) >= torch.cuda.device_count():
-        raise LoadError(f"--device {options.device}: torch finds {torch.cuda.device_count()} CUDA devices.")
-    return options.device
+    device = torch_device(options)
+    if device == "mps" and not torch.backends.mps.is_available():
+        raise LoadError("--device mps: torch finds no Apple GPU.")
+    if device.startswith("cuda") and (options.device_index or 0) >= torch.cuda.device_count():
+        raise LoadError(f"--device {device}: torch finds {torch.cuda.device_count()} CUDA devices.")
+    return device
 
 
 def _choose_precision(config: Any, device: str, options: LoadOptions) -> Precision:
@@ -115,7 +112,7 @@ def _check_memory(folder: Path, precision: Precision, device: str, options: Load
     smaller = "--quantize int8, " if device == "cpu" else "--quantize nf4, "
     advice = f"{'' if precision in (INT8, NF4, AS_STORED) else smaller}a GGUF file or a smaller model"
     devices = [device] if ":" in device else range(torch.cuda.device_count())
-    free_on_gpus = None if device == "cpu" else sum(torch.cuda.mem_get_info(each)[0] for each in devices)
+    free_on_gpus = sum(torch.cuda.mem_get_info(each)[0] for each in devices) if device.startswith("cuda") else None
     check_memory(options.model, needed, f"in {precision.name}", advice, free_on_gpus)
 
 
@@ -125,10 +122,12 @@ def _open(
     _check_memory(folder, precision, device, options)
     info = describe(folder, config, options, f"{precision.name} on {'the CPU' if device == 'cpu' else device}")
     convert = partial(_from_pretrained, _model_class(config), folder, device, precision, options)
-    if not precision.packed:
-        return _first_that_agrees(convert(), None, info, precision, options)
-    weights = None if options.lora else packed_weights(source, precision is INT8, options.thread_count)
     spec, fused = spec_from_config(read_json(folder / "config.json") | {"model_type": config.model_type}), None
+    if device.startswith("cuda"):
+        return gpu_loader(convert(), info, precision.tolerance, spec)
+    if not precision.packed:
+        return plain_loader(convert(), info, precision.tolerance)
+    weights = None if options.lora else packed_weights(source, precision is INT8, options.thread_count)
     if spec is not None and fits_fused_step(spec):
         if weights is None or not _holds(source, spec):
             _check_memory(folder, FLOAT32, device, options)
@@ -136,7 +135,7 @@ def _open(
         untested = [*spec.unread, *unused_tensors(spec, weights.source)]
         model = FusedModel(spec, weights, options.cache_kind(precision.cache_kind))
         cos_sin = cos_sin_tables(spec, info.context_size, torch)
-        fused = FusedLoader(model, cos_sin, _run_by(info, _FUSED_STEP), options.thread_count)
+        fused = FusedLoader(model, cos_sin, run_by(info, FUSED_STEP), options.thread_count)
         if not untested:
             return fused
         logger.info("Trying the fused step against transformers, since no test covers %s", ", ".join(untested[:5]))
@@ -147,7 +146,8 @@ def _open(
         _check_memory(folder, FLOAT32, device, options)
         module = convert()
         pack_in_place(module, precision is INT8)
-    return _first_that_agrees(module, fused, info, precision, options)
+    is_rounded = fused is not None and options.cache_type != "auto"
+    return plain_loader(module, info, (INT8 if is_rounded else precision).tolerance, fused, has_packed_weights=True)
 
 
 def _holds(source: TensorSource, spec: ModelSpec) -> bool:
@@ -167,48 +167,12 @@ def _model_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if only_sees else transformers.AutoModelForCausalLM
 
 
-def _run_by(info: ModelInfo, way: str) -> ModelInfo:
-    return dataclasses.replace(info, method=f"{info.method}, {way}")
-
-
-def _first_that_agrees(
-    module: Any, fused: FusedLoader | None, info: ModelInfo, precision: Precision, options: LoadOptions
-) -> Loader:
-    is_rounded = fused is not None and options.cache_type != "auto"
-    trial = Trial(module, info, INT8.tolerance if is_rounded else precision.tolerance)
-    attention = module.config._attn_implementation  # noqa: SLF001 (transformers has no other way to ask)
-    for way, build in _ways(module, fused, precision):
-        try:
-            loader = build(_run_by(info, way))
-            problem = trial.difference(loader)
-        except Exception as error:
-            problem = f"{type(error).__name__}: {error}"
-        if problem is None:
-            return loader
-        logger.warning("Not using %s, because %s", way, problem)
-        module.set_attn_implementation(attention)
-    raise LoadError(f"{options.model} does not give the same logits with a cache as without: {problem}")
-
-
-def _ways(
-    module: Any, fused: FusedLoader | None, precision: Precision
-) -> Iterator[tuple[str, Callable[[ModelInfo], Loader]]]:
-    if fused is not None:
-        yield _FUSED_STEP, lambda _: fused
-    if precision.packed and module.config.model_type == "t5":
-        yield "T5's layers in a packed batch", partial(T5Loader, module)
-    if may_be_packed(module):
-        yield "transformers' modules in a packed batch", partial(PackedLoader, module)
-    yield "transformers' modules, one sequence at a time", partial(SequentialLoader, module)
-    yield "transformers' modules, one token at a time", partial(SequentialLoader, module, one_token_a_pass=True)
-
-
 def _from_pretrained(model_class: Any, folder: Path, device: str, precision: Precision, options: LoadOptions) -> Any:
     peft = import_extra("lora") if options.lora else None
     dtype = torch.float32
     arguments: dict[str, Any] = {"device_map": "auto" if device == "cuda" else {"": device}}
     if device != "cpu":
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        dtype = torch.bfloat16 if device == "mps" or has_bfloat16(options.device_index) else torch.float16
     if precision is NF4 or "bitsandbytes" in str(read_json(folder / "config.json").get("quantization_config")):
         import_extra("nf4")
     if precision is NF4:

@@ -45,10 +45,14 @@ class PagedKv:
 
     def write(self, layer: int, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         """`key` and `value` are [heads, tokens, size], and `slots` has a place for each token."""
+        for stored, new in zip(self.stored_like(layer, key, value), (key, value), strict=True):
+            stored.index_copy_(1, slots.to(new.device), new)
+
+    def stored_like(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
+        """A layer's first key and value decide its shapes, type and device."""
         if layer not in self._layers:
             self._layers[layer] = [self._empty(new, self._blocks) for new in (key, value)]
-        for stored, new in zip(self._layers[layer], (key, value), strict=True):
-            stored.index_copy_(1, slots.to(new.device), new)
+        return self._layers[layer]
 
     def stored(self, layer: int) -> list[torch.Tensor]:
         return self._layers[layer]

@@ -54,7 +54,7 @@ class T5Loader(PagedModuleLoader):
                 _attend(query[:, span], kv.read(layer, pages)) for span, pages in zip(batch.spans, sources, strict=True)
             ]
             hidden = feed_forward(hidden + attention.o(torch.cat(attended)))
-        hidden = decoder.final_layer_norm(hidden[self._logit_rows(batch)])
+        hidden = decoder.final_layer_norm(hidden[batch.logit_rows.tolist() or [0]])  # the modules take no empty input
         if self._module.config.scale_decoder_outputs:
             hidden = hidden * hidden.shape[1] ** -0.5
         logits: torch.Tensor = self._module.lm_head(hidden)

@@ -1,46 +1,88 @@
 """Tries a faster way of running a model against the model's plain forward pass."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from modules.loaders.batch import Batch, Feed
-from modules.loaders.contract import Loader, ModelInfo
+from modules.loaders.batch import Batch, Feed, blocks_for
+from modules.loaders.contract import Loader, Logits, ModelInfo
 
-_TEXTS = ("The old lighthouse keeper climbed the stairs and lit the lamp.", "def add(a, b):\n    return a + b\n")
+_TEXTS = (
+    "The old lighthouse keeper climbed the stairs and lit the lamp. Out at sea, a boat turned towards the harbour.",
+    "def add(a, b):\n    return a + b\n",
+)
+_TIMES_THE_NOISE = 3
+
+Cuts = Sequence[Sequence[int]]  # for each of two sequences, where its parts end
+SHORT: Cuts = ((4, 5, 12), (4, 5, 9))
+# Prompts, a token each, drafts over a block's edge, and one stream alone.
+LONG: Cuts = ((62, 63, 69, 70, 71, 72, 73), (20, 21, 24, 24, 24, 24, 24))
+
+
+def deviation(logits: Logits, expected: Logits) -> float:
+    """As a share of the logits' spread."""
+    return float((logits - expected).std(axis=1).mean() / expected.std(axis=1).mean())
+
+
+def sample_texts(info: ModelInfo, lengths: Sequence[int]) -> list[list[int]]:
+    texts = zip(map(info.vocabulary.encode_prompt, _TEXTS), lengths, strict=True)
+    return [(tokens * length)[: min(length, info.context_size)] for tokens, length in texts]
+
+
+def verdict(worst: float, limit: float) -> str | None:
+    return None if worst <= limit else f"its logits differ by {worst:.1%} of their spread, and {limit:.1%} is the limit"
 
 
 class Trial:
-    def __init__(self, module: Any, info: ModelInfo, tolerance: float) -> None:
-        """`tolerance` is a share of the logits' spread."""
-        self._tolerance = tolerance
-        self._texts = [
-            (info.vocabulary.encode_prompt(text) * 4)[: min(n, info.context_size)]
-            for text, n in zip(_TEXTS, (12, 9), strict=True)
-        ]
+    def __init__(
+        self, module: Any, info: ModelInfo, tolerance: float, cuts: Cuts = SHORT, at_full_context: bool = False
+    ) -> None:
+        """`tolerance` is the least limit. `at_full_context` makes LongRoPE choose its factors as Tiller does."""
+        self._info, self._cuts = info, cuts if cuts[0][-1] <= info.context_size else SHORT
+        self._texts = sample_texts(info, [own[-1] for own in self._cuts])
         self._source = tuple(self._texts[0]) if info.decoder_start else ()
+        self._expected = [self._plain(module, text, at_full_context) for text in self._texts]
+        self.limit, embeddings = tolerance, module.get_input_embeddings()
+        if embeddings(torch.tensor([0], device=embeddings.weight.device)).dtype != torch.float32:
+            # Inputs that differ in their last bit round differently all the way, as another kernel would.
+            with embeddings.register_forward_hook(lambda _module, _inputs, output: _nudged(output)):
+                noise = deviation(self._plain(module, self._texts[0], at_full_context), self._expected[0])
+            self.limit = max(tolerance, _TIMES_THE_NOISE * noise)
+
+    def _plain(self, module: Any, text: list[int], at_full_context: bool) -> Logits:
+        inputs = {"input_ids": self._source, "decoder_input_ids": text} if self._source else {"input_ids": text}
+        if at_full_context:
+            inputs = {"input_ids": [*text, 0], "position_ids": [*range(len(text)), self._info.context_size - 1]}
         device = module.get_input_embeddings().weight.device
-        rows = []
-        for text in self._texts:
-            tokens = torch.tensor([text], device=device)
-            source = torch.tensor([self._source], device=device)
-            inputs = {"input_ids": source, "decoder_input_ids": tokens} if self._source else {"input_ids": tokens}
-            with torch.inference_mode():
-                rows.append(
-                    module(**inputs, use_cache=False).logits[0, :, : len(info.vocabulary)].float().cpu().numpy()
-                )
-        self._expected = np.concatenate(rows)
+        tensors = {name: torch.tensor([values], device=device) for name, values in inputs.items()}
+        with torch.inference_mode():
+            logits = module(**tensors, use_cache=False).logits
+            return logits[0, : len(text), : len(self._info.vocabulary)].float().cpu().numpy()
+
+    def worst(self, loader: Loader) -> float:
+        """Feeds the sequences in a batch, part by part. The prompts count apart, since they take other kernels."""
+        tables = [[n + 2 * index for index in range(blocks_for(len(text)))] for n, text in enumerate(self._texts)]
+        for_sources = [[2], [3]] if self._source else [[], []]
+        logits, expected = [], []
+        for parts in zip(*(pairwise((0, *own)) for own in self._cuts), strict=True):
+            feeds = [
+                Feed(self._texts[n][start:end], start, end - start, tables[n], n, self._source, for_sources[n])
+                for n, (start, end) in enumerate(parts)
+                if start < end
+            ]
+            logits.append(loader.forward(Batch(feeds)).copy())
+            expected.append(np.concatenate([self._expected[feed.slot][feed.start : feed.end] for feed in feeds]))
+        later = deviation(np.concatenate(logits[1:]), np.concatenate(expected[1:]))
+        return float(np.maximum(deviation(logits[0], expected[0]), later))
 
     def difference(self, loader: Loader) -> str | None:
-        """Feeds two uneven sequences in a batch, in three parts each. None if the logits agree."""
-        rows: list[list[Any]] = [[], []]
-        for start, end in ((0, 4), (4, 5), (5, None)):
-            parts = [text[start:end] for text in self._texts]
-            feeds = [Feed(part, start, len(part), [n], n, self._source, [2 + n]) for n, part in enumerate(parts)]
-            logits = loader.forward(Batch(feeds))
-            rows[0].append(logits[: len(parts[0])].copy())
-            rows[1].append(logits[len(parts[0]) :].copy())
-        errors = np.concatenate(rows[0] + rows[1]) - self._expected
-        share = float(errors.std(axis=1).mean() / self._expected.std(axis=1).mean())
-        return None if share <= self._tolerance else f"its logits differ by {share:.1%} of their spread"
+        """None if the logits agree."""
+        return verdict(self.worst(loader), self.limit)
+
+
+def _nudged(values: torch.Tensor) -> torch.Tensor:
+    steps = torch.randint(-1, 2, values.shape, generator=torch.Generator().manual_seed(0)).to(values.device)
+    return (values.float() * (1 + steps * torch.finfo(values.dtype).eps)).to(values.dtype)
