@@ -9,4 +9,5 @@ class Access:
     api_key: str | None = None
     admin_key: str | None = None
     origins: tuple[str, ...] = ()
+    subpath: str = ""  # under which a proxy serves it
     stall_seconds: float = 60  # how long a stream waits for a client that has stopped reading

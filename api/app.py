@@ -11,6 +11,7 @@ from api.guards import Guards
 from api.http import handle_error, json_response
 from api.internal_routes import generation_routes, model_routes, text_routes
 from api.openai_routes import openai_routes
+from api.subpath import Subpath
 from modules.errors import TillerError
 from modules.services import Services
 
@@ -22,6 +23,8 @@ def create_app(services: Services, access: Access) -> FastAPI:
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     app.add_middleware(Guards, access=access)
+    if access.subpath:
+        app.add_middleware(Subpath, prefix=access.subpath)
 
     @app.get("/health")
     async def health() -> Response:

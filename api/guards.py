@@ -59,7 +59,8 @@ class Guards:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         if self._access.on_loopback and not _is_loopback(host):  # else a hostile name could resolve to this machine
             return refusal(403, "Only localhost may be the Host; start with --listen to serve others.", "foreign_host")
-        is_allowed = origin is None or origin.partition("://")[2] == host or {origin, "*"} & set(self._access.origins)
+        hosts = (host, request.headers.get("x-forwarded-host") if self._access.subpath else host)
+        is_allowed = origin is None or origin.partition("://")[2] in hosts or {origin, "*"} & set(self._access.origins)
         if not is_allowed:
             return refusal(403, "This web page's Origin is not allowed; add it with --cors-origin.", "foreign_origin")
         length = request.headers.get("content-length", "")
@@ -90,6 +91,6 @@ class Guards:
         if not _matches(key, self._access.api_key, self._access.admin_key):
             page = Path(__file__).with_name("sign_in.html").read_text(encoding="utf-8")
             return HTMLResponse(page.replace(" hidden", "") if key else page, 401)
-        response = RedirectResponse("/", 303)
+        response = RedirectResponse("./", 303)
         response.set_cookie(_COOKIE, key, max_age=365 * 86400, httponly=True, samesite="strict")
         return response

@@ -110,7 +110,8 @@ def model_routes(services: Services) -> APIRouter:
         if body.model_name not in names:  # so that a request can neither start a download nor leave the folder
             raise BadRequest("model_name", f"is not in /v1/internal/model/list{suggestion(body.model_name, names)}")
         changes = body.args.model_dump(exclude_none=True)
-        await asyncio.shield(services.switch(services.options_for(body.model_name).changed(changes)))
+        options = await asyncio.to_thread(services.options_for, body.model_name)
+        await asyncio.shield(services.switch(options.changed(changes)))
         ignored = [dataclasses.asdict(each) for each in schemas.unknown_load_arguments(given.get("args", {}))]
         return json_response({"status": "OK", "ignored_settings": ignored} if ignored else "OK")
 

@@ -40,6 +40,7 @@ class SamplerInput:
     reply_format: ReplyFormat | None = None  # only a chat has one, and the next two
     call_grammar: str | None = None
     thinking_budget: int | None = None
+    preceding: str = ""  # the end of a text that the reply is part of, for bans
 
     @property
     def marks(self) -> frozenset[int]:
@@ -78,7 +79,9 @@ class Sampler:
         chain.stages.extend(self._chat_rules(sampler_input, follower) if follower else ())
         chain.stages.extend(self._token_rules(settings, sampler_input, context))
         if settings.banned_strings:
-            chain.phrase_bans = PhraseBans(settings.banned_strings, decoder, sampler_input.start)
+            chain.phrase_bans = PhraseBans(
+                settings.banned_strings, decoder, sampler_input.start, sampler_input.preceding
+            )
             chain.stages.append(("banned_strings", chain.phrase_bans))
         if settings.ban_eos_token or settings.min_tokens:
             length = math.inf if settings.ban_eos_token else settings.min_tokens

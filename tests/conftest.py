@@ -5,11 +5,12 @@ import signal
 import sys
 
 import pytest
+from playwright.sync_api import sync_playwright
 
-from benchmarks.browsing import find_chromium, open_browser
+from benchmarks.browsing import find_chromium, find_firefox, open_chromium, open_firefox
 from modules.loaders.devices import has_cuda
 from modules.loaders.files import locate
-from tests.support.servers import MODEL, REAL, Server
+from tests.support.servers import MODEL, REAL, ROOT, Server
 
 pytest_plugins = ["tests.support.pages"]
 collect_ignore = [] if sys.platform == "linux" else ["test_gpu_step.py"]  # Triton's own builds are for Linux
@@ -46,11 +47,27 @@ def real(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def browser():
-    if (path := find_chromium()) is None:
-        lacking("Chromium or Chrome on PATH")
-    with open_browser(path) as browser:
+def playwright():
+    with sync_playwright() as playwright:
+        yield playwright
+
+
+@pytest.fixture(scope="session")
+def browser(playwright):
+    with open_chromium(playwright, find_chromium() or lacking("Chromium or Chrome on PATH")) as browser:
         yield browser
+
+
+@pytest.fixture
+def firefox(playwright):
+    with open_firefox(playwright, find_firefox() or lacking("Firefox on PATH")) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def axe():
+    path = ROOT / "node_modules/axe-core/axe.min.js"
+    return path.read_text(encoding="utf-8") if path.exists() else lacking("axe-core: npm install")
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ from modules.loaders.hf import ways
 from modules.loaders.hf.description import describe
 from modules.loaders.hf.forward import ModuleForward
 from modules.loaders.hf.paged_kv import PagedKv
-from modules.loaders.hf.trial import LONG, Trial
+from modules.loaders.hf.trial import Trial
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import HALF
 from tests.support.engines import Driver
@@ -173,10 +173,10 @@ def test_the_real_model_through_the_engine():
     driver = Driver(loader, cache_megabytes=0)
     assert loader.info.method.endswith("CUDA graphs")
     paris = driver.submit(prompts[0], do_sample=False, max_tokens=1)
-    letters = driver.submit(prompts[1], do_sample=False, max_tokens=3, speculate="lookup", speculate_block=2)
+    letters = driver.submit(prompts[1], do_sample=False, max_tokens=3, speculate="gs-jacobi", speculate_block=2)
     driver.finish()
     assert [paris.tokens, letters.tokens] == [each.tolist() for each in expected]
-    assert info.vocabulary.token_bytes[paris.tokens[0]] == b" Paris" and letters.last.accepted_tokens > 0
+    assert info.vocabulary.token_bytes[paris.tokens[0]] == b" Paris" and letters.last.drafted_tokens > 0
 
 
 def test_a_step_to_be_captured_has_fixed_shapes(tiny):
@@ -223,7 +223,7 @@ def test_decoding_over_a_blocks_edge_launches_little(tiny):
         (None, "fused layers with Triton's attention, CUDA graphs"),
         ("graphs", "fused layers with Triton's attention"),
         (layer_kernels.rope, "transformers' modules with Triton's attention, CUDA graphs"),
-        (attention_kernels.merge_splits, "fused layers with torch's attention"),
+        (attention_kernels.paged_attention, "fused layers with torch's attention"),
         ("triton", "transformers' modules in a packed batch"),
     ],
 )
@@ -260,7 +260,7 @@ def test_the_limit_follows_the_noise_of_the_precision():
     folder, limits = locate("distilbert/distilgpt2"), []
     for dtype in (torch.float16, torch.bfloat16):
         module, info, _ = opened(folder)
-        trial = Trial(module.to(dtype), info, HALF.tolerance, LONG)
+        trial = Trial(module.to(dtype), info, HALF.tolerance)
         forward = ModuleForward(module)
         right, wrong = (
             ways.PackedLoader(

@@ -27,7 +27,9 @@ def test_the_installed_command_runs_the_main_job(tmp_path):
         assert "Paris" in server.text(
             "The capital of France is", preset="Deterministic", loop_guard="end", max_tokens=8
         )
+        assert len(server.http.post("/ui/character/listed").json()) == 2
         assert all(
-            server.http.get(path).status_code == 200 for path in ("/", "/ui/static/main.js", "/ui/static/page.css")
+            server.http.get(path).status_code == 200
+            for path in ("/", "/ui/static/main.js", "/ui/static/styles/base.css")
         )
     assert set(packages.rglob("*")) == before

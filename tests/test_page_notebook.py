@@ -1,49 +1,65 @@
 import re
 
-import pytest
 from playwright.sync_api import expect
 
+from tests.support.pages import ENDLESS, ask
 from tests.support.scripted import script
 
 CHOICES = script(rows=[{"red": 1}, {" fox": 0.99, " sea": 0.01}, {".": 1}])
+MORE = "More about this notebook"
 
 
-def start(tab, text):
-    tab.open("Notebook")
-    expect(tab.sheet).to_be_editable()
-    with tab.page.expect_response("**/notebook/new"):
-        tab.press("New notebook")
-    expect(tab.sheet).to_have_value("")
-    tab.sheet.fill(text)
-
-
-def place_cursor(tab, start, end=None):
-    tab.sheet.evaluate("(box, range) => (box.focus(), box.setSelectionRange(...range))", [start, end or start])
-
-
-def test_it_continues_from_the_cursor_undoes_and_saves_itself(tab):
+def test_typing_and_continuations_share_one_history(tab):
     before = "🌵 " + script("red", " fox")
-    start(tab, before + " END")
-    place_cursor(tab, len(before) + 1)  # JavaScript counts the cactus twice
+    tab.new_notebook(before + " END")
+    tab.place_cursor(len(before) + 1)  # JavaScript counts the cactus twice
     tab.page.keyboard.press("Control+Enter")
     expect(tab.sheet).to_have_value(before + "red fox END")
-    tab.page.keyboard.type("!")
-    expect(tab.page.locator("#saved")).to_have_text("Saved")
+    tab.wait_for_end()
+    tab.page.keyboard.type(" ran.")
+    for _ in " ran.":
+        tab.page.keyboard.press("Backspace")
+    for keys, expected in (("z", "red fox ran. END"), ("z", "red fox END"), ("z", " END"), ("Shift+z", "red fox END")):
+        while tab.sheet.input_value() != before + expected:  # how typing is split depends on when it was saved
+            seen = tab.sheet.input_value()
+            tab.page.keyboard.press(f"Control+{keys}")
+            expect(tab.sheet).not_to_have_value(seen)
     tab.reload()
-    tab.open("Notebook")
-    expect(tab.sheet).to_have_value(before + "red fox! END")
-    assert tab.download("Export as text") == before + "red fox! END"
-    for expected in ("red fox END", " END"):
-        tab.press("Undo")
-        expect(tab.sheet).to_have_value(before + expected)
-    tab.press("✦ red fox", tab.page.locator("#tree"))
     expect(tab.sheet).to_have_value(before + "red fox END")
+    assert tab.download(MORE, "Export as text").decode() == before + "red fox END"
+
+
+def test_a_tab_that_is_closed_at_once_loses_nothing(new_tab):
+    for is_heard, text in ((True, "Typed in haste."), (False, "Typed offline.")):
+        tab = new_tab()
+        tab.new_notebook("Start. ")
+        if not is_heard:
+            tab.page.route("**/notebook/sync", lambda route: route.abort())
+        tab.page.keyboard.type(text)
+        tab.page.close()
+        expect(new_tab().sheet).to_have_value(f"Start. {text}")
+
+
+def test_a_tab_that_is_out_of_date_catches_up_around_its_cursor(new_tab):
+    first, prompt = new_tab(), script("red")
+    first.new_notebook(f"{prompt} end")
+    second = new_tab()
+    expect(second.sheet).to_have_value(f"{prompt} end")
+    with second.cut_off():
+        first.place_cursor(0)
+        first.page.keyboard.type("Newer work. ")
+        first.wait_until_saved()
+        second.place_cursor(len(prompt))
+        second.page.keyboard.type(" Mine ")
+    second.page.keyboard.press("Control+Enter")
+    for tab in (first, second):
+        expect(tab.sheet).to_have_value(f"Newer work. {prompt} Mine red end")
 
 
 def test_continuations_side_by_side_retry_and_replay(tab):
     prompt = script(rows=[{"a": 0.5, "b": 0.5}] * 24)
-    start(tab, prompt)
-    tab.field("number input for Continuations").fill("3")
+    tab.new_notebook(prompt)
+    tab.field("Continuations at once").select_option("3")
     tab.press("Generate")
     cards = tab.page.locator("#continuations button")
     expect(cards).to_have_text([re.compile("^[ab]{24}$")] * 3)
@@ -52,64 +68,108 @@ def test_continuations_side_by_side_retry_and_replay(tab):
     assert len(set(texts)) == 3
     cards.nth(1).click()
     expect(tab.sheet).to_have_value(prompt + texts[1])
-    expect(tab.page.locator("#span-facts")).to_contain_text("Seed")
-    tab.press("Replay")
+    tab.press(MORE)
+    tab.page.get_by_role("button", name="Replay with seed").click()
     expect(cards).to_have_text([*texts, texts[1]])
-    tab.wait_for_end()
     tab.press("Retry")
     expect(cards).to_have_count(7)
 
 
 def test_colours_alternatives_and_bans(tab):
-    start(tab, CHOICES)
-    tab.open("Sampler")
-    tab.field("number input for top_k").fill("1")
-    tab.open("Notebook")
-    tab.field("Colour tokens by probability").check()
+    tab.new_notebook(CHOICES)
+    tab.field("Min-p").fill("0.5")
+    tab.field("Colours").check()
     tab.press("Generate")
-    expect(tab.page.locator("#backdrop span")).to_have_text(["red", "fox", "."])
-    box = tab.page.locator("#backdrop span").nth(1).bounding_box()
-    tab.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    tab.page.get_by_role("button", name="·sea 1.0%").click()
+    tokens = tab.page.locator("#sheet span")
+    expect(tokens).to_have_text(["red", "fox", "."])
+    box = tokens.nth(1).bounding_box()
+    tab.page.mouse.click(box["x"] + box["width"] - 2, box["y"] + box["height"] / 2)
+    offer = tab.page.get_by_role("button", name="·sea 1.0%")
+    assert abs(offer.bounding_box()["x"] - box["x"]) < 30 and 0 < offer.bounding_box()["y"] - box["y"] < 90
+    expect(tab.sheet).to_be_focused()
+    expect(tab.sheet).to_have_js_property("selectionStart", len(CHOICES + "red fox"))
+    offer.click()
     expect(tab.sheet).to_have_value(CHOICES + "red sea.")
-    tab.press("Replay")
-    expect(tab.page.locator("#continuations button")).to_have_text(["red fox.", "red sea.", "red sea."])
     tab.wait_for_end()
     tab.page.locator("#continuations button").first.click()
     expect(tab.sheet).to_have_value(CHOICES + "red fox.")
-    place_cursor(tab, len(CHOICES) + 3, len(CHOICES) + 7)
-    tab.press("Ban selection")
-    tab.expect_notice("Banned “fox”")
+    tab.place_cursor(len(CHOICES) + 3, len(CHOICES) + 7)
+    tab.press(MORE, "Ban selection")
+    expect(tab.field("Banned phrases")).to_have_value("fox")
     tab.press("Retry")
-    expect(tab.page.locator("#continuations button").nth(3)).to_have_text("red sea.")
+    expect(tab.page.locator("#continuations button").nth(2)).to_have_text("red sea.")
+    expect(tokens).to_have_text(["red", "sea", "."])
+    tab.place_cursor(len(CHOICES) + 5)
+    tab.page.keyboard.press("Alt+a")
+    ban = tab.page.locator("#notebook figure", has_text="banned_strings")
+    expect(ban.locator("li")).to_have_text(["·sea100.0%", "·foxremoved"])
 
 
-def test_a_stale_tab_keeps_its_text_as_a_branch(new_tab):
-    first = new_tab()
-    start(first, "Shared.")
-    expect(first.page.locator("#saved")).to_have_text("Saved")
-    second = new_tab()
-    second.open("Notebook")
-    expect(second.sheet).to_have_value("Shared.")
-    first.sheet.fill("Shared. Newer work.")
-    expect(first.page.locator("#saved")).to_have_text("Saved")
-    second.sheet.fill("Shared. Stale words.")
-    second.expect_notice("kept as a branch")
-    expect(second.sheet).to_have_value("Shared. Newer work.")
-    second.page.locator("#tree button", has_text="Stale words").click()
-    expect(second.sheet).to_have_value("Shared. Stale words.")
-
-
-@pytest.mark.parametrize("how", ["Stop", "Escape"])
-def test_stopping_the_notebook_leaves_the_chat_alone(tab, site, how):
-    endless = script(" word", loop=True, delay=0.05)
-    tab.send(endless)
-    start(tab, endless)
+def test_a_ban_sees_the_text_before_the_cursor(tab):
+    text = script(rows=[{" fox": 0.999, " sea": 0.001}]) + " Port"
+    tab.new_notebook(text)
+    tab.field("Banned phrases").fill("port fox")
     tab.press("Generate")
-    expect(tab.page.locator("#backdrop mark")).to_contain_text("word word")
-    tab.press("Stop") if how == "Stop" else tab.page.keyboard.press("Escape")
-    expect(tab.sheet).to_have_value(re.compile("word word"))
+    expect(tab.sheet).to_have_value(text + " sea")
+
+
+def test_typing_or_escape_stops_the_notebook_and_leaves_the_chat_alone(tab):
+    tab.send(ENDLESS)
+    tab.new_notebook(ENDLESS)
+    for key in ("Escape", "!"):
+        tab.press("Generate")
+        expect(tab.sheet).to_have_value(re.compile("(?<!X) word word$"))
+        expect(tab.page.locator("#notebook.writing")).to_be_visible()
+        tab.page.keyboard.press(key)
+        expect(tab.page.locator("#notebook.writing")).to_be_hidden()
+    expect(tab.sheet).to_have_value(re.compile("word!$"))
     tab.open("Chat")
     expect(tab.page.locator(".message.writing")).to_be_visible()
     tab.press("Stop")
     tab.wait_for_end()
+
+
+def test_a_long_notebook(tab):
+    lines = [f"Line {number} " + "of the long story 🌵 " * 12 for number in range(400)]
+    ending, keys = script(*[" word", "\n"] * 30, delay=0.02), tab.page.keyboard
+    tab.open("Notebook")
+    tab.upload("Import", ("Saga.md", ("\r\n".join(lines) + "\r\n" + ending).encode("utf-8-sig")))
+    expect(tab.page.locator("#words")).to_have_text("20,001 words")
+    assert len(tab.sheet.input_value()) < 10_000
+    tab.press("Generate")
+    expect(tab.sheet).to_have_value(re.compile("( word\n){30}$"))
+    expect(tab.sheet).to_be_focused()
+    expect(tab.page.locator(".window .blocks > div").last).to_be_in_viewport()
+    tab.wait_for_end()
+    keys.press("Control+Home")
+    keys.type("First. ")
+    for _ in range(60):  # beyond what the box held
+        keys.press("ArrowDown")
+    keys.type("§")
+    block = tab.page.locator(".blocks > div", has_text="Line 200 ")
+    block.scroll_into_view_if_needed()
+    clicked = block.text_content().split()[1]
+    block.click(position={"x": 1, "y": 10})
+    keys.type("Here. ")
+    keys.press("Control+f")
+    tab.field("Find").fill("line 39")
+    expect(tab.page.locator(".finder")).to_contain_text("2 of 11")
+    tab.field("Replace with").fill("$& x")
+    tab.press("Replace all")
+    lines = [line.replace("Line 39", "$& x").replace(f"Line {clicked} ", f"Here. Line {clicked} ") for line in lines]
+    exported = tab.download(MORE, "Export as Markdown").decode()
+    assert exported.index("§") > 3000
+    assert exported.replace("§", "") == "First. " + "\n".join([*lines, ending]) + " word\n" * 30
+    tab.sheet.press("Control+a")
+    keys.type("All gone")
+    expect(tab.page.locator("#words")).to_have_text("2 words")
+
+
+def test_every_version_can_be_reached(tab, site):
+    number, version = ask(site, "notebook/begin"), [0, 0]
+    for step in range(4):
+        edits = [{"id": f"{step} {n}", "start": 0, "removed": 0, "text": f"{step}-{n}."} for n in range(80)]
+        version = ask(site, "notebook/sync", id=number, version=version, edits=edits)["version"]
+    tab.open("Notebook")
+    tab.press("History", "Show older versions", "Show older versions", "Typed 0-0.")
+    expect(tab.sheet).to_have_value("0-0.")

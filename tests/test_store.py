@@ -1,21 +1,26 @@
+import io
 import json
 import random
 import sqlite3
+from functools import reduce
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from modules.errors import StorageError
 from modules.settings import Settings
-from modules.store import chat_files, roleplay
+from modules.store import card_files, chat_files, roleplay
 from modules.store.attachments import read_attachment
-from modules.store.characters import Characters, parse_card, read_character
-from modules.store.chats import Chats, Message, Setup, Version
+from modules.store.card_files import parse_card
+from modules.store.characters import Characters, read_character
+from modules.store.chats import Attachment, Chats, Message, Setup, Version
 from modules.store.database import Database
 from modules.store.notebooks import Notebooks
-from modules.store.preferences import Preferences
+from modules.store.notebooks import Version as NotebookVersion
 from modules.store.presets import parse_preset
-from modules.ui.markdown import GrowingMarkdown, Markdown
+from modules.store.search import search
+from modules.text.splices import Splice
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
 
 FORMATS = Path(__file__).parent / "formats"
@@ -131,22 +136,73 @@ def test_other_apps_chats_and_a_round_trip():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_every_state_of_a_notebook_can_be_read_back(database, seed):
-    notebooks, rng, text = Notebooks(database), random.Random(seed), ""
-    notebook, states = notebooks.new(), {0: ""}
+def test_every_state_of_a_notebook_can_be_read_back_and_caught_up_from(database, seed):
+    notebooks, rng = Notebooks(database), random.Random(seed)
+    notebook, states = notebooks.new(), {(0, 0): ""}
     for _ in range(60):
-        base = rng.choice(list(states))
-        start = rng.randint(0, len(states[base]))
-        text = (
-            states[base][:start]
-            + "".join(rng.choices("ab🌵\n", k=rng.randint(1, 9)))
-            + states[base][start + rng.randint(0, 5) :]
+        if rng.random() < 0.2:
+            notebooks.touch(notebook, current=rng.choice(list(states))[0])
+        text = states[notebooks.current(notebook).version]
+        start = rng.choice([rng.randint(0, len(text)), len(text)])
+        splice = Splice(
+            start, min(rng.randint(0, 3), len(text) - start), "".join(rng.choices("ab🌵.", k=rng.randint(1, 4)))
         )
-        if text != states[base]:
-            assert notebooks.save_typing(notebook, base, notebooks.get(notebook).revision, text)
-            states[notebooks.get(notebook).details["current"]] = text
-    tree = notebooks.tree(notebook)
-    assert {node: tree.text(node) for node in states} == states
+        now = states[notebooks.edit(notebook, splice).version] = splice.applied_to(text)
+        version, text = rng.choice(list(states.items()))
+        assert Notebooks(database).text_at(notebook, NotebookVersion(*version)) == text
+        assert (
+            reduce(
+                lambda text, step: step.applied_to(text),
+                notebooks.changes_since(notebook, NotebookVersion(*version)),
+                text,
+            )
+            == now
+        )
+
+
+def test_search_finds_words_apart_other_versions_attachments_and_unspaced_scripts(database):
+    chats, notebooks = Chats(database), Notebooks(database)
+    reply = Message(
+        role="assistant", versions=[Version(text="A heron stood."), Version(text="灯台守は日記を書いた。")], current=1
+    )
+    asked = said("user", "Where is the café?").model_copy(
+        update={"attachments": [Attachment(name="t.txt", text="High tide")]}
+    )
+    chat, other = (
+        chats.create_with("Harbour", {}, [asked, reply]),
+        chats.create_with("Other", {}, [said("user", "台灯")]),
+    )
+    for words in ("CAFE heron", "tid", "日記", "灯台", "harbour 守", 'where " (', "t.txt"):
+        assert [each.id for each in search(chats, words, 9)] == [chat], words
+    assert search(chats, "日記", 9)[0].passage[1] == "日記" and search(chats, "heron", 9)[0].passage[1] == "heron"
+    assert search(chats, "heron OR nothing", 9) == search(chats, "*", 9) == [] and len(search(chats, "灯", 9)) == 2
+    chats.add(other, said("user", "A heron too"))
+    chats.set_message_deleted(chat, reply.id, True)
+    assert [each.id for each in search(chats, "heron", 9)] == [other]
+    notebook = notebooks.new()
+    for splice in (Splice(0, 0, "The lightkeeper slept."), Splice(4, 5, "bee"), Splice(0, 0, "Then ")):
+        notebooks.edit(notebook, splice)
+        assert search(notebooks, "lightkeeper", 9)
+    assert search(notebooks, "beekeeper", 9)
+
+
+def test_an_edited_card_is_exported_whole(database):
+    characters = Characters(database)
+    number = characters.add(ORLA | {"name": "Orla", "first_mes": "Old", "spec": "chara_card_v3", "unknown": [1]})
+    characters.edit(number, name="Orla Ó Sé")
+    Image.new("RGB", (3000, 30)).save(photo := io.BytesIO(), "JPEG")
+    picture = card_files.read_picture(photo.getvalue(), "photo.jpg")
+    for data in (
+        card_files.to_json(characters.card(number)).encode(),
+        card_files.to_png(characters.card(number), picture),
+    ):
+        card, _ = parse_card(data, "card")
+        assert (card["name"], card["first_mes"], card["unknown"]) == ("Orla Ó Sé", "Mind the step.", [1])
+        assert card["data"] == ORLA["data"] | {"name": "Orla Ó Sé"}
+    assert Image.open(io.BytesIO(data)).size == (1536, 15)
+    assert json.loads(card_files.to_json({"name": "Orla", "greeting": "Hello"}))["first_mes"] == "Hello"
+    with pytest.raises(StorageError, match="theirs"):
+        card_files.read_picture(photo.getvalue()[:200], "theirs.jpg")
 
 
 def test_a_full_disk_is_explained_and_harms_nothing(database):
@@ -155,7 +211,7 @@ def test_a_full_disk_is_explained_and_harms_nothing(database):
     database.rows("PRAGMA max_page_count = 1")
     with pytest.raises(StorageError, match="disk is full"):
         chats.create_with("lost", {}, [said("user", "x" * 100_000)])
-    assert chats.search() == [(chat, "kept")] and chats.messages(chat)[0].version.text == "hello"
+    assert chats.newest() == [(chat, "kept")] and chats.messages(chat)[0].version.text == "hello"
 
 
 def test_a_newer_or_damaged_database_is_left_alone(tmp_path):
@@ -173,9 +229,10 @@ def test_what_version_1_stored_still_opens(tmp_path):
     """The files in tests/formats were written by the first release. Never change them."""
     with sqlite3.connect(tmp_path / "old.db") as connection:
         connection.executescript((FORMATS / "database-1.sql").read_text(encoding="utf-8"))
+        before = list(connection.iterdump())
     database = Database(tmp_path / "old.db")
     chats, notebooks = Chats(database), Notebooks(database)
-    [(chat, _)], [(notebook, _)] = chats.search(), notebooks.search()
+    [(chat, _)], [(notebook, _)] = chats.newest(), notebooks.newest()
     exported = chat_files.parse_chat((FORMATS / "chat-1.json").read_bytes(), "chat-1.json")
     for messages in (chats.messages(chat), exported.messages):
         assert [message.version.text for message in messages] == ["Mind the step.", "Any boats?", "No."]
@@ -184,32 +241,12 @@ def test_what_version_1_stored_still_opens(tmp_path):
     assert notebooks.all_texts() == ["The sun rose"] and notebooks.tree(notebook).nodes[2].run.tokens == [
         (5, " rose", -0.5)
     ]
-    assert Preferences(database).get("settings", None) == {"temperature": 0.8}
+    assert database.rows("SELECT scope, fields FROM settings") == [(0, '{"temperature": 0.8}')]
+    assert search(chats, "nay six", 1) and search(notebooks, "rose", 1)
+    with sqlite3.connect(tmp_path / "old-version-1.db") as backup:
+        assert list(backup.iterdump()) == before and backup.execute("PRAGMA user_version").fetchone() == (1,)
     preset = parse_preset((FORMATS / "preset-1.yaml").read_bytes(), "preset-1.yaml", Settings)
     assert (preset.fields, preset.warnings) == ({"temperature": 0.8, "banned_strings": ["café"]}, [])
-
-
-def test_markdown_never_holds_the_models_own_markup():
-    sources = [
-        r"$\text{<img src=x onerror=a()>}$",
-        r"$\href{javascript:a()}{x}$",
-        "[x](javascript:a())",
-        "<script>",
-        "```<b>\n<b>",
-        r"\[\style{a}{x}\]",
-    ]
-    for source in sources:
-        html = Markdown().render(source)
-        assert not [part for part in ("<img", "<script", "<b>", "href=", "style=") if part in html]
-
-
-def test_markdown_grows_into_what_it_would_be_at_once():
-    text = "# T\n\nOne **two**\n\n1. a\n\n2. b\n\n```py\nx\n\ny\n```\n\n| a |\n|---|\n| é |\n\nEnd \\(x^2\\)"
-    growing, finished, tail = GrowingMarkdown(Markdown()), "", ""
-    for character in text:
-        patch = growing.add(character)
-        finished, tail = finished + patch.finished, tail[: patch.keep] + patch.rest
-    assert finished + tail == Markdown().render(text) and "<math" in tail and "One" in finished
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,13 @@ def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
+def _subpath(text: str) -> str:
+    path = f"/{text.strip().strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", path, re.ASCII) or path.split("/")[1:2] in (["v1"], ["ui"]):
+        raise argparse.ArgumentTypeError(f"should be a path such as /tiller, and not /v1 or /ui; not {text!r}")
+    return path
+
+
 def _load_flag(name: str, field: FieldInfo) -> dict[str, Any]:
     def parse(text: str) -> Any:
         try:
@@ -92,6 +99,7 @@ def server_parser() -> argparse.ArgumentParser:
     add("--no-browser", action="store_true", help="do not open the page")
     add("--nowebui", action="store_true", help="serve the API alone")
     add("--listen", action="store_true", help="serve other machines too; then a key is needed")
+    add("--subpath", type=_subpath, default="", metavar="PATH", help="the path under which a proxy serves Tiller")
     add(
         "--stall-timeout",
         metavar="SECONDS",

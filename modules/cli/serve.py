@@ -12,6 +12,7 @@ import signal
 import socket
 import webbrowser
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -20,7 +21,11 @@ from api.protocol import BoundedProtocol
 from modules.cli.flags import server_parser
 from modules.cli.wiring import Builder
 from modules.errors import TillerError
+from modules.loaders.options import LoadOptions
 from modules.services import Services
+
+if TYPE_CHECKING:
+    from modules.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +35,9 @@ _DRAIN_SECONDS = 30
 class _Server(uvicorn.Server):
     """SIGTERM lets running replies finish first. Ctrl-C, or a second signal, does not wait."""
 
-    def __init__(self, config: uvicorn.Config, services: Services) -> None:
+    def __init__(self, config: uvicorn.Config, services: Services, workspace: "Workspace | None") -> None:
         super().__init__(config)
-        self._services, self._patience = services, float(_DRAIN_SECONDS)
+        self._services, self._workspace, self._patience = services, workspace, float(_DRAIN_SECONDS)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit or sig != signal.SIGTERM:
@@ -48,6 +53,8 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(0.1)
             self._patience -= 0.1
         router.unload("The server shut down")
+        if self._workspace:
+            await self._workspace.close()
         await super().shutdown(sockets)
 
 
@@ -71,7 +78,7 @@ def _access(flags: argparse.Namespace) -> Access:
         key = secrets.token_urlsafe(24)
         print(f"The key for the page and the API: {key}", flush=True)
     origins = tuple(origin.rstrip("/").lower() for origin in flags.cors_origin)
-    return Access(not flags.listen, key, flags.admin_key, origins, flags.stall_timeout)
+    return Access(not flags.listen, key, flags.admin_key, origins, flags.subpath, flags.stall_timeout)
 
 
 def serve(arguments: list[str], build: Builder) -> int:
@@ -85,25 +92,46 @@ def serve(arguments: list[str], build: Builder) -> int:
     return 0
 
 
+async def _load_first(services: Services, last: LoadOptions | None) -> None:
+    """The last model is only a habit, so it cannot keep Tiller from starting."""
+    if last is not None:
+        try:
+            await services.load(last)
+            return
+        except TillerError as error:
+            if services.router.state != "failed":  # the user has chosen another meanwhile
+                raise
+            logger.warning("The last model, %s, could not be loaded again: %s", last.model, error)
+    await services.load(services.options)
+
+
 async def _serve(flags: argparse.Namespace, services: Services, sockets: list[socket.socket]) -> None:
-    loading = asyncio.create_task(services.load(services.options))
+    workspace, last = None, None
+    if not flags.nowebui:
+        from modules.workspace.last_model import last_model
+        from modules.workspace.workspace import Workspace
+
+        last, workspace = last_model(services), Workspace(services)
+    loading = asyncio.create_task(_load_first(services, last))
     await asyncio.sleep(0)  # the worker loads while the API and the page are being built
     try:
         from api.app import create_app
 
         app = create_app(services, _access(flags))
-        if not flags.nowebui:
+        if workspace:
             from modules.ui.page import mount_page
 
-            mount_page(app, services)
+            mount_page(app, workspace, flags.subpath)
         gc.freeze()
         config = uvicorn.Config(
             app, http=BoundedProtocol, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2
         )
-        server = _Server(config, services)
+        server = _Server(config, services, workspace)
         address = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
         logger.info("Listening on %s; loading the model (the first start also compiles for a minute)", address)
         serving = asyncio.create_task(server.serve(sockets))
+        if workspace and not flags.no_browser:  # at once, since the page shows how far the loading is
+            asyncio.get_running_loop().run_in_executor(None, webbrowser.open, address + flags.subpath)
         try:
             await asyncio.wait((loading, serving), return_when=asyncio.FIRST_COMPLETED)
             if loading.done() and loading.exception() and services.router.state == "failed":
@@ -111,11 +139,8 @@ async def _serve(flags: argparse.Namespace, services: Services, sockets: list[so
                 await serving
                 await loading
             if not server.should_exit:
-                logger.info(
-                    "Ready: %sthe API is at %s/v1", "" if flags.nowebui else f"the page is at {address}, ", address
-                )
-                if not flags.nowebui and not flags.no_browser:
-                    asyncio.get_running_loop().run_in_executor(None, webbrowser.open, address)
+                page = f"the page is at {address}{flags.subpath}, " if workspace else ""
+                logger.info("Ready: %sthe API is at %s/v1", page, address)
         finally:
             await serving
     finally:

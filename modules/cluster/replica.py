@@ -8,6 +8,7 @@ from ray import serve
 
 from modules.engine.messages import Abort, Ending, Load, LoadFailed, Output, Ready, StepOutput, Submit
 from modules.errors import LoadError
+from modules.progress import Progress
 from modules.router.link import Lost, News, ProcessLink
 
 
@@ -61,6 +62,8 @@ class Replica:
             for output in news.outputs:
                 if output.request in self._queues:
                     self._queues[output.request].put_nowait(output)
+        elif isinstance(news, Progress):
+            return
         elif not self._loaded.done():
             self._loaded.set_result(
                 LoadFailed(LoadError(f"A worker stopped while loading: {news.why}."))

@@ -4,6 +4,7 @@ import gc
 import logging
 from multiprocessing.connection import Connection
 
+from modules import progress
 from modules.engine.engine import Engine
 from modules.engine.messages import Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
@@ -26,11 +27,13 @@ def main(inbox: Connection, outbox: Connection) -> None:
 
 def _load(load: Load, outbox: Connection) -> Engine | None:
     try:
-        loader = load.open_model()
-        draft_loader = load.open_draft_model(loader) if load.open_draft_model else None
-        extensions = Extensions(load.extension_scripts)
-        engine = Engine(loader, load.parallel, extensions, load.speculate, draft_loader, load.cache_megabytes)
-        engine.sampler.warm_up()
+        with progress.forwarding(outbox.send):
+            loader = load.open_model()
+            draft_loader = load.open_draft_model(loader) if load.open_draft_model else None
+            progress.report("Warming up")
+            extensions = Extensions(load.extension_scripts)
+            engine = Engine(loader, load.parallel, extensions, load.speculate, draft_loader, load.cache_megabytes)
+            engine.sampler.warm_up()
     except TillerError as error:
         outbox.send(LoadFailed(error))
     except Exception as error:

@@ -13,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import tqdm, validate_repo_id
 
+from modules import progress
 from modules.errors import LoadError, suggestion
 from modules.loaders.layout import gguf_models, gguf_parts, is_gguf, only_gguf, weight_files
 from modules.loaders.transfer import RemoteFile, fetch, is_sha256
@@ -138,6 +139,7 @@ def download(name: HubName, hint: str) -> Path:
                 with tqdm(desc=wanted, total=file.size, unit="B", unit_scale=True) as bar:
                     for done in fetch(file, _storage(name) / "blobs" / file.sha256):
                         bar.update(done - bar.n)
+                        progress.report(f"Downloading {name.repository}", done / file.size)
             paths.append(Path(hub.hf_hub_download(name.repository, wanted, revision=name.revision)))
     return paths[-1] if is_gguf(paths[-1]) else paths[-1].parent
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from modules import progress
 from modules.loaders import files
 from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader
@@ -33,8 +34,10 @@ def open_model(options: LoadOptions) -> Loader:
     path, given = files.locate(name, options.model_dir), Path(os.path.abspath(Path(name).expanduser()))
     is_path = os.path.exists(given)
     options = options.changed({"model": given.name if is_path else name})
+    progress.report(f"Reading {Path(name).name}")
     loader: Loader | None = None if wants_gpu(path, options) else quick_start.reopen(path, options)
     if loader is None:
+        progress.report(f"Preparing {Path(name).name}; the first time can take a minute or two")
         _, kind = check_model(options.changed({"model": str(path)}))
         if options.lora:
             options = options.changed({"lora": str(files.locate(options.lora, options.model_dir))})

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
 from modules.engine.process import WorkerProcess
+from modules.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Lost:
     why: str
 
 
-News = Ready | LoadFailed | StepOutput | Lost
+News = Progress | Ready | LoadFailed | StepOutput | Lost
 Listener = Callable[[News], None]
 
 

@@ -1,7 +1,7 @@
 """What the web process has of the model that the worker runs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 from modules.chat.format import ChatFormat
@@ -17,7 +17,11 @@ logger = logging.getLogger(__name__)
 
 class LoadedModel:
     def __init__(
-        self, info: ModelInfo, extensions: Extensions, speculations: Sequence[str], chat_template: str | None
+        self,
+        info: ModelInfo,
+        extensions: Extensions,
+        speculations: Sequence[str],
+        chat_template: Callable[[], str | None],
     ) -> None:
         self.info, self.vocabulary, self.extensions = info, info.vocabulary, extensions
         self.speculations = speculations  # the methods that it can use
@@ -26,8 +30,8 @@ class LoadedModel:
 
     @cached_property
     def prompts(self) -> PromptBuilder:
-        """The first use learns the chat format, so it belongs in a thread."""
-        prompts = self.prompts_with(self._chat_template)
+        """The first use looks the template up and learns the chat format, so it belongs in a thread."""
+        prompts = self.prompts_with(self._chat_template())
         for problem in prompts.chat_format.problems:
             logger.warning("The chat template of %s %s", self.info.name, problem)
         return prompts

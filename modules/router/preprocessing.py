@@ -45,8 +45,10 @@ def _prepare_one(
         stem = model.vocabulary.token_bytes[tokens[-1]]
         start, tokens = Cursor(in_prompt=len(stem)), tokens[:-1] or model.prompts.blank()
     budget = thinking_budget(model.prompts.chat_format.for_chat(given), settings) if isinstance(given, Chat) else None
+    reach = max(map(len, settings.banned_strings), default=0) * (request.bans_see_prompt and not is_blank)
+    preceding = prompt.text[-reach:] if reach and not has_encoder else ""
     sampler_input = SamplerInput(
-        tokens, 0, start, stem, grammar, request.reporting, prompt.reply_format, grammars.calls, budget
+        tokens, 0, start, stem, grammar, request.reporting, prompt.reply_format, grammars.calls, budget, preceding
     )
     max_tokens = room if settings.max_tokens is None else min(settings.max_tokens, room)
     return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens), grammars.warnings)

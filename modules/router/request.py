@@ -21,6 +21,7 @@ class Request:
     score_prompt: bool = False
     truncation_length: int | None = None
     drops_in_steps: bool = False  # leaves out more than it must, so that the next prompts begin the same
+    bans_see_prompt: bool = False  # a banned phrase may begin in the text that the reply goes on with
     logits_after: tuple[int, ...] | None = None  # asks for no reply, but for the logits after this one
     origin: str = "api"
 

@@ -6,6 +6,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable
+from functools import partial
 
 from modules.chat.chat import Chat
 from modules.chat.reader import ReplyReader
@@ -14,6 +15,7 @@ from modules.engine.messages import Abort, Ending, Load, Ready, StepOutput, Subm
 from modules.errors import Overloaded, Unavailable
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
+from modules.progress import Progress
 from modules.router.generation import Generation
 from modules.router.link import Link, Listener
 from modules.router.loaded_model import LoadedModel
@@ -42,6 +44,8 @@ class Router:
     ) -> None:
         self.extensions, self._parallel = extensions, parallel
         self.statistics = Statistics()
+        self.progress: Progress | None = None  # of a model that is loading
+        self.on_change: Callable[[], None] = lambda: None  # of the state, the progress or the statistics
         self._supervisor = Supervisor(connect, self, hang_seconds)
         self._model: LoadedModel | None = None
         self._template_for: Callable[[str], str | None] = lambda name: None
@@ -55,11 +59,16 @@ class Router:
         return self._supervisor.state
 
     @property
+    def problem(self) -> str | None:
+        """Why its state is `failed`."""
+        return self._supervisor.problem
+
+    @property
     def model(self) -> LoadedModel:
         """Raises `Unavailable` if there is none."""
         if self._model is None or self.state not in ("ready", "restarting"):
             waiting = "The model is still loading." if self.state == "loading" else "No model is loaded."
-            raise Unavailable(self._supervisor.problem or waiting)
+            raise Unavailable(self.problem or waiting)
         return self._model
 
     @property
@@ -148,6 +157,7 @@ class Router:
 
     def on_step(self, step: StepOutput) -> None:
         self.statistics.note_step(step)
+        self.on_change()
         for output in step.outputs:
             if output.request not in self._live:
                 continue
@@ -173,11 +183,17 @@ class Router:
             else:
                 self._outlived_a_worker |= ids
         self.statistics.forget_model()
+        self.on_progress(None)
+
+    def on_progress(self, progress: Progress | None) -> None:
+        self.progress = progress
+        self.on_change()
 
     def on_ready(self, ready: Ready) -> None:
         info = ready.info
         logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
         self._model = self._model or LoadedModel(
-            info, self.extensions, ready.speculations, self._template_for(info.name)
+            info, self.extensions, ready.speculations, partial(self._template_for, info.name)
         )
+        self.on_progress(None)
         self._supervisor.send([reply.submit for _, reply in self._live.values()])

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
 from modules.loaders.contract import ModelInfo
+from modules.progress import Progress
 from modules.router.link import Link, Listener, Lost, News
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ class Client(Protocol):
     def on_step(self, step: StepOutput) -> None: ...
 
     def on_worker_lost(self, message: str, will_restart: bool) -> None: ...
+
+    def on_progress(self, progress: Progress) -> None: ...
 
     def on_ready(self, ready: Ready) -> None: ...
 
@@ -84,6 +87,8 @@ class Supervisor:
         self._last_heard = time.monotonic()
         if isinstance(news, StepOutput):
             self._client.on_step(news)
+        elif isinstance(news, Progress):
+            self._client.on_progress(news)
         elif isinstance(news, Ready):
             self.state = "ready"
             self._client.on_ready(news)

@@ -36,8 +36,10 @@ class WhatIf:
         self._sampler: Sampler | None = None
         self._logits: OrderedDict[tuple[tuple[int, ...], tuple[int, ...]], Logits] = OrderedDict()
 
-    async def ask(self, request: Request, reply: Sequence[int] = (), shown: int = SHOWN) -> Outcome:
-        """About the position after the request's prompt and `reply`."""
+    async def ask(
+        self, request: Request, reply: Sequence[int] = (), shown: int = SHOWN, taken_back: Sequence[int] = ()
+    ) -> Outcome:
+        """About the position after the request's prompt and `reply`, at which bans have `taken_back` some tokens."""
         model = self._router.model
         if self._sampler is None or self._info is not model.info:
             self._info, self._sampler = model.info, Sampler(model.vocabulary, self._router.extensions.stage_kinds)
@@ -48,7 +50,9 @@ class WhatIf:
         keys = [(tuple(prompt), tuple(reply)) for prompt in (one.sampler_input.prompt, one.negative_prompt) if prompt]
         used_model = any(key not in self._logits for key in keys)
         rows = [(await self._logits_at(*key, request.origin)).copy() for key in keys]
-        token, trace = await asyncio.to_thread(self._run, sampler, request.settings, one, reply, rows, shown)
+        token, trace = await asyncio.to_thread(
+            self._run, sampler, request.settings, one, reply, rows, shown, taken_back
+        )
         decoder, cursor = Decoder(model.vocabulary), one.sampler_input.start
         for earlier in reply:
             _, cursor = decoder.step(cursor, earlier)
@@ -73,11 +77,20 @@ class WhatIf:
 
     @staticmethod
     def _run(
-        sampler: Sampler, settings: Settings, one: Prepared, reply: Sequence[int], rows: list[Logits], shown: int
+        sampler: Sampler,
+        settings: Settings,
+        one: Prepared,
+        reply: Sequence[int],
+        rows: list[Logits],
+        shown: int,
+        taken_back: Sequence[int],
     ) -> tuple[int, list[StageTrace]]:
         chain = sampler.chain(settings, dataclasses.replace(one.sampler_input, reporting=Reporting(trace=True)))
         for token in reply:
             chain.accept(token)
+        if bans := chain.phrase_bans:
+            for token in taken_back:
+                bans.ban(len(reply), token)
         try:
             return chain.preview(shown, *rows)
         except (DeadEnd, EndReply, GenerationFailed) as ending:

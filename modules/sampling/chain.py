@@ -144,7 +144,8 @@ class Chain:
 
     def _record(self, candidates: SamplerCandidates, token: int, tracer: Tracer | None) -> Record:
         alternatives = candidates.likeliest(self.reporting.logprobs or 0)
-        return Record(token, candidates.logprob(token), alternatives, tracer.stages if tracer else None)
+        taken_back = tuple(self.phrase_bans.banned_here) if self.phrase_bans else ()
+        return Record(token, candidates.logprob(token), alternatives, tracer.stages if tracer else None, taken_back)
 
     def _backtrack(self, position: int, reason: str) -> None:
         """Bans the token at that position and goes back to it; ends the reply if it cannot."""

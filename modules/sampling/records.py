@@ -47,3 +47,4 @@ class Record:
     logprob: float
     alternatives: list[Scored]
     trace: list[StageTrace] | None = None
+    taken_back: tuple[int, ...] = ()  # tokens that were drawn here first, and led to a banned phrase

@@ -47,8 +47,10 @@ class TextMatcher(LogitsProcessor):
 class PhraseBans(TextMatcher):
     """`settled` tokens can no longer be taken back, so they may be sent."""
 
-    def __init__(self, phrases: Iterable[str], decoder: Decoder, start: Cursor) -> None:
+    def __init__(self, phrases: Iterable[str], decoder: Decoder, start: Cursor, preceding: str = "") -> None:
+        """A phrase may begin in the `preceding` text."""
         super().__init__(phrases, decoder, start)
+        self._marks = [_Mark(start, self._matcher.feed(self._matcher.start, self._as_matched(preceding))[0], 0)]
         self.settled = 0
         self._banned: dict[int, list[int]] = {}
         self._retries = 0
@@ -57,9 +59,12 @@ class PhraseBans(TextMatcher):
     def _as_matched(text: str) -> bytes:
         return text.casefold().encode()
 
+    @property
+    def banned_here(self) -> list[int]:
+        return self._banned.get(len(self._marks) - 1, [])
+
     def apply(self, candidates: SamplerCandidates) -> None:
-        banned = self._banned.get(len(self._marks) - 1)
-        if banned and not candidates.remove(banned):
+        if self.banned_here and not candidates.remove(self.banned_here):
             raise DeadEnd("every way to go on leads to a banned string")
 
     def accept(self, token: int) -> None:

@@ -1,16 +1,12 @@
 """Characters. A card is stored whole, as it came; `Character` is the part of it that Tiller reads."""
 
-import base64
-import io
 import json
 from typing import Annotated, Any
 
-from PIL import Image
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from modules.errors import BadRequest, StorageError
+from modules.errors import BadRequest, Stale, StorageError
 from modules.settings import validated
-from modules.store import files
 from modules.store.database import Database
 
 Card = dict[str, Any]
@@ -64,6 +60,7 @@ class Character(_Lenient):
     alternate_greetings: Annotated[list[str], BeforeValidator(lambda g: [g] if isinstance(g, str) else g)] = []
     system_prompt: str = ""
     post_history_instructions: str = ""
+    creator_notes: Annotated[str, BeforeValidator(str)] = _also("creator_notes", "creatorcomment")
     character_book: Lorebook = Lorebook()
 
 
@@ -79,35 +76,26 @@ def read_character(card: Card, name: str = "The card") -> Character:
         raise StorageError(f"{name} is not a character card: {error}") from None
 
 
-def parse_card(data: bytes, name: str) -> tuple[Card, bytes | None]:
-    """The card, and its picture if it came in one."""
-    picture = data if data.startswith(b"\x89PNG") else None
-    card = files.parse_data(files.decode_text(_embedded_card(data, name) if picture else data), name)
-    if not isinstance(card, dict):
-        raise StorageError(f"{name} is not a character card: it holds no fields.")
-    read_character(card, name)
-    return card, picture
+def _keys_for(name: str, fields: Card) -> list[str]:
+    spellings = getattr(Character.model_fields[name].validation_alias, "choices", [name])
+    return [key for key in fields if key.strip().lower() in spellings]
 
 
-def _embedded_card(data: bytes, name: str) -> bytes:
-    try:
-        texts = {key.lower(): text for key, text in Image.open(io.BytesIO(data), formats=["PNG"]).text.items()}  # type: ignore[attr-defined]
-        encoded = texts.get("ccv3") or texts.get("chara")
-        card = base64.b64decode(encoded + "==") if encoded else None
-    except Exception as error:  # Pillow has no one error for a damaged file
-        raise StorageError(f"{name} is a damaged PNG: {error}") from None
-    if card is None:
-        raise StorageError(f"{name} is a picture with no character card in it.")
-    return card
+def in_step(card: Card) -> Card:
+    """A V2 or V3 card may repeat its fields at the top, for older apps."""
+    fields = fields_of(card)
+    own = {name: fields[keys[0]] for name in Character.model_fields if (keys := _keys_for(name, fields))}
+    return card if fields is card else card | {key: own[name] for name in own for key in _keys_for(name, card)}
 
 
 class Characters:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def names(self) -> list[tuple[str, int]]:
-        rows = self._database.rows("SELECT id, card FROM characters")
-        return sorted((read_character(json.loads(card)).name, number) for number, card in rows)
+    def listed(self, deleted: bool = False) -> list[tuple[int, Character]]:
+        rows = self._database.rows("SELECT id, card FROM characters WHERE deleted = ?", deleted)
+        found = ((number, read_character(json.loads(card))) for number, card in rows)
+        return sorted(found, key=lambda entry: entry[1].name.casefold())
 
     def card(self, number: int | None) -> Card | None:
         rows = self._database.rows("SELECT card FROM characters WHERE id = ?", number)
@@ -121,27 +109,31 @@ class Characters:
         rows = self._database.rows("SELECT picture FROM characters WHERE id = ?", number)
         return rows[0][0] if rows else None
 
+    def picture_size(self, number: int | None) -> int:
+        rows = self._database.rows("SELECT length(picture) FROM characters WHERE id = ?", number)
+        return (rows and rows[0][0]) or 0
+
     def add(self, card: Card, picture: bytes | None = None) -> int:
         """A card that is here already is not added twice."""
-        read_character(card)
-        same = self._database.rows(
-            "SELECT id FROM characters WHERE card = ?1 AND (?2 IS NULL OR picture = ?2)", json.dumps(card), picture
-        )
-        return (
-            same[0][0]
-            if same
-            else self._database.write("INSERT INTO characters (card, picture) VALUES (?, ?)", json.dumps(card), picture)
-        )
+        statement = "SELECT id FROM characters WHERE card = ?1 AND (?2 IS NULL OR picture = ?2) AND NOT deleted"
+        same = self._database.rows(statement, json.dumps(card), picture)
+        return same[0][0] if same else self.add_another(card, picture)
 
-    def edit(self, number: int | None, **changes: str) -> int:
-        """Makes a new character if there is none of that number. Other fields of the card stay as they are."""
-        card = self.card(number)
-        if card is None or number is None:
-            return self.add({"spec": "chara_card_v2", "spec_version": "2.0", "data": changes})
-        fields = fields_of(card)
-        for name, value in changes.items():
-            spellings = getattr(Character.model_fields[name].validation_alias, "choices", [name])
-            fields.update(dict.fromkeys([key for key in fields if key.lower() in spellings] or [name], value))
+    def add_another(self, card: Card, picture: bytes | None = None) -> int:
         read_character(card)
-        self._database.write("UPDATE characters SET card = ? WHERE id = ?", json.dumps(card), number)
-        return number
+        return self._database.write("INSERT INTO characters (card, picture) VALUES (?, ?)", json.dumps(card), picture)
+
+    def edit(self, number: int, **changes: Any) -> None:
+        """Other fields of the card stay as they are."""
+        if (card := self.card(number)) is None:
+            raise Stale("This character has been deleted.")
+        for name, value in changes.items():
+            fields_of(card).update(dict.fromkeys(_keys_for(name, fields_of(card)) or [name], value))
+        read_character(card)
+        self._database.write("UPDATE characters SET card = ? WHERE id = ?", json.dumps(in_step(card)), number)
+
+    def set_picture(self, number: int, picture: bytes | None) -> None:
+        self._database.write("UPDATE characters SET picture = ? WHERE id = ?", picture, number)
+
+    def set_deleted(self, number: int, deleted: bool) -> None:
+        self._database.write("UPDATE characters SET deleted = ? WHERE id = ?", deleted, number)

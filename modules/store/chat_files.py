@@ -1,6 +1,7 @@
 """Chats as files: Tiller's JSON and Markdown out; Tiller's, text-generation-webui's and SillyTavern's in."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -30,8 +31,14 @@ def to_json(chat: ChatFile) -> str:
 
 
 def to_markdown(chat: ChatFile, names: dict[str, str]) -> str:
-    turns = [f"**{names[message.role]}**\n\n{message.version.text}" for message in chat.messages]
-    return "\n\n".join([f"# {chat.title}", *turns]) + "\n"
+    parts = [f"# {chat.title}"]
+    for message in chat.messages:
+        parts.append(f"**{names[message.role]}**")
+        for each in message.attachments:
+            fence = max(["``", *re.findall("`+", each.text)], key=len) + "`"
+            parts.append(f"Attached: {each.name}\n\n{fence}\n{each.text}\n{fence}")
+        parts.append(message.version.text)
+    return "\n\n".join(parts) + "\n"
 
 
 def parse_chat(data: bytes, name: str) -> ChatFile:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from modules.errors import Stale
-from modules.store.documents import Documents, Run
+from modules.store.documents import Document, Documents, Run
 
 
 def is_true(flag: object) -> bool:
@@ -56,7 +56,10 @@ class Setup(BaseModel):
 
 class Chats(Documents):
     kind = "chat"
-    _holds_text = "SELECT 1 FROM messages WHERE chat = documents.id AND holds(text, ?2)"
+
+    def searchable_text(self, document: Document) -> str:
+        parts = (part for each in self.messages(document.id) for part in (*each.versions, *each.attachments))
+        return "\n".join(f"{part.name} {part.text}" if isinstance(part, Attachment) else part.text for part in parts)
 
     def create_with(self, title: str, details: dict[str, Any], messages: Iterable[Message]) -> int:
         with self.database.transaction():
@@ -67,12 +70,14 @@ class Chats(Documents):
 
     def messages(self, chat: int, last: int = -1) -> list[Message]:
         rows = self.database.rows(
-            "SELECT id, details FROM messages WHERE chat = ? ORDER BY id DESC LIMIT ?", chat, last
+            "SELECT id, details FROM messages WHERE chat = ? AND NOT deleted ORDER BY id DESC LIMIT ?", chat, last
         )
         return [_message(*row) for row in reversed(rows)]
 
     def message(self, chat: int, message: int) -> Message:
-        rows = self.database.rows("SELECT id, details FROM messages WHERE chat = ? AND id = ?", chat, message)
+        rows = self.database.rows(
+            "SELECT id, details FROM messages WHERE chat = ? AND id = ? AND NOT deleted", chat, message
+        )
         if not rows:
             raise Stale("That message has been deleted.")
         return _message(*rows[0])
@@ -85,12 +90,24 @@ class Chats(Documents):
         statement = "UPDATE messages SET text = ?, details = ? WHERE id = ?"
         self.database.write(statement, message.version.text, message.model_dump_json(), message.id)
 
-    def remove(self, message: Message) -> None:
-        self.database.write("DELETE FROM messages WHERE id = ?", message.id)
+    def set_message_deleted(self, chat: int, message: int, deleted: bool) -> None:
+        self.database.write("UPDATE messages SET deleted = ? WHERE chat = ? AND id = ?", deleted, chat, message)
+
+    def drafts(self, chat: int) -> dict[str, str]:
+        """What has been typed or attached, and not yet sent."""
+        return dict(self.database.rows("SELECT name, text FROM drafts WHERE chat = ?", chat))
+
+    def set_draft(self, chat: int, name: str, text: str | None) -> None:
+        if text is None:
+            self.database.write("DELETE FROM drafts WHERE chat = ? AND name = ?", chat, name)
+        else:
+            self.database.write("INSERT OR REPLACE INTO drafts VALUES (?, ?, ?)", chat, name, text)
 
     def all_texts(self) -> list[str]:
-        statement = "SELECT text FROM messages JOIN documents ON documents.id = chat WHERE NOT deleted"
-        return [text for (text,) in self.database.rows(statement)]
+        statement = "SELECT text FROM messages JOIN documents ON documents.id = chat"
+        return [
+            text for (text,) in self.database.rows(f"{statement} WHERE NOT (documents.deleted OR messages.deleted)")
+        ]
 
 
 def _message(number: int, details: str) -> Message:

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,31 @@ MIGRATIONS = (
     );
     CREATE INDEX nodes_by_notebook ON nodes (notebook, id);
     """,
+    """
+    ALTER TABLE documents ADD COLUMN is_blank INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE documents ADD COLUMN is_indexed INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE messages ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE characters ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX nodes_by_parent ON nodes (notebook, parent);
+    CREATE TABLE drafts (
+        chat INTEGER NOT NULL REFERENCES documents,
+        name TEXT NOT NULL,
+        text TEXT NOT NULL,
+        PRIMARY KEY (chat, name)
+    );
+    CREATE TABLE settings (scope INTEGER PRIMARY KEY, fields TEXT NOT NULL, preset TEXT, revision INTEGER NOT NULL);
+    INSERT INTO settings SELECT 0, value, NULL, 1 FROM preferences WHERE key = 'settings';
+    DELETE FROM preferences WHERE key = 'settings';
+    CREATE VIRTUAL TABLE search USING fts5 (title, body, tokenize = 'unicode61 remove_diacritics 2');
+    CREATE TRIGGER renamed AFTER UPDATE OF title, details ON documents
+        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.id; END;
+    CREATE TRIGGER message_added AFTER INSERT ON messages
+        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.chat; END;
+    CREATE TRIGGER message_changed AFTER UPDATE ON messages
+        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.chat; END;
+    CREATE TRIGGER node_changed AFTER UPDATE ON nodes
+        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.notebook AND is_indexed; END;
+    """,
 )
 
 
@@ -54,11 +79,18 @@ class Database:
             version = self._connection.execute("PRAGMA user_version").fetchone()[0]
             if version > len(MIGRATIONS):
                 raise StorageError(f"{path} was written by a newer Tiller; upgrade to open it.")
+            if 0 < version < len(MIGRATIONS):
+                self._back_up(path.with_name(f"{path.stem}-version-{version}{path.suffix}"))
             self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
             for number, script in enumerate(MIGRATIONS[version:], version + 1):
                 self._connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
-            # SQLite's own LIKE ignores the case of ASCII letters only.
-            self._connection.create_function("holds", 2, lambda text, part: part in text.casefold(), deterministic=True)
+
+    def _back_up(self, target: Path) -> None:
+        """An earlier backup stays, since it may hold what has been deleted since."""
+        if not target.exists():
+            with closing(sqlite3.connect(unfinished := target.with_suffix(".part"))) as copy:
+                self._connection.backup(copy)
+            unfinished.replace(target)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

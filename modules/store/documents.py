@@ -2,6 +2,7 @@
 
 import json
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ class Run(BaseModel):
     tokens: list[tuple[int, str, float]] = []  # id, text, logprob
     lead: str = ""  # in a chat, the text that the reply was made to start with
     forced: int = 0  # in a notebook, how many of the tokens were given instead of drawn
+    taken_back: dict[int, list[int]] = {}  # by index, the tokens that began a banned phrase there
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,28 @@ class Document:
     details: dict[str, Any]
 
 
-class Documents:
+class Documents(ABC):
     kind: str
-    _holds_text: str  # SQL that finds ?2 in a document's own rows
 
     def __init__(self, database: Database) -> None:
         self.database = database
 
-    def search(self, words: str = "", limit: int = 200) -> list[tuple[int, str]]:
-        """Ids and titles, newest first."""
-        matches = f"?2 = '' OR holds(title, ?2) OR EXISTS ({self._holds_text})"
-        statement = f"SELECT id, title FROM documents WHERE kind = ?1 AND NOT deleted AND ({matches})"
-        return self.database.rows(
-            f"{statement} ORDER BY updated DESC LIMIT ?3", self.kind, words.strip().casefold(), limit
-        )
+    @abstractmethod
+    def searchable_text(self, document: Document) -> str:
+        """With all its versions."""
+
+    def newest(self, limit: int = -1, deleted: bool = False) -> list[tuple[int, str]]:
+        """Ids and titles."""
+        statement = "SELECT id, title FROM documents WHERE kind = ? AND deleted = ? ORDER BY updated DESC LIMIT ?"
+        return self.database.rows(statement, self.kind, deleted, limit)
+
+    def blanks(self) -> list[Document]:
+        """Those that were begun in the page, and in which nothing has happened since."""
+        statement = "SELECT id FROM documents WHERE kind = ? AND is_blank AND NOT deleted ORDER BY updated DESC"
+        return [self.get(number) for (number,) in self.database.rows(statement, self.kind)]
+
+    def mark_blank(self, document: int) -> None:
+        self.database.write("UPDATE documents SET is_blank = 1, updated = ? WHERE id = ?", time.time(), document)
 
     def create(self, title: str, details: dict[str, Any]) -> int:
         statement = "INSERT INTO documents (kind, title, details, updated) VALUES (?, ?, ?, ?)"
@@ -58,17 +68,43 @@ class Documents:
             raise Stale(f"This {self.kind} was changed in another tab. It is up to date now; try again.")
         return Document(document, rows[0][0], rows[0][1], json.loads(rows[0][2]))
 
-    def touch(self, document: int, **details: Any) -> None:
+    def note(self, document: int, **details: Any) -> None:
+        """Changes details, but not the revision."""
         with self.database.transaction():
             merged = json.dumps(self.get(document).details | details)
-            statement = "UPDATE documents SET revision = revision + 1, updated = ?, details = ? WHERE id = ?"
-            self.database.write(statement, time.time(), merged, document)
+            self.database.write("UPDATE documents SET details = ? WHERE id = ?", merged, document)
+
+    def touch(self, document: int, **details: Any) -> None:
+        with self.database.transaction():
+            self.note(document, **details)
+            statement = "UPDATE documents SET revision = revision + 1, updated = ?, is_blank = 0 WHERE id = ?"
+            self.database.write(statement, time.time(), document)
 
     def rename(self, document: int, title: str) -> None:
-        self.database.write("UPDATE documents SET title = ? WHERE id = ? AND kind = ?", title, document, self.kind)
+        statement = "UPDATE documents SET title = ?, is_blank = 0 WHERE id = ? AND kind = ?"
+        self.database.write(statement, title, document, self.kind)
+
+    def revive(self, document: int) -> bool:
+        """Whether it was in the bin."""
+        statement = "UPDATE documents SET deleted = 0 WHERE id = ? AND kind = ? AND deleted RETURNING id"
+        return bool(self.database.rows(statement, document, self.kind))
 
     def set_deleted(self, document: int, deleted: bool) -> None:
         self.database.write("UPDATE documents SET deleted = ? WHERE id = ? AND kind = ?", deleted, document, self.kind)
+
+
+def erase_deleted(database: Database) -> None:
+    """Empties the bin. A character that a chat still uses stays for that chat alone."""
+    gone = "(SELECT id FROM documents WHERE deleted)"
+    used = "(SELECT json_extract(details, '$.character') AS id FROM documents WHERE kind = 'chat')"
+    with database.transaction():
+        for table, column in (("messages", "chat"), ("drafts", "chat"), ("nodes", "notebook"), ("settings", "scope")):
+            database.write(f"DELETE FROM {table} WHERE {column} IN {gone}")
+        database.write(f"DELETE FROM search WHERE rowid IN {gone}")
+        for table in ("documents", "messages"):
+            database.write(f"DELETE FROM {table} WHERE deleted")
+        database.write(f"DELETE FROM characters WHERE deleted AND (id IN {used}) IS NOT TRUE")
+        database.write("UPDATE characters SET deleted = 2 WHERE deleted")
 
 
 def title_from(text: str) -> str:

@@ -1,17 +1,21 @@
 """Notebooks: a tree of changes to one text. Nothing is overwritten, so every state can be walked back to."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from modules.errors import Stale
-from modules.store.documents import Documents, Run, title_from
-from modules.text.matcher import common_length
+from modules.store.database import Database
+from modules.store.documents import Document, Documents, Run, title_from
+from modules.text.splices import Splice, difference
 
 EMPTY = 0  # the root: no text at all
 UNTITLED = "Untitled"
+_SENTENCE_END = re.compile(r"([.!?…][\"”’]?\s?|[\n。！？])\Z")
+_TEXTS_KEPT, _MOST_STEPS = 8, 200
 
 
-@dataclass
+@dataclass(frozen=True)
 class Node:
     """Its parent's text, with `removed` characters at `start` replaced by `text`."""
 
@@ -25,6 +29,17 @@ class Node:
     @property
     def run(self) -> Run | None:
         return Run.model_validate_json(self.stored_run) if self.stored_run else None
+
+    @property
+    def splice(self) -> Splice:
+        return Splice(self.start, self.removed, self.text)
+
+    @property
+    def version(self) -> "Version":
+        return Version(self.id, len(self.text))
+
+
+_ROOT = Node(EMPTY, EMPTY, 0, 0, "")
 
 
 class Piece(NamedTuple):
@@ -64,9 +79,6 @@ class Tree:
     def text(self, number: int) -> str:
         return "".join(piece.text for piece in self.pieces(number))
 
-    def children(self, number: int) -> list[Node]:
-        return [node for node in self.nodes.values() if node.parent == number]
-
 
 def _take_end(pieces: list[Piece], count: int) -> list[Piece]:
     """Cuts so many characters off the end, where most writing happens, and returns them."""
@@ -81,56 +93,101 @@ def _take_end(pieces: list[Piece], count: int) -> list[Piece]:
     return taken[::-1]
 
 
-def _difference(old: str, new: str) -> tuple[int, int, str]:
-    start = common_length(old, new)
-    end = common_length(old[start:][::-1], new[start:][::-1])
-    return start, len(old) - start - end, new[start : len(new) - end]
+class Version(NamedTuple):
+    """One state of the text. A node only ever grows at its end, so its length tells its states apart."""
+
+    node: int
+    length: int
 
 
 class Notebooks(Documents):
     kind = "notebook"
-    _holds_text = "SELECT 1 FROM nodes WHERE notebook = documents.id AND holds(text, ?2)"
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self._texts: dict[Node, str] = {}  # the last few that were read, so that typing need not replay the tree
 
     def new(self) -> int:
         return self.create(UNTITLED, {"current": EMPTY})
 
     def tree(self, notebook: int) -> Tree:
-        rows = self.database.rows(
-            "SELECT id, parent, start, removed, text, run FROM nodes WHERE notebook = ? ORDER BY id", notebook
-        )
-        return Tree([Node(*row) for row in rows])
+        return Tree(self._nodes("ORDER BY id", notebook))
 
-    def add(self, notebook: int, parent: int, start: int, removed: int, text: str, run: Run | None = None) -> int:
-        statement = "INSERT INTO nodes (notebook, parent, start, removed, text, run) VALUES (?, ?, ?, ?, ?, ?)"
-        return self.database.write(statement, notebook, parent, start, removed, text, run and run.model_dump_json())
+    def node(self, notebook: int, number: int) -> Node:
+        return Tree(self._nodes("AND id = ?", notebook, number)).node(number) if number != EMPTY else _ROOT
 
-    def save_span(self, node: int, text: str, run: Run) -> None:
-        self.database.write("UPDATE nodes SET text = ?, run = ? WHERE id = ?", text, run.model_dump_json(), node)
+    def current(self, notebook: int) -> Node:
+        return self.node(notebook, self.get(notebook).details["current"])
 
-    def save_typing(self, notebook: int, base: int, revision: int, text: str, base_is_growing: bool = False) -> bool:
-        """False if the tab was stale: its text is then kept as a branch, and the newer work stays current."""
+    def children(self, notebook: int, parent: int) -> list[Node]:
+        return self._nodes("AND parent = ? ORDER BY id", notebook, parent)
+
+    def newest_nodes(self, notebook: int, limit: int) -> list[Node]:
+        return self._nodes("ORDER BY id DESC LIMIT ?", notebook, limit)
+
+    def _nodes(self, condition: str, *values: int) -> list[Node]:
+        statement = f"SELECT id, parent, start, removed, text, run FROM nodes WHERE notebook = ? {condition}"
+        return [Node(*row) for row in self.database.rows(statement, *values)]
+
+    def text(self, notebook: int, node: Node) -> str:
+        if node.id == EMPTY:
+            return ""
         with self.database.transaction():
-            document, tree = self.get(notebook), self.tree(notebook)
-            is_fresh = revision == document.revision and not base_is_growing
-            node = tree.nodes.get(base)
-            if base_is_growing and node:
-                base = node.parent
-            start, removed, added = _difference(tree.text(base), text)
-            if not removed and not added:
-                return is_fresh
-            goes_on_typing = (
-                node and not node.stored_run and node.start <= start + removed and start <= node.start + len(node.text)
-            )
-            if is_fresh and node and goes_on_typing and removed <= 200 and not tree.children(base):
-                change = _difference(tree.text(node.parent), text)
-                self.database.write("UPDATE nodes SET start = ?, removed = ?, text = ? WHERE id = ?", *change, base)
+            if (text := self._texts.get(node)) is None:
+                parent = self.node(notebook, node.parent)
+                before = self._texts.pop(parent, None)
+                self._texts[parent] = self.tree(notebook).text(parent.id) if before is None else before
+                text = self._texts[node] = node.splice.applied_to(self._texts[parent])
+                self._texts = dict(list(self._texts.items())[-_TEXTS_KEPT:])
+            return text
+
+    def add(self, notebook: int, parent: int, splice: Splice, run: Run | None = None) -> int:
+        statement = "INSERT INTO nodes (notebook, parent, start, removed, text, run) VALUES (?, ?, ?, ?, ?, ?)"
+        return self.database.write(statement, notebook, parent, *splice, run and run.model_dump_json())
+
+    def save_span(self, node: int, text: str, run: Run | None = None) -> None:
+        statement = "UPDATE nodes SET text = ?, run = coalesce(?, run) WHERE id = ?"
+        self.database.write(statement, text, run and run.model_dump_json(), node)
+
+    def edit(self, notebook: int, splice: Splice) -> Node:
+        """Typing joins the current node until a sentence ends. A deletion never does, so it can be undone."""
+        with self.database.transaction():
+            document, node = self.get(notebook), self.current(notebook)
+            before, number = self.text(notebook, node), node.id
+            goes_on = node.text and not splice.removed and splice.start == node.start + len(node.text)
+            is_open = not node.stored_run and not _SENTENCE_END.search(node.text[-3:])
+            if goes_on and is_open and not self.children(notebook, number):
+                self.save_span(number, node.text + splice.text)
             else:
-                base = self.add(notebook, base, start, removed, added)
-            if is_fresh:
-                self.touch(notebook, current=base)
-                if document.title in (UNTITLED, title_from(tree.text(document.details["current"]))):
-                    self.rename(notebook, title_from(text) or UNTITLED)
-            return is_fresh
+                number = self.add(notebook, number, splice)
+            self.touch(notebook, current=number, undone=None)
+            title = title_from(splice.applied_to(before)) or UNTITLED
+            if title != document.title and document.title in (UNTITLED, title_from(before)):
+                self.rename(notebook, title)
+            return self.node(notebook, number)
+
+    def text_at(self, notebook: int, version: Version) -> str:
+        node = self.node(notebook, version.node)
+        return self.text(notebook, replace(node, text=node.text[: version.length]))
+
+    def changes_since(self, notebook: int, version: Version) -> list[Splice]:
+        """What turns that state into the current one: step by step if it led here, so that cursors stay in place."""
+        current = node = self.current(notebook)
+        steps: list[Splice] = []
+        while node.id > version.node > EMPTY and len(steps) < _MOST_STEPS:
+            steps.insert(0, node.splice)
+            node = self.node(notebook, node.parent)
+        if node.id == version.node:
+            steps.insert(0, Splice(node.start + version.length, 0, node.text[version.length :]))
+        else:
+            steps = [difference(self.text_at(notebook, version), self.text(notebook, current))]
+        return [step for step in steps if step.removed or step.text]
+
+    def searchable_text(self, document: Document) -> str:
+        tree = self.tree(document.id)
+        current = document.details["current"]
+        whole = {piece.node.id for piece in tree.pieces(current) if piece.text == piece.node.text}
+        return "\n".join([tree.text(current), *(node.text for node in tree.nodes.values() if node.id not in whole)])
 
     def all_texts(self) -> list[str]:
-        return [self.tree(number).text(self.get(number).details["current"]) for number, _ in self.search(limit=-1)]
+        return [self.text(number, self.current(number)) for number, _ in self.newest()]

@@ -1,4 +1,4 @@
-"""Small things that the page remembers: the sampler's settings, each model's options, scores."""
+"""Small things that the page remembers: the last model, each model's options, scores."""
 
 import json
 from typing import Any

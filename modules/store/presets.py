@@ -84,6 +84,31 @@ class Presets:
             existing if existing and is_own_yaml else self._saved / f"{name}.yaml", preset_text(fields)
         )
 
+    def is_saved(self, name: str) -> bool:
+        path = self._paths().get(name.casefold())
+        return path is not None and path.parent == self._saved
+
+    def rename(self, name: str, new_name: str) -> None:
+        path = self._saved_path(name)
+        if files.check_name("preset", new_name).casefold() in self._paths().keys() - {name.casefold()}:
+            raise BadRequest("preset", f"there is one named {new_name} already")
+        try:
+            path.rename(path.with_name(new_name + path.suffix))
+        except OSError as error:
+            raise StorageError(f"{path} could not be renamed: {error.strerror}.") from None
+
+    def delete(self, name: str) -> None:
+        """A shipped one that it hid comes back."""
+        try:
+            self._saved_path(name).unlink()
+        except OSError as error:
+            raise StorageError(f"The preset {name} could not be deleted: {error.strerror}.") from None
+
+    def _saved_path(self, name: str) -> Path:
+        if not self.is_saved(name):
+            raise BadRequest("preset", f"{name} is not one of your own")
+        return self._paths()[name.casefold()]
+
     def import_file(self, data: bytes, file_name: str) -> tuple[str, Preset]:
         """Saves it under the file's name, with a number added if that is taken."""
         preset, path = parse_preset(data, file_name, self._model), Path(file_name)

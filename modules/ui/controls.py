@@ -8,7 +8,9 @@ from typing import Any
 import gradio as gr
 from pydantic.fields import FieldInfo
 
-from modules.settings import Settings, bounds, choices, listing
+from modules.settings import bounds, choices, listing
+from modules.workspace.events import Json
+from modules.workspace.settings import SettingsBook
 
 _ONE_A_LINE = ("stop", "banned_strings")
 _LONG = (*_ONE_A_LINE, "grammar_string", "json_schema", "negative_prompt")
@@ -23,12 +25,19 @@ def _slider(field: FieldInfo) -> tuple[float, float, float] | None:
     return listing(field).slider
 
 
+def _help(name: str, field: FieldInfo) -> str:
+    return (field.description or "") + " One on each line; write \\n for a line break." * (name in _ONE_A_LINE)
+
+
 def control_for(name: str, field: FieldInfo) -> Any:
     value = _shown(name, field, field.get_default(call_default_factory=True))
-    help_text = (field.description or "") + (
-        " One on each line; write \\\\n for a line break." if name in _ONE_A_LINE else ""
-    )
-    common = {"value": value, "label": name, "info": help_text, "elem_id": f"setting-{name}", "interactive": True}
+    common = {
+        "value": value,
+        "label": name,
+        "info": _help(name, field),
+        "elem_id": f"setting-{name}",
+        "interactive": True,
+    }
     if field.annotation is bool:
         return gr.Checkbox(**common)
     if slider := _slider(field):
@@ -52,25 +61,31 @@ def _shown(name: str, field: FieldInfo, value: Any) -> Any:
     )
 
 
-def control_updates(settings: Settings) -> list[Any]:
-    """A slider's range grows to hold the value."""
-    updates = []
-    for name, field in type(settings).model_fields.items():
-        value, slider = _shown(name, field, getattr(settings, name)), _slider(field)
-        reach = {"minimum": min(slider[0], value), "maximum": max(slider[1], value)} if slider else {}
-        updates.append(gr.update(value=value, **reach))
-    return updates
+def described(fields: Mapping[str, FieldInfo]) -> dict[str, Json]:
+    """For the controls that the page's scripts draw and update."""
+    return {name: {"help": _help(name, field), "slider": _slider(field)} for name, field in fields.items()}
 
 
-def fields_from(values: Mapping[str, Any], model: type[Settings]) -> dict[str, Any]:
-    fields = {}
-    for name, value in values.items():
-        if name in _ONE_A_LINE and isinstance(value, str):
-            fields[name] = [
-                re.sub(r"\\([ntr\\])", lambda found: _ESCAPES[found[1]], line) for line in value.split("\n")
-            ]
-        elif name in model.model_fields and (
-            value != "" or name == "dry_sequence_breakers" or model.model_fields[name].annotation is str
-        ):
-            fields[name] = value
-    return fields
+def _field_value(name: str, field: FieldInfo | None, value: Any) -> Any:
+    """None, which is the default, for an empty box that cannot hold an empty text."""
+    if name in _ONE_A_LINE and isinstance(value, str):
+        return [re.sub(r"\\([ntr\\])", lambda found: _ESCAPES[found[1]], line) for line in value.split("\n")]
+    return value if value != "" or name == "dry_sequence_breakers" or (field and field.annotation is str) else None
+
+
+class SettingsView:
+    """The settings as controls hold them."""
+
+    def __init__(self, book: SettingsBook) -> None:
+        self._book, self._fields = book, book.model.model_fields
+
+    def view(self, id: int) -> Json:
+        view = self._book.view(id)
+        settings = view.pop("settings")
+        return view | {
+            "values": {name: _shown(name, each, getattr(settings, name)) for name, each in self._fields.items()}
+        }
+
+    def change(self, id: int, name: str, value: Any) -> Json:
+        self._book.change(id, {name: _field_value(name, self._fields.get(name), value)})
+        return self.view(id)

@@ -11,6 +11,7 @@ _POLICY = (
     b"default-src 'self' data: blob:; script-src 'self' 'unsafe-inline' 'unsafe-eval' blob:; "
     b"style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"
 )
+_HEADERS = ((b"content-security-policy", _POLICY), (b"x-accel-buffering", b"no"))
 _OPEN_ROUTES = ("queue/", "run/", "heartbeat/", "cancel", "info", "app_id", "startup-events")
 
 
@@ -46,7 +47,7 @@ class GradioGuard:
 
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (b"content-security-policy", _POLICY)]
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
         app = PlainTextResponse("The page does not use this.", 403) if is_refused else self._app

@@ -1,51 +1,53 @@
 """Model output as HTML that holds no markup of the model's own and loads nothing."""
 
 import html
+import re
 from dataclasses import dataclass
 from typing import Any
-from xml.etree.ElementTree import Element
 
-from latex2mathml.converter import convert_to_element
+import regex
 from markdown_it import MarkdownIt
-from mdit_py_plugins.dollarmath import dollarmath_plugin
-from mdit_py_plugins.texmath import texmath_plugin
+from markdown_it.rules_inline.state_inline import Delimiter
 
 from modules.chat.folding import parts
 from modules.chat.reader import ReplyReader
 from modules.text.matcher import common_length
+from modules.ui.maths import is_in_formula, maths_plugin
 
-_MATH_ATTRIBUTES = (
-    "display",
-    "mathvariant",
-    "stretchy",
-    "fence",
-    "form",
-    "accent",
-    "width",
-    "linethickness",
-    "columnalign",
-)
+_BREAK = re.compile(r"<br\s*/?>", re.IGNORECASE)
+_STARS = re.compile(r"\*+")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\u3000-\u303f\uff00-\uffefー]")
 
 
-def _mathml(node: Element) -> str:
-    """latex2mathml's own output leaves the text of a formula unescaped, and can hold links."""
-    attributes = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _MATH_ATTRIBUTES)
-    inside = html.escape(html.unescape(node.text or "")) + "".join(map(_mathml, node))
-    tag = node.tag if node.tag.startswith("m") and node.tag.isalpha() else "mrow"
-    return f"<{tag}{attributes}>{inside}</{tag}>"
+def _stars_in_unspaced_text(state: Any, silent: bool) -> bool:
+    """CommonMark wants a space outside `**「`, which these scripts never have."""
+    if silent or not (stars := _STARS.match(state.src, state.pos, state.posMax)):
+        return False
+    before, after = state.src[: state.pos][-1:], state.src[stars.end() : stars.end() + 1]
+    if not _UNSPACED.search(before + after):
+        return False
+    opens, closes = bool(after.strip()), bool(before.strip())
+    for _ in stars[0]:
+        state.push("text", "", 0).content = "*"
+        state.delimiters.append(Delimiter(ord("*"), len(stars[0]), len(state.tokens) - 1, -1, opens, closes))
+    state.pos = stars.end()
+    return True
 
 
-def _render_math(_: Any, tokens: Any, index: int, *__: Any) -> str:
-    source = tokens[index].content
-    try:
-        return _mathml(convert_to_element(source, display="inline" if tokens[index].type == "math_inline" else "block"))
-    except Exception:  # an unfinished formula can raise anything
-        return f"<code>{html.escape(source)}</code>"
+def _render_text(_: Any, tokens: Any, index: int, options: Any, env: Any) -> str:
+    """A table's cell has no other way to break a line."""
+    lines = _BREAK.split(tokens[index].content) if env.get("in_table") else [tokens[index].content]
+    return "<br>".join(html.escape(line, quote=False) for line in lines)
+
+
+def _render_table(_: Any, tokens: Any, index: int, options: Any, env: Any) -> str:
+    env["in_table"] = tokens[index].nesting > 0
+    return '<div class="wide" tabindex="0"><table>' if env["in_table"] else "</table></div>"
 
 
 def _render_code(_: Any, tokens: Any, index: int, *__: Any) -> str:
-    button = '<button type="button" data-do="page.copyCode">Copy</button>'
-    return f'<div class="code">{button}<pre><code>{html.escape(tokens[index].content)}</code></pre></div>'
+    button = '<button type="button" class="copy">Copy</button>'
+    return f'<div class="code">{button}<pre tabindex="0"><code>{html.escape(tokens[index].content)}</code></pre></div>'
 
 
 def _render_link(renderer: Any, tokens: Any, index: int, options: Any, env: Any) -> str:
@@ -57,10 +59,11 @@ class Markdown:
     def __init__(self) -> None:
         parser = MarkdownIt("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])
         parser.disable(["image", "reference"])
-        parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, allow_labels=False, double_inline=True)
-        parser.use(texmath_plugin, delimiters="brackets")
-        for rule in ("math_inline", "math_inline_double", "math_block", "math_block_eqno"):
-            parser.add_render_rule(rule, _render_math)
+        parser.use(maths_plugin)
+        parser.inline.ruler.before("emphasis", "unspaced_stars", _stars_in_unspaced_text)
+        parser.add_render_rule("text", _render_text)
+        for rule in ("table_open", "table_close"):
+            parser.add_render_rule(rule, _render_table)
         for rule in ("fence", "code_block"):
             parser.add_render_rule(rule, _render_code)
         parser.add_render_rule("link_open", _render_link)
@@ -71,7 +74,7 @@ class Markdown:
         return self._parser.render(text).encode("ascii", "xmlcharrefreplace").decode()
 
     def split_last_block(self, text: str) -> tuple[str, str]:
-        if "\n" not in text.strip():
+        if "\n" not in text.strip() or is_in_formula(text):
             return "", text
         starts = [token.map[0] for token in self._parser.parse(text) if token.level == 0 and token.map]
         lines = text.split("\n")
@@ -93,11 +96,16 @@ class GrowingMarkdown:
 
     def __init__(self, markdown: Markdown) -> None:
         self._markdown, self._reader = markdown, ReplyReader()
-        self._text = self._html = ""
+        self._text = self._html = self._thinking = self._finished = ""
+
+    def whole(self) -> Patch:
+        """All patches so far, as one."""
+        return Patch(self._thinking, self._finished, 0, self._html)
 
     def add(self, text: str) -> Patch:
         thinking, content = parts(self._reader.feed(text))
         finished, self._text = self._markdown.split_last_block(self._text + content.replace("\r", ""))
         before, self._html = self._html, self._markdown.render(self._text)
-        keep = common_length(before, self._html)
-        return Patch(thinking, self._markdown.render(finished) if finished else "", keep, self._html[keep:])
+        keep, finished = common_length(before, self._html), finished and self._markdown.render(finished)
+        self._thinking, self._finished = self._thinking + thinking, self._finished + finished
+        return Patch(thinking, finished, keep, self._html[keep:])

@@ -1,66 +1,84 @@
 """Puts the tabs together and mounts them on the server."""
 
+from pathlib import Path
+from typing import Any
+
 import gradio as gr
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from starlette.middleware import Middleware
 from starlette.staticfiles import StaticFiles
 
-from modules.services import Services
-from modules.ui.chat import chat_tab
-from modules.ui.chat_actions import ChatActions
-from modules.ui.chat_routes import chat_routes
+from modules.ui.controls import described
 from modules.ui.gradio_guard import GradioGuard
-from modules.ui.model import ModelTab
-from modules.ui.notebook import notebook_tab
-from modules.ui.notebook_actions import NotebookActions
-from modules.ui.notebook_routes import notebook_routes
-from modules.ui.parts import STATIC, Page, fragment
+from modules.ui.parts import screen
+from modules.ui.routes import page_routes
 from modules.ui.sampler import sampler_tab
-from modules.ui.sampler_routes import sampler_routes
+from modules.workspace.workspace import Workspace
 
-_HEAD = '<link rel="stylesheet" href="/ui/static/page.css"><script type="module" src="/ui/static/main.js"></script>'
+_STATIC = Path(__file__).with_name("static")
 
 
-def mount_page(app: FastAPI, services: Services) -> None:
-    chats, notebooks, model = ChatActions(services), NotebookActions(services), ModelTab(services)
-    with gr.Blocks(title="Tiller", analytics_enabled=False, fill_width=True) as blocks:
-        page = Page(blocks)
-        fragment("header")
+class _Static(StaticFiles):
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        """After an upgrade a browser must not mix old scripts with new ones."""
+        response = super().file_response(*arguments, **options)
+        response.headers["Cache-Control"] = "no-cache"
+        return response
+
+
+def _theme() -> Any:
+    """Gradio's own controls take the colours of static/styles/base.css."""
+    colours = {
+        "body_background_fill": "paper",
+        "background_fill_primary": "paper",
+        "background_fill_secondary": "side",
+        "block_background_fill": "paper",
+        "input_background_fill": "field",
+        "body_text_color": "ink",
+        "body_text_color_subdued": "faint",
+        "block_title_text_color": "ink",
+        "block_info_text_color": "faint",
+        "input_placeholder_color": "faint",
+        "border_color_primary": "line",
+        "input_border_color": "edge",
+        "checkbox_border_color": "edge",
+        "slider_color": "accent",
+    }
+    values = {f"{name}{mode}": f"var(--{own})" for name, own in colours.items() for mode in ("", "_dark")}
+    fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
+    return gr.themes.Default(primary_hue="teal", neutral_hue="stone", **fonts).set(**values)
+
+
+def mount_page(app: FastAPI, workspace: Workspace, subpath: str = "") -> None:
+    fields = described(workspace.settings.model.model_fields)
+    with gr.Blocks(title="Tiller", analytics_enabled=False, fill_width=True) as blocks, gr.Column(elem_id="tiller"):
+        screen("masthead")
         with gr.Tabs():
-            with gr.Tab("Chat"):
-                chat_tab(page, chats.characters)
+            with gr.Tab("Chat", render_children=True):
+                screen("chat", fields)
             with gr.Tab("Notebook"):
-                notebook_tab()
+                screen("notebook", fields)
             with gr.Tab("Sampler"):
-                sampler_tab(page, services, lambda: chats.chats.all_texts() + notebooks.notebooks.all_texts())
+                sampler_tab(workspace)
             with gr.Tab("Model"):
-                model.build(page)
-        page.render_triggers()
+                screen("model")
     blocks.queue(default_concurrency_limit=None)
     # Gradio has no option for these. Its idle queue would wake a thousand times a second, on the model's cores.
     blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.05, 0.5  # noqa: SLF001
-    for routes in (chat_routes(services, chats), notebook_routes(notebooks), sampler_routes(services), model.routes()):
-        app.include_router(routes, include_in_schema=False)
-    app.mount("/ui/static", StaticFiles(directory=STATIC))
-    theme = gr.themes.Default(
-        primary_hue="teal",
-        neutral_hue="stone",
-        font=["system-ui", "sans-serif"],
-        font_mono=["ui-monospace", "monospace"],
-    ).set(
-        block_info_text_color="*neutral_500",
-        block_title_text_color="*neutral_700",
-        button_primary_background_fill="*primary_700",
-        button_primary_background_fill_hover="*primary_800",
+    app.include_router(page_routes(workspace), include_in_schema=False)
+    app.mount("/ui/static", _Static(directory=_STATIC))
+    styles = (
+        f'<link rel="stylesheet" href="ui/static/styles/{file.name}">' for file in sorted(_STATIC.glob("styles/*"))
     )
     gr.mount_gradio_app(
         app,
         blocks,
         "/",
-        theme=theme,
-        head=_HEAD,
+        root_path=subpath or None,
+        theme=_theme(),
+        head="".join(styles) + '<script type="module" src="ui/static/main.js"></script>',
         footer_links=[],
-        favicon_path=str(STATIC / "icon.svg"),
+        favicon_path=str(_STATIC / "icon.svg"),
         ssr_mode=False,
         enable_monitoring=False,
         run_history=False,

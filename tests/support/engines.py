@@ -28,7 +28,7 @@ class Driver:
     def __init__(self, loader, **options):
         self.loader, self.engine = loader, Engine(loader, **options)
         self._extensions = self.engine._extensions
-        self._model = LoadedModel(loader.info, self._extensions, self.engine.speculator.methods, None)
+        self._model = LoadedModel(loader.info, self._extensions, self.engine.speculator.methods, lambda: None)
         self._model.check_grammars = partial(checked_grammars, GrammarCompiler(loader.info.vocabulary))  # no process
         self._ids = itertools.count()
         self.results = {}

@@ -22,12 +22,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         content, commit = content_of(self.path), ("2" if "v2" in self.path or "2222" in self.path else "1") * 40
         digest = hashlib.sha256(content).hexdigest()
-        if "/model" not in self.path.removeprefix("/api/models"):
+        if self.path.startswith("/api/models?"):
+            found = [("a/model", "text-generation"), ("a/model-that-draws", "text-to-image")] * (
+                "model" in self.path[12:]
+            )
+            self._answer(200, json.dumps([{"id": n, "pipeline_tag": t, "downloads": 1234} for n, t in found]).encode())
+        elif "/model" not in self.path.removeprefix("/api/models"):
             is_gated = "gated" in self.path
             self._answer(403 if is_gated else 404, b"", {"X-Error-Code": "GatedRepo" if is_gated else "RepoNotFound"})
         elif self.path.startswith("/api/"):
             lfs = {"size": len(content), "sha256": digest, "pointerSize": 1}
             files = [{"rfilename": name, "size": len(content), "lfs": lfs} for name in FILES]
+            files += [{"rfilename": "m-F32.gguf", "size": 10**13}] * ("huge" in self.path)
             files = [{"rfilename": name} for name in FILES] if self.server.lists_only_names else files
             self._answer(200, json.dumps({"id": "a/model", "sha": commit, "siblings": files}).encode())
         elif self.command == "HEAD":

@@ -1,76 +1,95 @@
 """Uses the page as a person would, by labels and roles."""
 
+import sqlite3
+from contextlib import closing, contextmanager
+
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.scripted import script
 from tests.support.servers import Server
+
+ENDLESS = script(" word", loop=True, delay=0.05)
 
 
 class Tab:
-    def __init__(self, context, server):
+    def __init__(self, context, url):
         self.page, self.problems = context.new_page(), []
         self.page.set_default_timeout(30_000)
-        self.page.on("pageerror", lambda error: self.problems.append(error))
-        self.page.on(
-            "request", lambda r: r.url.startswith((server.url, "blob:", "data:")) or self.problems.append(r.url)
-        )
-        self.page.goto(server.url)
+        self.page.on("pageerror", lambda error: self.problems.append(error.stack or error))
+        self.page.on("request", lambda r: r.url.startswith((url, "blob:", "data:")) or self.problems.append(r.url))
+        self.page.goto(url)
         self.wait_until_ready()
 
     def wait_until_ready(self):
-        expect(self.page.locator("#context")).to_contain_text("tokens")
+        expect(self.page.locator("#chat .title")).not_to_be_empty()
 
     def reload(self):
         self.page.reload()
-        self.page.locator("#transcript > *").first.wait_for()
+        self.wait_until_ready()
 
     def field(self, label):
-        return self.page.get_by_label(label).locator("visible=true").first
+        return self.page.get_by_label(label, exact=True).locator("visible=true").first
 
-    def press(self, name, within=None):
-        (within or self.page).get_by_role("button", name=name, exact=True).last.click()
+    def control(self, name):
+        """A setting's own, in the Sampler tab."""
+        self.field("Find a setting").fill(name)
+        return self.page.locator(f"#setting-{name} :is(input, textarea)").first
 
-    def open(self, tab, *sections):
-        self._reveal(self.page.get_by_role("tab", name=tab))
-        for section in sections:
-            self._reveal(self.page.get_by_role("button", name=section).locator("visible=true").first)
+    def press(self, *names, within=None):
+        for name in names:
+            (within or self.page).get_by_role("button", name=name, exact=True).last.click()
 
-    def _reveal(self, opener):
-        """Gradio gives new controls their values a frame after it shows them, over anything typed in between."""
-        opener.click()
-        self.page.evaluate(
-            "async () => { for (let frame = 0; frame < 5; frame++) await new Promise(requestAnimationFrame) }"
-        )
-
-    def choose(self, label, option):
-        self.field(label).click()
-        self.page.get_by_role("option", name=option, exact=True).click()
-        expect(self.page.get_by_role("option")).to_have_count(0)
+    def open(self, tab):
+        self.page.get_by_role("tab", name=tab).click()
+        ready = {"Notebook": "#notebook .title:not(:empty)", "Sampler": "#sampler-tab.ready", "Model": "#model .card"}
+        self.page.locator(ready.get(tab, "#transcript")).first.wait_for()
 
     def upload(self, button, *files):
         with self.page.expect_file_chooser() as chooser:
             self.press(button)
         chooser.value.set_files([{"name": name, "mimeType": "", "buffer": data} for name, data in files])
 
-    def download(self, button):
+    def download(self, *buttons):
         with self.page.expect_download() as download:
-            self.press(button)
-        return download.value.path().read_text(encoding="utf-8")
+            self.press(*buttons)
+        return download.value.path().read_bytes()
 
     def send(self, text):
+        count = self.page.locator(".message.user").count()
         self.box.fill(text)
         self.box.press("Enter")
-        expect(self.box).to_have_value("")
+        expect(self.page.locator(".message.user")).not_to_have_count(count)
 
     def say(self, text):
         self.send(text)
         self.wait_for_end()
+
+    def new_notebook(self, text):
+        self.open("Notebook")
+        self.press("New notebook")
+        expect(self.page.locator("#notebook .title")).to_have_text("Untitled")
+        self.sheet.fill(text)
+        self.wait_until_saved()
+
+    def place_cursor(self, start, end=None):
+        self.sheet.evaluate("(box, range) => (box.focus(), box.setSelectionRange(...range))", [start, end or start])
+
+    def wait_until_saved(self):
+        expect(self.page.locator("#saved")).to_have_text("Saved")
 
     def wait_for_end(self):
         expect(self.page.locator(".writing")).to_have_count(0)
 
     def expect_notice(self, text):
         expect(self.page.get_by_role("alert").filter(has_text=text).first).to_be_visible()
+
+    @contextmanager
+    def cut_off(self, commands="**"):
+        """As a tab that sleeps: it can neither tell nor ask."""
+        self.page.route(f"**/ui/{commands}", lambda route: route.abort())
+        yield
+        self.page.unroute(f"**/ui/{commands}")
 
     @property
     def box(self):
@@ -85,27 +104,43 @@ class Tab:
         return self.page.get_by_label("Notebook text")
 
 
+def ask(server, command, data=None, **fields):
+    options = {"json": fields} if data is None else {"params": fields, "content": data}
+    response = server.http.post(f"/ui/{command}", **options)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
-    expect.set_options(timeout=30_000)
     flags = ("--ctx-size", 2048, "--speculate", "off", "--extensions", "cliche_finder", "example")
     with Server(tmp_path_factory.mktemp("site"), *flags, page=True) as server:
         yield server
 
 
 @pytest.fixture
-def new_tab(browser, site):
-    """Each test starts from the settings of a first visit."""
-    site.http.post("/ui/sampler/check", json={"values": {}, "remember": True})
-    site.http.post("/ui/chat/setup", json={})
-    context, tabs = browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
+def context(browser):
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        yield context
 
-    def new_tab(server=site):
-        tabs.append(Tab(context, server))
+
+@pytest.fixture
+def new_tab(context, site):
+    """Each test starts with the default settings, and with nothing typed."""
+    expect.set_options(timeout=20_000)
+    site.http.post("/v1/internal/stop-generation")
+    with closing(sqlite3.connect(site.folder / "tiller.db")) as database:
+        database.executescript("""
+            INSERT OR REPLACE INTO settings VALUES (0, '{}', NULL, 1);
+            DELETE FROM preferences WHERE key = 'setup';
+            UPDATE documents SET deleted = 1 WHERE is_blank;""")
+    tabs = []
+
+    def new_tab(server=site, within=context):
+        tabs.append(Tab(within, getattr(server, "url", server)))
         return tabs[-1]
 
     yield new_tab
-    context.close()
     assert [problem for tab in tabs for problem in tab.problems] == []
 
 

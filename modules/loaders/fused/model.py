@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from modules import progress
 from modules.loaders.batch import Ints
 from modules.loaders.fused import matmul
 from modules.loaders.fused.layout import Model
@@ -36,7 +37,8 @@ class FusedModel:
         self.spec, self.weights, self.cache_kind = spec, weights, cache_kind
         self._embeddings = source.read(parts[EMBEDDINGS].name)  # stays in its file, of which only some rows are read
         self._matrices, experts_take_floats = [], False
-        for linear in spec.linears():
+        for done, linear in enumerate(linears := list(spec.linears())):
+            progress.report("Packing the weights", done / len(linears))
             bias = parts[f"{linear.name}.bias"].name if linear.has_bias else None
             matrix = weights.matrix(parts[f"{linear.name}.weight"], bias, is_exact=linear.is_router)
             if linear.is_router:  # its padding would be most of its work

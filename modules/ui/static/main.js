@@ -1,43 +1,38 @@
-// Starts the tabs, and lets Gradio's events, plain buttons and the keyboard reach their functions.
+// Fills each of Gradio's empty elements when Gradio has made it.
 
-import * as chat from "./chat.js";
-import * as model from "./model.js";
-import * as notebook from "./notebook.js";
-import * as page from "./page.js";
-import * as sampler from "./sampler.js";
+import { ChatTab } from "./chat/tab.js";
+import { byId } from "./core/dom.js";
+import { Server } from "./core/server.js";
+import { Session } from "./core/session.js";
+import { ModelTab } from "./model/tab.js";
+import { NotebookTab } from "./notebook/tab.js";
+import { GradioControls } from "./sampler/gradio_controls.js";
+import { SamplerTab } from "./sampler/tab.js";
+import { masthead } from "./widgets/masthead.js";
 
-const parts = { chat, model, notebook, page, sampler };
+const session = new Session(new Server());
+export const controls = new GradioControls(session);
 
-export function run(name, ...values) {
-  const [part, action] = name.split(".");
-  return page.attempt(() => parts[part][action](...values));
+/** @type {Map<string, [any, (event: string) => void]>} */
+const samplerParts = new Map();
+
+/** It has three elements, which come in any order. @type {typeof mount} */
+function mountSampler(name, ...given) {
+  const [options, trigger] = samplerParts.set(name, given).get("sampler") ?? [];
+  if (samplerParts.size === 3 && trigger)
+    new SamplerTab(byId("sampler"), session, options, controls.connect(options.fields, trigger));
 }
 
-document.addEventListener("click", (event) => {
-  const source = event.target.closest("[data-do]");
-  if (source) run(source.dataset.do, source.dataset.value, source);
-});
-
-function shortcut({ key, code, target, shiftKey, ctrlKey, metaKey, altKey, isComposing }) {
-  if (isComposing || page.$("dialog")) return null;
-  if (key === "Escape") return ["chat", "notebook"].filter((tab) => page.$(`#${tab}-tab.writing`)?.offsetParent).map((tab) => `${tab}.stop`)[0];
-  if (key === "Enter" && !shiftKey && target.closest("#message")) return "chat.send";
-  if (target.id !== "sheet") return null;
-  return key === "Enter" && (ctrlKey || metaKey) ? "notebook.generate" : code === "KeyA" && altKey && !ctrlKey && "notebook.showAlternatives";
+/**
+ * @param {string} name
+ * @param {any} options
+ * @param {(event: string) => void} trigger starts one of the element's Gradio events
+ */
+export function mount(name, options, trigger) {
+  const root = byId(name);
+  if (name === "masthead") masthead(root, session);
+  if (name === "chat") new ChatTab(root, session, options);
+  if (name === "notebook") new NotebookTab(root, session, options);
+  if (name.startsWith("sampler")) mountSampler(name, options, trigger);
+  if (name === "model") new ModelTab(root, session);
 }
-
-document.addEventListener(
-  "keydown",
-  (event) => {
-    const action = shortcut(event);
-    if (!action) return;
-    event.preventDefault();
-    event.stopPropagation();
-    run(action);
-  },
-  { capture: true },
-);
-
-run("chat.start");
-run("notebook.start");
-run("model.start", chat.measure);

@@ -1,0 +1,65 @@
+"""A chat as the page shows it: its messages as HTML, and a growing reply as patches to that."""
+
+import asyncio
+import functools
+from dataclasses import dataclass
+
+from modules.chat.folding import unfolded
+from modules.store.chats import Message
+from modules.ui.markdown import GrowingMarkdown, Markdown
+from modules.workspace.events import Json
+from modules.workspace.workspace import Workspace
+
+
+@dataclass
+class _Reply:
+    message: int  # 0 if it goes into the draft
+    markdown: GrowingMarkdown
+    patches: int = 0
+
+
+class ChatView:
+    def __init__(self, workspace: Workspace) -> None:
+        self._chats, self._markdown = workspace.chats, Markdown()
+        self._html = functools.lru_cache(1024)(self._markdown.render)
+        self._replies: dict[int, _Reply] = {}
+
+    def presented(self, event: Json) -> Json:
+        """Patches are numbered, so that a tab knows which of them its view holds already."""
+        topic, reply = event["topic"], self._replies.get(event.get("id", 0))
+        if topic == "began" and event["kind"] == "chat":
+            reply = self._replies[event["id"]] = _Reply(event["targets"][0], GrowingMarkdown(self._markdown))
+            reply.markdown.add(event["texts"][0])
+        elif topic == "ended":
+            self._replies.pop(event["id"], None)
+        elif topic == "wrote" and reply:
+            reply.patches += 1
+            patch = reply.markdown.add(event["texts"][0])
+            return {"topic": "patch", "id": event["id"], "number": reply.patches, "patch": patch}
+        return {key: value for key, value in event.items() if topic != "began" or key != "texts"}
+
+    async def view(self, id: int, shown: int = 40) -> Json:
+        def stored() -> Json:
+            view = self._chats.view(id, shown)
+            return view | {"messages": list(map(self._message, view["messages"]))}
+
+        view, reply = await asyncio.to_thread(stored), self._replies.get(id)
+        return view | {
+            "writing": reply and {"message": reply.message, "number": reply.patches, "patch": reply.markdown.whole()}
+        }
+
+    def _message(self, message: Message) -> Json:
+        version = message.version
+        thinking, content = unfolded(version.text) if message.role == "assistant" else ("", version.text)
+        return {
+            "id": message.id,
+            "role": message.role,
+            "is_hidden": message.is_hidden,
+            "text": version.text,
+            "html": self._html(content),
+            "thinking": thinking,
+            "current": message.current,
+            "versions": len(message.versions),
+            "attachments": [attachment.name for attachment in message.attachments],
+            "has_tokens": bool(version.run and version.run.tokens),
+        }

@@ -1,0 +1,46 @@
+"""The one stream of events that a browser follows for all its tabs."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
+
+from fastapi import Response
+from pydantic_core import to_json
+from sse_starlette import EventSourceResponse
+
+from modules.workspace.events import Events, Json
+
+_HEARTBEAT = 10  # seconds, so that a browser notices a line that died while it slept
+_MOST_UNSENT = 1000
+
+
+class EventStream:
+    def __init__(self, events: Events, presented: Callable[[Json], Json]) -> None:
+        self._presented = presented
+        self._queues: set[asyncio.Queue[bytes]] = set()
+        events.listeners.append(self._send)
+
+    def _send(self, event: Json) -> None:
+        """A browser that falls behind is dropped. It connects again and catches up."""
+        line = b"data: " + to_json(self._presented(event)) + b"\n\n"
+        for queue in list(self._queues):
+            if event["topic"] == "closing" or queue.qsize() > _MOST_UNSENT:
+                self._queues.remove(queue)
+            queue.put_nowait(line)
+
+    async def response(self) -> Response:
+        return EventSourceResponse(self._lines(), ping=0, shutdown_grace_period=math.inf, send_timeout=60)
+
+    async def _lines(self) -> AsyncIterator[bytes]:
+        self._queues.add(queue := asyncio.Queue[bytes]())
+        try:
+            yield b'data: {"topic":"online"}\n\n'
+            while queue in self._queues or not queue.empty():
+                try:
+                    async with asyncio.timeout(_HEARTBEAT):
+                        line = await queue.get()
+                except TimeoutError:
+                    line = b'data: {"topic":"heartbeat"}\n\n'
+                yield line + b"".join(queue.get_nowait() for _ in range(queue.qsize()))
+        finally:
+            self._queues.discard(queue)

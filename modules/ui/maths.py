@@ -1,0 +1,87 @@
+"""TeX in Markdown, as MathML that holds no markup of the model's own."""
+
+import html
+import re
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from latex2mathml.converter import convert_to_element
+from markdown_it import MarkdownIt
+
+_ATTRIBUTES = (
+    *("display", "displaystyle", "mathvariant", "stretchy", "fence", "form", "accent", "width", "linethickness"),
+    *("columnalign", "minsize", "maxsize", "movablelimits"),
+)
+_ENVIRONMENTS = {"aligned": "align*", "align": "align*", "split": "align*", "gathered": "matrix", "gather*": "matrix"}
+_DISPLAY = (
+    r"\$\$(?P<dollars>.+?)\$\$|\\\[(?P<brackets>.+?)\\\]|(?P<bare>\\begin\{(?P<name>[a-z]+\*?)\}.+?\\end\{(?P=name)\})"
+)
+# Not prices, nor $HOME/$USER: no space inside the dollars, and no word right after them but an ending such as "th".
+_INLINE = r"\\\((?P<round>.+?)\\\)|\$(?P<dollar>(?![\s$])(?:\\.|[^$\\\n])+?)(?<!\s)\$(?!(?!(?:th|s)\b)[A-Za-z0-9_{])"
+_BLOCK, _ANY = (
+    re.compile(rf"(?:{_DISPLAY})[ \t]*$", re.DOTALL | re.MULTILINE),
+    re.compile(f"{_DISPLAY}|{_INLINE}", re.DOTALL),
+)
+_LONGEST = 4000  # characters, so that an opening mark with no end costs little
+
+
+def _push(state: Any, found: re.Match[str]) -> Any:
+    token = state.push("maths", "math", 0)
+    token.info, token.content = next((k, text) for k, text in found.groupdict().items() if text and k != "name")
+    return token
+
+
+def _inline(state: Any, silent: bool) -> bool:
+    found = state.src[state.pos] in "$\\" and _ANY.match(state.src, state.pos, min(state.posMax, state.pos + _LONGEST))
+    if found:
+        if not silent:
+            _push(state, found)
+        state.pos = found.end()
+    return bool(found)
+
+
+def _block(state: Any, first: int, end: int, silent: bool) -> bool:
+    """On lines of its own, where a line such as `= 4` or `- x` must not be read as Markdown."""
+    start = state.bMarks[first] + state.tShift[first]
+    if not state.src.startswith(("$$", "\\[", "\\begin"), start) or state.is_code_block(first):
+        return False
+    lines = state.getLines(first, min(end, first + 60), state.blkIndent, False).lstrip()[:_LONGEST]
+    found = _ANY.match(lines)
+    if not found or not _BLOCK.fullmatch(lines[: found.end()] + lines[found.end() :].partition("\n")[0]):
+        return False
+    if not silent:
+        state.line = first + found[0].count("\n") + 1
+        _push(state, found).map = [first, state.line]
+    return True
+
+
+def _mathml(node: Element) -> str:
+    """latex2mathml's own output leaves the text of a formula unescaped, and can hold links."""
+    attributes = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _ATTRIBUTES)
+    inside = html.escape(html.unescape(node.text or "")) + "".join(map(_mathml, node))
+    if node.tag == "menclose":  # Chromium does not draw it
+        return f'<mrow class="{"boxed" if node.get("notation") == "box" else "struck"}">{inside}</mrow>'
+    tag = node.tag if node.tag.startswith("m") and node.tag.isalpha() else "mrow"
+    return f"<{tag}{attributes}>{inside}</{tag}>"
+
+
+def _render(_: Any, tokens: Any, index: int, *__: Any) -> str:
+    token = tokens[index]
+    display = "inline" if token.info in ("round", "dollar") else "block"
+    source = re.sub(r"\\(begin|end)\{(.+?)\}", lambda m: rf"\{m[1]}{{{_ENVIRONMENTS.get(m[2], m[2])}}}", token.content)
+    try:
+        drawn = _mathml(convert_to_element(re.sub(r"\\(begin|end)\{equation\*?\}", "", source), display=display))
+    except Exception:  # an unfinished formula can raise anything
+        return f"<code>{html.escape(token.content)}</code>"
+    return drawn if display == "inline" else f'<span class="wide" tabindex="0">{drawn}</span>'
+
+
+def is_in_formula(text: str) -> bool:
+    """Whether a growing text may end inside one, whose lines must not be taken for finished blocks."""
+    return bool(re.search(r"\$\$|\\\[|\\begin\{", _ANY.sub("", text)[-_LONGEST:]))
+
+
+def maths_plugin(parser: MarkdownIt) -> None:
+    parser.inline.ruler.before("escape", "maths", _inline)
+    parser.block.ruler.before("fence", "maths", _block, {"alt": ["paragraph", "blockquote", "list"]})
+    parser.add_render_rule("maths", _render)

@@ -1,0 +1,62 @@
+"""All that the page's scripts can ask of the workspace."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from modules.drawing import dependency_graph
+from modules.router.dependencies import find_dependencies
+from modules.ui.chat_view import ChatView
+from modules.ui.commands import add_command, add_download
+from modules.ui.controls import SettingsView
+from modules.ui.event_stream import EventStream
+from modules.workspace import catalogue
+from modules.workspace.workspace import Workspace
+
+_DOCUMENT = "listed rename stop delete restore begin import_file"
+
+
+def page_routes(workspace: Workspace) -> APIRouter:
+    routes, chat_view = APIRouter(prefix="/ui"), ChatView(workspace)
+    stream, settings_view = EventStream(workspace.events, chat_view.presented), SettingsView(workspace.settings)
+    commands: list[tuple[str, object, str]] = [
+        ("chat", chat_view, "view"),
+        ("chat", workspace.chats, f"{_DOCUMENT} context tokens attach detach"),
+        ("chat", workspace.chats, "send regenerate extend impersonate swipe edit remove branch"),
+        ("notebook", workspace.notebooks, f"{_DOCUMENT} latest sync marks history go generate retry replay fork"),
+        ("character", workspace.characters, "listed create duplicate delete restore set_picture import_file"),
+        ("typed", workspace.typed, "sync"),
+        ("bin", workspace.bin, "listed restore empty"),
+        ("settings", settings_view, "view change"),
+        ("settings", workspace.settings, "ban set_own choose_preset save_preset rename_preset delete_preset"),
+        ("settings", workspace.settings, "import_preset export_preset"),
+        ("token", workspace.inspection, "chart"),
+        ("comparison", workspace.comparison, "play vote scores"),
+        ("model", workspace.models, "status statistics names options estimate load unload"),
+        ("model", workspace.models, "download cancel_download add_draft_model"),
+        ("template", workspace.templates, "view preview use"),
+        ("catalogue", catalogue, "suggestions search downloads_of"),
+    ]
+    for part, owner, names in commands:
+        for name in names.split():
+            add_command(routes, f"/{part}/{name}", getattr(owner, name))
+    exports: dict[str, Callable[..., Any]] = {
+        "chat": workspace.chats.export,
+        "notebook": workspace.notebooks.export,
+        "character": workspace.characters.export,
+    }
+    for part, export in exports.items():
+        add_download(routes, f"/{part}/export", export)
+
+    async def graph(prompt: str, tokens: int) -> str:
+        return dependency_graph(await find_dependencies(workspace.services.router, prompt, tokens, "page"))
+
+    add_command(routes, "/token/graph", graph)
+    routes.get("/events")(stream.response)
+
+    @routes.get("/character/picture")
+    def picture(id: int) -> Response:
+        return Response(workspace.characters.store.picture(id) or b"", media_type="image/png")
+
+    return routes

@@ -1,0 +1,97 @@
+// The box that a message is written in.
+
+import { box, element, fill, pickFiles } from "../core/dom.js";
+import { count } from "../core/format.js";
+import { TypedBox } from "../core/typed.js";
+import { button, iconButton } from "../widgets/buttons.js";
+import { modelState } from "../widgets/masthead.js";
+import { attempt, notify } from "../widgets/notices.js";
+
+export class Composer {
+  input = element("textarea", { "aria-label": "Message", placeholder: "Write a message", rows: 1 });
+  #attachments = box("chips");
+  #context = element("span", { id: "context" });
+  #names = "";
+
+  /** @param {import("./tab.js").ChatTab} tab */
+  constructor(tab) {
+    const { session } = tab;
+    this.tab = tab;
+    this.typed = new TypedBox(session, this.input);
+    const attach = (/** @type {File[]} */ files) => session.upload("chat/attach", files, { id: tab.id });
+    const thenType = (/** @type {() => unknown} */ action) => () => {
+      this.input.focus();
+      return action();
+    };
+    this.stop = button(
+      "Stop",
+      thenType(() => tab.stop()),
+      { hidden: true },
+    );
+    const tools = box(
+      "tools",
+      iconButton("clip", "Attach", async () => attach(await pickFiles(".txt,.md,.pdf,text/*"))),
+      button(
+        "Write my turn",
+        thenType(() => tab.command("impersonate")),
+        { class: "plain" },
+      ),
+      this.#context,
+      this.stop,
+      button(
+        "Send",
+        thenType(() => this.send()),
+        { class: "primary" },
+      ),
+    );
+    const card = box("composer", this.#attachments, this.input, tools);
+    this.node = box("under", modelState(session), card);
+    this.input.addEventListener("keydown", (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      attempt(() => this.send());
+    });
+    tab.root.addEventListener(
+      "dragover",
+      (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault(),
+    );
+    tab.root.addEventListener("drop", (event) => {
+      if (!event.dataTransfer?.files.length) return;
+      event.preventDefault();
+      attach([...event.dataTransfer.files]);
+    });
+  }
+
+  async send() {
+    const { tab } = this;
+    if (!tab.view) await tab.refresh();
+    const isAsked = tab.view.messages.at(-1)?.role === "user";
+    if (!this.input.value.trim() && !tab.view.attachments.length && !isAsked) return;
+    if (tab.view.writing)
+      return notify("The model is still writing. Your message stays in the box; Esc stops the reply.");
+    tab.transcript.follow();
+    await this.typed.consume((text, base) => tab.command("send", { text, base }, true));
+  }
+
+  /** @param {{id: number, attachments: string[], writing: unknown}} view */
+  show({ id, attachments, writing }) {
+    this.typed.show(`draft/${id}/message`);
+    if (!writing && document.activeElement === this.stop) this.input.focus();
+    this.stop.hidden = !writing;
+    if (this.#names === JSON.stringify(attachments)) return;
+    this.#names = JSON.stringify(attachments);
+    const chip = (/** @type {string} */ name) => {
+      const remove = () => {
+        this.input.focus();
+        return this.tab.command("detach", { name });
+      };
+      return button(`${name} ×`, remove, { class: "chip", "aria-label": `Remove ${name}` });
+    };
+    fill(this.#attachments, attachments.map(chip));
+  }
+
+  /** @param {{used: number, size: number} | null} context */
+  showContext(context) {
+    fill(this.#context, context && `${count(context.used)} of ${count(context.size)} tokens`);
+  }
+}

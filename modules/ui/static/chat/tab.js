@@ -1,0 +1,201 @@
+// The Chat tab. The server holds the chat; this shows it and asks for changes.
+
+import { box, element, fill, isShown, labelled, whenShown } from "../core/dom.js";
+import { recall, remember } from "../core/journal.js";
+import { isStale } from "../core/server.js";
+import { latestOnly } from "../core/timing.js";
+import { TypedBox } from "../core/typed.js";
+import { button, menu } from "../widgets/buttons.js";
+import { closeAlternatives } from "../widgets/chart.js";
+import { dialog } from "../widgets/dialogs.js";
+import { DocumentList } from "../widgets/documents.js";
+import { Frame } from "../widgets/frame.js";
+import { attempt, quietly } from "../widgets/notices.js";
+import { Panel } from "../widgets/panel.js";
+import { charactersOpener } from "./characters.js";
+import { Composer } from "./composer.js";
+import { Transcript } from "./transcript.js";
+import { welcome } from "./welcome.js";
+
+const PAGE = 40;
+const SETUP = {
+  system: ["System prompt", "How the model should behave. New chats begin with the same."],
+  user_name: ["Your name", ""],
+  persona: ["Persona", "Who you are in this chat."],
+};
+
+export class ChatTab {
+  /** @type {number} */
+  id = recall("chat") ?? 0;
+  /** @type {any} */
+  view = null;
+  #shown = PAGE;
+  /** @type {any[] | null} patches that arrive while the view is on its way */
+  #early = null;
+  /** @type {Promise<unknown>} */
+  #commands = Promise.resolve();
+  /** @type {Record<string, TypedBox>} */
+  #typed = {};
+
+  /** @param {HTMLElement} root @param {import("../core/session.js").Session} session @param {import("../core/settings.js").Fields} fields */
+  constructor(root, session, fields) {
+    this.root = root;
+    this.session = session;
+    this.refresh = latestOnly(() => this.#refresh());
+    this.measure = latestOnly(() => this.#measure());
+    this.composer = new Composer(this);
+    this.transcript = new Transcript(this, welcome(this));
+    const characters = button("Characters", charactersOpener(this), { class: "plain" });
+    this.list = new DocumentList(session, "chat", {
+      open: (id) => this.open(id),
+      begin: () => this.begin(),
+      accept: ".json,.jsonl",
+      more: characters,
+    });
+    this.panel = new Panel(session, "chat", fields, { title: "Prompt", second: this.#promptPage() });
+    const tools = [menu("More about this chat", () => this.list.entries({ md: "Markdown", json: "JSON" }))];
+    this.frame = new Frame(root, {
+      list: this.list.node,
+      panel: this.panel.node,
+      tools,
+      main: [this.transcript.node, this.composer.node],
+    });
+
+    session.server.on("online character chat", ({ id }) => (id ?? this.id) === this.id && quietly(this.refresh));
+    session.addEventListener("model", () => quietly(this.measure));
+    session.server.on(
+      "patch",
+      (event) => event.id === this.id && (this.#early ? this.#early.push(event) : this.#patch(event)),
+    );
+    whenShown(root, () => this.view && session.select("document", this.view));
+    document.addEventListener("keydown", ({ key, isComposing }) => {
+      const isCovered = document.querySelector("dialog[open], :popover-open");
+      if (key === "Escape" && !isComposing && !isCovered && isShown(root) && this.view?.writing)
+        attempt(() => this.stop());
+    });
+    quietly(() => session.recover().then(this.refresh));
+  }
+
+  #promptPage() {
+    const field = (/** @type {string} */ key, /** @type {string[]} */ [label, help], rows = 1) => {
+      const input = rows > 1 ? element("textarea", { rows }) : element("input", { autocomplete: "off" });
+      this.#typed[key] = new TypedBox(this.session, input);
+      return labelled(label, input, help);
+    };
+    const showPrompt = async () => {
+      await this.session.save();
+      const { prompt, used } = await this.session.server.ask("chat/context", { id: this.id });
+      dialog(`The next prompt (${used} tokens)`, element("pre", { tabindex: 0 }, prompt)).classList.add("large");
+    };
+    return box(
+      "stack",
+      field("setup/#/system", SETUP.system, 4),
+      field("setup/#/user_name", SETUP.user_name),
+      field("setup/#/persona", SETUP.persona, 2),
+      field("draft/#/lead", ["Start the reply with", "The model goes on from these words."]),
+      button("Show prompt", showPrompt),
+    );
+  }
+
+  /** @param {number} id */
+  async open(id) {
+    if (id !== this.id) [this.id, this.#shown] = [id, PAGE];
+    this.frame.uncover();
+    await this.refresh();
+  }
+
+  /** @param {number | null} character */
+  async begin(character = null) {
+    await this.open(await this.#inTurn(() => this.session.server.ask("chat/begin", { character })));
+    this.composer.input.focus();
+  }
+
+  showEarlier() {
+    this.#shown += 3 * PAGE;
+    return this.refresh();
+  }
+
+  stop() {
+    return this.session.server.ask("chat/stop", { id: this.id });
+  }
+
+  /** @param {string} name @param {Record<string, any>} fields @param {boolean} needsRevision if it depends on what the user saw */
+  command(name, fields = {}, needsRevision = false) {
+    const { id } = this.view;
+    return this.#inTurn(async () => {
+      await this.session.save();
+      try {
+        return await this.session.server.ask(`chat/${name}`, {
+          id,
+          ...fields,
+          ...(needsRevision && { revision: this.view.revision }),
+        });
+      } finally {
+        await quietly(this.refresh);
+      }
+    });
+  }
+
+  /** @param {() => Promise<any>} work */
+  #inTurn(work) {
+    const done = this.#commands.then(work);
+    this.#commands = done.catch(() => {});
+    return done;
+  }
+
+  async #refresh() {
+    const [{ id }, { server }] = [this, this.session];
+    const early = /** @type {any[]} */ ([]);
+    const read = () => server.ask("chat/view", { id: this.id, shown: this.#shown });
+    const readBlank = async (/** @type {unknown} */ error) => {
+      if (id && !isStale(error)) throw error;
+      const blank = await server.ask("chat/begin");
+      if (id === this.id) this.id = blank;
+      return read();
+    };
+    this.#early = early;
+    try {
+      const view = await (id ? read().catch(readBlank) : readBlank(null));
+      if (view.id !== this.id) return;
+      this.#show(view);
+      for (const event of early) this.#patch(event);
+    } finally {
+      this.#early = null;
+    }
+  }
+
+  /** @param {any} view */
+  #show(view) {
+    if (view.id !== this.view?.id) closeAlternatives();
+    this.view = view;
+    remember("chat", view.id);
+    fill(this.frame.title, view.title);
+    this.root.classList.toggle("writing", Boolean(view.writing));
+    for (const [key, typed] of Object.entries(this.#typed)) typed.show(key.replace("#", view.id));
+    this.list.show(view);
+    this.panel.settings.show(view.id);
+    this.composer.show(view);
+    this.transcript.show(view);
+    if (isShown(this.root)) this.session.select("document", view);
+    quietly(this.measure);
+  }
+
+  /** @param {{id: number, number: number, patch: import("./transcript.js").Patch}} event */
+  #patch({ id, number, patch }) {
+    const writing = id === this.view?.id && this.view.writing;
+    if (writing && number === writing.number + 1) {
+      writing.number = number;
+      this.transcript.grow(patch);
+    } else if (!writing || number > writing.number) quietly(this.refresh);
+  }
+
+  async #measure() {
+    const { view } = this;
+    if (!view || view.writing) return;
+    const isReady = this.session.model?.state === "ready";
+    const context = isReady ? await this.session.server.ask("chat/context", { id: view.id }).catch(() => null) : null;
+    if (view.id !== this.id) return;
+    this.composer.showContext(context);
+    this.transcript.markCut(context?.first_kept ?? null);
+  }
+}

@@ -1,0 +1,300 @@
+// Draws a chat's messages. HTML comes only from the server's Markdown renderer.
+
+import { box, Children, copy, element } from "../core/dom.js";
+import { percent, tint } from "../core/format.js";
+import { TypedBox } from "../core/typed.js";
+import { button, iconButton } from "../widgets/buttons.js";
+import { closeAlternatives, openAlternatives } from "../widgets/chart.js";
+import { attempt, notify } from "../widgets/notices.js";
+import { portrait } from "./characters.js";
+
+/** @typedef {{thinking: string, finished: string, keep: number, rest: string}} Patch */
+/**
+ * @typedef {{id: number, role: string, is_hidden: boolean, text: string, html: string, thinking: string,
+ *   current: number, versions: number, attachments: string[], has_tokens: boolean}} Message
+ */
+
+/** @param {string} html */
+function body(html) {
+  const node = box("body");
+  node.innerHTML = html;
+  return node;
+}
+
+/** @param {string} text @param {boolean} open */
+const thinking = (text, open) =>
+  element(
+    "details",
+    { class: "thinking", hidden: !text, open },
+    element("summary", {}, "Thinking"),
+    element("div", {}, text),
+  );
+
+export class Transcript {
+  #messages = new Children(box("column"));
+  node = element(
+    "div",
+    { id: "transcript", role: "log", "aria-label": "Conversation", tabindex: 0 },
+    this.#messages.parent,
+  );
+  #chat = 0;
+  #follows = true;
+  /** @type {number | null} */
+  #firstKept = null;
+  /** @type {Map<number, {typed: TypedBox, isStored: boolean}>} by message; they outlive a redraw and a change of chat */
+  #editors = new Map();
+  /** @type {Map<number, {text: string, run: any}>} */
+  #tokens = new Map();
+  #growing = { thinking: thinking("", false), body: body(""), tail: box("tail"), html: "" };
+
+  /** @param {import("./tab.js").ChatTab} tab @param {HTMLElement} welcome */
+  constructor(tab, welcome) {
+    this.tab = tab;
+    this.welcome = welcome;
+    const { node } = this;
+    let top = 0;
+    node.addEventListener("scroll", () => {
+      const isAtEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
+      this.#follows = isAtEnd || (this.#follows && node.scrollTop >= top);
+      top = node.scrollTop;
+      closeAlternatives();
+    });
+    const sizes = new ResizeObserver(
+      () => this.#follows && !welcome.isConnected && node.scrollTo(0, node.scrollHeight),
+    );
+    for (const each of [node, this.#messages.parent]) sizes.observe(each);
+    node.addEventListener("click", async ({ target }) => {
+      if (!(target instanceof HTMLElement && target.matches(".code .copy"))) return;
+      await copy(target.nextElementSibling?.textContent ?? "");
+      target.textContent = "Copied";
+      setTimeout(() => target.replaceChildren("Copy"), 1500);
+    });
+  }
+
+  follow() {
+    this.#follows = true;
+  }
+
+  /** @param {any} view */
+  show(view) {
+    if (view.id !== this.#chat) [this.#chat, this.#follows, this.#firstKept] = [view.id, true, null];
+    for (const { id, text } of view.messages) {
+      const [editor, isStored] = [this.#editors.get(id), view.editing.includes(id)];
+      if (editor?.isStored && !isStored && editor.typed.isSaved)
+        this.#closeEditor(id); // it was ended in another tab
+      else if (isStored) (editor ?? this.#openEditor(id, text)).isStored = true;
+    }
+    if (view.writing) {
+      const growing = this.#growing;
+      if (!growing.body.isConnected) growing.thinking.open = false;
+      growing.thinking.lastElementChild?.replaceChildren();
+      growing.thinking.hidden = true;
+      growing.body.replaceChildren(growing.tail);
+      this.grow(view.writing.patch);
+    }
+    this.#draw();
+  }
+
+  /** Adds to the reply that is being written, and touches no other message. @param {Patch} patch */
+  grow({ thinking, finished, keep, rest }) {
+    const growing = this.#growing;
+    if (thinking) {
+      growing.thinking.hidden = false;
+      growing.thinking.lastElementChild?.append(thinking);
+    }
+    growing.tail.insertAdjacentHTML("beforebegin", finished);
+    growing.html = growing.html.slice(0, keep) + rest;
+    growing.tail.innerHTML = growing.html;
+  }
+
+  /** @param {number | null} firstKept */
+  markCut(firstKept) {
+    if (firstKept === this.#firstKept) return;
+    this.#firstKept = firstKept;
+    this.#draw();
+  }
+
+  #draw() {
+    const [{ view }, { node }] = [this.tab, this];
+    /** @type {Parameters<Children["draw"]>[0]} */
+    const wanted = view.messages.map((/** @type {Message} */ message) => {
+      const isWriting = view.writing?.message === message.id;
+      const look = this.#editors.has(message.id)
+        ? "editing"
+        : isWriting
+          ? "writing"
+          : [message, this.#shownTokens(message)];
+      return [message.id, [look, view.names, view.character], () => this.#article(message, isWriting)];
+    });
+    if (this.#firstKept !== null) {
+      const at = this.#firstKept ? wanted.findIndex(([id]) => Number(id) >= Number(this.#firstKept)) : wanted.length;
+      wanted.splice(at, 0, [
+        "cut",
+        0,
+        () => element("p", { class: "cut" }, "Earlier messages no longer fit, so the model does not see them"),
+      ]);
+    }
+    const earlier = async () => {
+      const fromEnd = node.scrollHeight - node.scrollTop;
+      await this.tab.showEarlier();
+      node.scrollTop = node.scrollHeight - fromEnd;
+    };
+    if (view.has_earlier)
+      wanted.unshift(["earlier", 0, () => button("Show earlier messages", earlier, { class: "earlier" })]);
+    this.#messages.draw(wanted.length ? wanted : [["welcome", 0, () => this.welcome]]);
+  }
+
+  /** @param {Message} message */
+  #shownTokens({ id, text }) {
+    return this.#tokens.get(id)?.text === text;
+  }
+
+  /** @param {Message} message @param {boolean} isWriting */
+  #article(message, isWriting) {
+    const [{ view }, editor] = [this.tab, this.#editors.get(message.id)];
+    const name = view.names[message.role];
+    const wasOpen = Boolean(this.node.querySelector(`#message-${message.id} .thinking[open]`));
+    let content = [thinking(message.thinking, wasOpen || !message.html), body(message.html), this.#tools(message)];
+    if (editor) content = [this.#editing(message, editor.typed)];
+    else if (isWriting) content = [this.#growing.thinking, this.#growing.body];
+    else if (this.#shownTokens(message)) content = [this.#chips(message), content[2]];
+    const node = element(
+      "article",
+      { class: `message ${message.role}${isWriting ? " writing" : ""}`, id: `message-${message.id}` },
+      element("h3", {}, message.role === "assistant" && view.character && portrait({ ...view.character, name }), name),
+      box(
+        "chips",
+        [...(message.is_hidden ? ["Hidden from the model"] : []), ...message.attachments].map((each) =>
+          element("span", { class: "chip" }, each),
+        ),
+      ),
+      content,
+    );
+    /** @type {Touch} */
+    let start;
+    node.addEventListener("touchstart", ({ touches }) => ([start] = touches), { passive: true });
+    node.addEventListener("touchend", ({ changedTouches: [end], target }) => {
+      const across = start.clientX - end.clientX;
+      const scrolls = target instanceof Element && target.closest("pre, .wide, textarea");
+      if (Math.abs(across) < 80 || Math.abs(start.clientY - end.clientY) > 40 || scrolls || message.versions < 2)
+        return;
+      attempt(() => this.tab.command("swipe", { message: message.id, version: message.current + Math.sign(across) }));
+    });
+    return node;
+  }
+
+  /** @param {Message} message */
+  #tools(message) {
+    const [{ tab }, { id, current, versions, text }] = [this, message];
+    const ask = (/** @type {string} */ name, fields = {}, needsRevision = false) =>
+      tab.command(name, { message: id, ...fields }, needsRevision);
+    const edit = () => {
+      const { input } = this.#openEditor(id, text).typed;
+      this.#draw();
+      input.focus();
+    };
+    const remove = async (chat = tab.id) => {
+      await ask("remove");
+      notify("The message is deleted.", [
+        "Undo delete",
+        () => tab.session.server.ask("chat/remove", { id: chat, message: id, undoes: true }),
+      ]);
+    };
+    const toggleTokens = async () => {
+      if (this.#shownTokens(message)) this.#tokens.delete(id);
+      else
+        this.#tokens.set(id, { text, run: await tab.session.server.ask("chat/tokens", { id: tab.id, message: id }) });
+      this.#draw();
+    };
+    const write = (/** @type {string} */ name) => () => {
+      tab.composer.input.focus({ preventScroll: true });
+      return ask(name, {}, true);
+    };
+    return box(
+      "message-tools",
+      versions > 1 && [
+        iconButton("left", "Previous version", () => ask("swipe", { version: current - 1 })),
+        element("span", {}, `${current + 1}/${versions}`),
+        iconButton("right", "Next version", () => ask("swipe", { version: current + 1 })),
+      ],
+      message.role === "assistant" && [
+        iconButton("again", "Regenerate", write("regenerate")),
+        iconButton("onward", "Continue", write("extend")),
+      ],
+      iconButton("pen", "Edit", edit),
+      iconButton("copy", "Copy text", () => copy(text)),
+      iconButton("branch", "Branch", async () => tab.open(await ask("branch"))),
+      iconButton("bin", "Delete", () => remove()),
+      message.has_tokens &&
+        button("Tokens", toggleTokens, { class: "plain", "aria-pressed": this.#shownTokens(message) }),
+    );
+  }
+
+  /** @param {number} id @param {string} text */
+  #openEditor(id, text) {
+    const editor = {
+      typed: new TypedBox(this.tab.session, element("textarea", { "aria-label": "Edited text", rows: 3 })),
+      isStored: false,
+    };
+    editor.typed.show(`draft/${this.#chat}/edit-${id}`, text);
+    this.#editors.set(id, editor);
+    return editor;
+  }
+
+  /** @param {number} id */
+  #closeEditor(id) {
+    this.#editors.get(id)?.typed.show(null);
+    this.#editors.delete(id);
+  }
+
+  /** @param {Message} message @param {TypedBox} typed */
+  #editing({ id }, typed) {
+    const end = async (/** @type {boolean} */ keeps) => {
+      await this.tab.command("edit", { message: id, text: keeps ? typed.input.value : null });
+      this.#closeEditor(id);
+      this.#draw();
+    };
+    typed.input.onkeydown = ({ key, ctrlKey, metaKey }) => {
+      if (key === "Enter" && (ctrlKey || metaKey)) attempt(() => end(true));
+    };
+    return box(
+      "editing",
+      typed.input,
+      box(
+        "actions",
+        button("Cancel", () => end(false)),
+        button("Save edit", () => end(true), { class: "primary" }),
+      ),
+    );
+  }
+
+  /** @param {Message} message */
+  #chips({ id }) {
+    const { tab } = this;
+    /** @type {{lead: string, tokens: [number, string, number][]}} */
+    const { lead, tokens } = this.#tokens.get(id)?.run ?? {};
+    const pick = (/** @type {number} */ index, /** @type {HTMLElement} */ chip) => {
+      const before =
+        lead +
+        tokens
+          .slice(0, index)
+          .map(([, text]) => text)
+          .join("");
+      const where = { within: tab.root, at: () => chip.getBoundingClientRect(), takesFocus: true };
+      const rewrite = (/** @type {{token: string}} */ { token }) =>
+        tab.command("regenerate", { message: id, lead: before + token }, true);
+      return openAlternatives(tab.session, { kind: "chat", id: tab.id, target: id, index }, where, rewrite);
+    };
+    const chips = tokens.flatMap(([, text, logprob], index) => {
+      const [share, properties] = [Math.exp(logprob), { class: "token", "aria-label": text.trim() ? null : "Space" }];
+      /** @type {HTMLElement} */
+      const chip = button(text.replaceAll("\n", "↵"), () => pick(index, chip), {
+        ...properties,
+        style: tint(share),
+        title: percent(share),
+      });
+      return text.includes("\n") ? [chip, element("br")] : [chip];
+    });
+    return box("body tokens", lead, chips);
+  }
+}

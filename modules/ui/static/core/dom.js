@@ -1,0 +1,131 @@
+// Makes and updates elements. Text is only ever set as text.
+
+/** @typedef {Node | string | number | false | null | undefined} Child */
+/** @typedef {Record<string, any>} Properties attributes, and listeners under names such as `onclick` */
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Properties} properties
+ * @param {...(Child | Child[])} children
+ */
+export function element(tag, properties = {}, ...children) {
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(properties)) {
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (name.startsWith("aria-") && value === false) node.setAttribute(name, "false");
+    else if (value !== false && value != null)
+      node.setAttribute(name, value === true && !name.includes("-") ? "" : value);
+  }
+  fill(node, ...children);
+  return node;
+}
+
+/** @param {Element} node @param {...(Child | Child[])} children */
+export function fill(node, ...children) {
+  const present = children.flat().filter((child) => child || child === 0);
+  node.replaceChildren(...present.map((child) => (child instanceof Node ? child : String(child))));
+}
+
+/** @param {string} name its classes @param {...(Child | Child[])} children */
+export const box = (name, ...children) => element("div", { class: name }, ...children);
+
+/** @param {string} id */
+export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/** @param {Element} within @param {string} selector */
+export const all = (within, selector) => /** @type {HTMLElement[]} */ ([...within.querySelectorAll(selector)]);
+
+/** A control with its label above it. @param {string} text @param {HTMLElement} control */
+export function labelled(text, control, help = "") {
+  control.id ||= `field-${Math.random().toString(36).slice(2)}`;
+  if (help) control.setAttribute("aria-describedby", `${control.id}-help`);
+  const hint = help && element("small", { id: `${control.id}-help` }, help);
+  return box("field", element("label", { for: control.id }, text), control, hint);
+}
+
+/** @param {HTMLSelectElement} menu @param {string[]} names @param {string} chosen */
+export function setOptions(menu, names, chosen = menu.value) {
+  if (JSON.stringify([...menu.options].map(({ value }) => value)) !== JSON.stringify(names)) {
+    fill(menu, ...names.map((name) => element("option", { value: name }, name)));
+  }
+  menu.value = names.includes(chosen) ? chosen : (names[0] ?? "");
+}
+
+/** Redraws only the children that have changed, and keeps the focus where it was. */
+export class Children {
+  /** @type {Map<string | number, {look: string, node: HTMLElement}>} */
+  #drawn = new Map();
+
+  /** @param {HTMLElement} parent */
+  constructor(parent) {
+    this.parent = parent;
+  }
+
+  /** @param {[key: string | number, look: unknown, build: () => HTMLElement][]} wanted */
+  draw(wanted) {
+    const [focused, before] = [document.activeElement, this.#drawn];
+    const holder = [...before].find(([, { node }]) => node.contains(focused))?.[0];
+    this.#drawn = new Map();
+    for (const [key, facts, build] of wanted) {
+      const [old, look] = [before.get(key), JSON.stringify(facts)];
+      this.#drawn.set(key, old?.look === look ? old : { look, node: build() });
+    }
+    arrange(
+      this.parent,
+      [...this.#drawn.values()].map(({ node }) => node),
+    );
+    if (holder === undefined || !focused || focused.isConnected) return;
+    const name = (/** @type {Element} */ each) => each.getAttribute("aria-label") ?? each.textContent;
+    const candidates = all(this.#drawn.get(holder)?.node ?? this.parent, "button:enabled");
+    const fallback = /** @type {HTMLElement | null} */ (this.parent.closest("[tabindex]"));
+    (candidates.find((each) => name(each) === name(focused)) ?? fallback ?? candidates[0])?.focus({
+      preventScroll: true,
+    });
+  }
+}
+
+/** Like `replaceChildren`, but leaves alone what is in place. @param {Element} parent @param {Element[]} nodes */
+export function arrange(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstElementChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextElementSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+/** Gradio hides a tab's content, and says nothing. @param {HTMLElement} node @param {() => unknown} action */
+export function whenShown(node, action) {
+  let wasShown = false;
+  new ResizeObserver(() => {
+    if (!wasShown && isShown(node)) action();
+    wasShown = isShown(node);
+  }).observe(node);
+}
+
+/** @param {HTMLElement} node */
+export const isShown = (node) => node.getClientRects().length > 0;
+
+/** @param {string} href */
+export const download = (href, name = "") => element("a", { href, download: name }).click();
+
+/** @param {string} accept @returns {Promise<File[]>} */
+export function pickFiles(accept, multiple = true) {
+  const picker = element("input", { type: "file", accept, multiple });
+  return new Promise((resolve) => {
+    picker.onchange = picker.oncancel = () => resolve([...(picker.files ?? [])]);
+    picker.click();
+  });
+}
+
+/** @param {string} text */
+export async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // There is no clipboard API on plain HTTP to another machine.
+  const holder = document.body.appendChild(element("textarea", {}, text));
+  holder.select();
+  document.execCommand("copy");
+  holder.remove();
+}

@@ -1,0 +1,19 @@
+// Numbers and tokens as people read them.
+
+/** @param {string} token */
+export const visible = (token) => token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
+
+/** @param {number} share */
+export const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
+
+/** @param {number} probability */
+export const tint = (probability) => `background: hsl(${Math.round(150 * probability)} 70% 50% / 0.22)`;
+
+/** @param {number} number */
+export const count = (number) => number.toLocaleString("en");
+
+/** @param {number} bytes */
+export const size = (bytes) => (bytes < 1e9 ? `${Math.round(bytes / 1e6)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
+
+/** The part that tells one model from another. @param {string} name */
+export const shortName = (name) => name.split(/[/\\]/).at(-1) ?? name;

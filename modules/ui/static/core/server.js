@@ -1,0 +1,73 @@
+// Commands to the server, and its events.
+
+import { follow } from "./relay.js";
+
+const ROOT = new URL("../../", import.meta.url);
+
+export class Problem extends Error {
+  /** @param {string} message @param {number} status 0 if the server could not be reached @param {string} [field] */
+  constructor(message, status, field) {
+    super(message);
+    this.status = status;
+    this.field = field;
+  }
+}
+
+/** @param {unknown} error */
+export const isOffline = (error) => error instanceof Problem && error.status === 0;
+
+/** Whether the thing has changed or gone meanwhile. @param {unknown} error */
+export const isStale = (error) => error instanceof Problem && error.status === 409;
+
+/** @param {string} path @param {Record<string, any>} query */
+export const address = (path, query = {}) => `${new URL(path, ROOT)}?${new URLSearchParams(query)}`;
+
+export class Server {
+  isOnline = true;
+  /** @type {[string[], (event: any) => void][]} */
+  #listeners = [];
+
+  constructor() {
+    const relay = new URL("relay.js", import.meta.url);
+    if ("SharedWorker" in globalThis) {
+      new BroadcastChannel(relay.href).onmessage = ({ data }) => this.#pass(data);
+      this.worker = new SharedWorker(relay, { type: "module" });
+    } else follow((event) => this.#pass(event));
+    // A tab that was frozen may have missed events.
+    document.addEventListener(
+      "visibilitychange",
+      () => document.hidden || !this.isOnline || this.#pass({ topic: "online" }),
+    );
+  }
+
+  /** "online" means that anything may have changed. @param {string} topics @param {(event: any) => unknown} listener */
+  on(topics, listener) {
+    this.#listeners.push([topics.split(" "), listener]);
+  }
+
+  /** @param {{topic: string}} event */
+  #pass(event) {
+    if (event.topic === "offline" || event.topic === "online") this.isOnline = event.topic === "online";
+    else if (!this.isOnline && event.topic !== "closing") this.#pass({ topic: "online" });
+    for (const [topics, listener] of this.#listeners) if (topics.includes(event.topic)) listener(event);
+  }
+
+  /** @param {string} path @param {Record<string, any>} fields @param {File} [file] @returns {Promise<any>} */
+  async ask(path, fields = {}, file = undefined) {
+    const body =
+      file ?? JSON.stringify(fields, (_, value) => (typeof value === "string" ? value.toWellFormed() : value));
+    const target = file ? address(path, { ...fields, name: file.name }) : new URL(path, ROOT);
+    const keepalive = document.hidden && typeof body === "string" && body.length < 10_000; // it outlives a closing tab
+    const response = await fetch(target, { method: "POST", body, keepalive }).catch(() => null);
+    const answer = await response?.json().catch(() => undefined);
+    if (!response || (answer === undefined && (response.ok || response.status > 500))) {
+      this.#pass({ topic: "offline" });
+      throw new Problem("Tiller cannot be reached. What you have typed is kept.", 0);
+    }
+    if (!this.isOnline) this.#pass({ topic: "online" });
+    if (response.ok) return answer;
+    const message = answer?.error?.message ?? `The request failed (${response.status}).`;
+    const named = file && !message.includes(file.name) ? `${file.name}: ${message}` : message;
+    throw new Problem(named, response.status, answer?.error?.param);
+  }
+}

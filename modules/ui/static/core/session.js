@@ -1,0 +1,71 @@
+// What the parts of one browser tab share. It holds the selection; all else is the server's.
+
+import { NotebookSync } from "../notebook/sync.js";
+import { attempt, quietly } from "../widgets/notices.js";
+import { all } from "./dom.js";
+import { ABANDONED_AFTER, Journal } from "./journal.js";
+import { isOffline } from "./server.js";
+import { latestOnly } from "./timing.js";
+
+/** @typedef {{kind: "chat" | "notebook", id: number, target: number, index: number}} TokenPlace */
+
+export class Session extends EventTarget {
+  journal = new Journal();
+  /** The chat or notebook that was looked at last, which the Sampler tab is about. */
+  document = { id: 0, title: "" };
+  /** @type {TokenPlace | null} */
+  token = null;
+  /** @type {any} the model's status */
+  model = null;
+  /** @type {Set<() => Promise<unknown>>} each sends what its part has not sent yet */
+  savers = new Set();
+
+  /** @param {import("./server.js").Server} server */
+  constructor(server) {
+    super();
+    this.server = server;
+    const readModel = latestOnly(async () => this.select("model", await server.ask("model/status")));
+    server.on("online model download", () => quietly(readModel));
+    quietly(readModel);
+    this.recover = latestOnly(() => this.#recover());
+    server.on("online", () => quietly(() => this.save().then(this.recover)));
+    setTimeout(() => quietly(this.recover), ABANDONED_AFTER + 500); // a tab that crashed did not mark its entries
+    document.addEventListener("visibilitychange", () => document.hidden && quietly(() => this.save()));
+  }
+
+  /** @template {"document" | "token" | "model"} Name @param {Name} name @param {this[Name]} value */
+  select(name, value) {
+    this[name] = value;
+    this.dispatchEvent(new Event(name));
+  }
+
+  save() {
+    return Promise.all([...this.savers].map((save) => save()));
+  }
+
+  /** @param {string} name */
+  openTab(name) {
+    const tabs = all(document.body, "#tiller [role=tab], #tiller .overflow-dropdown button");
+    tabs.find((tab) => tab.textContent?.trim() === name)?.click();
+  }
+
+  /** Uploads each; one that fails does not stop the others. @param {string} path @param {File[]} files */
+  async upload(path, files, fields = {}) {
+    const results = [];
+    for (const file of files) results.push(await attempt(() => this.server.ask(path, fields, file)));
+    return results.filter((result) => result !== undefined);
+  }
+
+  async #recover() {
+    for (const { key, entry, done } of this.journal.abandoned()) {
+      try {
+        await (entry.edits
+          ? NotebookSync.handIn(this.server, entry)
+          : this.server.ask("typed/sync", { key, ...entry }));
+      } catch (error) {
+        if (isOffline(error)) return;
+      }
+      done();
+    }
+  }
+}

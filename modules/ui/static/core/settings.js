@@ -1,0 +1,93 @@
+// The settings of one chat or notebook, as one set of controls shows them.
+
+import { quietly } from "../widgets/notices.js";
+import { isShown, whenShown } from "./dom.js";
+import { isOffline, Problem } from "./server.js";
+import { latestOnly } from "./timing.js";
+
+/** @typedef {string | number | boolean} Value */
+/** @typedef {Record<string, {help: string, slider: [number, number, number] | null}>} Fields */
+
+/** Sends "view" when `view` or `notes` are new, and "value" for each that its control does not show yet. */
+export class Settings extends EventTarget {
+  id = 0;
+  /** @type {any} */
+  view = null;
+  /** @type {Map<string, {id: number, name: string, value: Value}>} */
+  #unsent = new Map();
+  /** @type {Record<string, Value>} */
+  #shown = {};
+  /** @type {Record<string, string>} */
+  #refused = {};
+
+  /** @param {import("./session.js").Session} session @param {HTMLElement} root it rests while this is hidden */
+  constructor(session, root) {
+    super();
+    this.server = session.server;
+    this.sync = latestOnly(() => this.#sync());
+    session.savers.add(async () => this.#unsent.size && this.sync());
+    this.server.on("online settings", () => isShown(root) && quietly(this.sync));
+    whenShown(root, () => quietly(this.sync));
+  }
+
+  /** @returns {Record<string, string>} */
+  get notes() {
+    return { ...this.view?.notes, ...this.#refused };
+  }
+
+  /** @param {number} id */
+  show(id) {
+    if (id === this.id) return;
+    this.id = id;
+    quietly(this.sync);
+  }
+
+  /** From its control. @param {string} name @param {Value} value */
+  change(name, value) {
+    this.#unsent.set(`${this.id} ${name}`, { id: this.id, name, value });
+    quietly(this.sync);
+  }
+
+  /** @param {string} command @param {Record<string, any>} fields */
+  async ask(command, fields = {}) {
+    await this.sync();
+    const answer = await this.server.ask(`settings/${command}`, { id: this.id, ...fields });
+    await this.sync();
+    return answer;
+  }
+
+  async #sync() {
+    const { id } = this;
+    let view = null;
+    for (const [key, change] of [...this.#unsent]) {
+      try {
+        const answer = await this.server.ask("settings/change", change);
+        view = change.id === id ? answer : null;
+        this.#shown[change.name] = answer.values[change.name]; // the text stays as it was typed
+        delete this.#refused[change.name];
+      } catch (error) {
+        if (isOffline(error) || !(error instanceof Problem)) throw error;
+        this.#refused[change.name] = `Not saved: ${error.message}`;
+      }
+      if (this.#unsent.get(key) === change) this.#unsent.delete(key);
+    }
+    view ??= await this.server.ask("settings/view", { id });
+    if (id !== this.id) return;
+    this.view = view;
+    for (const [name, value] of Object.entries(view.values)) {
+      if (value === this.#shown[name] || this.#unsent.has(`${id} ${name}`)) continue;
+      this.#shown[name] = value;
+      delete this.#refused[name];
+      this.dispatchEvent(new CustomEvent("value", { detail: { name, value } }));
+    }
+    this.dispatchEvent(new Event("view"));
+  }
+
+  /** @param {(name: string, value: Value) => void} listener */
+  onValue(listener) {
+    this.addEventListener("value", (event) => {
+      const { name, value } = /** @type {CustomEvent} */ (event).detail;
+      listener(name, value);
+    });
+  }
+}

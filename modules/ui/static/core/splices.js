@@ -1,0 +1,52 @@
+// Changes to a text.
+
+/** @typedef {{start: number, removed: number, text: string}} Splice */
+
+/** @param {string} text @param {Splice} splice */
+export const applied = (text, { start, removed, text: added }) =>
+  text.slice(0, start) + added + text.slice(start + removed);
+
+/**
+ * It never parts a surrogate pair.
+ * @param {string} old
+ * @param {string} now
+ * @param {number} cursor where it ends in the new text, if that is known; typing "a" into "aa" could be anywhere
+ * @returns {Splice}
+ */
+export function difference(old, now, cursor = 0) {
+  const isSecondHalf = (/** @type {number} */ at) => (now.charCodeAt(at) & 0xfc00) === 0xdc00;
+  let [start, end] = [0, 0];
+  while (end < Math.min(old.length, now.length - cursor) && old.at(-1 - end) === now.at(-1 - end)) end++;
+  if (end && isSecondHalf(now.length - end)) end--;
+  while (start < Math.min(old.length, now.length) - end && old[start] === now[start]) start++;
+  if (start && isSecondHalf(start)) start--;
+  return { start, removed: old.length - start - end, text: now.slice(start, now.length - end) };
+}
+
+/** Where a place lies after a splice. @param {number} place @param {Splice} splice @param {boolean} follows what is put right there */
+export function moved(place, { start, removed, text }, follows = true) {
+  if (place < start || (place === start && !follows)) return place;
+  return Math.max(place, start + removed) - removed + text.length;
+}
+
+/**
+ * Two splices of one text, each as it applies after the other. Both orders give one text, with all that either added.
+ * @template {Splice} Own
+ * @param {Own} mine
+ * @param {Splice} theirs
+ * @returns {[Own, Splice]}
+ */
+export function crossed(mine, theirs) {
+  const [myEnd, theirEnd] = [mine.start + mine.removed, theirs.start + theirs.removed];
+  const shifted = (/** @type {Splice} */ one, /** @type {Splice} */ over) =>
+    one.start - over.removed + over.text.length;
+  if (theirEnd <= mine.start) return [{ ...mine, start: shifted(mine, theirs) }, theirs];
+  if (myEnd <= theirs.start) return [mine, { ...theirs, start: shifted(theirs, mine) }];
+  const [start, end] = [Math.min(mine.start, theirs.start), Math.max(myEnd, theirEnd)];
+  const over = (/** @type {Splice} */ first) => ({
+    start,
+    removed: end - start - first.removed + first.text.length,
+    text: theirs.text + mine.text,
+  });
+  return [{ ...mine, ...over(theirs) }, over(mine)];
+}

@@ -1,0 +1,203 @@
+// The Model tab: the loaded model, those on this machine, and those that could be.
+
+import { box, Children, element, fill, isShown, labelled, whenShown } from "../core/dom.js";
+import { percent, shortName } from "../core/format.js";
+import { Problem } from "../core/server.js";
+import { latestOnly } from "../core/timing.js";
+import { button } from "../widgets/buttons.js";
+import { modelState } from "../widgets/masthead.js";
+import { notify, quietly } from "../widgets/notices.js";
+import { catalogue } from "./catalogue.js";
+import { templateEditor } from "./template.js";
+
+/** @typedef {import("../core/session.js").Session} Session */
+
+/** @param {Session} session */
+function loaded(session) {
+  const { server } = session;
+  const [name, how, facts, plot] = [element("h2"), element("p", { class: "faint" }), element("dl"), box("plot")];
+  const unload = button("Unload", () => server.ask("model/unload"));
+  const offer = button("", async () => {
+    offer.disabled = true;
+    const outcome = await server.ask("model/add_draft_model").finally(() => {
+      offer.disabled = false;
+    });
+    notify(outcome);
+  });
+  const node = element(
+    "section",
+    { id: "status", class: "card", "aria-label": "The loaded model" },
+    box("bar", name, unload),
+    how,
+    modelState(session),
+    facts,
+    plot,
+    offer,
+  );
+  const measure = latestOnly(async () => {
+    if (!isShown(node)) return;
+    const { rate, running, waiting, cache, acceptance, milliseconds } = await server.ask("model/statistics");
+    const shown = {
+      "Tokens a second": rate?.toFixed(1),
+      "Running / waiting": `${running} / ${waiting}`,
+      "Cache in use": cache === null ? null : percent(cache),
+      "Drafts accepted": acceptance === null ? null : percent(acceptance),
+    };
+    fill(
+      facts,
+      Object.entries(shown).map(([term, value]) => box("", element("dt", {}, term), element("dd", {}, value ?? "–"))),
+    );
+    const highest = Math.max(...milliseconds);
+    const bars = milliseconds.map((/** @type {number} */ each) =>
+      element("i", { style: `height: ${(100 * each) / highest}%` }),
+    );
+    fill(
+      plot,
+      bars.length > 0 && [
+        box("bars", bars),
+        element("small", {}, `Time for each of the last tokens; the longest took ${highest} ms.`),
+      ],
+    );
+  });
+  const draw = () => {
+    const model = session.model ?? {};
+    fill(name, model.name && !["empty", "failed"].includes(model.state) ? shortName(model.name) : "No model");
+    fill(how, model.how, model.draft_model && `; draft model ${model.draft_model}`);
+    fill(offer, `Write the same text faster: download the draft model ${model.missing_draft_model} and load again`);
+    [offer.hidden, facts.hidden, unload.hidden] = [
+      !model.missing_draft_model,
+      model.state !== "ready",
+      ["empty", "failed"].includes(model.state),
+    ];
+  };
+  session.addEventListener("model", draw);
+  server.on("online model statistics", () => quietly(measure));
+  whenShown(node, () => quietly(measure));
+  draw();
+  return node;
+}
+
+export class ModelTab {
+  #chosen = "";
+  #names = new Children(element("div", { class: "rows", role: "radiogroup", "aria-label": "Model to load" }));
+  #options = box("options");
+  #estimate = element("p", { id: "estimate", class: "faint", role: "status" });
+  #isEdited = false;
+  #shownFor = "";
+  /** @type {Record<string, HTMLInputElement | HTMLSelectElement>} */
+  #inputs = {};
+
+  /** @param {HTMLElement} root @param {Session} session */
+  constructor(root, session) {
+    this.session = session;
+    this.refresh = latestOnly(() => this.#refresh());
+    this.estimate = latestOnly(() => this.#showEstimate());
+    const load = button("Load", () => this.#load(), { class: "primary" });
+    const own = element(
+      "section",
+      { class: "card stack" },
+      element("h2", {}, "On this machine"),
+      this.#names.parent,
+      this.#options,
+      this.#estimate,
+      box("row", load),
+    );
+    root.classList.add("screen");
+    const columns = box(
+      "columns",
+      box("stack", loaded(session), own),
+      box("stack", catalogue(session), templateEditor(session)),
+    );
+    fill(root, element("div", { class: "scrolling", tabindex: -1 }, columns));
+    let [downloaded, seen] = [session.model?.download?.model, ""];
+    session.addEventListener("model", () => {
+      const { download, state, chosen, how } = session.model;
+      if (download?.model && download.model !== downloaded)
+        [this.#chosen, downloaded] = [download.model, download.model];
+      const now = JSON.stringify([state, chosen, how, downloaded]);
+      if (now !== seen && isShown(root)) quietly(this.refresh);
+      seen = now;
+    });
+    whenShown(root, () => quietly(this.refresh));
+  }
+
+  async #refresh() {
+    const { server, model } = this.session;
+    /** @type {string[]} */
+    const names = await server.ask("model/names");
+    const chosen = [this.#chosen, model?.chosen].find((name) => names.includes(name)) ?? "";
+    const row = (/** @type {string} */ name) => {
+      const onchange = () => {
+        this.#chosen = name;
+        quietly(this.refresh);
+      };
+      const radio = element("input", { type: "radio", name: "model", value: name, onchange });
+      const isLoaded = model?.state === "ready" && name === model.chosen;
+      return element(
+        "label",
+        {},
+        radio,
+        box("grow", shortName(name), name !== shortName(name) && element("small", {}, name)),
+        isLoaded && element("span", { class: "chip" }, "Loaded"),
+      );
+    };
+    this.#names.draw(names.map((name) => [name, model?.state === "ready" && name === model.chosen, () => row(name)]));
+    for (const radio of this.#names.parent.querySelectorAll("input")) radio.checked = radio.value === chosen;
+    const options = chosen ? await server.ask("model/options", { name: chosen }) : [];
+    if (chosen !== this.#shownFor || !this.#isEdited) this.#drawOptions(options);
+    this.#shownFor = chosen;
+    await this.estimate();
+  }
+
+  /** @param {{name: string, label: string, help: string, choices: string[], default: string, value: string}[]} options */
+  #drawOptions(options) {
+    this.#isEdited = false;
+    this.#options.hidden = !options.length;
+    for (const { name, label, help, choices, value, default: usual } of options) {
+      if (!this.#inputs[name]) {
+        const input = choices.length
+          ? element(
+              "select",
+              {},
+              choices.map((each) => element("option", {}, each)),
+            )
+          : element("input", { placeholder: usual });
+        input.addEventListener("input", () => {
+          this.#isEdited = true;
+          quietly(this.estimate);
+        });
+        this.#inputs[name] = input;
+        this.#options.append(labelled(label, input, help));
+      }
+      this.#inputs[name].value = value;
+    }
+  }
+
+  #typed() {
+    return {
+      name: this.#shownFor,
+      options: Object.fromEntries(Object.entries(this.#inputs).map(([name, { value }]) => [name, value])),
+    };
+  }
+
+  async #showEstimate() {
+    try {
+      fill(
+        this.#estimate,
+        this.#shownFor
+          ? await this.session.server.ask("model/estimate", this.#typed())
+          : "Choose a model, or download one.",
+      );
+    } catch (error) {
+      if (!(error instanceof Problem)) throw error;
+      fill(this.#estimate, error.message);
+    }
+  }
+
+  async #load() {
+    await this.refresh();
+    const remark = await this.session.server.ask("model/load", this.#typed());
+    [this.#isEdited, this.#chosen] = [false, ""];
+    if (remark) notify(remark);
+  }
+}

@@ -1,0 +1,52 @@
+// The loaded model's chat template, with the prompt that it makes.
+
+import { box, element, fill, labelled, setOptions } from "../core/dom.js";
+import { latestOnly } from "../core/timing.js";
+import { button } from "../widgets/buttons.js";
+import { notify, quietly } from "../widgets/notices.js";
+
+/** @param {import("../core/session.js").Session} session */
+export function templateEditor(session) {
+  const { server } = session;
+  const [start, inUse] = [element("select"), element("p", { id: "template-in-use", class: "faint" })];
+  const [source, preview] = [
+    element("textarea", { rows: 10, class: "code" }),
+    element("textarea", { rows: 8, class: "code", readonly: true }),
+  ];
+  let view = { source: "", in_use: "", known: /** @type {Record<string, string>} */ ({}) };
+  const showPreview = latestOnly(async () => {
+    preview.value = await server.ask("template/preview", { source: source.value });
+  });
+  const refresh = latestOnly(async () => {
+    if (!node.open || session.model?.state !== "ready") return fill(inUse, "Load a model first.");
+    const before = view.source;
+    view = await server.ask("template/view");
+    fill(inUse, `In use: ${view.in_use}`);
+    setOptions(start, ["", ...Object.keys(view.known)]);
+    if (source.value === before) source.value = view.source; // an edit stays
+    await showPreview();
+  });
+  const use = async () => {
+    await server.ask("template/use", { source: source.value });
+    notify("Chats with this model now use this template.");
+  };
+  start.addEventListener("change", () => {
+    source.value = view.known[start.value] ?? source.value;
+    quietly(showPreview);
+  });
+  source.addEventListener("input", () => quietly(showPreview));
+  const fields = [
+    labelled("Start from", start),
+    labelled("Template", source, "Jinja, as in a tokenizer's files."),
+    labelled("Prompt for a sample chat", preview),
+  ];
+  const node = element(
+    "details",
+    { class: "card" },
+    element("summary", {}, "Chat template"),
+    box("stack", inUse, fields, box("row", button("Use this template", use))),
+  );
+  node.addEventListener("toggle", () => quietly(refresh));
+  session.addEventListener("model", () => quietly(refresh));
+  return node;
+}

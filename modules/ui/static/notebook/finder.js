@@ -1,0 +1,114 @@
+// Find and replace.
+
+import { box, element } from "../core/dom.js";
+import { button, iconButton } from "../widgets/buttons.js";
+
+const MOST_MARKED = 2000;
+
+export class Finder {
+  #wanted = element("input", { "aria-label": "Find", placeholder: "Find" });
+  #replacement = element("input", { "aria-label": "Replace with", placeholder: "Replace with" });
+  #minds = element("input", { type: "checkbox" });
+  #count = element("span", { class: "faint", role: "status" });
+
+  /** @param {import("./sheet.js").Sheet} sheet @param {() => void} onChange of what is to be marked */
+  constructor(sheet, onChange) {
+    this.sheet = sheet;
+    this.onChange = onChange;
+    this.node = box(
+      "finder",
+      box(
+        "row",
+        this.#wanted,
+        this.#count,
+        iconButton("up", "Previous match", () => this.#step(-1)),
+        iconButton("down", "Next match", () => this.#step(1)),
+      ),
+      box(
+        "row",
+        this.#replacement,
+        button("Replace", () => this.#replace(false)),
+        button("Replace all", () => this.#replace(true)),
+      ),
+      box(
+        "row",
+        element("label", { class: "check" }, this.#minds, "Match case"),
+        iconButton("close", "Close find", () => this.close()),
+      ),
+    );
+    this.node.hidden = true;
+    for (const input of [this.#wanted, this.#minds]) input.addEventListener("input", () => this.#step(0));
+    this.node.addEventListener("keydown", (event) => {
+      if (event.key === "Escape") this.close();
+      else if (event.key === "Enter" && event.target === this.#wanted) this.#step(event.shiftKey ? -1 : 1);
+      else if (event.key === "Enter" && event.target === this.#replacement) this.#replace(false);
+    });
+  }
+
+  open() {
+    const selected = this.sheet.text.slice(...this.sheet.selection);
+    if (selected && selected.length < 100 && !selected.includes("\n")) this.#wanted.value = selected;
+    this.node.hidden = false;
+    this.#wanted.focus();
+    this.#wanted.select();
+    this.onChange();
+  }
+
+  close() {
+    this.node.hidden = true;
+    this.sheet.input.focus({ preventScroll: true });
+    this.onChange();
+  }
+
+  /** Also brings the count up to date. @returns {import("./sheet.js").Mark[] | null} null while it is closed */
+  marks() {
+    if (this.node.hidden) return null;
+    const [found, [cursor]] = [this.#matches(), this.sheet.selection];
+    const current = found.findIndex(([start]) => start === cursor);
+    this.#count.textContent =
+      this.#wanted.value && (current < 0 ? `${found.length} found` : `${current + 1} of ${found.length}`);
+    const first = Math.max(current - MOST_MARKED / 2, 0);
+    return found
+      .slice(first, first + MOST_MARKED)
+      .map(([start, end]) => ({ start, end, style: `background: var(--found${start === cursor ? "-here" : ""})` }));
+  }
+
+  #matches() {
+    const pattern = new RegExp(
+      this.#wanted.value.replaceAll(/[\\^$.*+?()[\]{}|/]/g, "\\$&"),
+      this.#minds.checked ? "gu" : "giu",
+    );
+    return this.#wanted.value
+      ? [...this.sheet.text.matchAll(pattern)].map(({ index, 0: text }) => [index, index + text.length])
+      : [];
+  }
+
+  /** @param {number} direction 0 may stay where it is */
+  #step(direction) {
+    const [found, [cursor, end]] = [this.#matches(), this.sheet.selection];
+    const from = direction && end > cursor ? cursor + 1 : cursor;
+    const next =
+      direction < 0
+        ? (found.findLast(([start]) => start < cursor) ?? found.at(-1))
+        : (found.find(([start]) => start >= from) ?? found[0]);
+    if (next) {
+      this.sheet.select(next[0], next[1]);
+      this.sheet.reveal(next[0]);
+    }
+    this.onChange();
+  }
+
+  /** All of them are one change, and so one undo. @param {boolean} isAll */
+  #replace(isAll) {
+    const { text, selection } = this.sheet;
+    const found = this.#matches().filter((match) => isAll || String(match) === String(selection));
+    if (found.length) {
+      const [start, end] = [found[0][0], found[found.length - 1][1]];
+      const parts = found.map(
+        ([, after], n) => this.#replacement.value + text.slice(after, found[n + 1]?.[0] ?? after),
+      );
+      this.sheet.edit({ start, removed: end - start, text: parts.join("") });
+    }
+    this.#step(0);
+  }
+}

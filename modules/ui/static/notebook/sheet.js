@@ -1,0 +1,312 @@
+// The notebook's text. A browser's work for a keystroke grows with its text box, so the box holds only the
+// paragraphs around the selection, and the rest is plain blocks above and below it. Under the box lies a copy of
+// its text, which gives it its height and its colours.
+
+import { arrange, box, element } from "../core/dom.js";
+import { applied, difference, moved } from "../core/splices.js";
+
+const WHOLE = 12_000; // characters; a shorter text is all in the box
+const MARGIN = 1200; // on each side of the selection
+const BLOCK = 3000;
+const UNSPACED = "\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}";
+const WORD = new RegExp(`[${UNSPACED}]|[\\p{L}\\p{N}][^\\s${UNSPACED}]*`, "gu");
+
+/** @typedef {import("../core/splices.js").Splice} Splice */
+/** @typedef {{start: number, end: number, style: string, token?: {target: number, index: number}}} Mark */
+/** @typedef {{start: number, text: string, node: HTMLElement, words?: number}} Block */
+
+/** The first line's start from a place on, or in an endless line a word's. @param {string} text @param {number} from */
+function edge(text, from) {
+  if (from <= 0 || from >= text.length) return Math.min(Math.max(from, 0), text.length);
+  const near = text.slice(from - 1, from + BLOCK);
+  if (from + BLOCK >= text.length && !near.includes("\n")) return text.length;
+  return from - 1 + (near.indexOf("\n") + 1 || near.indexOf(" ") + 1 || near.search(/[^\udc00-\udfff]$/u));
+}
+
+/** A row of blocks, of which only those that differ are laid out again. */
+class Blocks {
+  node = box("blocks");
+  /** @type {Block[]} */
+  blocks = [];
+  /** @type {Map<string, Block[]>} */
+  #byLook = new Map();
+
+  /** @param {string[]} texts @param {number} start @param {Mark[]} marks in order */
+  draw(texts, start, marks) {
+    const old = this.#byLook;
+    let [at, next] = [start, 0];
+    this.#byLook = new Map();
+    this.blocks = texts.map((text) => {
+      while (marks[next]?.end <= at) next++;
+      const own = [];
+      for (let n = next; marks[n]?.start < at + text.length; n++)
+        own.push({ ...marks[n], start: Math.max(marks[n].start - at, 0), end: marks[n].end - at });
+      const look = own.length ? text + JSON.stringify(own) : text;
+      const block = old.get(look)?.shift() ?? { start: at, text, node: Blocks.#build(text, own) };
+      this.#byLook.set(look, [...(this.#byLook.get(look) ?? []), block]);
+      [block.start, at] = [at, at + text.length];
+      return block;
+    });
+    arrange(
+      this.node,
+      this.blocks.map(({ node }) => node),
+    );
+  }
+
+  /** @param {string} text @param {Mark[]} marks */
+  static #build(text, marks) {
+    const node = element("div");
+    let at = 0;
+    for (const { start, end, style } of marks) {
+      if (start < at) continue;
+      node.append(text.slice(at, start), element("span", { style }, text.slice(start, end)));
+      at = end;
+    }
+    node.append(text ? text.slice(at) : "\n");
+    return node;
+  }
+
+  words() {
+    for (const block of this.blocks) block.words ??= block.text.match(WORD)?.length ?? 0;
+    return this.blocks.reduce((sum, { words = 0 }) => sum + words, 0);
+  }
+}
+
+export class Sheet {
+  input = element("textarea", {
+    "aria-label": "Notebook text",
+    placeholder: "Write something. Generate (Ctrl+Enter) goes on from the cursor.",
+  });
+  #rows = { before: new Blocks(), copy: new Blocks(), after: new Blocks() };
+  node = element("div", { id: "sheet", tabindex: -1 });
+  #before = "";
+  #own = ""; // the box's
+  #joint = ""; // the line break after it
+  #after = "";
+  /** @type {Mark[]} */
+  #marks = [];
+  #isHeld = false; // by a drag or an input method, which a new value would break off
+
+  /** @param {(splice: Splice) => void} onEdit */
+  constructor(onEdit) {
+    const [{ input, node }, { before, copy, after }] = [this, this.#rows];
+    this.onEdit = onEdit;
+    copy.node.ariaHidden = "true";
+    node.append(box("column", before.node, box("window", copy.node, input), after.node));
+    input.addEventListener("input", () => {
+      const splice = difference(this.#own, input.value, input.selectionEnd);
+      splice.start += this.#before.length;
+      this.#own = input.value;
+      this.#changed(splice);
+      this.#keepRoom();
+      if (splice.removed || splice.text) onEdit(splice);
+    });
+    input.addEventListener("scroll", () => input.scrollTo(0, 0));
+    input.addEventListener("keyup", () => this.#keepRoom());
+    input.addEventListener("keydown", (event) => this.#onKey(event));
+    input.addEventListener("compositionstart", () => this.#hold(true));
+    input.addEventListener("compositionend", () => this.#hold(false));
+    node.addEventListener("mousedown", (event) => this.#onPress(event));
+    this.#frame(0, 0);
+  }
+
+  get text() {
+    return this.#before + this.#own + this.#joint + this.#after;
+  }
+
+  get length() {
+    return this.#before.length + this.#own.length + this.#joint.length + this.#after.length;
+  }
+
+  get selection() {
+    return [this.input.selectionStart, this.input.selectionEnd].map((place) => this.#before.length + place);
+  }
+
+  get marks() {
+    return this.#marks;
+  }
+
+  set marks(marks) {
+    if (!marks.length && !this.#marks.length) return;
+    this.#marks = marks;
+    this.#draw();
+  }
+
+  words() {
+    return Object.values(this.#rows).reduce((sum, row) => sum + row.words(), 0);
+  }
+
+  /** @param {number} start */
+  select(start, end = start) {
+    this.#frame(start, end);
+  }
+
+  /** A change from elsewhere. The selection keeps its place in the text. @param {Splice} splice */
+  apply(splice) {
+    const [start, end] = this.selection.map((place) => moved(place, splice));
+    const at = splice.start - this.#before.length;
+    if (at >= 0 && at + splice.removed <= this.#own.length && splice.text.length < WHOLE) {
+      this.input.setRangeText(splice.text, at, at + splice.removed);
+      this.input.setSelectionRange(start - this.#before.length, end - this.#before.length);
+      this.#own = this.input.value;
+      this.#changed(splice);
+      this.#keepRoom();
+    } else {
+      this.#moveMarks(splice);
+      this.#frame(start, end, applied(this.text, splice));
+    }
+  }
+
+  /** As if it had been typed. @param {Splice} splice */
+  edit(splice) {
+    this.apply(splice);
+    this.onEdit(splice);
+  }
+
+  /** Of the character at a place, or before it at the text's end. @param {number} place */
+  rectangle(place) {
+    const block = this.#blocks().findLast(({ start }) => start <= place);
+    if (!block) return undefined;
+    const [texts, range] = [document.createTreeWalker(block.node, NodeFilter.SHOW_TEXT), new Range()];
+    let left = Math.max(Math.min(place - block.start, block.text.length - 1), 0);
+    for (let text = texts.nextNode(); text instanceof Text; left -= text.length, text = texts.nextNode()) {
+      if (left >= text.length) continue;
+      range.setStart(text, left);
+      range.setEnd(text, left + 1);
+      return range.getClientRects()[0] ?? block.node.getBoundingClientRect();
+    }
+  }
+
+  /** @param {number} place */
+  reveal(place) {
+    const [at, view] = [this.rectangle(place), this.node.getBoundingClientRect()];
+    if (!at) return;
+    if (at.top < view.top || at.top > view.bottom) this.node.scrollTop += at.top - view.top - view.height / 2;
+    else if (at.bottom + 80 > view.bottom) this.node.scrollTop += at.bottom + 80 - view.bottom;
+  }
+
+  #blocks() {
+    return Object.values(this.#rows).flatMap(({ blocks }) => blocks);
+  }
+
+  /** Within the box. @param {Splice} splice */
+  #changed(splice) {
+    this.#moveMarks(splice);
+    for (const block of this.#rows.after.blocks) block.start += splice.text.length - splice.removed;
+    this.#drawCopy();
+  }
+
+  /** @param {Splice} splice */
+  #moveMarks({ start, removed, text }) {
+    this.#marks = this.#marks.filter((mark) => mark.end <= start || mark.start >= start + removed);
+    for (const mark of this.#marks) {
+      if (mark.start >= start)
+        [mark.start, mark.end] = [mark.start + text.length - removed, mark.end + text.length - removed];
+    }
+  }
+
+  /** @param {boolean} isHeld */
+  #hold(isHeld) {
+    this.#isHeld = isHeld;
+    this.#keepRoom();
+  }
+
+  /** Moves the box if the selection nears its edge, or if it holds far more than it needs. */
+  #keepRoom() {
+    const { selectionStart: start, selectionEnd: end } = this.input;
+    const isNearEdge = (this.#before && start < MARGIN / 3) || (this.#after && this.#own.length - end < MARGIN / 3);
+    const isTooLarge = this.length > WHOLE && this.#own.length - (end - start) > 2 * (MARGIN + BLOCK) + MARGIN;
+    if (!this.#isHeld && (isNearEdge || isTooLarge)) this.#frame(this.selection[0], this.selection[1]);
+  }
+
+  /** Puts the box around a selection. @param {number} start @param {number} end */
+  #frame(start, end, text = this.text) {
+    const [{ input }, { scrollTop }] = [this, this.node];
+    let [from, to] = [0, text.length];
+    if (text.length > WHOLE) {
+      const earlier = text.lastIndexOf("\n", start - MARGIN) + 1;
+      from =
+        start - earlier <= MARGIN + BLOCK
+          ? start > MARGIN
+            ? earlier
+            : 0
+          : Math.min(edge(text, start - MARGIN - BLOCK), start - MARGIN);
+      to = edge(text, end + MARGIN);
+    }
+    this.#joint = to < text.length && text[to - 1] === "\n" ? "\n" : "";
+    [this.#before, this.#own, this.#after] = [
+      text.slice(0, from),
+      text.slice(from, to - this.#joint.length),
+      text.slice(to),
+    ];
+    const direction = input.selectionDirection;
+    if (input.value !== this.#own) input.value = this.#own;
+    input.setSelectionRange(start - from, end - from, direction);
+    this.#draw();
+    this.node.scrollTop = scrollTop;
+  }
+
+  #draw() {
+    const cut = (/** @type {string} */ text) => {
+      const parts = [];
+      for (let at = 0; at < text.length; at += parts[parts.length - 1].length)
+        parts.push(text.slice(at, edge(text, at + BLOCK)));
+      return parts;
+    };
+    this.#rows.before.draw(cut(this.#before), 0, this.#marks);
+    this.#rows.after.draw(cut(this.#after), this.length - this.#after.length, this.#marks);
+    this.#drawCopy();
+  }
+
+  #drawCopy() {
+    const lines = this.#own.split("\n").map((line, n, { length }) => (n < length - 1 ? `${line}\n` : line));
+    this.#rows.copy.draw(lines, this.#before.length, this.#marks);
+  }
+
+  /** The keys that reach beyond the box. @param {KeyboardEvent} event */
+  #onKey(event) {
+    const { key, ctrlKey, metaKey, shiftKey, altKey } = event;
+    const end = { Home: 0, End: this.length, ...(metaKey && { ArrowUp: 0, ArrowDown: this.length }) }[key];
+    if (!(ctrlKey || metaKey) || altKey || (key !== "a" && end === undefined))
+      return event.repeat ? this.#keepRoom() : undefined;
+    event.preventDefault();
+    if (end === undefined) return this.select(0, this.length);
+    const anchor = shiftKey ? this.selection[Number(!end)] : end;
+    this.select(Math.min(anchor, end), Math.max(anchor, end));
+    this.reveal(end);
+  }
+
+  /** Outside the box, the browser selects in the plain blocks, and the box then takes that over. @param {MouseEvent} press */
+  #onPress({ target, shiftKey, offsetX, clientY }) {
+    const anchor = this.selection[0];
+    const takeOver = () => {
+      const picked = getSelection();
+      const places = [
+        this.#placeOf(picked?.anchorNode, picked?.anchorOffset),
+        this.#placeOf(picked?.focusNode, picked?.focusOffset),
+      ];
+      const isBelow = clientY > this.#rows.after.node.getBoundingClientRect().bottom;
+      const [first = isBelow ? this.length : anchor, second = first] = places;
+      this.select(Math.min(shiftKey ? anchor : first, second), Math.max(shiftKey ? anchor : first, second));
+      this.input.focus({ preventScroll: true });
+    };
+    if (target === this.node && offsetX >= this.node.clientWidth) return; // the scroll bar
+    this.#isHeld = true;
+    const release = () => {
+      this.#isHeld = false;
+      if (target === this.input) this.#keepRoom();
+      else takeOver();
+    };
+    addEventListener("mouseup", release, { once: true });
+  }
+
+  /** @param {Node | null | undefined} node */
+  #placeOf(node, offset = 0) {
+    const block = node && this.#blocks().find((each) => each.node.contains(node));
+    if (!block) return undefined;
+    const range = new Range();
+    range.setStart(block.node, 0);
+    range.setEnd(node, offset);
+    return block.start + Math.min(range.toString().length, block.text.length);
+  }
+}

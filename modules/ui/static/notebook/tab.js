@@ -1,0 +1,372 @@
+// The Notebook tab.
+
+import { box, Children, element, fill, isShown, labelled, whenShown } from "../core/dom.js";
+import { count, tint } from "../core/format.js";
+import { recall, remember } from "../core/journal.js";
+import { isStale } from "../core/server.js";
+import { difference } from "../core/splices.js";
+import { latestOnly, soon } from "../core/timing.js";
+import { button, iconButton, menu } from "../widgets/buttons.js";
+import { closeAlternatives, openAlternatives } from "../widgets/chart.js";
+import { DocumentList } from "../widgets/documents.js";
+import { Frame } from "../widgets/frame.js";
+import { modelState } from "../widgets/masthead.js";
+import { attempt, notify, quietly } from "../widgets/notices.js";
+import { Panel } from "../widgets/panel.js";
+import { Finder } from "./finder.js";
+import { History } from "./history.js";
+import { Sheet } from "./sheet.js";
+import { NotebookSync } from "./sync.js";
+
+export class NotebookTab {
+  id = 0;
+  /** @type {any} as of the last sync */
+  state = null;
+  /** @type {NotebookSync} */
+  #text;
+  /** @type {Set<NotebookSync>} those of other notebooks, until they are stored */
+  #leftBehind = new Set();
+  #follows = false;
+  /** @type {Promise<unknown>} */
+  #commands = Promise.resolve();
+  #siblings = new Children(
+    element("div", { id: "continuations", role: "group", "aria-label": "Versions of the last continuation" }),
+  );
+  #facts = element("span", { id: "words" });
+  #saved = element("span", { id: "saved" });
+  #count = element(
+    "select",
+    {},
+    ["1", "2", "3", "4"].map((each) => element("option", {}, each)),
+  );
+  #colours = element("input", { type: "checkbox", checked: recall("colours") });
+
+  /** @param {HTMLElement} root @param {import("../core/session.js").Session} session @param {import("../core/settings.js").Fields} fields */
+  constructor(root, session, fields) {
+    this.root = root;
+    this.session = session;
+    const saveSoon = soon(() => quietly(() => this.#save()), 400);
+    this.sheet = new Sheet((splice) => {
+      this.#text.add(splice);
+      this.#noteUnsaved(this.#text);
+      closeAlternatives();
+      saveSoon();
+    });
+    this.#text = this.#newSync(0);
+    this.mark = latestOnly(() => this.#mark());
+    this.countSoon = soon(() => this.#drawFacts(), 500);
+    this.finder = new Finder(this.sheet, () => quietly(this.mark));
+    this.history = new History(this);
+    const begin = async () => this.open(await session.server.ask("notebook/begin"));
+    this.list = new DocumentList(session, "notebook", {
+      open: (id) => this.open(id),
+      begin,
+      accept: ".txt,.md,.markdown,text/*",
+    });
+    const count = labelled("Continuations at once", this.#count);
+    count.classList.add("beside");
+    this.panel = new Panel(session, "notebook", fields, {
+      title: "History",
+      second: this.history.node,
+      first: [count],
+    });
+    this.buttons = {
+      undo: iconButton("undo", "Undo", () => this.go("undo")),
+      redo: iconButton("redo", "Redo", () => this.go("redo")),
+      retry: button("Retry", () =>
+        this.#write("retry", () => ({ node: this.state.version[0], count: this.#count.value })),
+      ),
+      stop: button("Stop", () => this.#command("stop"), { hidden: true }),
+      generate: button("Generate", () => this.generate(), { class: "primary", title: "Ctrl+Enter" }),
+    };
+    const { undo, redo, ...writers } = this.buttons;
+    const tools = [
+      undo,
+      redo,
+      iconButton("find", "Find and replace", () => this.finder.open()),
+      menu("More about this notebook", () => this.#menu()),
+    ];
+    const colours = element(
+      "label",
+      { class: "check", title: "Shows how likely each token was. Click one for its alternatives." },
+      this.#colours,
+      "Colours",
+    );
+    const under = box(
+      "under",
+      modelState(session),
+      this.#siblings.parent,
+      box("tools", this.#facts, this.#saved, colours, Object.values(writers)),
+    );
+    this.frame = new Frame(root, {
+      list: this.list.node,
+      panel: this.panel.node,
+      tools,
+      main: [this.finder.node, this.sheet.node, under],
+    });
+    this.#listen();
+    const start = latestOnly(
+      async () => this.id || this.open(recall("notebook") ?? (await session.server.ask("notebook/latest"))),
+    );
+    session.server.on("online", () => quietly(start));
+    quietly(() => session.recover().then(start));
+  }
+
+  #listen() {
+    const [{ root, session, sheet }, { server }] = [this, this.session];
+    session.savers.add(() => this.#save());
+    server.on("online notebook", ({ id }) => this.id && (id ?? this.id) === this.id && quietly(() => this.#catchUp()));
+    server.on("wrote", (event) => event.id === this.id && this.#grow(event));
+    whenShown(root, () => this.state && session.select("document", { id: this.id, title: this.state.title }));
+    this.#colours.addEventListener("change", () => {
+      remember("colours", this.#colours.checked);
+      quietly(this.mark);
+    });
+    let top = 0;
+    sheet.node.addEventListener("scroll", () => {
+      this.#follows &&=
+        sheet.node.scrollTop >= top - 2 ||
+        sheet.node.scrollTop + sheet.node.clientHeight >= sheet.node.scrollHeight - 2;
+      top = sheet.node.scrollTop;
+      closeAlternatives();
+    });
+    sheet.node.addEventListener("click", (event) => attempt(() => this.#showAlternatives(event)));
+    sheet.input.addEventListener("beforeinput", (event) => {
+      if (!event.inputType.startsWith("history")) return;
+      event.preventDefault();
+      attempt(() => this.go(event.inputType === "historyUndo" ? "undo" : "redo"));
+    });
+    document.addEventListener("keydown", (event) => {
+      const action = isShown(root) && !event.isComposing && this.#shortcut(event);
+      if (!action) return;
+      event.preventDefault();
+      attempt(action);
+    });
+  }
+
+  /** @param {KeyboardEvent} event @returns {(() => unknown) | false | undefined} */
+  #shortcut({ key, code, target, ctrlKey, metaKey, shiftKey, altKey }) {
+    if (document.querySelector("dialog[open]")) return false;
+    if (key === "Escape")
+      return this.state?.writing && !document.querySelector(":popover-open") && (() => this.#command("stop"));
+    if (altKey)
+      return code === "KeyA" && !ctrlKey && target === this.sheet.input && (() => this.#showAlternatives(null));
+    const isElsewhere = target !== this.sheet.input && target instanceof Element && target.matches("input, textarea");
+    const history = { z: () => this.go(shiftKey ? "redo" : "undo"), y: () => this.go("redo") };
+    const actions = { enter: () => this.generate(), f: () => this.finder.open(), ...(!isElsewhere && history) };
+    return (ctrlKey || metaKey) && actions[/** @type {keyof typeof actions} */ (key.toLowerCase())];
+  }
+
+  /** @returns {[string, () => unknown, boolean?][]} */
+  #menu() {
+    const [phrase, run] = [this.sheet.text.slice(...this.sheet.selection).trim(), this.state?.run];
+    const ban = () => this.panel.settings.ask("ban", { phrase }).then(() => notify(`Banned “${phrase}”.`));
+    const replay = () => this.#write("replay", () => ({ node: this.state.version[0] }));
+    return [
+      ["Ban selection", ban, !phrase],
+      [run ? `Replay with seed ${run.seed}` : "Replay", replay, !run],
+      ...this.list.entries({ txt: "text", md: "Markdown" }),
+    ];
+  }
+
+  /** @param {number} id */
+  async open(id) {
+    const { sheet } = this;
+    this.frame.uncover();
+    if (id === this.id) return sheet.input.focus({ preventScroll: true });
+    if (this.id) {
+      this.#text.holder = null;
+      this.#leftBehind.add(this.#text);
+      sheet.apply({ start: 0, removed: sheet.length, text: "" });
+      this.#text = this.#newSync(id);
+    }
+    [this.id, this.#text.id, this.state] = [id, id, null];
+    this.panel.settings.show(id);
+    if (isShown(this.root)) sheet.input.focus({ preventScroll: true });
+    await this.#catchUp();
+    sheet.reveal(sheet.selection[0]);
+    await this.#save();
+  }
+
+  /** @param {number} id */
+  #newSync(id) {
+    const { sheet } = this;
+    const holder = {
+      apply: (/** @type {any} */ splice) => sheet.apply(splice),
+      length: () => sheet.length,
+      changed: (/** @type {any} */ state) => this.#show(state),
+    };
+    return new NotebookSync(this.session.server, { id, version: [0, 0], edits: [] }, holder);
+  }
+
+  async #catchUp() {
+    const text = this.#text;
+    try {
+      await text.sync();
+    } catch (error) {
+      if (!isStale(error)) throw error;
+      if (text === this.#text) await this.open(await this.session.server.ask("notebook/latest"));
+    }
+  }
+
+  async #save() {
+    for (const text of [this.#text, ...this.#leftBehind]) {
+      if (text.id && text.unsaved) await text.sync().finally(() => this.#noteUnsaved(text));
+      this.#noteUnsaved(text);
+      this.#leftBehind.delete(text);
+    }
+  }
+
+  /** @param {NotebookSync} text */
+  #noteUnsaved(text) {
+    if (text.id) this.session.journal.write(`notebook/${text.id}/${text.key}`, text.unsaved);
+    const words = this.#text.unsaved ? "Saving…" : "Saved";
+    if (this.#saved.textContent !== words) this.#saved.textContent = words;
+  }
+
+  /** @param {any} state */
+  #show(state) {
+    const [{ undo, redo, retry, stop, generate }, { id }, isFirst] = [this.buttons, this, !this.state];
+    const wasWriting = this.state?.writing;
+    this.state = state;
+    this.#noteUnsaved(this.#text);
+    if (this.frame.title.textContent !== state.title) fill(this.frame.title, state.title);
+    if (isFirst) remember("notebook", id, false);
+    this.list.show({ id, title: state.title });
+    if (isFirst && isShown(this.root)) this.session.select("document", { id, title: state.title });
+    this.root.classList.toggle("writing", Boolean(state.writing));
+    [undo.disabled, redo.disabled, retry.disabled] = [!state.can_undo, !state.can_redo, !state.run];
+    [stop.hidden, generate.hidden] = [!state.writing, Boolean(state.writing)];
+    this.#drawSiblings();
+    if (this.#follows) this.sheet.reveal(this.#spanEnd());
+    if (wasWriting && !state.writing) this.#follows = false;
+    this.countSoon();
+    quietly(this.mark);
+    quietly(this.history.refresh);
+  }
+
+  #drawFacts() {
+    const words = this.sheet.words();
+    fill(this.#facts, `${count(words)} ${words === 1 ? "word" : "words"}`);
+  }
+
+  #drawSiblings() {
+    /** @type {{siblings: [number, string][], version: number[]}} */
+    const { siblings, version } = this.state;
+    const card = (/** @type {number} */ id, /** @type {string} */ text) =>
+      button(text.trim() || "(nothing)", () => this.go(id), { "aria-current": id === version[0] || null });
+    const shown =
+      siblings.length > 1 ? siblings.map(([id, text]) => /** @type {const} */ ([id, text.slice(0, 400)])) : [];
+    this.#siblings.draw(shown.map(([id, text]) => [id, [text, id === version[0]], () => card(id, text)]));
+  }
+
+  /** Where the current continuation ends. */
+  #spanEnd() {
+    const { start, siblings, version } = this.state;
+    return start + (siblings.find((/** @type {number[]} */ [id]) => id === version[0])?.[1].length ?? 0);
+  }
+
+  /** @param {{lengths: number[], texts: string[]}} event */
+  #grow({ lengths, texts }) {
+    const { writing, siblings, version } = this.state ?? {};
+    const added = (/** @type {number} */ node) => texts[writing.indexOf(node)] ?? "";
+    const splice = writing && {
+      start: this.#spanEnd(),
+      removed: 0,
+      text: added(version[0]).replaceAll("\r", "\u200b"),
+    };
+    if (!splice || !this.#text.grow([version[0], lengths[writing.indexOf(version[0])]], splice))
+      return quietly(() => this.#catchUp());
+    for (const sibling of siblings) sibling[1] += added(sibling[0]);
+    this.#drawSiblings();
+    if (this.#follows) this.sheet.reveal(this.#spanEnd());
+    this.countSoon();
+  }
+
+  async #mark() {
+    const [{ sheet, id }, found] = [this, this.finder.marks()];
+    if (found || !this.#colours.checked || !id) {
+      sheet.marks = found ?? [];
+      return;
+    }
+    if (this.state?.writing) return;
+    const { version, marks } = await this.session.server.ask("notebook/marks", { id });
+    if (id !== this.id || this.#text.unsaved || String(version) !== String(this.#text.version)) return;
+    sheet.marks = marks.map((/** @type {number[]} */ [start, end, target, index, share]) => ({
+      start,
+      end,
+      style: tint(share),
+      token: { target, index },
+    }));
+  }
+
+  /** Of the token under the pointer, or else at the cursor. @param {MouseEvent | null} click */
+  #showAlternatives(click) {
+    const [{ sheet, id }, [cursor, end]] = [this, this.sheet.selection];
+    const isUnder = (/** @type {number} */ place) => {
+      const at = sheet.rectangle(place);
+      return (
+        !click ||
+        (at &&
+          at.left <= click.clientX &&
+          click.clientX <= at.right &&
+          Math.abs(click.clientY - (at.top + at.bottom) / 2) < at.height)
+      );
+    };
+    const markAt = (/** @type {number} */ place) => sheet.marks.find((mark) => mark.start <= place && place < mark.end);
+    const mark = [cursor, cursor - 1].filter(isUnder).map(markAt).find(Boolean);
+    if (!mark?.token || cursor !== end) return;
+    const { target: node, index } = mark.token;
+    const where = {
+      within: this.root,
+      at: () => sheet.rectangle(Math.min(mark.start + 1, mark.end - 1)),
+      takesFocus: !click,
+    };
+    return openAlternatives(
+      this.session,
+      { kind: "notebook", id, ...mark.token },
+      where,
+      ({ id: token, probability }) => this.#write("fork", () => ({ node, index, token, probability })),
+    );
+  }
+
+  generate() {
+    return this.#write("generate", () => ({
+      version: this.#text.version,
+      cursor: this.sheet.selection[1],
+      count: this.#count.value,
+    }));
+  }
+
+  /** @param {number | "undo" | "redo"} to */
+  async go(to) {
+    const before = this.sheet.text;
+    await this.#command("go", () => ({ to }), typeof to === "string");
+    const { start, removed, text } = difference(before, this.sheet.text);
+    if (!removed && !text) return;
+    if (!this.#text.unsaved) this.sheet.select(start + text.length);
+    this.sheet.reveal(start + text.length);
+  }
+
+  /** @param {string} name @param {() => Record<string, any>} fields */
+  async #write(name, fields) {
+    await this.#command(name, fields);
+    this.#follows = true;
+    if (!this.#text.unsaved) this.sheet.select(this.#spanEnd());
+    this.sheet.reveal(this.#spanEnd());
+  }
+
+  /** One at a time, each after all typing is stored. @param {string} name @param {() => Record<string, any>} fields */
+  #command(name, fields = () => ({}), returnsFocus = true) {
+    const { id } = this;
+    if (returnsFocus) this.sheet.input.focus({ preventScroll: true });
+    const done = this.#commands.then(async () => {
+      await this.session.save();
+      if (id !== this.id) return;
+      await this.session.server.ask(`notebook/${name}`, { id, ...fields() });
+      await this.#catchUp();
+    });
+    this.#commands = done.catch(() => {});
+    return done;
+  }
+}

@@ -1,0 +1,60 @@
+// Keeps Gradio's controls and the server's settings in step, whoever changes them: the user, an extension or a tab.
+
+import { byId } from "../core/dom.js";
+import { Settings } from "../core/settings.js";
+
+/** @typedef {import("../core/settings.js").Value} Value */
+
+export class GradioControls {
+  /** @type {Settings | null} */
+  #settings = null;
+  /** @type {import("../core/settings.js").Fields} */
+  #fields = {};
+  /** @type {Map<string, Value>} */
+  #due = new Map();
+  /** @type {Map<string, Value[]>} what Gradio was given, and will report back as if it were a change */
+  #echoes = new Map();
+
+  /** @param {import("../core/session.js").Session} session */
+  constructor(session) {
+    this.session = session;
+  }
+
+  /** @param {import("../core/settings.js").Fields} fields @param {(event: string) => void} trigger has Gradio call `updates` */
+  connect(fields, trigger) {
+    const settings = new Settings(this.session, byId("sampler-tab"));
+    [this.#settings, this.#fields] = [settings, fields];
+    settings.onValue((name, value) => this.#due.set(name, value));
+    settings.addEventListener("view", () => this.#due.size && trigger("submit"));
+    return settings;
+  }
+
+  /** One for each control. A slider's range grows to hold its value. */
+  updates() {
+    const updates = Object.entries(this.#fields).map(([name, { slider }]) => {
+      const value = this.#due.get(name);
+      if (value === undefined) return { __type__: "update" };
+      this.#echoes.set(name, [...(this.#echoes.get(name) ?? []), value]);
+      const reach = slider && {
+        minimum: Math.min(slider[0], Number(value)),
+        maximum: Math.max(slider[1], Number(value)),
+      };
+      return { __type__: "update", value, ...reach };
+    });
+    this.#due.clear();
+    byId("sampler-tab").classList.add("ready");
+    return updates;
+  }
+
+  /** @param {string} name @param {Value | null} value */
+  changed(name, value) {
+    const echoes = this.#echoes.get(name);
+    if (!echoes || value === null) return;
+    // The last stays, since Gradio may report it twice or not at all.
+    if (echoes.includes(value)) this.#echoes.set(name, echoes.slice(echoes.lastIndexOf(value)));
+    else {
+      this.#echoes.set(name, []);
+      this.#settings?.change(name, value);
+    }
+  }
+}

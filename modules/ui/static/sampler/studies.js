@@ -1,0 +1,91 @@
+// Two ways to study the sampler: presets against each other, and which tokens depend on which.
+
+import { box, element, fill, labelled, setOptions, whenShown } from "../core/dom.js";
+import { button } from "../widgets/buttons.js";
+import { quietly } from "../widgets/notices.js";
+
+/** @typedef {import("../core/session.js").Session} Session */
+
+/** @param {Session} session @param {import("../core/settings.js").Settings} settings */
+export function comparison({ server }, settings) {
+  const [first, second, prompt] = [element("select"), element("select"), element("textarea", { rows: 2 })];
+  const [replies, votes, score] = [box("cards replies"), box("row"), element("p", { id: "score", role: "status" })];
+  const showScores = async (revealed = "") => {
+    /** @type {(string | number)[][]} */
+    const rows = await server.ask("comparison/scores");
+    fill(
+      score,
+      revealed,
+      ...rows.map(([one, other, wins, ties, losses]) => box("", `${one} ${wins} : ${losses} ${other} (ties: ${ties})`)),
+    );
+  };
+  const play = button("Compare", async () => {
+    fill(votes);
+    fill(replies, "Writing both replies…");
+    const asking = server.ask("comparison/play", { first: first.value, second: second.value, prompt: prompt.value });
+    const { order, replies: texts } = await asking.finally(() => fill(replies));
+    const vote = async (/** @type {number} */ verdict) => {
+      play.focus();
+      fill(votes);
+      await server.ask("comparison/vote", { order, verdict });
+      await showScores(`A was ${order[0]}, B was ${order[1]}.`);
+    };
+    fill(
+      replies,
+      ["Reply A", "Reply B"].map((name, n) =>
+        element("section", { class: "card", "aria-label": name }, element("b", {}, name), element("p", {}, texts[n])),
+      ),
+    );
+    fill(
+      votes,
+      ["A is better", "A tie", "B is better"].map((label, n) => button(label, () => vote(n))),
+    );
+  });
+  settings.addEventListener("view", () => {
+    setOptions(first, settings.view.presets);
+    setOptions(second, settings.view.presets, second.value || settings.view.presets[1]);
+  });
+  const about = element(
+    "p",
+    { class: "faint" },
+    "Two presets answer one prompt. You learn which was which after you have chosen.",
+  );
+  const node = box(
+    "stack",
+    about,
+    box("cards", labelled("First preset", first), labelled("Second preset", second)),
+    labelled("Prompt to compare on", prompt),
+    box("row", play),
+    replies,
+    votes,
+    score,
+  );
+  whenShown(node, () => quietly(showScores));
+  return node;
+}
+
+/** @param {Session} session @param {number} most tokens */
+export function dependencyGraph({ server }, most) {
+  const [prompt, tokens] = [element("input"), element("input", { type: "number", value: 16, min: 4, max: most })];
+  const graph = element("div", {
+    id: "graph",
+    class: "wide",
+    tabindex: 0,
+    role: "group",
+    "aria-label": "The drawn graph",
+  });
+  const draw = async () => {
+    fill(graph, "Decoding…");
+    graph.innerHTML = await server
+      .ask("token/graph", { prompt: prompt.value, tokens: tokens.value })
+      .finally(() => fill(graph));
+  };
+  const help = "Shows which tokens the model had right before their predecessors were final.";
+  return box(
+    "stack",
+    labelled("Prompt for the graph", prompt, help),
+    labelled("Tokens in the graph", tokens),
+    box("row", button("Draw graph", draw)),
+    graph,
+  );
+}

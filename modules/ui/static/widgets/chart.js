@@ -1,0 +1,125 @@
+// Why this token: the candidates after each stage, and the alternatives beside the token itself.
+
+import { all, box, byId, element, fill, isShown, whenShown } from "../core/dom.js";
+import { count, percent, visible } from "../core/format.js";
+import { Problem } from "../core/server.js";
+import { latestOnly } from "../core/timing.js";
+import { button, placeAt, withArrows } from "./buttons.js";
+
+/** @typedef {{id: number, token: string, probability?: number}} Candidate */
+/** @typedef {{stage: string, remaining: number, top: Candidate[], removed: Candidate[], lowered: Candidate[], repeats: {passage: string, token: string}[]}} Stage */
+/** @typedef {import("../core/session.js").Session} Session */
+
+/** @param {Stage} stage @param {number} written @param {number} rows */
+function figure(stage, written, rows) {
+  const row = (/** @type {Candidate} */ { id, token, probability }) => {
+    const isLowered = stage.lowered.some((each) => each.id === id);
+    const kinds = [id === written && "written", isLowered && "lowered", probability === undefined && "removed"];
+    const share = probability === undefined ? "removed" : `${isLowered ? "↓ " : ""}${percent(probability)}`;
+    const properties = { class: kinds.filter(Boolean).join(" "), style: `--share: ${100 * (probability ?? 0)}%` };
+    return element("li", properties, element("span", {}, visible(token)), element("span", {}, share));
+  };
+  const removed = stage.removed.slice(0, Math.max(rows - stage.top.length, 2));
+  return element(
+    "figure",
+    {},
+    element("figcaption", {}, element("b", {}, stage.stage), element("small", {}, `${count(stage.remaining)} left`)),
+    element("ol", {}, [...stage.top.slice(0, rows - removed.length), ...removed].map(row)),
+    stage.repeats.map(({ passage, token }) =>
+      element("p", { class: "passage" }, "Would repeat: ", element("q", {}, passage, element("mark", {}, token))),
+    ),
+  );
+}
+
+/** It follows the settings. @param {Session} session @param {string} hint @param {string} [kind] if it is for one tab's tokens only */
+export function chart(session, hint, kind) {
+  const [caption, stages] = [element("p", { class: "caption" }, hint), box("stages")];
+  const node = element(
+    "section",
+    { class: "chart", "aria-label": "Why this token?", tabindex: 0 },
+    element("h3", {}, "Why this token?"),
+    caption,
+    stages,
+  );
+  const redraw = latestOnly(async () => {
+    const { token } = session;
+    if (!isShown(node)) return;
+    try {
+      if (!token || (kind ?? token.kind) !== token.kind) throw new Problem(hint, 409);
+      const answer = await session.server.ask("token/chart", token);
+      /** @type {Stage[]} */
+      const found = answer.stages;
+      const look = (/** @type {Stage | undefined} */ stage) => JSON.stringify([stage?.remaining, stage?.top]);
+      const idle = found.filter((stage, n) => look(stage) === look(found[n - 1]));
+      const rest = idle.length > 0 && ` No change here from ${idle.map(({ stage }) => stage).join(", ")}.`;
+      fill(
+        caption,
+        "These settings write ",
+        element("q", {}, answer.before, element("mark", {}, answer.token)),
+        ". What was written is in bold.",
+        rest,
+      );
+      fill(
+        stages,
+        found.filter((stage) => !idle.includes(stage)).map((stage) => figure(stage, answer.written, kind ? 5 : 10)),
+      );
+    } catch (error) {
+      if (!(error instanceof Problem)) throw error;
+      fill(caption, error.message);
+      fill(stages);
+    }
+  });
+  session.addEventListener("token", redraw);
+  session.server.on("online settings model", redraw);
+  whenShown(node, redraw);
+  return node;
+}
+
+export function closeAlternatives() {
+  byId("alternatives")?.remove();
+}
+
+/**
+ * The cursor stays where it is, unless `takesFocus`.
+ * @param {Session} session
+ * @param {import("../core/session.js").TokenPlace} token
+ * @param {{within: HTMLElement, at: () => DOMRect | undefined, takesFocus: boolean}} where
+ * @param {(chosen: Candidate) => unknown} choose
+ */
+export async function openAlternatives(session, token, { within, at, takesFocus }, choose) {
+  closeAlternatives();
+  session.select("token", token);
+  const { stages, special, written } = await session.server.ask("token/chart", token);
+  const [rectangle, opener] = [at(), document.activeElement];
+  if (session.token !== token || !rectangle) return;
+  const leave = () => {
+    if (list.contains(document.activeElement) && opener instanceof HTMLElement) opener.focus({ preventScroll: true });
+    list.remove();
+  };
+  const entry = (/** @type {Candidate} */ each) => {
+    const take = () => {
+      leave();
+      return choose(each);
+    };
+    const properties = { style: `--share: ${100 * (each.probability ?? 0)}%`, class: each.id === written && "written" };
+    return button(
+      [element("span", {}, visible(each.token)), " ", element("small", {}, percent(each.probability ?? 0))],
+      take,
+      properties,
+    );
+  };
+  const offered = stages[0].top.filter((/** @type {Candidate} */ { id }) => !special.includes(id)).slice(0, 8);
+  const properties = {
+    id: "alternatives",
+    class: "menu",
+    popover: "auto",
+    role: "group",
+    "aria-label": "Go on from another token",
+  };
+  const list = withArrows(element("div", properties, offered.map(entry)));
+  list.addEventListener("toggle", () => list.matches(":popover-open") || leave());
+  within.append(list);
+  list.showPopover();
+  placeAt(list, rectangle);
+  if (takesFocus) all(list, "button")[0]?.focus();
+}

@@ -1,0 +1,140 @@
+// The list of chats or of notebooks, and the bin.
+
+import { box, Children, download, element, fill, isShown, pickFiles, whenShown } from "../core/dom.js";
+import { address } from "../core/server.js";
+import { latestOnly, soon } from "../core/timing.js";
+import { button, icon } from "./buttons.js";
+import { askText, confirmed, dialog } from "./dialogs.js";
+import { notify, quietly } from "./notices.js";
+
+const PAGE = 50;
+
+/** @typedef {{id: number, title: string, passage: string[]}} Found */
+
+export class DocumentList {
+  #shown = PAGE;
+  #current = { id: 0, title: "" };
+  #entries = new Children(element("ul"));
+
+  /**
+   * @param {import("../core/session.js").Session} session
+   * @param {"chat" | "notebook"} kind
+   * @param {{open: (id: number) => Promise<unknown>, begin: () => unknown, accept: string, more?: HTMLElement}} actions
+   */
+  constructor(session, kind, actions) {
+    this.session = session;
+    this.kind = kind;
+    this.open = actions.open;
+    this.refresh = latestOnly(() => this.#refresh());
+    const refreshSoon = soon(() => isShown(this.node) && quietly(this.refresh), 150);
+    const label = `Search ${kind}s`;
+    this.search = element("input", { type: "search", "aria-label": label, placeholder: label, oninput: refreshSoon });
+    const importFiles = async () => {
+      const last = (await session.upload(`${kind}/import_file`, await pickFiles(actions.accept))).at(-1);
+      if (last) await this.open(last);
+    };
+    this.importFiles = importFiles;
+    const foot = box(
+      "foot",
+      actions.more,
+      button("Import", importFiles, { class: "plain" }),
+      button("Bin", () => openBin(session), { class: "plain" }),
+    );
+    const begin = button([icon("plus"), `New ${kind}`], actions.begin, { class: "new" });
+    this.node = element(
+      "nav",
+      { class: "list", id: `${kind}-list`, "aria-label": `Your ${kind}s` },
+      begin,
+      this.search,
+      this.#entries.parent,
+      foot,
+    );
+    session.server.on(`online ${kind}`, refreshSoon);
+    whenShown(this.node, () => quietly(this.refresh));
+  }
+
+  /** @param {{id: number, title: string}} current */
+  show({ id, title }) {
+    if (id !== this.#current.id) quietly(this.refresh);
+    this.#current = { id, title };
+  }
+
+  async #refresh() {
+    const words = this.search.value;
+    const { found, has_more } = await this.session.server.ask(`${this.kind}/listed`, { words, shown: this.#shown });
+    const entry = (/** @type {Found} */ { id, title, passage }) => {
+      const quoted =
+        passage.length > 1 &&
+        element("small", {}, ...passage.map((part, n) => (n % 2 ? element("mark", {}, part) : part)));
+      const properties = { class: "plain", "aria-current": id === this.#current.id || null };
+      return element(
+        "li",
+        {},
+        button([element("span", {}, title), quoted], () => this.open(id), properties),
+      );
+    };
+    const showMore = () => {
+      this.#shown *= 2;
+      return this.refresh();
+    };
+    const last = () =>
+      element(
+        "li",
+        { class: "faint" },
+        has_more ? button("Show more", showMore, { class: "plain" }) : "Nothing found.",
+      );
+    this.#entries.draw([
+      ...found.map((/** @type {Found} */ each) => [each.id, [each, each.id === this.#current.id], () => entry(each)]),
+      ...(has_more || !found.length ? [["last", has_more, last]] : []),
+    ]);
+  }
+
+  /** For the open one's menu. @param {Record<string, string>} formats @returns {[string, () => unknown][]} */
+  entries(formats) {
+    const [{ id, title }, { kind, session }] = [this.#current, this];
+    const ask = (/** @type {string} */ command, fields = {}) =>
+      session.server.ask(`${kind}/${command}`, { id, ...fields });
+    const rename = () =>
+      askText({ title: `Rename ${kind}`, label: "Title", value: title, yes: "Save title" }, (text) =>
+        ask("rename", { title: text }),
+      );
+    const save = async (/** @type {string} */ suffix) => {
+      await session.save();
+      download(address(`${kind}/export`, { id, suffix }));
+    };
+    const discard = async () => {
+      await session.save();
+      await ask("delete");
+      notify(`“${title}” is in the bin.`, ["Undo delete", () => ask("restore").then(() => this.open(id))]);
+    };
+    /** @type {[string, () => unknown][]} */
+    const exports = Object.entries(formats).map(([suffix, name]) => [`Export as ${name}`, () => save(suffix)]);
+    return [["Rename", rename], ...exports, [`Delete ${kind}`, discard]];
+  }
+}
+
+/** @param {import("../core/session.js").Session} session */
+async function openBin({ server }) {
+  const entries = new Children(element("ul", { class: "rows", tabindex: -1 }));
+  const draw = async () => {
+    /** @type {{kind: string, id: number, title: string}[]} */
+    const found = await server.ask("bin/listed");
+    const row = (/** @type {typeof found[0]} */ { kind, id, title }) => {
+      const restore = button("Restore", () => server.ask("bin/restore", { kind, id }).then(draw), {
+        "aria-label": `Restore ${title}`,
+      });
+      return element("li", {}, box("grow", title, element("small", {}, kind)), restore);
+    };
+    entries.draw(found.map((each) => [`${each.kind} ${each.id}`, each, () => row(each)]));
+    fill(note, found.length ? "" : "The bin is empty.");
+  };
+  const empty = async () => {
+    if (!(await confirmed("Empty the bin?", "Erase for good", "Deleted messages go too. This cannot be undone.")))
+      return;
+    await server.ask("bin/empty");
+    await draw();
+  };
+  const note = element("p", { class: "faint" });
+  await draw();
+  dialog("Bin", entries.parent, note, box("actions", button("Empty the bin", empty)));
+}

@@ -1,0 +1,76 @@
+// What is always in sight: the name, the model's state, and whether the server is there.
+
+import { all, box, byId, element, fill, isShown } from "../core/dom.js";
+import { shortName } from "../core/format.js";
+import { recall, remember } from "../core/journal.js";
+import { address } from "../core/server.js";
+import { button } from "./buttons.js";
+import { notify } from "./notices.js";
+
+/** What the model is doing, unless it is ready. @param {import("../core/session.js").Session} session */
+export function modelState(session) {
+  const node = element("div", { class: "model-state", role: "status" });
+  const [bar, words] = [element("progress", { max: 100, "aria-label": "Loading the model" }), element("span")];
+  const choose = button("Choose a model", () => session.openTab("Model"));
+  const draw = () => {
+    const { state, name, progress, problem } = session.model ?? { state: "ready" };
+    const isLoading = state === "loading" || state === "restarting";
+    node.hidden = state === "ready";
+    [bar.hidden, choose.hidden] = [!isLoading, isLoading];
+    const stage = progress?.stage ?? `Loading ${name ? shortName(name) : "the model"}`;
+    words.textContent = isLoading
+      ? `${stage}${progress?.percent == null ? "…" : `: ${progress.percent}%`}`
+      : (problem ?? "No model is loaded.");
+    if (progress?.percent == null) bar.removeAttribute("value");
+    else bar.value = progress.percent;
+  };
+  session.addEventListener("model", draw);
+  draw();
+  fill(node, words, bar, choose);
+  return node;
+}
+
+/** @param {HTMLElement} root @param {import("../core/session.js").Session} session */
+export function masthead(root, session) {
+  const { server } = session;
+  const summary = button("", () => session.openTab("Model"), { id: "model-summary", class: "plain" });
+  const offline = element(
+    "p",
+    { id: "offline", role: "alert", hidden: true },
+    "Offline: Tiller cannot be reached. What you type is kept, and saved when it is back.",
+  );
+  const draw = () => {
+    const { state, name } = session.model ?? {};
+    const words = { ready: shortName(name ?? ""), loading: "Loading…", restarting: "Restarting…" };
+    fill(
+      summary,
+      element("span", {}, server.isOnline ? (words[/** @type {keyof typeof words} */ (state)] ?? "No model") : "Offline"),
+    );
+    summary.dataset.state = server.isOnline ? state : "failed";
+    offline.hidden = server.isOnline;
+  };
+  session.addEventListener("model", draw);
+  server.on("online offline", draw);
+  server.on("ended", ({ id, notice }) => notice && id === session.document.id && notify(notice));
+  const logo = element("img", { src: address("static/icon.svg"), alt: "", width: 24, height: 24 });
+  fill(root, box("brand", logo, element("h1", {}, "Tiller")), summary, offline, element("div", { id: "notices" }));
+  draw();
+  keepOpenTab(session);
+}
+
+/** @param {import("../core/session.js").Session} session */
+function keepOpenTab(session) {
+  let wanted = recall("tab");
+  const watch = () => {
+    const tabs = all(byId("tiller"), "[role=tab]").filter(isShown);
+    const open = tabs.find((tab) => tab.ariaSelected === "true")?.textContent?.trim();
+    if (open && wanted && tabs.length > 1) {
+      session.openTab(wanted);
+      wanted = null;
+    } else if (open && !wanted && open !== recall("tab")) remember("tab", open);
+  };
+  new MutationObserver(watch).observe(byId("tiller"), { subtree: true, attributeFilter: ["aria-selected"] });
+  const first = new MutationObserver(() => (wanted ? watch() : first.disconnect()));
+  first.observe(byId("tiller"), { subtree: true, childList: true });
+  watch();
+}

@@ -1,0 +1,79 @@
+// The panel beside the writing: the preset, the common settings, a second page, and the chart.
+
+import { box, element, labelled } from "../core/dom.js";
+import { Settings } from "../core/settings.js";
+import { button } from "./buttons.js";
+import { chart } from "./chart.js";
+import { presetBar } from "./presets.js";
+
+const COMMON = {
+  temperature: "Temperature",
+  min_p: "Min-p",
+  top_p: "Top-p",
+  dry_multiplier: "Avoid repeats (DRY)",
+  xtc_probability: "Avoid the obvious (XTC)",
+  max_tokens: "Longest reply, in tokens",
+  banned_strings: "Banned phrases",
+};
+
+/** @param {Settings} settings @param {string} name @param {string} label @param {import("../core/settings.js").Fields[string]} field */
+function control(settings, name, label, { help, slider }) {
+  const note = element("small", { class: "note", role: "status" });
+  /** @type {(HTMLInputElement | HTMLTextAreaElement)[]} */
+  let inputs = [
+    name === "max_tokens"
+      ? element("input", { inputmode: "numeric", placeholder: "No limit" })
+      : element("textarea", { rows: 2, placeholder: "One on each line" }),
+  ];
+  if (slider) {
+    const [min, max, step] = slider;
+    inputs = [
+      element("input", { type: "number", step: "any" }),
+      element("input", { type: "range", min, max, step, "aria-label": `${label} slider` }),
+    ];
+  }
+  const show = (/** @type {unknown} */ value, source = /** @type {unknown} */ (null)) => {
+    for (const input of inputs) if (input !== source) input.value = String(value);
+  };
+  for (const input of inputs) {
+    input.addEventListener("input", () => {
+      if (slider && input.value === "") return;
+      show(input.value, input);
+      settings.change(name, input.value);
+    });
+  }
+  settings.onValue((changed, value) => changed === name && show(value));
+  settings.addEventListener("view", () => {
+    note.textContent = settings.notes[name] ?? "";
+  });
+  const node = labelled(label, inputs[0]);
+  node.append(...inputs.slice(1), note);
+  node.title = `${name}: ${help}`;
+  node.classList.toggle("beside", name !== "banned_strings");
+  return node;
+}
+
+export class Panel {
+  /**
+   * @param {import("../core/session.js").Session} session
+   * @param {"chat" | "notebook"} kind
+   * @param {import("../core/settings.js").Fields} fields
+   * @param {{title: string, second: HTMLElement, first?: HTMLElement[]}} own the tab's own parts
+   */
+  constructor(session, kind, fields, { title, second, first = [] }) {
+    this.node = element("aside", { class: "panel", "aria-label": "Panel" });
+    this.settings = new Settings(session, this.node);
+    const controls = Object.entries(COMMON).map(([name, label]) => control(this.settings, name, label, fields[name]));
+    const presets = presetBar(session, this.settings, () => `Only for this ${kind}`);
+    const others = button("All settings…", () => session.openTab("Sampler"), { class: "link" });
+    const pages = [box("page", presets, controls, first, others), box("page", second)];
+    const turn = (/** @type {number} */ to) => {
+      for (const [n, page] of pages.entries()) [page.hidden, turners[n].ariaPressed] = [n !== to, String(n === to)];
+    };
+    const turners = ["Settings", title].map((label, n) => button(label, () => turn(n)));
+    turn(0);
+    const hint =
+      kind === "chat" ? "Press Tokens under a reply, then pick one." : "Turn the colours on, then click a word.";
+    this.node.append(box("turners", turners), ...pages, chart(session, hint, kind));
+  }
+}

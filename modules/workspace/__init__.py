@@ -1,0 +1,1 @@
+"""The page's application: its chats, notebooks, settings and running replies (private)."""

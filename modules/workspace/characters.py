@@ -1,0 +1,78 @@
+"""What can be done to a character."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from modules.errors import Stale
+from modules.store import card_files
+from modules.store.characters import Card, Characters, read_character
+from modules.store.database import Database
+from modules.store.preferences import Preferences
+from modules.workspace.events import Events, Json
+
+_STARTERS = Path(__file__).with_name("starters")
+
+
+class CharacterCommands:
+    def __init__(self, database: Database, events: Events) -> None:
+        self.store, self._database, self._events = Characters(database), database, events
+
+    def listed(self) -> list[Json]:
+        """The first look brings two to start with."""
+        with self._database.transaction():
+            if not (preferences := Preferences(self._database)).get("has_starters", False):
+                for file in sorted(_STARTERS.glob("*.json")):
+                    self.store.add(json.loads(file.read_bytes()))
+                preferences.set("has_starters", True)
+        return [
+            {
+                "id": number,
+                "name": each.name,
+                "about": (each.creator_notes or each.description).replace("{{char}}", each.name)[:160],
+                "picture": self.store.picture_size(number),
+                "greetings": len(each.alternate_greetings),
+                "lore": len(each.character_book.entries),
+            }
+            for number, each in self.store.listed()
+        ]
+
+    def create(self) -> int:
+        return self._changed(self.store.add(card_files.new_card("New character")))
+
+    def duplicate(self, id: int) -> int:
+        with self._database.transaction():
+            copy = self.store.add_another(card := self._card(id), self.store.picture(id))
+            self.store.edit(copy, name=f"{read_character(card).name} (copy)")
+        return self._changed(copy)
+
+    def delete(self, id: int) -> None:
+        """Its chats keep it."""
+        self.store.set_deleted(id, True)
+        self._changed(id)
+
+    def restore(self, id: int) -> None:
+        self.store.set_deleted(id, False)
+        self._changed(id)
+
+    def set_picture(self, id: int, data: bytes, name: str) -> None:
+        self.store.set_picture(id, card_files.read_picture(data, name))
+        self._changed(id)
+
+    def import_file(self, data: bytes, name: str) -> int:
+        return self._changed(self.store.add(*card_files.parse_card(data, name)))
+
+    def export(self, id: int, suffix: Literal["json", "png"]) -> tuple[str, str | bytes]:
+        """A file's name and its content."""
+        card = self._card(id)
+        content = card_files.to_json(card) if suffix == "json" else card_files.to_png(card, self.store.picture(id))
+        return f"{read_character(card).name}.{suffix}", content
+
+    def _card(self, number: int) -> Card:
+        if (card := self.store.card(number)) is None:
+            raise Stale("This character has been deleted.")
+        return card
+
+    def _changed(self, number: int) -> int:
+        self._events.publish("character")
+        return number

@@ -1,0 +1,277 @@
+"""What can be done to a chat."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from modules.chat.chat import Chat
+from modules.errors import BadRequest, Stale
+from modules.services import Services
+from modules.store import chat_files, roleplay
+from modules.store.attachments import read_attachment
+from modules.store.characters import Characters, read_character
+from modules.store.chats import Attachment, Chats, Message, Setup, Version
+from modules.store.documents import title_from
+from modules.text.splices import merge
+from modules.workspace.documents import DocumentCommands
+from modules.workspace.events import Events, Json
+from modules.workspace.jobs import Completion, Jobs, Written, page_request
+from modules.workspace.settings import SettingsBook
+
+UNTITLED = "New chat"
+_SAVE_INTERVAL = 0.5  # a message is stored with all its versions, so less often than it is shown
+_Attachments = TypeAdapter(list[Attachment])
+
+
+class ChatCommands(DocumentCommands[Chats]):
+    def __init__(self, services: Services, events: Events, jobs: Jobs, settings: SettingsBook) -> None:
+        super().__init__(Chats(services.database), services, events, jobs, settings)
+        self._characters, self._transaction = Characters(services.database), services.database.transaction
+
+    def view(self, id: int, shown: int = 40) -> Json:
+        with self._transaction():
+            document, messages = self.store.get(id), self.store.messages(id, shown + 1)
+            number = document.details.get("character")
+            return {
+                "id": id,
+                "title": document.title,
+                "revision": document.revision,
+                "names": roleplay.speaker_names(document.details, self._characters.get(number)),
+                "character": number and {"id": number, "picture": self._characters.picture_size(number)},
+                "has_earlier": len(messages) > shown,
+                "messages": messages[-shown:],
+                "attachments": [each.name for each in self._attached(id)],
+                "editing": [int(name[5:]) for name in self.store.drafts(id) if name.startswith("edit-")],
+            }
+
+    def begin(self, character: int | None = None) -> int:
+        """One that was begun so before, and is still unused, is taken again."""
+        with self._transaction():
+            setup = Setup.model_validate(self._services.preferences.get("setup", {}) | {"character": character})
+            card = self._characters.get(character)
+            if character and card is None:
+                raise Stale("This character has been deleted.")
+            title, greeting = card.name if card else UNTITLED, roleplay.greeting(setup, card)
+
+            def is_the_same(chat: int) -> bool:
+                return [each.versions for each in self.store.messages(chat)] == [each.versions for each in greeting]
+
+            unused = (each.id for each in self.store.blanks() if each.details.get("character") == character)
+            chat = next(filter(is_the_same, unused), None) or self.store.create_with(
+                title, setup.model_dump(), greeting
+            )
+            self.store.mark_blank(chat)
+        return self._changed(chat)
+
+    def conversation(
+        self, chat: int, messages: Sequence[Message], lead: str = "", role: str = "assistant"
+    ) -> tuple[Chat, list[int]]:
+        """Also the first stored message of each turn."""
+        details = self.store.get(chat).details
+        setup = Setup.model_validate(details)
+        character = self._characters.get(setup.character) or roleplay.imported_character(details)
+        turns, origins = roleplay.turns(setup, character, messages, role, lead)
+        return Chat(turns, continues=bool(lead) or role == "user"), origins
+
+    def before(self, chat: int, message: int) -> list[Message]:
+        return [each for each in self.store.messages(chat) if each.id < message]
+
+    def context(self, id: int) -> Json:
+        """The prompt that the next reply would get."""
+        messages, drafts, attached = self.store.messages(id), self.store.drafts(id), self._attached(id)
+        if drafts.get("message") or attached or not messages or messages[-1].role != "user":
+            messages.append(
+                Message(role="user", versions=[Version(text=drafts.get("message", ""))], attachments=attached)
+            )
+        chat, origins = self.conversation(id, messages, drafts.get("lead", ""))
+        model = self._router.model
+        prompt = model.prompts.build(page_request(self._router, chat, self._settings.settings(id)), chat)
+        return {
+            "prompt": prompt.text,
+            "used": len(prompt.tokens),
+            "size": model.info.context_size,
+            "first_kept": origins[prompt.dropped_messages] if prompt.dropped_messages else None,
+        }
+
+    def tokens(self, id: int, message: int) -> Json:
+        run = self.store.message(id, message).version.run
+        return run.model_dump(include={"lead", "tokens"}) if run else {"lead": "", "tokens": []}
+
+    # What makes the model write.
+
+    async def send(self, id: int, revision: int, text: str, base: str = "") -> None:
+        """Without a text, a last question gets its reply. `base` is the draft that the text came from."""
+
+        def prepare() -> tuple[list[Message], list[Message], str]:
+            self.store.get(id, revision)
+            history, attached = self.store.messages(id), self._attached(id)
+            asked = [Message(role="user", versions=[Version(text=text)], attachments=attached)]
+            if not (text.strip() or attached) and not (history and history[-1].role == "user"):
+                raise BadRequest("Message", "write something first")
+            return history, asked if text.strip() or attached else [], self.store.drafts(id).get("lead", "")
+
+        def store() -> None:
+            for message in (*asked, reply):
+                self.store.add(id, message)
+            self._set_draft(id, "message", merge(base, self.store.drafts(id).get("message", ""), ""))
+            for message in asked:
+                self._set_attached(id, [each for each in self._attached(id) if each not in message.attachments])
+                if self.store.get(id).title == UNTITLED:
+                    self.store.rename(id, title_from(text) or message.attachments[0].name)
+
+        async with self._jobs.turn(id):
+            history, asked, lead = await asyncio.to_thread(prepare)
+            reply = Message(role="assistant", versions=[Version(text=lead)])
+            await self._write_into(id, reply, await self._complete(id, [*history, *asked], lead), store)
+
+    async def regenerate(self, id: int, revision: int, message: int, lead: str | None = None) -> None:
+        async with self._jobs.turn(id):
+            own, history, drafts = await asyncio.to_thread(self._with_history, id, revision, message)
+            lead = drafts.get("lead", "") if lead is None else lead
+            own.versions.append(Version(text=lead))
+            own.current = len(own.versions) - 1
+            await self._write_into(id, own, await self._complete(id, history, lead, own.role))
+
+    async def extend(self, id: int, revision: int, message: int) -> None:
+        async with self._jobs.turn(id):
+            own, history, _ = await asyncio.to_thread(self._with_history, id, revision, message)
+            await self._write_into(id, own, await self._complete(id, history, own.version.text, own.role))
+
+    async def impersonate(self, id: int) -> None:
+        """Goes on with the draft, around whatever the user types meanwhile."""
+
+        def save(written: list[Written], _: bool) -> None:
+            nonlocal saved
+            with self._transaction():
+                self._set_draft(id, "message", merge(saved, self.store.drafts(id).get("message", ""), written[0].text))
+            saved = written[0].text
+
+        async with self._jobs.turn(id):
+            history, drafts = await asyncio.to_thread(lambda: (self.store.messages(id), self.store.drafts(id)))
+            saved = drafts.get("message", "")
+            await self._jobs.start(id, "chat", [await self._complete(id, history, saved, "user")], lambda: [0], save)
+
+    def _with_history(self, chat: int, revision: int, message: int) -> tuple[Message, list[Message], dict[str, str]]:
+        self.store.get(chat, revision)
+        return self.store.message(chat, message), self.before(chat, message), self.store.drafts(chat)
+
+    async def _complete(self, chat: int, messages: Sequence[Message], lead: str, role: str = "assistant") -> Completion:
+        given, settings = await asyncio.to_thread(
+            lambda: (self.conversation(chat, messages, lead, role)[0], self._settings.settings(chat))
+        )
+        return await Completion.start(self._router, page_request(self._router, given, settings), lead)
+
+    async def _write_into(
+        self, chat: int, message: Message, completion: Completion, also: Callable[[], None] = lambda: None
+    ) -> None:
+        saved_at = time.monotonic()
+
+        def store() -> list[int]:
+            with self._transaction():
+                also()
+                self.store.save(message)
+                self.store.touch(chat)
+            return [message.id]
+
+        def save(written: list[Written], is_last: bool) -> None:
+            nonlocal saved_at
+            message.versions[message.current] = Version(text=written[0].text, run=written[0].run)
+            if is_last and not written[0].text and len(message.versions) > 1:
+                del message.versions[message.current]
+                message.current = max(message.current - 1, 0)
+            if is_last or time.monotonic() - saved_at >= _SAVE_INTERVAL:
+                self.store.save(message)
+                saved_at = time.monotonic()
+
+        await self._jobs.start(chat, "chat", [completion], store, save)
+
+    # What only changes what is stored. Nothing here can lose a text, so it needs no revision.
+
+    def swipe(self, id: int, message: int, version: int) -> None:
+        with self._transaction():
+            own = self._resting(id, message)
+            own.current = version % len(own.versions)
+            self._store(id, own)
+
+    def edit(self, id: int, message: int, text: str | None) -> None:
+        """The text before the edit stays as a version. None gives the edit up."""
+        with self._transaction():
+            self.store.set_draft(id, f"edit-{message}", None)
+            if text is not None and text != (own := self._resting(id, message)).version.text:
+                own.versions.append(Version(text=text))
+                own.current = len(own.versions) - 1
+                self._store(id, own)
+        self._changed(id)
+
+    def remove(self, id: int, message: int, undoes: bool = False) -> None:
+        with self._transaction():
+            self.store.set_message_deleted(id, message if undoes else self._resting(id, message).id, not undoes)
+            self.store.touch(id)
+        self._changed(id)
+
+    def branch(self, id: int, message: int) -> int:
+        with self._transaction():
+            document, kept = self.store.get(id), [*self.before(id, message), self.store.message(id, message)]
+            chat = self.store.create_with(f"{document.title} (branch)", document.details, kept)
+            self._settings.adopt(chat, self._settings.own_fields(id))
+        return self._changed(chat)
+
+    def attach(self, id: int, data: bytes, name: str) -> None:
+        attachment = read_attachment(data, name)
+        with self._transaction():
+            self._set_attached(self.store.get(id).id, [*self._attached(id), attachment])
+
+    def detach(self, id: int, name: str) -> None:
+        with self._transaction():
+            attached = self._attached(id)
+            first = next((each for each in attached if each.name == name), None)
+            self._set_attached(id, [each for each in attached if each is not first])
+
+    def import_file(self, data: bytes, name: str) -> int:
+        chat = chat_files.parse_chat(data, name)
+        with self._transaction():
+            if chat.card:
+                read_character(chat.card, f"The card in {name}")
+                chat.details["character"] = self._characters.add(chat.card)
+                self._events.publish("character")
+            own_settings = chat.details.pop("settings", None)
+            number = self.store.create_with(chat.title, chat.details, chat.messages)
+            self._settings.adopt(number, own_settings)
+        return self._changed(number)
+
+    def export(self, id: int, suffix: Literal["json", "md"]) -> tuple[str, str]:
+        """A file's name and its text."""
+        document, own = self.store.get(id), self._settings.own_fields(id)
+        number, details = (
+            document.details.get("character"),
+            document.details | ({} if own is None else {"settings": own}),
+        )
+        chat = chat_files.ChatFile(document.title, details, self.store.messages(id), self._characters.card(number))
+        names = roleplay.speaker_names(details, self._characters.get(number))
+        return f"{chat.title}.{suffix}", chat_files.to_json(chat) if suffix == "json" else chat_files.to_markdown(
+            chat, names
+        )
+
+    def _resting(self, chat: int, message: int) -> Message:
+        if message in (self._jobs.targets(chat) or ()):
+            raise Stale("The model is still writing this message. Wait, or press Stop.")
+        return self.store.message(chat, message)
+
+    def _store(self, chat: int, message: Message) -> None:
+        self.store.save(message)
+        self.store.touch(chat)
+        self._changed(chat)
+
+    def _set_draft(self, chat: int, name: str, text: str) -> None:
+        self.store.set_draft(chat, name, text or None)
+        self._events.publish("typed", key=f"draft/{chat}/{name}")
+
+    def _attached(self, chat: int) -> list[Attachment]:
+        return _Attachments.validate_json(self.store.drafts(chat).get("attachments", "[]"))
+
+    def _set_attached(self, chat: int, attachments: list[Attachment]) -> None:
+        self.store.set_draft(chat, "attachments", _Attachments.dump_json(attachments).decode() if attachments else None)
+        self._changed(chat)

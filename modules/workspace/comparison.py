@@ -1,0 +1,49 @@
+"""Plays two presets on one prompt without saying which is which, and keeps the score."""
+
+import asyncio
+import random
+from typing import Literal
+
+from modules.chat.chat import Chat
+from modules.chat.folding import unfolded
+from modules.errors import BadRequest, GenerationFailed
+from modules.services import Services
+from modules.workspace.events import Json
+from modules.workspace.jobs import Completion, page_request
+
+_TOKENS = 200
+
+
+class Comparison:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    async def play(self, first: str, second: str, prompt: str) -> Json:
+        if not (first and second and first != second and prompt.strip()):
+            raise BadRequest("Comparison", "it needs two different presets and a prompt")
+        order, chat = random.sample([first, second], 2), Chat([{"role": "user", "content": prompt}])
+        return {"order": order, "replies": await asyncio.gather(*(self._reply(chat, preset) for preset in order))}
+
+    async def _reply(self, chat: Chat, preset: str) -> str:
+        router = self._services.router
+        reading = await asyncio.to_thread(self._services.read_settings, {"max_tokens": _TOKENS}, preset)
+        completion = await Completion.start(router, page_request(router, chat, reading.settings))
+        with completion.generation:
+            if (problem := await completion.write()) and not completion.text:
+                raise GenerationFailed(problem)
+        thinking, answer = unfolded(completion.text)
+        return answer or thinking
+
+    def scores(self) -> list[list[str | int]]:
+        """Two names, then the first one's wins, ties and losses."""
+        return self._services.preferences.get("comparisons", [])
+
+    def vote(self, order: tuple[str, str], verdict: Literal[0, 1, 2]) -> None:
+        """0 is for the first in that order, and 1 a tie."""
+        pair = sorted(order)
+        with self._services.database.transaction():
+            results = self._services.preferences.get("comparisons", [])
+            if not any(row[:2] == pair for row in results):
+                results.append([*pair, 0, 0, 0])
+            next(row for row in results if row[:2] == pair)[2 + (verdict if list(order) == pair else 2 - verdict)] += 1
+            self._services.preferences.set("comparisons", results)

@@ -1,0 +1,71 @@
+"""What can be done to chats and notebooks alike, and the bin."""
+
+import asyncio
+from typing import Any, Generic, Literal, TypeVar
+
+from modules.errors import BadRequest
+from modules.services import Services
+from modules.store.documents import Documents, erase_deleted
+from modules.store.search import Found, search
+from modules.workspace.characters import CharacterCommands
+from modules.workspace.events import Events, Json
+from modules.workspace.jobs import Jobs
+from modules.workspace.settings import SettingsBook
+
+Store = TypeVar("Store", bound=Documents)
+
+
+class DocumentCommands(Generic[Store]):
+    def __init__(self, store: Store, services: Services, events: Events, jobs: Jobs, settings: SettingsBook) -> None:
+        self.store, self._services, self._router = store, services, services.router
+        self._events, self._jobs, self._settings = events, jobs, settings
+
+    def listed(self, words: str = "", shown: int = 50) -> Json:
+        if words.strip():
+            found = search(self.store, words, shown + 1)
+        else:
+            found = [Found(number, title, []) for number, title in self.store.newest(shown + 1)]
+        return {"found": [each._asdict() for each in found[:shown]], "has_more": len(found) > shown}
+
+    def rename(self, id: int, title: str) -> None:
+        if not title.strip():
+            raise BadRequest("Title", "should not be empty")
+        self.store.rename(id, title.strip())
+        self._changed(id)
+
+    async def stop(self, id: int) -> None:
+        await self._jobs.stop(id)
+
+    async def delete(self, id: int) -> None:
+        async with self._jobs.turn(id, stops=True):
+            await asyncio.to_thread(self.store.set_deleted, id, True)
+        self._changed(id)
+
+    def restore(self, id: int) -> None:
+        self.store.set_deleted(id, False)
+        self._changed(id)
+
+    def _changed(self, document: int) -> int:
+        self._events.publish(self.store.kind, id=document)
+        return document
+
+
+class Bin:
+    def __init__(
+        self,
+        chats: DocumentCommands[Any],
+        notebooks: DocumentCommands[Any],
+        characters: CharacterCommands,
+    ) -> None:
+        self._documents, self._characters = {"chat": chats, "notebook": notebooks}, characters
+
+    def listed(self) -> list[Json]:
+        found = {kind: each.store.newest(deleted=True) for kind, each in self._documents.items()}
+        found["character"] = [(number, each.name) for number, each in self._characters.store.listed(deleted=True)]
+        return [{"kind": kind, "id": number, "title": title} for kind in found for number, title in found[kind]]
+
+    def restore(self, kind: Literal["chat", "notebook", "character"], id: int) -> None:
+        (self._characters if kind == "character" else self._documents[kind]).restore(id)
+
+    def empty(self) -> None:
+        erase_deleted(self._documents["chat"].store.database)

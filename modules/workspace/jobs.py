@@ -1,0 +1,179 @@
+"""Generations that belong to a chat or a notebook. They run and save whether or not a tab is watching."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from modules.chat.folding import Folding
+from modules.errors import BadRequest, Stale, TillerError
+from modules.router.generation import Generation
+from modules.router.request import Input, Request
+from modules.router.router import Router
+from modules.sampling.records import Reporting
+from modules.settings import Settings
+from modules.store.documents import Run
+from modules.workspace.events import Events, Json
+
+_INTERVAL = 0.1  # a browser that redraws for every token takes a CPU model's cores
+
+
+def page_request(router: Router, given: Input, settings: Settings) -> Request:
+    return Request(
+        [given],
+        settings,
+        reporting=Reporting(logprobs=0),
+        truncation_length=router.model.info.context_size,
+        drops_in_steps=True,
+        bans_see_prompt=True,
+        origin="page",
+    )
+
+
+def shaping_settings(run: Run) -> Json:
+    """Those that decided its prompt. None is the default."""
+    names = ("max_tokens", "token_healing", "add_bos_token", "split_special_tokens", "reasoning_effort")
+    return {name: run.settings.get(name) for name in names}
+
+
+def check_author(router: Router, run: Run) -> None:
+    """A run's tokens mean nothing to another model."""
+    if run.model not in ((info := router.model.info).name, info.target_name):
+        raise Stale(
+            f"This text was written by {run.model}, and {info.name} is loaded now. Load that model to study it."
+        )
+
+
+class Written(NamedTuple):
+    text: str
+    run: Run
+
+
+@dataclass
+class Completion:
+    generation: Generation
+    run: Run
+    folding: Folding
+    text: str
+
+    @classmethod
+    async def start(cls, router: Router, request: Request, lead: str = "") -> "Completion":
+        """`lead` is the begun message that the reply goes on with."""
+        try:
+            generation = await router.start(request)
+        except BadRequest as error:
+            if error.code != "context_length_exceeded" or error.field == "negative_prompt":
+                raise
+            problem = (
+                "with its attachments, the system prompt and the character, it is too long: "
+                f"{error.problem.partition(';')[0]}. Shorten one of them, or raise Context size in the Model tab."
+            )
+            raise BadRequest("Your message", problem, error.code) from None
+        settings = generation.request.settings.model_dump(mode="json", exclude_defaults=True)
+        folding = Folding(generation.prepared[0].prompt.reply_format, lead)
+        return cls(generation, Run(model=generation.info.name, settings=settings, lead=lead), folding, lead)
+
+    def so_far(self) -> Written:
+        """A copy, for another thread."""
+        copies = {"tokens": list(self.run.tokens), "taken_back": dict(self.run.taken_back)}
+        return Written(self.text, self.run.model_copy(update=copies))
+
+    async def write(self) -> str | None:
+        """Returns what the user should be told of its end."""
+        try:
+            async for piece in self.generation.pieces():
+                self.text += self.folding.feed(piece.text, piece.ending is not None)
+                for token in piece.tokens:
+                    if token.record and token.record.taken_back:
+                        self.run.taken_back[len(self.run.tokens)] = list(token.record.taken_back)
+                    if token.record:
+                        self.run.tokens.append((token.id, token.text, round(max(token.record.logprob, -99), 4)))
+                if piece.ending and piece.ending.detail:
+                    return f"The reply ended because {piece.ending.detail}."
+        except TillerError as error:
+            return str(error)
+        return None
+
+
+Save = Callable[[list[Written], bool], None]  # in a thread, whenever there is more text; the flag marks the last call
+
+
+@dataclass
+class Job:
+    kind: str
+    completions: Sequence[Completion]
+    targets: Sequence[int]  # messages or nodes
+    save: Save
+
+    def cancel(self) -> None:
+        for completion in self.completions:
+            completion.generation.cancel()
+
+
+class Jobs:
+    """At most one for each document."""
+
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._running: dict[int, tuple[Job, asyncio.Task[None]]] = {}
+        self._turns: dict[int, asyncio.Lock] = {}
+
+    def targets(self, document: int) -> Sequence[int] | None:
+        """None unless the model is writing there."""
+        running = self._running.get(document)
+        return running[0].targets if running else None
+
+    @contextlib.asynccontextmanager
+    async def turn(self, document: int, stops: bool = False) -> AsyncIterator[None]:
+        """One change to a document at a time, and none while the model writes there."""
+        async with self._turns.setdefault(document, asyncio.Lock()):
+            if stops and (running := self._running.get(document)):
+                running[0].cancel()
+                await asyncio.shield(running[1])
+            if document in self._running:
+                raise Stale("The model is still writing here. Wait, or press Stop.")
+            yield
+
+    async def stop(self, document: int) -> None:
+        async with self.turn(document, stops=True):
+            pass
+
+    async def stop_all(self) -> None:
+        await asyncio.gather(*map(self.stop, list(self._running)))
+
+    async def start(
+        self, document: int, kind: str, completions: Sequence[Completion], store: Callable[[], list[int]], save: Save
+    ) -> None:
+        """`store` makes the targets. It runs once the request is accepted, so a refusal leaves no trace."""
+        job = Job(kind, completions, [], save)
+        try:
+            job.targets = await asyncio.to_thread(store)
+        except BaseException:
+            job.cancel()
+            raise
+        shown = [completion.text for completion in completions]
+        self._running[document] = job, asyncio.create_task(self._run(document, job, shown))
+        self._events.publish("began", id=document, kind=kind, targets=job.targets, texts=shown)
+        self._events.publish(kind, id=document)
+
+    async def _run(self, document: int, job: Job, shown: list[str]) -> None:
+        writing, notice = asyncio.gather(*(completion.write() for completion in job.completions)), None
+        try:
+            is_last = False
+            while not is_last:
+                is_last = bool((await asyncio.wait([writing], timeout=_INTERVAL))[0])
+                if is_last or shown != [completion.text for completion in job.completions]:
+                    written = [completion.so_far() for completion in job.completions]
+                    await asyncio.to_thread(job.save, written, is_last)
+                    texts = [each.text[len(old) :] for each, old in zip(written, shown, strict=True)]
+                    self._events.publish("wrote", id=document, lengths=list(map(len, shown)), texts=texts)
+                    shown = [each.text for each in written]
+            notice = next(filter(None, writing.result()), None)
+        except TillerError as error:
+            notice = str(error)
+        finally:
+            job.cancel()
+            del self._running[document]
+            self._events.publish("ended", id=document, notice=notice)
+            self._events.publish(job.kind, id=document)

@@ -1,0 +1,168 @@
+"""Loading, unloading and downloading models, and how the loaded one is doing."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Mapping
+from pathlib import Path
+
+from modules.errors import BadRequest, StorageError, Unavailable
+from modules.loaders.contract import ModelInfo
+from modules.loaders.downloads import Download
+from modules.loaders.estimate import memory_estimate
+from modules.loaders.hub import HubName
+from modules.loaders.options import LoadOptions, usage
+from modules.services import Services
+from modules.settings import choices
+from modules.workspace.events import Events, Json
+from modules.workspace.last_model import remember_model
+
+_INTERVAL = 0.25  # between two reports of progress
+_STATISTICS_INTERVAL = 2.0
+
+
+class ModelCommands:
+    def __init__(self, services: Services, events: Events) -> None:
+        self._services, self._router, self._events = services, services.router, events
+        self._download: Download | None = None
+        self._tasks: set[asyncio.Future[None]] = set()
+        self._told: object = None
+        self._next_look: asyncio.TimerHandle | None = None
+        self._router.on_change = self._on_change
+        self._on_change()
+
+    def _on_change(self) -> None:
+        """It is told of every step, so it only makes sure that it will look soon."""
+        loop, is_news = asyncio.get_running_loop(), self._router.state != self._told
+        delay = 0 if is_news else _STATISTICS_INTERVAL if self._told == "ready" else _INTERVAL
+        if self._next_look is None or self._next_look.when() > loop.time() + delay:
+            if self._next_look:
+                self._next_look.cancel()
+            self._next_look = loop.call_later(delay, self._look)
+
+    def _look(self) -> None:
+        told, self._told, self._next_look = self._told, self._router.state, None
+        self._events.publish("statistics" if told == self._told == "ready" else "model")
+        if told != self._told == "ready":
+            self._events.publish("settings")  # untouched ones follow the model
+            self._in_background(asyncio.to_thread(self._remember, self._services.loaded.model))
+
+    def _remember(self, model: str | None) -> None:
+        with contextlib.suppress(StorageError):  # a full disk is reported where it costs the user something
+            remember_model(self._services, model)
+
+    def _in_background(self, work: Awaitable[None]) -> None:
+        self._tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(self._tasks.discard)
+
+    def _loaded(self) -> ModelInfo | None:
+        try:
+            return self._router.model.info
+        except Unavailable:
+            return None
+
+    async def status(self) -> Json:
+        router, download, info = self._router, self._download, self._loaded()
+        facts = ("done_bytes", "total_bytes", "outcome", "model")
+        return {
+            "state": router.state,
+            "name": info.name if info else self._services.loaded.model,
+            "chosen": self._services.loaded.model or (info and info.name),
+            "problem": router.problem,
+            "progress": router.progress,
+            "how": info and f"{info.method}; context of {info.context_size}",
+            "draft_model": info and info.draft_model,
+            "missing_draft_model": info and info.missing_draft_model,
+            "download": download
+            and {"name": download.name.repository} | {key: getattr(download, key) for key in facts},
+        }
+
+    async def statistics(self) -> Json:
+        statistics = self._router.statistics
+        steps, step, totals = list(statistics.steps), statistics.last_step, statistics.totals
+        recent = steps[-32:]
+        return {
+            "rate": sum(count for _, count in recent) / sum(seconds for seconds, _ in recent) if recent else None,
+            "running": step.running,
+            "waiting": step.waiting,
+            "cache": step.cache_used / step.cache_size if step.cache_size else None,
+            "acceptance": totals["accepted_tokens"] / totals["drafted_tokens"] if totals["drafted_tokens"] else None,
+            "milliseconds": [round(1000 * seconds / count, 1) for seconds, count in steps[-120:]],
+        }
+
+    async def names(self) -> list[str]:
+        named = (self._services.options.model, self._services.loaded.model)
+        return list(dict.fromkeys(filter(None, [*await self._services.model_names(), *named])))
+
+    def options(self, name: str) -> list[Json]:
+        """For the loaded model those in use, however it was loaded. A box is empty at its default."""
+        options, info = self._services.loaded, self._loaded()
+        if not (info and name == (options.model or info.name)):
+            options = self._services.options_for(name)
+        return [
+            {
+                "name": option,
+                "label": usage(field).label,
+                "help": field.description,
+                "choices": (listed := choices(field.annotation)),
+                "default": usage(field).default_text,
+                "value": str(value) if (value := getattr(options, option)) != field.default or listed else "",
+            }
+            for option, field in LoadOptions.per_model_fields().items()
+        ]
+
+    async def _chosen(self, name: str, typed: Mapping[str, str]) -> LoadOptions:
+        if name not in await self.names():
+            raise BadRequest("Model", "choose one from the list")
+        options, fields = await asyncio.to_thread(self._services.options_for, name), LoadOptions.per_model_fields()
+        try:
+            return options.changed({key: typed[key].strip() or fields[key].default for key in fields if key in typed})
+        except BadRequest as error:
+            raise BadRequest(str(usage(fields[error.field]).label), error.problem) from None
+
+    async def estimate(self, name: str, options: Mapping[str, str]) -> str:
+        return await asyncio.to_thread(memory_estimate, await self._chosen(name, options))
+
+    async def load(self, name: str, options: Mapping[str, str]) -> str | None:
+        """Returns what the user should know."""
+        chosen = await self._chosen(name, options)
+        info = await asyncio.shield(self._services.switch(chosen))
+        await asyncio.to_thread(self._services.remember_options, chosen)
+        is_cut = info.context_size < (chosen.ctx_size or 0)
+        return f"Its context is {info.context_size}, the most that it is made for." if is_cut else None
+
+    async def unload(self) -> None:
+        self._router.unload()
+
+    async def download(self, name: str) -> None:
+        if (on_hub := HubName.parse(name)) is None:
+            raise BadRequest("Name", "should be like owner/repository, or its address")
+        self._in_background(self._watch(self._start_download(on_hub)))
+
+    async def cancel_download(self) -> None:
+        if self._download:
+            self._download.cancel()
+
+    async def add_draft_model(self) -> str:
+        """It waits for running replies, and leaves alone a model that has been loaded meanwhile."""
+        info = self._loaded()
+        if info is None or (name := HubName.parse(info.missing_draft_model or "")) is None:
+            raise BadRequest("Draft model", "none is known for this model")
+        await self._watch(download := self._start_download(name))
+        while download.model and self._router.has_work:
+            await asyncio.sleep(_INTERVAL)
+        if download.model is None or self._loaded() is not info:
+            return str(download.outcome)
+        draft = (await asyncio.shield(self._services.switch(self._services.loaded))).draft_model
+        return f"{info.name} now has the draft model {draft}." if draft else f"{download.model} does not fit."
+
+    def _start_download(self, name: HubName) -> Download:
+        if self._download is not None and self._download.outcome is None:
+            raise BadRequest("Download", f"{self._download.name.repository} is still being downloaded")
+        self._download = Download(name, Path(self._services.options.model_dir or ""))
+        return self._download
+
+    async def _watch(self, download: Download) -> None:
+        while download.outcome is None:
+            self._events.publish("download")
+            await asyncio.sleep(_INTERVAL)
+        self._events.publish("download")

@@ -1,0 +1,171 @@
+"""The one home of the page's settings. All documents share one set, unless they have their own."""
+
+import json
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from modules.errors import BadRequest, Stale, TillerError
+from modules.sampling import stages
+from modules.services import Reading, Services
+from modules.settings import Settings, listing
+from modules.store.presets import RECOMMENDED, preset_text
+from modules.workspace.events import Events, Json
+
+SHARED = 0
+_FIRST_PRESET = "Balanced"
+_SAMPLING_GROUPS = ("Common", "Repetition", "DRY", "Creativity", "Truncation", "Steering", "Order")
+_NOT_SAMPLING = ("max_tokens", "seed", "negative_prompt", "guidance_scale")
+_ADDED_TO = ("banned_strings", "stop", "custom_token_bans")
+
+
+@dataclass(frozen=True)
+class Stored:
+    scope: int  # SHARED, or the document whose own they are
+    fields: Json  # those that are not at their defaults, whether today's Tiller knows them or not
+    preset: str | None
+    revision: int
+
+
+class SettingsBook:
+    def __init__(self, services: Services, events: Events) -> None:
+        self._services, self._events, self._presets = services, events, services.presets
+        self._database, self.model = services.database, services.extensions.settings_model
+        self._sampling = {
+            name
+            for name, field in self.model.model_fields.items()
+            if listing(field).group in _SAMPLING_GROUPS and name not in _NOT_SAMPLING
+        }
+
+    def stored(self, document: int) -> Stored:
+        """Until the user changes one, the shared settings follow the model's makers."""
+        statement = "SELECT scope, fields, preset, revision FROM settings WHERE scope IN (?, ?) ORDER BY scope DESC"
+        for scope, fields, preset, revision in self._database.rows(statement, document, SHARED):
+            return Stored(scope, json.loads(fields), preset, revision)
+        preset = RECOMMENDED if RECOMMENDED in self._presets.names() else _FIRST_PRESET
+        return Stored(SHARED, self._preset_fields(preset) or {}, preset, 0)
+
+    def read(self, fields: Mapping[str, Any]) -> tuple[Reading, dict[str, str]]:
+        """Also what is wrong with those that are left out."""
+        known, problems = {name: fields[name] for name in fields if name in self.model.model_fields}, {}
+        while True:
+            try:
+                return self._services.read_settings(known), problems
+            except BadRequest as error:
+                if known.pop(error.field, None) is None:
+                    raise
+                problems[error.field] = f"The saved value is kept, but not used: it {error.problem}."
+
+    def settings(self, document: int, fixed: Mapping[str, Any] | None = None) -> Settings:
+        return self.read({**self.stored(document).fields, **(fixed or {})})[0].settings
+
+    def view(self, id: int) -> Json:
+        stored, kinds = self.stored(id), self._services.extensions.stage_kinds
+        reading, problems = self.read(stored.fields)
+        settings, names = reading.settings, self._presets.names()
+        running, preset = stages.running(kinds, settings), self._preset_fields(stored.preset)
+        chosen = None if preset is None else self.read(self._with_preset(stored.fields, preset))[0].settings
+        return {
+            "is_own": stored.scope != SHARED,
+            "revision": stored.revision,
+            "settings": settings,
+            "notes": {each.setting: f"No effect: {each.why}" for each in reading.ignored} | problems,
+            "order": [
+                (kind.name, kind in running)
+                for kind in stages.in_order(kinds, settings)
+                if kind.name not in stages.STEERING
+            ],
+            "presets": names,
+            "preset": None if preset is None else stored.preset,
+            "is_preset_changed": chosen not in (None, settings),
+            "is_preset_own": self._presets.is_saved(stored.preset or ""),
+        }
+
+    def change(self, id: int, fields: Mapping[str, Any]) -> None:
+        """Only these, so an older tab cannot undo what another has set. None is the default."""
+        for name in fields.keys() - self.model.model_fields.keys():
+            raise BadRequest(name, "is no setting here; reload the page")
+        checked = self._services.read_settings(fields).settings.model_dump(mode="json", exclude_defaults=True)
+        self._update(id, lambda old: replace(old, fields=_without(old.fields, fields) | checked))
+
+    def ban(self, id: int, phrase: str) -> None:
+        with self._database.transaction():
+            self.change(id, {"banned_strings": list(dict.fromkeys([*self.settings(id).banned_strings, phrase]))})
+
+    def set_own(self, id: int, is_own: bool) -> None:
+        """Its own begin as a copy of the shared ones."""
+        if id == SHARED:
+            raise BadRequest("settings", "open a chat or a notebook first")
+        if is_own:
+            self._update(id, lambda old: replace(old, scope=id))
+        else:
+            self._database.write("DELETE FROM settings WHERE scope = ?", id)
+            self._events.publish("settings")
+
+    def own_fields(self, document: int) -> Json | None:
+        return stored.fields if (stored := self.stored(document)).scope == document else None
+
+    def adopt(self, document: int, fields: object) -> None:
+        """From an export or another document, if it had its own."""
+        if isinstance(fields, dict):
+            self._update(document, lambda _: Stored(document, fields, None, 0))
+
+    def choose_preset(self, id: int, name: str) -> list[str]:
+        """Returns its warnings."""
+        preset = self._presets.read(name)
+        self._update(id, lambda old: replace(old, fields=self._with_preset(old.fields, preset.fields), preset=name))
+        return preset.warnings
+
+    def save_preset(self, id: int, name: str, with_rules: bool = False, replaces: bool = False) -> None:
+        name, fields = name.strip(), self._as_preset(id, with_rules)
+        if not replaces and name.casefold() in map(str.casefold, self._presets.names()):
+            raise Stale(f"There is a preset named {name} already.")
+        self._presets.save(name, fields)
+        saved_as = next(each for each in self._presets.names() if each.casefold() == name.casefold())
+        self._update(id, lambda old: replace(old, preset=saved_as))
+
+    def rename_preset(self, name: str, new_name: str) -> None:
+        self._presets.rename(name, new_name.strip())
+        self._database.write("UPDATE settings SET preset = ? WHERE preset = ?", new_name.strip(), name)
+        self._events.publish("settings")
+
+    def delete_preset(self, name: str) -> None:
+        self._presets.delete(name)
+        self._events.publish("settings")
+
+    def import_preset(self, id: int, data: bytes, name: str) -> list[str]:
+        saved_as, preset = self._presets.import_file(data, name)
+        self.choose_preset(id, saved_as)
+        return preset.warnings
+
+    def export_preset(self, id: int) -> str:
+        return preset_text(self._as_preset(id, with_rules=True))
+
+    def _as_preset(self, document: int, with_rules: bool) -> Json:
+        fields = self.settings(document).model_dump(mode="json", exclude_defaults=True)
+        return fields if with_rules else _without(fields, Settings.model_fields.keys() - self._sampling)
+
+    def _with_preset(self, fields: Json, preset: Json) -> Json:
+        """It replaces the sampling and whatever else it names, but only adds to the user's lists."""
+        lists = {
+            name: list(dict.fromkeys([*fields.get(name, ()), *preset[name]])) for name in _ADDED_TO if name in preset
+        }
+        return _without(fields, self._sampling) | preset | lists
+
+    def _preset_fields(self, name: str | None) -> Json | None:
+        """None if it is gone or damaged."""
+        try:
+            return self._presets.read(name).fields if name else None
+        except TillerError:
+            return None
+
+    def _update(self, document: int, change: Callable[[Stored], Stored]) -> None:
+        with self._database.transaction():
+            new = change(self.stored(document))
+            statement = "INSERT OR REPLACE INTO settings VALUES (?, ?, ?, ?)"
+            self._database.write(statement, new.scope, json.dumps(new.fields), new.preset, new.revision + 1)
+        self._events.publish("settings")
+
+
+def _without(fields: Json, names: Container[str]) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}

@@ -1,0 +1,85 @@
+import os
+import re
+import shutil
+
+from playwright.sync_api import expect
+
+from tests.support.mock_hub import content_of, mock_hub
+from tests.support.scripted import script, write_folder
+from tests.support.servers import MODEL, REAL, Server, wait_until
+
+
+def choose(tab, name):
+    tab.page.get_by_role("radio", name=name).check()
+
+
+def test_finding_downloading_loading_and_failing(new_tab, tmp_path):
+    for name in ("broken", "opinionated"):
+        write_folder(tmp_path / "models" / name)
+    with mock_hub() as hub, Server(tmp_path, page=True, env=hub.environment) as server:
+        tab = new_tab(server)
+        tab.say(script("a"))
+        tab.press("Tokens", "a")
+        tab.open("Model")
+        found, status = tab.page.locator("#found li"), tab.page.locator("#status")
+        expect(found.first).to_contain_text("Fits")
+        tab.field("Search Hugging Face").fill("https://huggingface.co/huge/model")
+        tab.press("Search", "https://huggingface.co/huge/model")
+        rows = ["Q4.*4 MBFits", "Q8.*4 MBFits", "Q4_K_M.*8 MBFits", "F32.*10000.0 GBToo large"]
+        expect(found).to_have_text(list(map(re.compile, rows)))
+        tab.field("Search Hugging Face").fill("model")
+        tab.press("Search")
+        expect(found).to_have_text(["a/model1,234 downloads"])
+        tab.press("a/model", "Download Q8")
+        expect(tab.page.locator("#download")).to_contain_text("of 4 MB")
+        wait_until(lambda: (tmp_path / "models/a/model/q8.gguf.part").stat().st_size)
+        tab.press("Cancel download")
+        expect(tab.page.locator("#download")).to_contain_text("Cancelled")
+        tab.press("Download Q8")
+        expect(tab.page.get_by_role("radio", name="q8.gguf")).to_be_checked()
+        assert (tmp_path / "models/a/model/q8.gguf").read_bytes() == content_of("/a") and 0 == hub.starts[
+            0
+        ] < hub.starts[1]
+        expect(tab.page.locator("#estimate")).to_contain_text("Needs about")
+        tab.field("Context size").fill("777")
+        tab.press("Load")
+        expect(status).to_contain_text("context of 777")
+        choose(tab, "broken")
+        expect(tab.field("Context size")).to_have_value("")
+        tab.press("Load")
+        tab.expect_notice("broken on purpose")
+        choose(tab, "opinionated")
+        server.http.post("/v1/internal/model/load", json={"model_name": "opinionated", "args": {"n_ctx": 900}})
+        expect(tab.field("Context size")).to_have_value("900")
+        server.complete(script("a", "b", loop=True, delay=0.01), max_tokens=40, speculate="lookup")
+        expect(status.locator("dd").last).to_have_text("100.0%")
+        tab.open("Chat")
+        expect(tab.field("Temperature")).to_have_value("0.25")  # untouched settings follow the model
+        expect(tab.page.locator("#chat .chart")).to_contain_text("written by scripted, and opinionated is loaded now")
+        tab.open("Model")
+        hub.shutdown()
+        hub.server_close()
+        tab.press("Search")
+        expect(tab.page.locator("#model")).to_contain_text("this machine seems to be offline")
+        tab.press("Unload")
+        tab.open("Chat")
+        tab.press("Choose a model")
+        expect(status).to_contain_text("No model is loaded.")
+
+
+def test_a_draft_model_is_offered_until_one_is_there(new_tab, tmp_path, gguf_file):
+    (tmp_path / "models").mkdir()
+    os.truncate(shutil.copy(gguf_file, tmp_path / "models/large.gguf"), 1 << 30)
+    with mock_hub() as hub:
+        flags, environment = ("--model", "large.gguf", "--device", "cpu"), {"HF_HUB_CACHE": str(tmp_path / "hub")}
+        with Server(tmp_path, *flags, command=REAL, page=True, env=hub.environment | environment) as server:
+            tab, offer = new_tab(server), f"Write the same text faster: download the draft model {MODEL} and load again"
+            tab.open("Model")
+            tab.press(offer)
+            tab.expect_notice(f"no folder, file or Hugging Face model named {MODEL}")
+            expect(tab.page.get_by_text(offer)).to_be_enabled()
+            shutil.copy(gguf_file, tmp_path / "models/small.gguf")
+            tab.press("Load")
+            expect(tab.page.locator("#status")).to_contain_text(re.compile("Reading|Preparing|Packing|Warming"))
+            expect(tab.page.locator("#status")).to_contain_text("draft model small.gguf", timeout=60_000)
+            expect(tab.page.get_by_text(offer)).to_be_hidden()
