@@ -1,16 +1,16 @@
-"""The page in a real browser: its streaming rate, its cost per token in long texts, and the chart's delay."""
+"""The page in a real browser: its streaming rate, its costs in long texts, and the chart's delay."""
 
 import argparse
 import json
+import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
 
 import gradio as gr
 import httpx
-from playwright.sync_api import Browser, Page
+from playwright.sync_api import Browser, CDPSession, Page
 
 from benchmarks.browsing import find_chromium, open_browser
 from benchmarks.comparing import compare
@@ -38,14 +38,19 @@ _TIMED_CHANGE = """async ([control, watched, value]) => {
   await changed;
   return performance.now() - started;
 }"""
+_TIME_KEYS = """() => {
+  window.delays = [];
+  addEventListener("keydown", ({ timeStamp }) =>
+    requestAnimationFrame(() => setTimeout(() => delays.push(performance.now() - timeStamp))), true);
+}"""
 
 
-def _open(browser: Browser, port: int, **remembered: int) -> Page:
-    page = browser.new_page()
+def _open(browser: Browser, port: int, **remembered: object) -> Page:
+    page, stored = browser.new_page(), {f"tiller / {name}": json.dumps(value) for name, value in remembered.items()}
     page.set_default_timeout(120_000)
-    page.add_init_script(f"Object.assign(sessionStorage, {json.dumps(remembered)})")
+    page.add_init_script(f"Object.assign(sessionStorage, {json.dumps(stored)})")
     page.goto(f"http://127.0.0.1:{port}")
-    page.locator("#context", has_text="tokens").wait_for()
+    page.locator(".title:visible:not(:empty)").wait_for()
     return page
 
 
@@ -59,16 +64,18 @@ def _timed_reply(page: Page) -> float:
     time.sleep(0.5)
     started = time.perf_counter()
     page.keyboard.press("Enter")
-    page.evaluate(_UNTIL, "#chat-tab.writing")
-    page.evaluate(_UNTIL, "#chat-tab:not(.writing)")
+    page.evaluate(_UNTIL, "#chat.writing")
+    page.evaluate(_UNTIL, "#chat:not(.writing)")
     return TOKENS / (time.perf_counter() - started)
 
 
 def against_the_api(browser: Browser, port: int, rounds: int) -> None:
     """An open Gradio page uses some of a core even when idle, so the API is measured without one and with one."""
     settings = {"max_tokens": TOKENS, "ban_eos_token": True, "speculate": "off", "seed": 1, "min_p": 0.05}
-    post(port, "/ui/sampler/check", {"values": settings, "remember": True})
-    body = chat(STORIES[0], TOKENS) | settings
+    post(port, "/ui/settings/choose_preset", {"id": 0, "name": "Balanced"})
+    for name, value in settings.items():
+        post(port, "/ui/settings/change", {"id": 0, "name": name, "value": value})
+    body = chat(STORIES[0], TOKENS) | settings | {"preset": "Balanced"}
     tokens_a_second(port, [body | {"max_tokens": 1}])
 
     def through_the_api(_: object) -> float:
@@ -95,7 +102,7 @@ def chart_delay(browser: Browser, page: Page) -> None:
     _timed_reply(page)
     page.get_by_role("button", name="Tokens").click()
     page.locator(".token").nth(20).click()
-    page.locator("#chart figure").first.wait_for()
+    page.locator("#chat figure").first.wait_for()
     with gr.Blocks(analytics_enabled=False) as blocks:
         slider, label = gr.Slider(0, 5, step=0.01, elem_id="slider"), gr.HTML("<output>-</output>", elem_id="label")
         slider.change(lambda value: f"<output>{value}</output>", slider, label, show_progress="hidden")
@@ -115,66 +122,94 @@ def chart_delay(browser: Browser, page: Page) -> None:
 
     sides = {
         "a bare Gradio event": side(empty, "#slider", "#label output"),
-        "chart": side(page, "#setting-temperature", "#chart-stages"),
+        "chart": side(page, "#chat .page", "#chat .stages"),
     }
     compare("From moving a slider to the redraw", sides, 15, "ms")
     empty.close()
     blocks.close(verbose=False)
 
 
-def _streaming_cost(page: Page, start: Callable[[], None], first_token: str) -> dict[str, float]:
-    """Per token, from the first one for three seconds: bytes received, time, and the browser's own work."""
-    session, received = page.context.new_cdp_session(page), [0]
+def _busy_milliseconds(session: CDPSession) -> float:
+    metrics = session.send("Performance.getMetrics")["metrics"]
+    return 1000 * next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+
+
+def _streaming_cost(page: Page, start: Callable[[], None], growing: str) -> dict[str, float]:
+    """Per token, from the first one for three seconds: time, and the browser's own work."""
+    session = page.context.new_cdp_session(page)
     session.send("Performance.enable")
-    session.send("Network.enable")
+    text = "selector => document.querySelector(selector)?.textContent ?? ''"
 
-    def count(event: Any) -> None:
-        received[0] += event["dataLength"]
+    def now() -> tuple[float, float, int]:
+        return 1000 * time.perf_counter(), _busy_milliseconds(session), page.evaluate(text, growing).count("word")
 
-    def now() -> tuple[int, float, float, int]:
-        words = page.evaluate("s => document.querySelector(s).textContent.split(' ').length", first_token)
-        busy = next(
-            m["value"] for m in session.send("Performance.getMetrics")["metrics"] if m["name"] == "TaskDuration"
-        )
-        return received[0], 1000 * time.perf_counter(), 1000 * busy, words
-
-    session.on("Network.dataReceived", count)
     start()
-    page.evaluate(_UNTIL, first_token)
-    page.wait_for_function("s => document.querySelector(s).textContent.includes('word')", arg=first_token)
+    while "word word" not in page.evaluate(text, growing):
+        time.sleep(0.2)
     before = now()
     page.wait_for_timeout(3000)
     *spent, words = (later - earlier for earlier, later in zip(before, now(), strict=True))
     page.close()
-    return {name: amount / words for name, amount in zip(("bytes", "ms", "ms of browser work"), spent, strict=True)}
+    return {name: amount / words for name, amount in zip(("ms", "ms of browser work"), spent, strict=True)}
+
+
+def _keystroke_cost(page: Page) -> dict[str, float]:
+    """Of typing at ten keys a second, saving included."""
+    session, typed = page.context.new_cdp_session(page), "And then the boat came in, low in the water. " * 2
+    session.send("Performance.enable")
+    page.evaluate(_TIME_KEYS)
+    before = _busy_milliseconds(session)
+    page.keyboard.type(typed, delay=100)
+    busy, delays = _busy_milliseconds(session) - before, page.evaluate("delays")
+    page.close()
+    return {"ms to the frame": statistics.median(delays), "ms of browser work": busy / len(typed)}
 
 
 def long_texts(browser: Browser, port: int, rounds: int) -> None:
     endless, words = script(" word", loop=True, delay=0.02), (prose() * 8).split(" ")
+    post(port, "/ui/settings/change", {"id": 0, "name": "dry_multiplier", "value": 0})
+
+    def imported(kind: str, text: str) -> int:
+        return httpx.post(f"http://127.0.0.1:{port}/ui/{kind}/import_file?name=a", content=text, trust_env=False).json()
+
+    def notebook_of(count: int) -> tuple[int, Page]:
+        number = imported("notebook", " ".join(words[:count]) + "\n\n" + endless)
+        page = _open(browser, port, notebook=number, tab="Notebook")
+        page.locator("#words", has_text="words").wait_for()
+        time.sleep(2)
+        return number, page
 
     def in_chat(messages: int) -> dict[str, float]:
-        turns = json.dumps({"internal": [["And what happened then?", " ".join(words[:40])]] * (messages // 2)})
-        number = httpx.post(f"http://127.0.0.1:{port}/ui/chat/import?name=chat", content=turns, trust_env=False).json()
-        page = _open(browser, port, chat=number)
+        turns = [["And what happened then?", " ".join(words[:40])]] * (messages // 2)
+        page = _open(browser, port, chat=(number := imported("chat", json.dumps({"internal": turns}))))
         cost = _streaming_cost(page, lambda: _send(page, endless), ".message.writing .tail")
         post(port, "/ui/chat/stop", {"id": number})
         return cost
 
     def in_notebook(count: int) -> dict[str, float]:
-        number = post(port, "/ui/notebook/new", {})["id"]
-        post(port, "/ui/notebook/save", {"id": number, "text": " ".join(words[:count]) + "\n\n" + endless})
-        page = _open(browser, port, notebook=number)
-        page.get_by_role("tab", name="Notebook").click()
-        page.locator("#sheet:not([readonly])").wait_for()
-        cost = _streaming_cost(page, page.get_by_role("button", name="Generate", exact=True).click, "#backdrop mark")
+        number, page = notebook_of(count)
+        generate = page.get_by_role("button", name="Generate", exact=True).click
+        cost = _streaming_cost(page, generate, ".window .blocks > :last-child")
         post(port, "/ui/notebook/stop", {"id": number})
         return cost
 
-    for what, measure, sizes in (("messages", in_chat, (2, 2000)), ("words", in_notebook, (100, 100_000))):
+    def typing(count: int) -> dict[str, float]:
+        """In the middle of the text."""
+        page = notebook_of(count)[1]
+        page.locator("#sheet").evaluate("sheet => sheet.scrollTo(0, sheet.scrollHeight / 2 - 300)")
+        page.mouse.click(600, 200)
+        time.sleep(1)
+        return _keystroke_cost(page)
+
+    for title, what, measure, sizes in (
+        ("Per streamed token", "messages", in_chat, (2, 2000)),
+        ("Per streamed token", "words", in_notebook, (100, 100_000)),
+        ("Per keystroke", "words", typing, (100, 100_000)),
+    ):
         costs = [{size: measure(size) for size in sizes} for _ in range(rounds)]
         for unit in costs[0][sizes[0]]:
             sides = {f"{size} {what}": [each[size][unit] for each in costs].__getitem__ for size in sizes}
-            compare("Per streamed token", sides, rounds, unit)
+            compare(title, sides, rounds, unit)
 
 
 def main() -> None:

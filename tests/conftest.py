@@ -1,13 +1,13 @@
 import functools
 import importlib.util
 import os
+import shutil
 import signal
 import sys
 
 import pytest
-from playwright.sync_api import sync_playwright
 
-from benchmarks.browsing import find_chromium, find_firefox, open_chromium, open_firefox
+from benchmarks.browsing import find_chromium, open_browser
 from modules.loaders.devices import has_cuda
 from modules.loaders.files import locate
 from tests.support.servers import MODEL, REAL, ROOT, Server
@@ -47,21 +47,23 @@ def real(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def playwright():
-    with sync_playwright() as playwright:
-        yield playwright
-
-
-@pytest.fixture(scope="session")
-def browser(playwright):
-    with open_chromium(playwright, find_chromium() or lacking("Chromium or Chrome on PATH")) as browser:
+def browser():
+    with open_browser(find_chromium() or lacking("Chromium or Chrome on PATH")) as browser:
         yield browser
 
 
 @pytest.fixture
-def firefox(playwright):
-    with open_firefox(playwright, find_firefox() or lacking("Firefox on PATH")) as browser:
-        yield browser
+def firefox(tmp_path):
+    """Through Mozilla's own driver, since Playwright needs a Firefox of its own."""
+    from marionette_driver.marionette import Marionette
+
+    path = shutil.which("firefox-esr") or shutil.which("firefox") or lacking("Firefox on PATH")
+    driver = Marionette(bin=os.path.realpath(path), port=0, headless=True, gecko_log=str(tmp_path / "gecko.log"))
+    try:
+        driver.start_session()
+        yield driver
+    finally:
+        driver.cleanup()
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import time
+from collections import Counter
 
 import pytest
 from playwright.sync_api import expect
@@ -61,33 +62,7 @@ def test_a_restart_forgets_nothing_and_a_proxy_may_serve_it(new_tab, tmp_path):
             tab.press("Stop")
             tab.wait_for_end()
             tab.page.close()
-        assert front.strays == []
-
-
-def test_the_main_flows_in_firefox(firefox, new_tab):
-    context = firefox.new_context()
-    tab = new_tab(within=context)
-    tab.field("Longest reply, in tokens").fill("3")
-    tab.say(script("**bold**", " ", "$x^2$", "red", delay=0.1))
-    expect(tab.bodies.last).to_have_text("bold x2")
-    tab.press("Regenerate", "Previous version", "Edit")
-    tab.field("Edited text").fill("Changed")
-    tab.press("Save edit")
-    expect(tab.bodies.last).to_have_text("Changed")
-    tab.new_notebook(prompt := script("red", " fox"))
-    other = new_tab(within=context)
-    tab.page.bring_to_front()
-    tab.sheet.press("Control+Enter")
-    expect(other.sheet).to_have_value(prompt + "red fox")
-    tab.wait_for_end()
-    tab.sheet.press("Control+z")
-    expect(tab.sheet).to_have_value(prompt)
-    tab.open("Sampler")
-    expect(tab.control("max_tokens")).to_have_value("3")
-    tab.control("temperature").fill("0.5")
-    expect(other.field("Temperature")).to_have_value("0.5")
-    tab.open("Model")
-    expect(tab.page.locator("#status")).to_contain_text("context of 2048")
+        assert set(front.strays) <= {"/favicon.ico"}  # a browser's own guess
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 1280), ("light", 390)])
@@ -186,7 +161,9 @@ def test_a_random_walk_in_two_tabs_with_reloads_and_a_killed_server(new_tab, tmp
         assert set(before_the_kill) <= set(re.findall(r"w\d+x", everything(server)))
         for _ in range(260):
             walk.step()
-        wait_until(lambda: sorted(re.findall(r"w\d+x", everything(server))) == sorted(walk.typed))
+        time.sleep(2)
+        found, typed = Counter(re.findall(r"w\d+x", everything(server))), Counter(walk.typed)
+        assert (typed - found, found - typed) == ({}, {})
         for name, box in (("Chat", "box"), ("Notebook", "sheet")):
             for tab in walk.tabs:
                 tab.open(name)

@@ -52,10 +52,11 @@ def test_the_flag_is_remembered_for_its_model(tmp_path):
 def test_the_editor_and_the_folding_of_another_format(new_tab, tmp_path):
     with Server(tmp_path, page=True) as server:
         tab = new_tab(server)
-        tab.open("Model", "Chat template")
-        editor, preview = tab.page.locator("#chat-template textarea").nth(-2), tab.field("Prompt for a sample chat")
+        tab.open("Model")
+        tab.page.get_by_text("Chat template", exact=True).click()
+        editor, preview = tab.field("Template"), tab.field("Prompt for a sample chat")
         expect(preview).to_have_value(re.compile(r"\[user\]When do we cross"))
-        tab.choose("Start from", "ChatML")
+        tab.field("Start from").select_option("ChatML")
         expect(preview).to_have_value(re.compile("im_start"))
         editor.fill("{% if %}")
         expect(preview).to_have_value(re.compile("does not work.*line 1"))
@@ -65,7 +66,7 @@ def test_the_editor_and_the_folding_of_another_format(new_tab, tmp_path):
         source = TEMPLATES["tags"].read_text(encoding="utf-8").replace("</ponder>", "HALT")
         editor.fill(source)
         tab.press("Use this template")
-        expect(tab.field("In use")).to_have_value(re.compile("Your template"))
+        expect(tab.page.locator("#template-in-use")).to_contain_text("Your template")
         tab.open("Chat")
         tab.say(script("red", "\n", "HA", "L", "T", "\n", "tea "))
         expect(tab.page.locator(".thinking div").last).to_have_text("red")

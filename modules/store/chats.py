@@ -58,8 +58,9 @@ class Chats(Documents):
     kind = "chat"
 
     def searchable_text(self, document: Document) -> str:
-        parts = (part for each in self.messages(document.id) for part in (*each.versions, *each.attachments))
-        return "\n".join(f"{part.name} {part.text}" if isinstance(part, Attachment) else part.text for part in parts)
+        messages = self.messages(document.id)
+        attached = [f"{each.name} {each.text}" for message in messages for each in message.attachments]
+        return "\n".join([version.text for message in messages for version in message.versions] + attached)
 
     def create_with(self, title: str, details: dict[str, Any], messages: Iterable[Message]) -> int:
         with self.database.transaction():

@@ -30,12 +30,12 @@ def search(documents: Documents, words: str, limit: int) -> list[Found]:
         _index(documents, number)
     query = " ".join('"{}"*'.format(_spaced(word).replace('"', '""')) for word in words.split())
     rows = database.rows(
-        "SELECT id, documents.title, snippet(search, 1, ?1, ?1, '…', 16)"
+        "SELECT id, documents.title, snippet(search, 1, ?1, ?1, '…', 24)"
         " FROM search JOIN documents ON id = search.rowid"
         " WHERE search MATCH ?2 AND kind = ?3 AND NOT deleted ORDER BY updated DESC LIMIT ?4",
         *(_MARK, query, documents.kind, limit),
     )
-    return [Found(number, title, passage.replace(_GAP, "").replace(_MARK * 2, "").split(_MARK)) for number, title, passage in rows]
+    return [Found(number, title, passage.replace(_GAP, "").split(_MARK)) for number, title, passage in rows]
 
 
 def _index(documents: Documents, number: int) -> None:

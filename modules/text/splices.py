@@ -1,8 +1,12 @@
 """Changes to a text, and the joining of two people's changes to it."""
 
+import re
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from modules.text.matcher import common_length
+
+_WORD = re.compile(r"\S+\s*")
 
 
 class Splice(NamedTuple):
@@ -25,16 +29,28 @@ def difference(old: str, new: str) -> Splice:
 
 
 def merge(base: str, theirs: str, mine: str) -> str:
-    """Nothing that either has added is lost, and what both have added stands once."""
-    if base in (theirs, mine):
+    """Word by word. Nothing that either has added is lost, and what both have added in one place stands once."""
+    if base in (theirs, mine) or theirs == mine:
         return mine if base == theirs else theirs
-    other, own = difference(base, theirs), difference(base, mine)
-    first, second = sorted((other, own), key=lambda splice: (splice.start, splice.end))
-    if first.end <= second.start and (first.start, first.end) != (second.start, second.end):
-        return first.applied_to(second.applied_to(base))
-    start, kept = first.start, len(base) - max(first.end, second.end)
-    their_part, my_part = (text[start : len(text) - kept] for text in (theirs, mine))
-    if their_part in my_part or my_part in their_part:
-        return max(mine, theirs, key=len)
-    gap = "" if their_part[-1].isspace() or my_part[0].isspace() else " "
-    return base[:start] + their_part + gap + my_part + base[len(base) - kept :]
+    words = _WORD.findall(base)
+    (their_kept, their_added), (my_kept, my_added) = _changes(words, theirs), _changes(words, mine)
+    parts = []
+    for place in range(len(words) + 1):
+        other, own = their_added.get(place, ""), my_added.get(place, "")
+        parts += [own] if other.strip() in own else [other] if own.strip() in other else [other, own]
+        if place in their_kept and place in my_kept:
+            parts.append(their_kept[place] if my_kept[place] == words[place] else my_kept[place])
+    *earlier, last = [part for part in parts if part] or [""]
+    return "".join(part if part[-1].isspace() else f"{part} " for part in earlier) + last
+
+
+def _changes(words: list[str], text: str) -> tuple[dict[int, str], dict[int, str]]:
+    """By their place: the words that the text keeps, with the space that now follows; and what it has put before."""
+    new, kept, added = _WORD.findall(text), dict[int, str](), {}
+    matcher = SequenceMatcher(None, [word.strip() for word in words], [word.strip() for word in new])
+    for kind, start, end, new_start, new_end in matcher.get_opcodes():
+        if kind == "equal":
+            kept |= dict(zip(range(start, end), new[new_start:new_end], strict=True))
+        else:
+            added[end] = "".join(new[new_start:new_end])
+    return kept, added

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 import huggingface_hub as hub
 import psutil
+from huggingface_hub.utils import build_hf_headers
 
 from modules.errors import BadRequest, LoadError
 from modules.loaders.cards import DriverError, find_cards
@@ -50,14 +51,17 @@ def suggestions() -> list[Json]:
 def search(words: str) -> list[Json]:
     """What is already a repository's name or address comes first."""
     named = HubName.parse(words) if "/" in words else None
-    try:
-        models = list(hub.list_models(search=named.repository if named else words.strip(), sort="downloads", limit=40))
+    query = {"search": named.repository if named else words.strip(), "sort": "downloads", "limit": "40"}
+    try:  # `list_models` would try again for half a minute before it says that the machine is offline
+        url = f"{hub.constants.ENDPOINT}/api/models"
+        response = hub.get_session().get(url, params=query, headers=build_hf_headers(), timeout=15)
+        models = response.raise_for_status().json()
     except Exception as error:  # the hub's client lets its transport's errors through
         if named is None:
             raise _unreachable(error) from None
         models = []
     writing = (None, "text-generation", "image-text-to-text", "text2text-generation", "translation", "summarization")
-    found = {model.id: model.downloads for model in models if model.pipeline_tag in writing}
+    found = {model["id"]: model.get("downloads") for model in models if model.get("pipeline_tag") in writing}
     first = {words.strip(): found.pop(named.repository, None)} if named else {}
     return [{"name": name, "downloads": downloads} for name, downloads in (first | found).items()]
 

@@ -142,6 +142,7 @@ class ChatCommands(DocumentCommands[Chats]):
 
     async def impersonate(self, id: int) -> None:
         """Goes on with the draft, around whatever the user types meanwhile."""
+        saved = ""
 
         def save(written: list[Written], _: bool) -> None:
             nonlocal saved

@@ -47,7 +47,8 @@ class SettingsBook:
 
     def read(self, fields: Mapping[str, Any]) -> tuple[Reading, dict[str, str]]:
         """Also what is wrong with those that are left out."""
-        known, problems = {name: fields[name] for name in fields if name in self.model.model_fields}, {}
+        known = {name: fields[name] for name in fields if name in self.model.model_fields}
+        problems: dict[str, str] = {}
         while True:
             try:
                 return self._services.read_settings(known), problems

@@ -128,7 +128,6 @@ def context(browser):
 def new_tab(context, site):
     """Each test starts with the default settings, and with nothing typed."""
     expect.set_options(timeout=20_000)
-    site.http.post("/v1/internal/stop-generation")
     with closing(sqlite3.connect(site.folder / "tiller.db")) as database:
         database.executescript("""
             INSERT OR REPLACE INTO settings VALUES (0, '{}', NULL, 1);

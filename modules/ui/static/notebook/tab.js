@@ -341,7 +341,7 @@ export class NotebookTab {
   /** @param {number | "undo" | "redo"} to */
   async go(to) {
     const before = this.sheet.text;
-    await this.#command("go", () => ({ to }), typeof to === "string");
+    if (!(await this.#command("go", () => ({ to }), typeof to === "string"))) return;
     const { start, removed, text } = difference(before, this.sheet.text);
     if (!removed && !text) return;
     if (!this.#text.unsaved) this.sheet.select(start + text.length);
@@ -350,21 +350,22 @@ export class NotebookTab {
 
   /** @param {string} name @param {() => Record<string, any>} fields */
   async #write(name, fields) {
-    await this.#command(name, fields);
+    if (!(await this.#command(name, fields))) return;
     this.#follows = true;
     if (!this.#text.unsaved) this.sheet.select(this.#spanEnd());
     this.sheet.reveal(this.#spanEnd());
   }
 
-  /** One at a time, each after all typing is stored. @param {string} name @param {() => Record<string, any>} fields */
+  /** One at a time, each after all typing is stored. False if another notebook is open by then. @param {string} name @param {() => Record<string, any>} fields */
   #command(name, fields = () => ({}), returnsFocus = true) {
     const { id } = this;
     if (returnsFocus) this.sheet.input.focus({ preventScroll: true });
     const done = this.#commands.then(async () => {
       await this.session.save();
-      if (id !== this.id) return;
+      if (id !== this.id) return false;
       await this.session.server.ask(`notebook/${name}`, { id, ...fields() });
       await this.#catchUp();
+      return id === this.id && Boolean(this.state);
     });
     this.#commands = done.catch(() => {});
     return done;

@@ -44,7 +44,11 @@ export function masthead(root, session) {
     const words = { ready: shortName(name ?? ""), loading: "Loading…", restarting: "Restarting…" };
     fill(
       summary,
-      element("span", {}, server.isOnline ? (words[/** @type {keyof typeof words} */ (state)] ?? "No model") : "Offline"),
+      element(
+        "span",
+        {},
+        server.isOnline ? (words[/** @type {keyof typeof words} */ (state)] ?? "No model") : "Offline",
+      ),
     );
     summary.dataset.state = server.isOnline ? state : "failed";
     offline.hidden = server.isOnline;

@@ -1,0 +1,215 @@
+"""The page's application, with no browser and no Gradio."""
+
+import asyncio
+import contextlib
+import json
+import random
+import threading
+
+import pytest
+
+from modules.cli.flags import server_parser
+from modules.cli.wiring import build_services
+from modules.errors import BadRequest, Stale
+from modules.store.notebooks import Version
+from modules.text.splices import merge
+from modules.workspace.last_model import last_model
+from modules.workspace.notebooks import Edit
+from modules.workspace.workspace import Workspace
+from tests.support.scripted import open_scripted, script, write_folder
+
+
+class Desk:
+    """Calls as the routes do: a plain method off the event loop, and a coroutine on it."""
+
+    def __init__(self, folder):
+        self.loop, self.on_the_loop = asyncio.new_event_loop(), []
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        self.services = services_for(folder, "--speculate", "off", "--extensions", "loop_guard")
+        self.services.database._connection.set_trace_callback(self._note)
+        self.run(self._start())
+
+    def _note(self, statement):
+        with contextlib.suppress(RuntimeError):
+            asyncio.get_running_loop()
+            self.on_the_loop.append(statement)
+
+    async def _start(self):
+        self.workspace = Workspace(self.services)
+        await self.services.load(self.services.options)
+
+    def __getattr__(self, name):
+        return getattr(self.workspace, name)
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(60)
+
+    def finish(self, coroutine, document):
+        async def ended():
+            await coroutine
+            while self.jobs.targets(document) is not None:
+                await asyncio.sleep(0.01)
+
+        self.run(ended())
+
+    def say(self, chat, text):
+        self.finish(self.chats.send(chat, self.chats.view(chat)["revision"], text), chat)
+        return self.chats.view(chat)["messages"][-1]
+
+
+def services_for(folder, *flags):
+    return build_services(server_parser().parse_args(["--data-dir", str(folder), *flags]), open_scripted)
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    desk = Desk(tmp_path_factory.mktemp("workspace"))
+    yield desk
+    desk.run(desk.models.unload())
+    desk.loop.call_soon_threadsafe(desk.loop.stop)
+
+
+@pytest.fixture
+def desk(running):
+    running.services.database.write("INSERT OR REPLACE INTO settings VALUES (0, '{}', NULL, 1)")
+    yield running
+    assert running.on_the_loop == []
+
+
+def test_a_refused_message_leaves_no_trace_and_a_sent_one_leaves_the_rest_of_its_draft(desk):
+    chat, text = desk.chats.begin(), script("red")
+    desk.typed.sync(f"draft/{chat}/message", "", text + " and more")
+    for revision, sent, error in ((7, text, Stale), (0, "long " * 2000, BadRequest)):
+        with pytest.raises(error):
+            desk.run(desk.chats.send(chat, revision, sent, text))
+    assert desk.chats.view(chat)["messages"] == [] and desk.chats.begin() == chat
+    desk.finish(desk.chats.send(chat, 0, text, text), chat)
+    assert [each.version.text for each in desk.chats.view(chat)["messages"]] == [text, "red"]
+    assert desk.typed.sync(f"draft/{chat}/message")["text"] == "and more" and desk.chats.begin() != chat
+
+
+def test_a_message_that_is_being_written_cannot_be_changed_but_others_can(desk):
+    chat = desk.chats.begin()
+    desk.run(desk.chats.send(chat, 0, script(" word", loop=True, delay=0.05)))
+    asked, reply = desk.chats.view(chat)["messages"]
+    desk.chats.edit(chat, asked.id, "Changed")
+    with pytest.raises(Stale, match="still writing"):
+        desk.chats.remove(chat, reply.id)
+    desk.run(desk.chats.delete(chat))
+    desk.typed.sync(f"draft/{chat}/message", "", "typing brings it back")
+    assert desk.chats.view(chat)["messages"][0].version.text == "Changed" and desk.jobs.targets(chat) is None
+
+
+def test_values_that_are_not_known_today_are_kept(desk):
+    old = {"absent_extension": 3, "loop_repeats": 999, "top_k": 5}
+    desk.services.database.write("UPDATE settings SET fields = ? WHERE scope = 0", json.dumps(old))
+    desk.settings.change(0, {"min_p": "0.1", "top_k": None})
+    desk.settings.choose_preset(0, "Precise")
+    view = desk.settings.view(0)
+    assert desk.settings.stored(0).fields == {
+        "absent_extension": 3,
+        "loop_repeats": 999,
+        "temperature": 0.3,
+        "top_p": 0.9,
+    }
+    assert view["revision"] == 3 and "kept, but not used" in view["notes"]["loop_repeats"]
+    with pytest.raises(BadRequest, match="top_p"):
+        desk.settings.change(0, {"top_p": 2})
+
+
+def test_a_chats_own_settings_go_with_its_branches_and_exports(desk):
+    chat = desk.chats.begin()
+    desk.settings.set_own(chat, True)
+    desk.settings.change(chat, {"max_tokens": 1})
+    reply = desk.say(chat, script("red", " fox"))
+    copies = desk.chats.branch(chat, reply.id), desk.chats.import_file(desk.chats.export(chat, "json")[1].encode(), "a")
+    desk.settings.set_own(chat, False)
+    assert reply.version.text == "red" and [desk.settings.settings(n).max_tokens for n in (chat, *copies)] == [
+        None,
+        1,
+        1,
+    ]
+
+
+def test_the_chart_of_a_chat_reads_as_the_chat_did(desk):
+    chat = desk.chats.begin()
+    desk.settings.change(0, {"banned_strings": ["red fox"], "top_k": 1})
+    reply = desk.say(chat, script(rows=[{"red": 0.9, "a": 0.1}, {" fox": 1}]))
+    chart = desk.run(desk.inspection.chart("chat", chat, reply.id, 0))
+    assert (reply.version.text, chart["token"], chart["stages"][1]["removed"][0]["token"]) == ("a fox", "a", "red")
+    desk.settings.change(0, {"banned_strings": None})
+    assert desk.run(desk.inspection.chart("chat", chat, reply.id, 0))["token"] == "red"
+
+
+def test_an_edit_is_stored_once_and_only_on_the_latest_version(desk):
+    notebook = desk.notebooks.begin()
+
+    def sync(version, *edits):
+        made = [Edit(id=text, start=start, removed=0, text=text) for start, text in edits]
+        return desk.run(desk.notebooks.sync(notebook, Version(*version), made))
+
+    first = sync((0, 0), (0, "🌵 One."))
+    again = sync((0, 0), (0, "🌵 One."), (2, " Two."))
+    stale = sync(first["version"], (7, " Late."))
+    assert (again["stored"], stale["stored"], stale["changes"]) == (2, 0, [{"start": 2, "removed": 0, "text": " Two."}])
+    texts = []
+    for step in ("undo", "undo", "undo", "redo", "redo", "redo"):
+        desk.run(desk.notebooks.go(notebook, step))
+        texts.append(desk.notebooks.export(notebook, "txt")[1])
+    assert texts == ["🌵 One.", "", "", "🌵 One.", "🌵 Two. One.", "🌵 Two. One."]
+
+
+def test_a_continuation_from_an_older_version_begins_where_its_cursor_is_now(desk):
+    notebook, prompt = desk.notebooks.import_file(f"{script('red')} end".encode(), "a.txt"), script("red")
+    seen = desk.run(desk.notebooks.sync(notebook))["version"]
+    desk.run(desk.notebooks.sync(notebook, seen, [Edit(id="a", start=0, removed=0, text="New. ")]))
+    desk.finish(desk.notebooks.generate(notebook, seen, len(prompt)), notebook)
+    assert desk.notebooks.export(notebook, "md") == ("a.md", f"New. {prompt}red end")
+
+
+def test_emptying_the_bin_erases_all_but_a_character_that_a_chat_uses(desk):
+    used, unused = (each["id"] for each in desk.characters.listed())
+    kept, gone = desk.chats.begin(used), desk.chats.begin(unused)
+    desk.say(gone, "unmistakable " + script("a"))
+    assert desk.chats.listed("unmistakable")["found"]
+    desk.run(desk.chats.delete(gone))
+    for character in (used, unused):
+        desk.characters.delete(character)
+    assert len(desk.bin.listed()) == 3
+    desk.bin.empty()
+    assert desk.bin.listed() == desk.characters.listed() == [] and desk.characters.store.card(unused) is None
+    assert desk.chats.view(kept)["names"]["assistant"] == "Maren Voss"
+    assert "unmistakable" not in "".join(desk.services.database._connection.iterdump())
+
+
+def test_the_last_model_comes_back_unless_a_flag_is_about_another(tmp_path):
+    write_folder(tmp_path / "models/last")
+    preferences = services_for(tmp_path).preferences
+    preferences.set("last_model", "last")
+    preferences.set("model/last", {"ctx_size": 99, "gpu_layers": 3})
+    options = last_model(services_for(tmp_path, "--ctx-size", "50"))
+    assert (options.model, options.ctx_size, options.gpu_layers) == ("last", 50, 3)
+    assert (
+        last_model(services_for(tmp_path, "--model", "x")) is last_model(services_for(tmp_path, "--lora", "x")) is None
+    )
+    preferences.set("last_model", "owner/deleted")
+    assert last_model(services_for(tmp_path)) is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_merge_keeps_what_either_has_added(seed):
+    rng = random.Random(seed)
+
+    def changed(words, name):
+        words = [word for word in words if rng.random() < 0.8]
+        for number in range(rng.randint(0, 3)):
+            words.insert(rng.randint(0, len(words)), f"{name}{number}")
+        return words
+
+    for _ in range(500):
+        base = [f"base{number}" for number in range(rng.randint(0, 6))]
+        theirs, mine = changed(base, "theirs"), changed(base, "mine")
+        expected = [word for word in {*theirs, *mine} if word not in base or (word in theirs and word in mine)]
+        assert sorted(merge(*map(" ".join, (base, theirs, mine))).split()) == sorted(expected)
+    assert merge("A\n\nhel", "A\n\nhell", "A\n\nhello") == "A\n\nhello"  # an answer was lost, and it is sent again
+    assert merge("One.\nTwo.", "First.\nTwo.", "One.\nTwo.\n\nThree.") == "First.\nTwo.\n\nThree."
