@@ -145,12 +145,19 @@ def test_a_long_notebook(tab):
     keys.type("First. ")
     for _ in range(60):  # beyond what the box held
         keys.press("ArrowDown")
+    keys.press("PageDown")
     keys.type("§")
+    expect(tab.page.locator(".blocks > div", has_text="§")).to_be_in_viewport()
     block = tab.page.locator(".blocks > div", has_text="Line 200 ")
     block.scroll_into_view_if_needed()
     clicked = block.text_content().split()[1]
     block.click(position={"x": 1, "y": 10})
     keys.type("Here. ")
+    tab.wait_until_saved()
+    tab.reload()
+    expect(tab.page.locator(".window .blocks > div", has_text="Here. ")).to_be_in_viewport()
+    tab.page.locator(".blocks > div", has_text="Line 230 ").click(modifiers=["Shift"])
+    assert tab.sheet.evaluate("box => box.selectionEnd - box.selectionStart") > 5000
     keys.press("Control+f")
     tab.field("Find").fill("line 39")
     expect(tab.page.locator(".finder")).to_contain_text("2 of 11")

@@ -52,14 +52,18 @@ def test_two_tabs_change_two_settings_and_a_chat_has_its_own(new_tab, site):
     newer.field("Longest reply, in tokens").fill("1")
     newer.say(script("red", " fox"))
     expect(newer.bodies.last).to_have_text("red")
+    expect(newer.page.get_by_text("Cut off by the length limit")).to_be_visible()
     expect(older.control("max_tokens")).to_have_value("1")
     newer.press("New chat")
     expect(newer.field("Longest reply, in tokens")).to_have_value("")
 
 
 def test_the_keyboard_chooses_and_a_line_break_is_written_as_the_help_says(tab, site):
+    tab.field("Temperature").fill("1.7")
     tab.field("Preset").press("d")
     stored(site, "do_sample", False)
+    tab.press("Undo")
+    expect(tab.field("Temperature")).to_have_value("1.7")
     tab.open("Sampler")
     menu = tab.control("logprobs_mode")
     menu.focus()

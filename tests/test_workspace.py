@@ -16,7 +16,7 @@ from modules.text.splices import merge
 from modules.workspace.last_model import last_model
 from modules.workspace.notebooks import Edit
 from modules.workspace.workspace import Workspace
-from tests.support.scripted import open_scripted, script, write_folder
+from tests.support.scripted import open_scripted, script, word_id, write_folder
 
 
 class Desk:
@@ -157,6 +157,20 @@ def test_an_edit_is_stored_once_and_only_on_the_latest_version(desk):
         desk.run(desk.notebooks.go(notebook, step))
         texts.append(desk.notebooks.export(notebook, "txt")[1])
     assert texts == ["🌵 One.", "", "", "🌵 One.", "🌵 Two. One.", "🌵 Two. One."]
+
+
+def test_undo_after_a_jump_brings_back_the_text_as_it_was(desk):
+    prompt = script(rows=[{"a": 0.999, "b": 0.001}])
+    notebook = desk.notebooks.import_file(prompt.encode(), "a.txt")
+    desk.finish(desk.notebooks.generate(notebook, desk.run(desk.notebooks.sync(notebook))["version"], 999), notebook)
+    written = desk.run(desk.notebooks.sync(notebook))["version"]
+    desk.run(desk.notebooks.sync(notebook, written, [Edit(id="a", start=999, removed=0, text=" and mine")]))
+    desk.finish(desk.notebooks.fork(notebook, written.node, 0, word_id("b"), 0.001), notebook)
+    texts = []
+    for step in ("undo", "undo", "redo", "redo", "undo", written.node, "undo"):
+        desk.run(desk.notebooks.go(notebook, step))
+        texts.append(desk.notebooks.export(notebook, "txt")[1].removeprefix(prompt))
+    assert texts == ["a and mine", "a", "a and mine", "b", "a and mine", "a", "a and mine"]
 
 
 def test_a_continuation_from_an_older_version_begins_where_its_cursor_is_now(desk):

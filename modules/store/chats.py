@@ -60,7 +60,7 @@ class Chats(Documents):
     def searchable_text(self, document: Document) -> str:
         messages = self.messages(document.id)
         attached = [f"{each.name} {each.text}" for message in messages for each in message.attachments]
-        return "\n".join([version.text for message in messages for version in message.versions] + attached)
+        return " · ".join([version.text for message in messages for version in message.versions] + attached)
 
     def create_with(self, title: str, details: dict[str, Any], messages: Iterable[Message]) -> int:
         with self.database.transaction():

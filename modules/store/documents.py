@@ -20,6 +20,7 @@ class Run(BaseModel):
     tokens: list[tuple[int, str, float]] = []  # id, text, logprob
     lead: str = ""  # in a chat, the text that the reply was made to start with
     forced: int = 0  # in a notebook, how many of the tokens were given instead of drawn
+    is_cut: bool = False  # by the length limit
     taken_back: dict[int, list[int]] = {}  # by index, the tokens that began a banned phrase there
 
 
@@ -45,6 +46,11 @@ class Documents(ABC):
         """Ids and titles."""
         statement = "SELECT id, title FROM documents WHERE kind = ? AND deleted = ? ORDER BY updated DESC LIMIT ?"
         return self.database.rows(statement, self.kind, deleted, limit)
+
+    def unused(self) -> set[int]:
+        """Blank ones without a draft."""
+        statement = "SELECT id FROM documents WHERE kind = ? AND is_blank AND id NOT IN (SELECT chat FROM drafts)"
+        return {number for (number,) in self.database.rows(statement, self.kind)}
 
     def blanks(self) -> list[Document]:
         """Those that were begun in the page, and in which nothing has happened since."""

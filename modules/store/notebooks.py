@@ -93,6 +93,10 @@ def _take_end(pieces: list[Piece], count: int) -> list[Piece]:
     return taken[::-1]
 
 
+def _title(text: str) -> str:
+    return title_from(text[:500].lstrip("# \n").partition("\n")[0]) or UNTITLED
+
+
 class Version(NamedTuple):
     """One state of the text. A node only ever grows at its end, so its length tells its states apart."""
 
@@ -161,8 +165,8 @@ class Notebooks(Documents):
             else:
                 number = self.add(notebook, number, splice)
             self.touch(notebook, current=number, undone=None)
-            title = title_from(splice.applied_to(before)) or UNTITLED
-            if title != document.title and document.title in (UNTITLED, title_from(before)):
+            title = _title(splice.applied_to(before))
+            if title != document.title and document.title in (UNTITLED, _title(before)):
                 self.rename(notebook, title)
             return self.node(notebook, number)
 
@@ -187,7 +191,7 @@ class Notebooks(Documents):
         tree = self.tree(document.id)
         current = document.details["current"]
         whole = {piece.node.id for piece in tree.pieces(current) if piece.text == piece.node.text}
-        return "\n".join([tree.text(current), *(node.text for node in tree.nodes.values() if node.id not in whole)])
+        return " · ".join([tree.text(current), *(node.text for node in tree.nodes.values() if node.id not in whole)])
 
     def all_texts(self) -> list[str]:
         return [self.text(number, self.current(number)) for number, _ in self.newest()]

@@ -61,5 +61,6 @@ class ChatView:
             "current": message.current,
             "versions": len(message.versions),
             "attachments": [attachment.name for attachment in message.attachments],
+            "is_cut": bool(version.run and version.run.is_cut),
             "has_tokens": bool(version.run and version.run.tokens),
         }

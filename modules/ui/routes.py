@@ -30,7 +30,7 @@ def page_routes(workspace: Workspace) -> APIRouter:
         ("bin", workspace.bin, "listed restore empty"),
         ("settings", settings_view, "view change"),
         ("settings", workspace.settings, "ban set_own choose_preset save_preset rename_preset delete_preset"),
-        ("settings", workspace.settings, "import_preset export_preset"),
+        ("settings", workspace.settings, "import_preset export_preset put_back"),
         ("token", workspace.inspection, "chart"),
         ("comparison", workspace.comparison, "play vote scores"),
         ("model", workspace.models, "status statistics names options estimate load unload"),

@@ -20,11 +20,13 @@ class DocumentCommands(Generic[Store]):
         self.store, self._services, self._router = store, services, services.router
         self._events, self._jobs, self._settings = events, jobs, settings
 
-    def listed(self, words: str = "", shown: int = 50) -> Json:
+    def listed(self, words: str = "", shown: int = 50, current: int = 0) -> Json:
+        """An unused one is listed only while it is the tab's `current` one."""
         if words.strip():
             found = search(self.store, words, shown + 1)
         else:
-            found = [Found(number, title, []) for number, title in self.store.newest(shown + 1)]
+            hidden = self.store.unused() - {current}
+            found = [Found(*each, []) for each in self.store.newest(shown + 1 + len(hidden)) if each[0] not in hidden]
         return {"found": [each._asdict() for each in found[:shown]], "has_more": len(found) > shown}
 
     def rename(self, id: int, title: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 from typing import Literal
 
 from modules.errors import Stale
@@ -35,6 +36,8 @@ class Inspection:
         return TokenViews(vocabulary).trace(outcome.cursor, outcome.token, outcome.trace) | {
             "special": [token for token, _ in outcome.trace[0].top if token in vocabulary.special],
             "written": ids[index],
+            "written_text": run.tokens[index][1],
+            "written_probability": math.exp(run.tokens[index][2]),
             "before": "".join(text for _, text, _ in run.tokens[max(index - 8, 0) : index]),
         }
 

@@ -89,6 +89,7 @@ class Completion:
                         self.run.taken_back[len(self.run.tokens)] = list(token.record.taken_back)
                     if token.record:
                         self.run.tokens.append((token.id, token.text, round(max(token.record.logprob, -99), 4)))
+                self.run.is_cut = piece.ending is not None and piece.ending.reason == "length"
                 if piece.ending and piece.ending.detail:
                     return f"The reply ended because {piece.ending.detail}."
         except TillerError as error:

@@ -30,7 +30,7 @@ Token = tuple[int, str, float]
 Count = Annotated[int, Field(ge=1, le=8)]
 
 _CHARACTERS_A_TOKEN = 16  # far more than any tokenizer averages
-_EDITS_REMEMBERED = 200
+_REMEMBERED = 200  # edits, and jumps
 _NOTHING = Version(EMPTY, 0)
 
 
@@ -94,7 +94,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
                     break
                 version, stored = Version(*known[edit.id]), stored + 1
             if stored:
-                self.store.note(notebook, edits=dict(list(known.items())[-_EDITS_REMEMBERED:]))
+                self.store.note(notebook, edits=dict(list(known.items())[-_REMEMBERED:]))
                 self._changed(notebook)
             changes = [] if version == node.version else self._changes(notebook, version)
             return {"stored": stored, "changes": changes, **self._state(notebook, node)}
@@ -108,15 +108,15 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         return changes
 
     def _state(self, notebook: int, node: Node) -> Json:
-        text, run = self.store.text(notebook, node), node.run
+        document, text, run = self.store.get(notebook), self.store.text(notebook, node), node.run
         siblings = self.store.children(notebook, node.parent) if run else []
         return {
-            "title": self.store.get(notebook).title,
+            "title": document.title,
             "version": node.version,
             "length": _units(text),
             "start": _units(text[: node.start]),
             "can_undo": node.id != EMPTY,
-            "can_redo": bool(self.store.children(notebook, node.id)),
+            "can_redo": bool(document.details.get("undone") or self.store.children(notebook, node.id)),
             "run": run and {"model": run.model, "seed": str(run.settings.get("seed"))},
             "siblings": [(each.id, each.text) for each in siblings if each.stored_run and each.start == node.start],
             "writing": self._jobs.targets(notebook),
@@ -169,15 +169,23 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         self._changed(id)
 
     def _go(self, notebook: int, to: int | Literal["undo", "redo"]) -> None:
-        """`undone` lists the way back down."""
+        """Undo goes to the parent, unless the text came here by a jump. `undone` lists the way back."""
         with self._transaction():
-            node, undone = self.store.current(notebook), self.store.get(notebook).details.get("undone") or []
-            if to == "undo" and node.id != EMPTY:
+            node, details = self.store.current(notebook), self.store.get(notebook).details
+            undone, jumps = details.get("undone") or [], details.get("jumps", [])
+            if to == "undo" and jumps and jumps[-1][1] == node.id:
+                self.store.touch(notebook, current=jumps[-1][0], undone=[*undone, node.id], jumps=jumps[:-1])
+            elif to == "undo" and node.id != EMPTY:
                 self.store.touch(notebook, current=node.parent, undone=[*undone, node.id])
-            elif to == "redo" and (children := self.store.children(notebook, node.id)):
-                self.store.touch(notebook, current=undone.pop() if undone else children[-1].id, undone=undone)
-            elif isinstance(to, int):
-                self.store.touch(notebook, current=self.store.node(notebook, to).id, undone=None)
+            elif to == "redo" and (way := undone or [child.id for child in self.store.children(notebook, node.id)]):
+                self._move(notebook, way[-1], undone[:-1])
+            elif isinstance(to, int) and to != node.id:
+                self._move(notebook, to)
+
+    def _move(self, notebook: int, to: int, undone: list[int] | None = None) -> None:
+        details = self.store.get(notebook).details
+        jump = [[details["current"], to]] * (self.store.node(notebook, to).parent != details["current"])
+        self.store.touch(notebook, current=to, undone=undone, jumps=(details.get("jumps", []) + jump)[-_REMEMBERED:])
 
     # What makes the model write.
 
@@ -263,7 +271,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         def store() -> list[int]:
             with self._transaction():
                 nodes.extend(self.store.add(notebook, parent.id, Splice(cursor, 0, c.text), c.run) for c in completions)
-                self.store.touch(notebook, current=nodes[0], undone=None)
+                self._move(notebook, nodes[0])
             return nodes
 
         def save(written: list[Written], _: bool) -> None:

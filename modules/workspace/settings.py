@@ -111,11 +111,19 @@ class SettingsBook:
         if isinstance(fields, dict):
             self._update(document, lambda _: Stored(document, fields, None, 0))
 
-    def choose_preset(self, id: int, name: str) -> list[str]:
-        """Returns its warnings."""
-        preset = self._presets.read(name)
-        self._update(id, lambda old: replace(old, fields=self._with_preset(old.fields, preset.fields), preset=name))
-        return preset.warnings
+    def choose_preset(self, id: int, name: str) -> Json:
+        """Returns its warnings, and what `put_back` needs to undo it."""
+        with self._database.transaction():
+            preset, old = self._presets.read(name), self.stored(id)
+            fields = self._with_preset(old.fields, preset.fields)
+            self._update(id, lambda _: replace(old, fields=fields, preset=name))
+        changed = {key: old.fields.get(key) for key in old.fields | fields if old.fields.get(key) != fields.get(key)}
+        return {"warnings": preset.warnings, "before": {"fields": changed, "preset": old.preset}}
+
+    def put_back(self, id: int, fields: Mapping[str, Any], preset: str | None) -> None:
+        with self._database.transaction():
+            self.change(id, fields)
+            self._update(id, lambda old: replace(old, preset=preset))
 
     def save_preset(self, id: int, name: str, with_rules: bool = False, replaces: bool = False) -> None:
         name, fields = name.strip(), self._as_preset(id, with_rules)

@@ -6,7 +6,7 @@ import { isStale } from "../core/server.js";
 import { latestOnly } from "../core/timing.js";
 import { TypedBox } from "../core/typed.js";
 import { button, menu } from "../widgets/buttons.js";
-import { closeAlternatives } from "../widgets/chart.js";
+import { forgetToken } from "../widgets/chart.js";
 import { dialog } from "../widgets/dialogs.js";
 import { DocumentList } from "../widgets/documents.js";
 import { Frame } from "../widgets/frame.js";
@@ -47,7 +47,7 @@ export class ChatTab {
     this.transcript = new Transcript(this, welcome(this));
     const characters = button("Characters", charactersOpener(this), { class: "plain" });
     this.list = new DocumentList(session, "chat", {
-      open: (id) => this.open(id),
+      open: (id, word) => this.open(id, word),
       begin: () => this.begin(),
       accept: ".json,.jsonl",
       more: characters,
@@ -97,11 +97,13 @@ export class ChatTab {
     );
   }
 
-  /** @param {number} id */
-  async open(id) {
+  /** @param {number} id @param {string} [word] to scroll to */
+  async open(id, word) {
     if (id !== this.id) [this.id, this.#shown] = [id, PAGE];
     this.frame.uncover();
     await this.refresh();
+    while (word && id === this.view.id && !this.transcript.reveal(word) && this.view.has_earlier)
+      await this.showEarlier();
   }
 
   /** @param {number | null} character */
@@ -111,7 +113,7 @@ export class ChatTab {
   }
 
   showEarlier() {
-    this.#shown += 3 * PAGE;
+    this.#shown *= 4;
     return this.refresh();
   }
 
@@ -166,7 +168,7 @@ export class ChatTab {
 
   /** @param {any} view */
   #show(view) {
-    if (view.id !== this.view?.id) closeAlternatives();
+    if (view.id !== this.view?.id) forgetToken(this.session, "chat");
     this.view = view;
     remember("chat", view.id);
     fill(this.frame.title, view.title);

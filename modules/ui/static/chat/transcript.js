@@ -1,6 +1,6 @@
 // Draws a chat's messages. HTML comes only from the server's Markdown renderer.
 
-import { box, Children, copy, element } from "../core/dom.js";
+import { all, box, Children, copy, element } from "../core/dom.js";
 import { percent, tint } from "../core/format.js";
 import { TypedBox } from "../core/typed.js";
 import { button, iconButton } from "../widgets/buttons.js";
@@ -11,7 +11,7 @@ import { portrait } from "./characters.js";
 /** @typedef {{thinking: string, finished: string, keep: number, rest: string}} Patch */
 /**
  * @typedef {{id: number, role: string, is_hidden: boolean, text: string, html: string, thinking: string,
- *   current: number, versions: number, attachments: string[], has_tokens: boolean}} Message
+ *   current: number, versions: number, attachments: string[], has_tokens: boolean, is_cut: boolean}} Message
  */
 
 /** @param {string} html */
@@ -73,6 +73,16 @@ export class Transcript {
 
   follow() {
     this.#follows = true;
+  }
+
+  /** Scrolls to the last message that shows a word. False if none does. @param {string} word */
+  reveal(word) {
+    const found = all(this.node, ".message").findLast((each) =>
+      each.querySelector(".body")?.textContent?.includes(word),
+    );
+    if (found) this.#follows = false;
+    found?.scrollIntoView({ block: "start" });
+    return Boolean(found);
   }
 
   /** @param {any} view */
@@ -227,6 +237,7 @@ export class Transcript {
       iconButton("bin", "Delete", () => remove()),
       message.has_tokens &&
         button("Tokens", toggleTokens, { class: "plain", "aria-pressed": this.#shownTokens(message) }),
+      message.is_cut && button("Cut off by the length limit: go on", write("extend"), { class: "link" }),
     );
   }
 
@@ -248,13 +259,23 @@ export class Transcript {
   }
 
   /** @param {Message} message @param {TypedBox} typed */
-  #editing({ id }, typed) {
+  #editing({ id, role, text }, typed) {
     const end = async (/** @type {boolean} */ keeps) => {
       await this.tab.command("edit", { message: id, text: keeps ? typed.input.value : null });
       this.#closeEditor(id);
       this.#draw();
     };
+    const { messages } = this.tab.view;
+    const [next, ...later] = messages.filter((/** @type {Message} */ each) => each.id > id);
+    const resend = async () => {
+      await end(true);
+      await (next
+        ? this.tab.command("regenerate", { message: next.id }, true)
+        : this.tab.command("send", { text: "" }, true));
+    };
+    const isLastQuestion = role === "user" && !later.length && next?.role !== "user";
     typed.input.onkeydown = ({ key, ctrlKey, metaKey }) => {
+      if (key === "Escape" && typed.input.value === text) attempt(() => end(false));
       if (key === "Enter" && (ctrlKey || metaKey)) attempt(() => end(true));
     };
     return box(
@@ -263,6 +284,7 @@ export class Transcript {
       box(
         "actions",
         button("Cancel", () => end(false)),
+        isLastQuestion && button("Save and ask again", resend),
         button("Save edit", () => end(true), { class: "primary" }),
       ),
     );
@@ -285,15 +307,20 @@ export class Transcript {
         tab.command("regenerate", { message: id, lead: before + token }, true);
       return openAlternatives(tab.session, { kind: "chat", id: tab.id, target: id, index }, where, rewrite);
     };
-    const chips = tokens.flatMap(([, text, logprob], index) => {
-      const [share, properties] = [Math.exp(logprob), { class: "token", "aria-label": text.trim() ? null : "Space" }];
-      /** @type {HTMLElement} */
-      const chip = button(text.replaceAll("\n", "↵"), () => pick(index, chip), {
-        ...properties,
-        style: tint(share),
-        title: percent(share),
+    // They are no buttons, because a line may break between two of those. One of them is a stop of the Tab key.
+    const chips = tokens.map(([, text, logprob], index) => {
+      const [share, tabindex] = [Math.exp(logprob), index ? -1 : 0];
+      const properties = { class: "token", role: "button", tabindex, "aria-label": text.trim() ? null : "Space" };
+      const chip = element("span", { ...properties, style: tint(share), title: percent(share) }, text);
+      chip.addEventListener("click", () => attempt(() => pick(index, chip)));
+      chip.addEventListener("keydown", (event) => {
+        const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+        if (step) chips[index + step]?.focus();
+        else if (event.key === "Enter" || event.key === " ") chip.click();
+        else return;
+        event.preventDefault();
       });
-      return text.includes("\n") ? [chip, element("br")] : [chip];
+      return chip;
     });
     return box("body tokens", lead, chips);
   }

@@ -6,8 +6,9 @@ export const visible = (token) => token.replaceAll(" ", "·").replaceAll("\n", "
 /** @param {number} share */
 export const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 
-/** @param {number} probability */
-export const tint = (probability) => `background: hsl(${Math.round(150 * probability)} 70% 50% / 0.22)`;
+/** The less likely, the stronger. @param {number} probability */
+export const tint = (probability) =>
+  `background: hsl(${Math.round(20 + 25 * probability)} 90% 55% / ${(0.34 * (1 - probability) ** 2 + 0.02).toFixed(2)})`;
 
 /** @param {number} number */
 export const count = (number) => number.toLocaleString("en");

@@ -41,7 +41,7 @@ function loaded(session) {
       "Tokens a second": rate?.toFixed(1),
       "Running / waiting": `${running} / ${waiting}`,
       "Cache in use": cache === null ? null : percent(cache),
-      "Drafts accepted": acceptance === null ? null : percent(acceptance),
+      "Right guesses ahead": acceptance === null ? null : percent(acceptance),
     };
     fill(
       facts,
@@ -81,7 +81,7 @@ export class ModelTab {
   #chosen = "";
   #names = new Children(element("div", { class: "rows", role: "radiogroup", "aria-label": "Model to load" }));
   #options = box("options");
-  #estimate = element("p", { id: "estimate", class: "faint", role: "status" });
+  #estimate = element("p", { id: "estimate", class: "faint grow", role: "status" });
   #isEdited = false;
   #shownFor = "";
   /** @type {Record<string, HTMLInputElement | HTMLSelectElement>} */
@@ -99,8 +99,7 @@ export class ModelTab {
       element("h2", {}, "On this machine"),
       this.#names.parent,
       this.#options,
-      this.#estimate,
-      box("row", load),
+      box("row", this.#estimate, load),
     );
     root.classList.add("screen");
     const columns = box(
@@ -161,7 +160,7 @@ export class ModelTab {
               {},
               choices.map((each) => element("option", {}, each)),
             )
-          : element("input", { placeholder: usual });
+          : element("input", { placeholder: "Automatic", title: usual });
         input.addEventListener("input", () => {
           this.#isEdited = true;
           quietly(this.estimate);

@@ -45,6 +45,13 @@ export class Finder {
     });
   }
 
+  /** @param {string} word */
+  goTo(word) {
+    this.sheet.select(0);
+    [this.#wanted.value, this.node.hidden] = [word, false];
+    this.#step(0);
+  }
+
   open() {
     const selected = this.sheet.text.slice(...this.sheet.selection);
     if (selected && selected.length < 100 && !selected.includes("\n")) this.#wanted.value = selected;

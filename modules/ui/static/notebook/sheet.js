@@ -266,18 +266,44 @@ export class Sheet {
   /** The keys that reach beyond the box. @param {KeyboardEvent} event */
   #onKey(event) {
     const { key, ctrlKey, metaKey, shiftKey, altKey } = event;
+    if ((key === "PageDown" || key === "PageUp") && !ctrlKey) return this.#turnPage(event);
     const end = { Home: 0, End: this.length, ...(metaKey && { ArrowUp: 0, ArrowDown: this.length }) }[key];
     if (!(ctrlKey || metaKey) || altKey || (key !== "a" && end === undefined))
       return event.repeat ? this.#keepRoom() : undefined;
     event.preventDefault();
     if (end === undefined) return this.select(0, this.length);
-    const anchor = shiftKey ? this.selection[Number(!end)] : end;
-    this.select(Math.min(anchor, end), Math.max(anchor, end));
+    this.#selectBetween(shiftKey ? this.selection[Number(!end)] : end, end);
     this.reveal(end);
   }
 
+  /** @param {KeyboardEvent} event */
+  #turnPage(event) {
+    const [isDown, { node }] = [event.key === "PageDown", this];
+    const [anchor, cursor] = isDown ? this.selection : this.selection.toReversed();
+    event.preventDefault();
+    this.reveal(cursor);
+    const [at, top] = [this.rectangle(cursor), node.scrollTop];
+    node.scrollTop += (isDown ? 0.85 : -0.85) * node.clientHeight;
+    const found = at && node.scrollTop !== top ? this.#placeAt(at.left, (at.top + at.bottom) / 2) : undefined;
+    const place = found ?? (isDown ? this.length : 0);
+    this.#selectBetween(event.shiftKey ? anchor : place, place);
+  }
+
+  /** @param {number} one @param {number} other */
+  #selectBetween(one, other) {
+    this.select(Math.min(one, other), Math.max(one, other));
+  }
+
+  /** @param {number} x @param {number} y */
+  #placeAt(x, y) {
+    this.input.style.pointerEvents = "none"; // so that the copy under it is found
+    const found = document.caretPositionFromPoint?.(x, y);
+    this.input.style.pointerEvents = "";
+    return this.#placeOf(found?.offsetNode, found?.offset);
+  }
+
   /** Outside the box, the browser selects in the plain blocks, and the box then takes that over. @param {MouseEvent} press */
-  #onPress({ target, shiftKey, offsetX, clientY }) {
+  #onPress({ target, shiftKey, offsetX, clientX, clientY }) {
     const anchor = this.selection[0];
     const takeOver = () => {
       const picked = getSelection();
@@ -287,7 +313,8 @@ export class Sheet {
       ];
       const isBelow = clientY > this.#rows.after.node.getBoundingClientRect().bottom;
       const [first = isBelow ? this.length : anchor, second = first] = places;
-      this.select(Math.min(shiftKey ? anchor : first, second), Math.max(shiftKey ? anchor : first, second));
+      if (shiftKey) this.#selectBetween(anchor, this.#placeAt(clientX, clientY) ?? second);
+      else this.#selectBetween(first, second);
       this.input.focus({ preventScroll: true });
     };
     if (target === this.node && offsetX >= this.node.clientWidth) return; // the scroll bar

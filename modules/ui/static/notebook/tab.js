@@ -7,7 +7,7 @@ import { isStale } from "../core/server.js";
 import { difference } from "../core/splices.js";
 import { latestOnly, soon } from "../core/timing.js";
 import { button, iconButton, menu } from "../widgets/buttons.js";
-import { closeAlternatives, openAlternatives } from "../widgets/chart.js";
+import { closeAlternatives, forgetToken, openAlternatives } from "../widgets/chart.js";
 import { DocumentList } from "../widgets/documents.js";
 import { Frame } from "../widgets/frame.js";
 import { modelState } from "../widgets/masthead.js";
@@ -59,7 +59,7 @@ export class NotebookTab {
     this.history = new History(this);
     const begin = async () => this.open(await session.server.ask("notebook/begin"));
     this.list = new DocumentList(session, "notebook", {
-      open: (id) => this.open(id),
+      open: (id, word) => this.open(id).then(() => word && this.finder.goTo(word)),
       begin,
       accept: ".txt,.md,.markdown,text/*",
     });
@@ -88,7 +88,10 @@ export class NotebookTab {
     ];
     const colours = element(
       "label",
-      { class: "check", title: "Shows how likely each token was. Click one for its alternatives." },
+      {
+        class: "check",
+        title: "The stronger the colour, the less likely the token was. Click one for its alternatives.",
+      },
       this.#colours,
       "Colours",
     );
@@ -96,7 +99,7 @@ export class NotebookTab {
       "under",
       modelState(session),
       this.#siblings.parent,
-      box("tools", this.#facts, this.#saved, colours, Object.values(writers)),
+      box("tools", box("facts", this.#facts, this.#saved), colours, Object.values(writers)),
     );
     this.frame = new Frame(root, {
       list: this.list.node,
@@ -115,6 +118,7 @@ export class NotebookTab {
   #listen() {
     const [{ root, session, sheet }, { server }] = [this, this.session];
     session.savers.add(() => this.#save());
+    addEventListener("pagehide", () => this.#rememberCursor());
     server.on("online notebook", ({ id }) => this.id && (id ?? this.id) === this.id && quietly(() => this.#catchUp()));
     server.on("wrote", (event) => event.id === this.id && this.#grow(event));
     whenShown(root, () => this.state && session.select("document", { id: this.id, title: this.state.title }));
@@ -174,7 +178,9 @@ export class NotebookTab {
     const { sheet } = this;
     this.frame.uncover();
     if (id === this.id) return sheet.input.focus({ preventScroll: true });
+    forgetToken(this.session, "notebook");
     if (this.id) {
+      this.#rememberCursor();
       this.#text.holder = null;
       this.#leftBehind.add(this.#text);
       sheet.apply({ start: 0, removed: sheet.length, text: "" });
@@ -183,9 +189,18 @@ export class NotebookTab {
     [this.id, this.#text.id, this.state] = [id, id, null];
     this.panel.settings.show(id);
     if (isShown(this.root)) sheet.input.focus({ preventScroll: true });
+
+    const wasTyped = Boolean(this.#text.unsaved);
     await this.#catchUp();
+    const { cursor, length } = recall(`cursor ${id}`) ?? {};
+    if (id === this.id && length === sheet.length && !wasTyped && !this.#text.unsaved) sheet.select(cursor);
     sheet.reveal(sheet.selection[0]);
     await this.#save();
+  }
+
+  /** With the text's length, since the place means nothing once the text has changed elsewhere. */
+  #rememberCursor() {
+    if (this.state) remember(`cursor ${this.id}`, { cursor: this.sheet.selection[0], length: this.sheet.length });
   }
 
   /** @param {number} id */
@@ -326,7 +341,15 @@ export class NotebookTab {
       this.session,
       { kind: "notebook", id, ...mark.token },
       where,
-      ({ id: token, probability }) => this.#write("fork", () => ({ node, index, token, probability })),
+      async ({ id: token, probability }) => {
+        const losesMore = node !== this.state.version[0];
+        await this.#write("fork", () => ({ node, index, token, probability }));
+        if (losesMore)
+          notify("The text is back at that point. What came later is kept in History.", [
+            "Undo",
+            () => this.go("undo"),
+          ]);
+      },
     );
   }
 

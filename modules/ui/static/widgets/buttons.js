@@ -43,9 +43,9 @@ export const iconButton = (name, label, action, properties = {}) =>
   button(icon(name), action, { class: "plain", "aria-label": label, title: label, ...properties });
 
 /** Puts a floating element under a rectangle, or over it, inside the window. @param {HTMLElement} node @param {DOMRect} at */
-export function placeAt(node, at) {
+export function placeAt(node, at, right = innerWidth) {
   const { offsetWidth: width, offsetHeight: height } = node;
-  node.style.left = `${Math.max(Math.min(at.left, innerWidth - width - 8), 8)}px`;
+  node.style.left = `${Math.max(Math.min(at.left, right - width - 8), 8)}px`;
   node.style.top = `${at.bottom + height + 12 < innerHeight ? at.bottom + 4 : Math.max(at.top - height - 4, 8)}px`;
 }
 

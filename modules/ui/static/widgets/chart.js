@@ -23,7 +23,12 @@ function figure(stage, written, rows) {
   return element(
     "figure",
     {},
-    element("figcaption", {}, element("b", {}, stage.stage), element("small", {}, `${count(stage.remaining)} left`)),
+    element(
+      "figcaption",
+      {},
+      element("b", {}, stage.stage),
+      element("small", {}, `${count(stage.remaining)} ${stage.remaining === 1 ? "token" : "tokens"}`),
+    ),
     element("ol", {}, [...stage.top.slice(0, rows - removed.length), ...removed].map(row)),
     stage.repeats.map(({ passage, token }) =>
       element("p", { class: "passage" }, "Would repeat: ", element("q", {}, passage, element("mark", {}, token))),
@@ -51,12 +56,12 @@ export function chart(session, hint, kind) {
       const found = answer.stages;
       const look = (/** @type {Stage | undefined} */ stage) => JSON.stringify([stage?.remaining, stage?.top]);
       const idle = found.filter((stage, n) => look(stage) === look(found[n - 1]));
-      const rest = idle.length > 0 && ` No change here from ${idle.map(({ stage }) => stage).join(", ")}.`;
+      const rest = idle.length > 0 && ` (No effect here from ${idle.map(({ stage }) => stage).join(", ")}.)`;
       fill(
         caption,
         "These settings write ",
         element("q", {}, answer.before, element("mark", {}, answer.token)),
-        ". What was written is in bold.",
+        ". Below: the model's favourites, after each stage.",
         rest,
       );
       fill(
@@ -79,6 +84,12 @@ export function closeAlternatives() {
   byId("alternatives")?.remove();
 }
 
+/** When a tab turns to another document. @param {Session} session @param {string} kind */
+export function forgetToken(session, kind) {
+  closeAlternatives();
+  if (session.token?.kind === kind) session.select("token", null);
+}
+
 /**
  * The cursor stays where it is, unless `takesFocus`.
  * @param {Session} session
@@ -89,7 +100,10 @@ export function closeAlternatives() {
 export async function openAlternatives(session, token, { within, at, takesFocus }, choose) {
   closeAlternatives();
   session.select("token", token);
-  const { stages, special, written } = await session.server.ask("token/chart", token);
+  const { stages, special, written, written_text, written_probability } = await session.server.ask(
+    "token/chart",
+    token,
+  );
   const [rectangle, opener] = [at(), document.activeElement];
   if (session.token !== token || !rectangle) return;
   const leave = () => {
@@ -109,6 +123,9 @@ export async function openAlternatives(session, token, { within, at, takesFocus 
     );
   };
   const offered = stages[0].top.filter((/** @type {Candidate} */ { id }) => !special.includes(id)).slice(0, 8);
+  if (!offered.some((/** @type {Candidate} */ { id }) => id === written)) {
+    offered.push({ id: written, token: written_text, probability: written_probability });
+  }
   const properties = {
     id: "alternatives",
     class: "menu",
@@ -116,10 +133,12 @@ export async function openAlternatives(session, token, { within, at, takesFocus 
     role: "group",
     "aria-label": "Go on from another token",
   };
-  const list = withArrows(element("div", properties, offered.map(entry)));
+  const list = withArrows(
+    element("div", properties, element("small", {}, "Write anew from here, with"), offered.map(entry)),
+  );
   list.addEventListener("toggle", () => list.matches(":popover-open") || leave());
   within.append(list);
   list.showPopover();
-  placeAt(list, rectangle);
+  placeAt(list, rectangle, within.querySelector(".main")?.getBoundingClientRect().right); // clear of the chart
   if (takesFocus) all(list, "button")[0]?.focus();
 }

@@ -19,7 +19,7 @@ export class DocumentList {
   /**
    * @param {import("../core/session.js").Session} session
    * @param {"chat" | "notebook"} kind
-   * @param {{open: (id: number) => Promise<unknown>, begin: () => unknown, accept: string, more?: HTMLElement}} actions
+   * @param {{open: (id: number, word?: string) => Promise<unknown>, begin: () => unknown, accept: string, more?: HTMLElement}} actions
    */
   constructor(session, kind, actions) {
     this.session = session;
@@ -61,7 +61,11 @@ export class DocumentList {
 
   async #refresh() {
     const words = this.search.value;
-    const { found, has_more } = await this.session.server.ask(`${this.kind}/listed`, { words, shown: this.#shown });
+    const { found, has_more } = await this.session.server.ask(`${this.kind}/listed`, {
+      words,
+      shown: this.#shown,
+      current: this.#current.id,
+    });
     const entry = (/** @type {Found} */ { id, title, passage }) => {
       const quoted =
         passage.length > 1 &&
@@ -70,7 +74,7 @@ export class DocumentList {
       return element(
         "li",
         {},
-        button([element("span", {}, title), quoted], () => this.open(id), properties),
+        button([element("span", {}, title), quoted], () => this.open(id, passage[1]), properties),
       );
     };
     const showMore = () => {

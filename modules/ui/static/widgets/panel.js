@@ -73,7 +73,9 @@ export class Panel {
     const turners = ["Settings", title].map((label, n) => button(label, () => turn(n)));
     turn(0);
     const hint =
-      kind === "chat" ? "Press Tokens under a reply, then pick one." : "Turn the colours on, then click a word.";
+      kind === "chat"
+        ? "Press Tokens under a reply, then pick one."
+        : "Turn Colours on to see which words were unlikely, then click one.";
     this.node.append(box("turners", turners), ...pages, chart(session, hint, kind));
   }
 }

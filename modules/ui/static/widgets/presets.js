@@ -17,7 +17,14 @@ export function presetBar(session, settings, ownLabel) {
   const warn = (/** @type {string[]} */ warnings) => {
     for (const warning of warnings) notify(warning);
   };
-  const choose = (/** @type {string} */ name) => settings.ask("choose_preset", { name }).then(warn);
+  const choose = async (/** @type {string} */ name) => {
+    const [{ id }, isTuned] = [settings, settings.view.is_preset_changed || !settings.view.preset];
+    const { warnings, before } = await settings.ask("choose_preset", { name });
+    warn(warnings);
+    if (isTuned && Object.keys(before.fields).length) {
+      notify(`${name} has replaced your own sampling.`, ["Undo", () => settings.ask("put_back", { id, ...before })]);
+    }
+  };
   const chosen = element("select", { onchange: () => chosen.value === NONE || attempt(() => choose(chosen.value)) });
   const isOwn = element("input", { type: "checkbox", onchange: () => attempt(setOwn) });
   const [ownText, changed] = [element("span"), element("small")];
