@@ -35,7 +35,7 @@ _TIMED_CHANGE = """async ([control, watched, value]) => {
   const input = document.querySelector(control), started = performance.now();
   input.value = value;
   input.dispatchEvent(new Event("input", { bubbles: true }));
-  await changed;
+  await Promise.race([changed, new Promise((_, reject) => setTimeout(reject, 10000, Error("no redraw")))]);
   return performance.now() - started;
 }"""
 _TIME_KEYS = """() => {
@@ -70,7 +70,6 @@ def _timed_reply(page: Page) -> float:
 
 
 def against_the_api(browser: Browser, port: int, rounds: int) -> None:
-    """An open Gradio page uses some of a core even when idle, so the API is measured without one and with one."""
     settings = {"max_tokens": TOKENS, "ban_eos_token": True, "speculate": "off", "seed": 1, "min_p": 0.05}
     post(port, "/ui/settings/choose_preset", {"id": 0, "name": "Balanced"})
     for name, value in settings.items():
@@ -82,26 +81,20 @@ def against_the_api(browser: Browser, port: int, rounds: int) -> None:
         time.sleep(0.5)
         return tokens_a_second(port, [body])
 
-    def with_a_tab(measure: Callable[[Page], float]) -> Callable[[int], float]:
-        def side(_: int) -> float:
-            with _open(browser, port) as page:
-                time.sleep(2)  # the browser goes on compiling scripts after the page is ready
-                return measure(page)
+    def in_the_page(_: object) -> float:
+        with _open(browser, port) as page:
+            time.sleep(2)  # the browser goes on compiling scripts after the page is ready
+            return _timed_reply(page)
 
-        return side
-
-    sides = {
-        "API": through_the_api,
-        "API, beside an idle tab": with_a_tab(through_the_api),
-        "page": with_a_tab(_timed_reply),
-    }
+    sides = {"API, with no page open": through_the_api, "page": in_the_page}
     compare("One reply, from sending to its end", sides, rounds)
 
 
 def chart_delay(browser: Browser, page: Page) -> None:
     _timed_reply(page)
     page.get_by_role("button", name="Tokens").click()
-    page.locator(".token").nth(20).click()
+    shares = page.locator(".token").evaluate_all("all => all.map((token) => parseFloat(token.title) || 0)")
+    page.locator(".token").nth(min(range(len(shares)), key=lambda n: abs(shares[n] - 30))).click()  # one in doubt
     page.locator("#chat figure").first.wait_for()
     with gr.Blocks(analytics_enabled=False) as blocks:
         slider, label = gr.Slider(0, 5, step=0.01, elem_id="slider"), gr.HTML("<output>-</output>", elem_id="label")

@@ -8,6 +8,7 @@ from modules.store.card_files import parse_card
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, pdf, png_card
 from tests.support.pages import ENDLESS, ask
 from tests.support.scripted import script
+from tests.support.servers import wait_until
 
 
 def chat_of(*turns):
@@ -257,3 +258,12 @@ def test_a_reply_redraws_no_other_message_and_the_view_follows_it(tab):
     expect(tab.bodies.first).to_have_attribute("data-mark", "mine")
     expect(tab.bodies.last.locator("p").last).to_be_in_viewport()
     assert tab.page.evaluate("document.documentElement.scrollHeight <= innerHeight")
+
+
+def test_an_idle_page_draws_no_frames(tab):
+    asked = """async () => {
+      const first = requestAnimationFrame(() => {});
+      await new Promise((resolve) => setTimeout(resolve, 500));
+      return requestAnimationFrame(() => {}) - first - 1;
+    }"""
+    wait_until(lambda: tab.page.evaluate(asked) == 0)

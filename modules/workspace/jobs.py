@@ -16,7 +16,8 @@ from modules.settings import Settings
 from modules.store.documents import Run
 from modules.workspace.events import Events, Json
 
-_INTERVAL = 0.1  # a browser that redraws for every token takes a CPU model's cores
+_INTERVAL = 0.2  # each redraw takes a browser some milliseconds, on a CPU model's cores
+_FIRST_INTERVAL = 0.05
 
 
 def page_request(router: Router, given: Input, settings: Settings) -> Request:
@@ -161,15 +162,15 @@ class Jobs:
     async def _run(self, document: int, job: Job, shown: list[str]) -> None:
         writing, notice = asyncio.gather(*(completion.write() for completion in job.completions)), None
         try:
-            is_last = False
+            is_last, interval = False, _FIRST_INTERVAL
             while not is_last:
-                is_last = bool((await asyncio.wait([writing], timeout=_INTERVAL))[0])
+                is_last = bool((await asyncio.wait([writing], timeout=interval))[0])
                 if is_last or shown != [completion.text for completion in job.completions]:
                     written = [completion.so_far() for completion in job.completions]
                     await asyncio.to_thread(job.save, written, is_last)
                     texts = [each.text[len(old) :] for each, old in zip(written, shown, strict=True)]
                     self._events.publish("wrote", id=document, lengths=list(map(len, shown)), texts=texts)
-                    shown = [each.text for each in written]
+                    shown, interval = [each.text for each in written], _INTERVAL
             notice = next(filter(None, writing.result()), None)
         except TillerError as error:
             notice = str(error)

@@ -2,6 +2,7 @@
 
 import { ChatTab } from "./chat/tab.js";
 import { byId } from "./core/dom.js";
+import { stopLeftOverAnimations } from "./core/idle.js";
 import { Server } from "./core/server.js";
 import { Session } from "./core/session.js";
 import { ModelTab } from "./model/tab.js";
@@ -31,6 +32,7 @@ function mountSampler(name, ...given) {
 export function mount(name, options, trigger) {
   const root = byId(name);
   if (name === "masthead") masthead(root, session);
+  if (name === "masthead") setTimeout(stopLeftOverAnimations, 500);
   if (name === "chat") new ChatTab(root, session, options);
   if (name === "notebook") new NotebookTab(root, session, options);
   if (name.startsWith("sampler")) mountSampler(name, options, trigger);
