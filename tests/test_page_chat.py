@@ -121,6 +121,17 @@ def test_an_older_tab_overwrites_neither_a_system_prompt_nor_a_character(new_tab
         expect(tab.field("Persona")).to_have_value("A sailor. A cook.")
 
 
+def test_another_tabs_typing_leaves_the_cursor_between_words(new_tab):
+    first, second = new_tab(), new_tab()
+    first.box.fill("fox and hen")
+    expect(second.box).to_have_value("fox and hen")
+    for place, text, expected in ((0, "box fox and hen", 0), (6, "box six fox or hen", 14), (18, "A hen", 5)):
+        second.box.evaluate("(box, place) => box.setSelectionRange(place, place)", place)
+        first.box.fill(text)
+        expect(second.box).to_have_value(text)
+        assert second.box.evaluate("box => box.selectionStart") == expected
+
+
 def test_output_is_formatted_and_never_run(tab):
     hostile = ["<img src=x onerror=document.title='run'>", "![](http://127.0.0.1:9/x.png)"]
     words = ["<think>", "red", "</think>", "**bold**", " ", "$x^2$", *hostile, "\n", "```\n", "a", "\n", "```\n"]

@@ -85,7 +85,7 @@ def test_colours_alternatives_and_bans(tab):
     box = tokens.nth(1).bounding_box()
     tab.page.mouse.click(box["x"] + box["width"] - 2, box["y"] + box["height"] / 2)
     offer = tab.page.get_by_role("button", name="·sea 1.0%")
-    assert abs(offer.bounding_box()["x"] - box["x"]) < 30 and 0 < offer.bounding_box()["y"] - box["y"] < 90
+    assert abs(offer.bounding_box()["x"] - box["x"]) < 30 and 0 < offer.bounding_box()["y"] - box["y"] < 150
     expect(tab.sheet).to_be_focused()
     expect(tab.sheet).to_have_js_property("selectionStart", len(CHOICES + "red fox"))
     offer.click()

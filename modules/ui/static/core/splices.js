@@ -23,10 +23,24 @@ export function difference(old, now, cursor = 0) {
   return { start, removed: old.length - start - end, text: now.slice(start, now.length - end) };
 }
 
-/** Where a place lies after a splice. @param {number} place @param {Splice} splice @param {boolean} follows what is put right there */
-export function moved(place, { start, removed, text }, follows = true) {
-  if (place < start || (place === start && !follows)) return place;
+/** Where a place lies after a splice. @param {number} place @param {Splice} splice */
+export function moved(place, { start, removed, text }) {
+  if (place < start) return place;
   return Math.max(place, start + removed) - removed + text.length;
+}
+
+/**
+ * Where a cursor belongs when only the two texts are known. Their difference may begin or end inside a word.
+ * @param {string} now
+ * @param {string} old
+ * @param {number} place
+ */
+export function placeIn(now, old, place) {
+  if (place === old.length) return now.length;
+  const splice = difference(old, now);
+  if (place <= splice.start) return place;
+  const after = moved(place, splice);
+  return place > splice.start + splice.removed ? after : after + now.slice(after).search(/\s|$/);
 }
 
 /**

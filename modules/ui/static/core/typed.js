@@ -2,7 +2,7 @@
 
 import { notify, quietly } from "../widgets/notices.js";
 import { isOffline } from "./server.js";
-import { difference, moved } from "./splices.js";
+import { placeIn } from "./splices.js";
 import { latestOnly, soon } from "./timing.js";
 
 /** @typedef {{key: string, base: string, text: string, isHeld: boolean, sync: () => Promise<void>}} Field */
@@ -127,8 +127,9 @@ export class TypedBox {
     const { input } = this;
     field.text = text;
     if (field !== this.#field || input.value === text.replaceAll(/\r\n?/g, "\n")) return;
-    const splice = difference(input.value, text, 0);
-    const [start, end] = [input.selectionStart, input.selectionEnd].map((place) => moved(place ?? 0, splice));
+    const [start, end] = [input.selectionStart, input.selectionEnd].map((place) =>
+      placeIn(text, input.value, place ?? 0),
+    );
     input.value = text;
     input.setSelectionRange(start, end);
   }
