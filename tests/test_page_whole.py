@@ -110,9 +110,13 @@ class Walk:
 
     def lost(self, server):
         """The tabs get a moment to hand in what they hold."""
+
+        def missing():
+            return sorted({*self.typed} - {*re.findall(r"w\d+x", everything(server))})
+
         with suppress(AssertionError):
-            wait_until(lambda: {*self.typed} <= {*re.findall(r"w\d+x", everything(server))})
-        return sorted({*self.typed} - {*re.findall(r"w\d+x", everything(server))})
+            wait_until(lambda: not missing())
+        return missing()
 
     def step(self):
         tab, rng = self.rng.choice(self.tabs), self.rng
