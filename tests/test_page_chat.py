@@ -280,3 +280,22 @@ def test_an_idle_page_draws_no_frames(tab):
       return requestAnimationFrame(() => {}) - first - 1;
     }"""
     wait_until(lambda: tab.page.evaluate(asked) == 0)
+
+
+def test_stopping_gradios_loops_costs_nobody_else_a_frame(tab):
+    test_an_idle_page_draws_no_frames(tab)
+    lost = """async () => {
+      const { stopLeftOverAnimations } = await import("./ui/static/core/idle.js");
+      const loop = () => requestAnimationFrame(loop);
+      let waiting = 0;
+      loop();
+      stopLeftOverAnimations();
+      for (let count = 0; count < 40; count++) {
+        requestAnimationFrame(() => waiting--, waiting++);
+        await new Promise((resolve) => setTimeout(resolve, 30));
+      }
+      await new Promise((resolve) => requestAnimationFrame(resolve));
+      return waiting;
+    }"""
+    assert tab.page.evaluate(lost) == 0
+    test_an_idle_page_draws_no_frames(tab)

@@ -25,15 +25,25 @@ export function presetBar(session, settings, ownLabel) {
       notify(`${name} has replaced your own sampling.`, ["Undo", () => settings.ask("put_back", { id, ...before })]);
     }
   };
-  const chosen = element("select", { onchange: () => chosen.value === NONE || attempt(() => choose(chosen.value)) });
-  const isOwn = element("input", { type: "checkbox", onchange: () => attempt(setOwn) });
+  let unanswered = 0;
+  /** A view from before the answer would put the control back. @param {() => Promise<unknown>} action */
+  const fromControl = async (action) => {
+    unanswered++;
+    await attempt(action);
+    unanswered--;
+    draw();
+  };
+  const chosen = element("select", {
+    onchange: () => chosen.value === NONE || fromControl(() => choose(chosen.value)),
+  });
+  const isOwn = element("input", { type: "checkbox", onchange: () => fromControl(setOwn) });
   const [ownText, changed] = [element("span"), element("small")];
 
   async function setOwn() {
     const wanted = isOwn.checked;
     if (wanted || (await confirmed("Go back to the shared settings?", "Use the shared ones", "Its own are dropped."))) {
       await settings.ask("set_own", { is_own: wanted });
-    } else isOwn.checked = true;
+    }
   }
 
   function save() {
@@ -85,13 +95,15 @@ export function presetBar(session, settings, ownLabel) {
     ];
   });
 
-  settings.addEventListener("view", () => {
+  function draw() {
+    if (unanswered || !settings.view) return;
     const { presets, preset, is_own, is_preset_changed } = settings.view;
     const name = presets.find((/** @type {string} */ each) => each.toLowerCase() === preset?.toLowerCase());
     setOptions(chosen, name ? presets : [NONE, ...presets], name ?? NONE);
     changed.textContent = is_preset_changed ? "With your changes" : "";
     [isOwn.checked, isOwn.disabled, ownText.textContent] = [is_own, !settings.id, ownLabel()];
-  });
+  }
+  settings.addEventListener("view", draw);
   const field = labelled("Preset", chosen);
   field.firstElementChild?.after(changed);
   return box("presets", box("with-menu", field, actions), element("label", { class: "check" }, isOwn, ownText));
