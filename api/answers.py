@@ -92,6 +92,9 @@ class Answer(ABC):
         prompts = [prepared.prompt for prepared in self._generation.prepared]
         if tokens := sum(prompt.dropped_tokens for prompt in prompts):
             report["truncated"] = {"tokens": tokens, "messages": sum(prompt.dropped_messages for prompt in prompts)}
+        moved = [reply.latest.moved_tokens for reply in self._generation.replies]
+        if any(tokens is not None for tokens in moved):
+            report["context_shift"] = {"moved_tokens": sum(tokens or 0 for tokens in moved[:: self._request.n])}
         ignored = [*self._reading.ignored, *self._without_effect()]
         warnings = [*self._reading.warnings, *self._generation.prepared[0].warnings]
         return report | settings_report(Reading(settings, ignored, warnings))

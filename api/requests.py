@@ -4,6 +4,7 @@ from api import schemas, tools
 from api.http import Json
 from modules.errors import BadRequest
 from modules.router.request import Input, Request
+from modules.sampling.effects import Ignored
 from modules.sampling.records import Reporting
 from modules.services import Reading, Services
 
@@ -11,7 +12,7 @@ from modules.services import Reading, Services
 def read_completion(services: Services, body: Json) -> tuple[schemas.Completion, Request, Reading]:
     if body.get("logprobs") is False:
         del body["logprobs"]
-    fields, others = schemas.split_body(schemas.Completion, body)
+    fields, others = schemas.split_body(schemas.Completion, body, services.extensions.settings_model)
     scores_prompt = fields.echo and fields.logprobs is not None
     return fields, *_request(services, fields, others, list(fields.prompt), fields.logprobs, scores_prompt)
 
@@ -19,7 +20,7 @@ def read_completion(services: Services, body: Json) -> tuple[schemas.Completion,
 def read_chat(services: Services, body: Json) -> tuple[schemas.ChatCompletion, Request, Reading]:
     if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
         body = {"top_logprobs": count, **body, "logprobs": count > 0}
-    fields, others = schemas.split_body(schemas.ChatCompletion, body)
+    fields, others = schemas.split_body(schemas.ChatCompletion, body, services.extensions.settings_model)
     chat = tools.chat_from(fields)
     if chat.must_call:
         fields.response_format, others["json_schema"] = None, {}
@@ -48,5 +49,16 @@ def _request(
     if len(inputs) * fields.n > schemas.MOST_PROMPTS:
         raise BadRequest("n", f"prompts times n may be at most {schemas.MOST_PROMPTS}")
     reading = services.read_settings(others, fields.preset)
-    reporting = Reporting(logprobs, fields.trace)
-    return Request(inputs, reading.settings, fields.n, reporting, scores_prompt, fields.truncation_length), reading
+    if fields.truncation_step and not fields.truncation_length:
+        reading.ignored.append(Ignored("truncation_step", "overridden", "nothing is cut without truncation_length"))
+    request = Request(
+        inputs,
+        reading.settings,
+        fields.n,
+        Reporting(logprobs, fields.trace),
+        scores_prompt,
+        fields.truncation_length,
+        fields.truncation_step,
+        context_shift=services.options.context_shift if fields.context_shift is None else fields.context_shift,
+    )
+    return request, reading

@@ -14,6 +14,8 @@ from modules.settings import Settings, validated
 MOST_CHOICES = 16
 MOST_LOGPROBS = 20
 MOST_PROMPTS = 256
+# They came after the first release, so an extension's setting may have had the name first.
+_YIELDING = frozenset({"truncation_step", "context_shift"})
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -102,6 +104,8 @@ class Generating(BaseModel):
     response_format: ResponseFormat | None = None
     trace: bool = Field(False, description="Reports what each stage did at each token.")
     truncation_length: int | None = Field(None, ge=0, description="Lets the oldest text go if the prompt is too long.")
+    truncation_step: float | None = Field(None, ge=0, le=1, description="The share of that length to drop at once.")
+    context_shift: bool | None = Field(None, description="Moves cached text to where it now stands. It is not exact.")
 
 
 _Prompt = StrictStr | list[StrictInt]
@@ -189,10 +193,11 @@ def unknown_load_arguments(given: Json) -> list[Ignored]:
     ]
 
 
-def split_body(schema: type[Body], body: Json) -> tuple[Body, Json]:
+def split_body(schema: type[Body], body: Json, settings: type[Settings]) -> tuple[Body, Json]:
     """The schema's own fields, checked, and all the others."""
-    own = {*schema.model_fields, "continue_"}
-    return validated(schema, body), {name: value for name, value in body.items() if name not in own}
+    own = {*schema.model_fields, "continue_"} - (_YIELDING & settings.model_fields.keys())
+    fields = validated(schema, {name: value for name, value in body.items() if name in own})
+    return fields, {name: value for name, value in body.items() if name not in own}
 
 
 def documented(schema: type[BaseModel], settings: type[Settings] | None = None) -> Json:

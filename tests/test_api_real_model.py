@@ -17,8 +17,7 @@ from tests.support.servers import MODEL, ROOT
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def test_health_and_models(real):
-    assert real.first_health == 503
+def test_models(real):
     assert [Model.model_validate(model.to_dict()).id for model in real.client.models.list()] == [MODEL]
     assert "int8" in real.http.get("/v1/internal/model/info").json()["loader"]
     assert MODEL in real.http.get("/v1/internal/model/list").json()["model_names"]

@@ -47,6 +47,13 @@ def test_hangs_and_repeated_crashes(tmp_path):
         assert "load the model again" in message("exit")
 
 
+def test_health_says_when_the_model_is_ready(tmp_path):
+    with Server(tmp_path, "--model", "slow", waits=False) as server:
+        assert server.http.get("/health").status_code == 503
+        (tmp_path / "go on").touch()
+        server.wait_for_model()
+
+
 def test_nan_logits_end_a_stream_with_a_message(scripted):
     *pieces, last = scripted.events(prompt=script("a", "b", fault="nan"))
     assert "".join(piece["choices"][0]["text"] for piece in pieces) == "ab" and "NaN" in last["error"]["message"]

@@ -149,7 +149,8 @@ def test_a_dense_family_from_a_graph(tmp_path, family):
     loader = GpuLoader(module, info, DenseForward(module, spec, info.context_size))
     loader.use_graphs(CAPTURE, trial, (2,))
     loader.allocate(CacheSize(2))
-    assert loader.graphs_deviation <= trial.limit <= 0.02
+    # The limit follows the noise, and bitsandbytes computes in bfloat16 on a processor that has it.
+    assert loader.graphs_deviation <= min(trial.limit, 0.02) and (family == "nf4" or trial.limit <= 0.02)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "mixtral", "gpt2"])

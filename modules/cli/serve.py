@@ -49,7 +49,7 @@ class _Server(uvicorn.Server):
         for server in self.servers:
             server.close()
         router.refuse_new("The server is shutting down.")
-        while router.has_work and self._patience > 0:
+        while router.is_answering and self._patience > 0:
             await asyncio.sleep(0.1)
             self._patience -= 0.1
         router.unload("The server shut down")

@@ -54,7 +54,7 @@ class Engine:
             self._refused.append(Output(submit.request, ending=Ending.from_error(error)))
             return
         self._groups[submit.request] = group
-        self.scheduler.waiting.append(group)
+        self.scheduler.add(group)
 
     def abort(self, request: int) -> None:
         if group := self._groups.pop(request, None):
@@ -76,9 +76,8 @@ class Engine:
                 if output.ending:
                     self.abort(output.request)
         scheduler, pool = self.scheduler, self.cache.pool
-        return StepOutput(
-            outputs, len(scheduler.running), len(scheduler.waiting), pool.used * BLOCK_SIZE, pool.size * BLOCK_SIZE
-        )
+        running = 0 if scheduler.is_idle else len(scheduler.running)
+        return StepOutput(outputs, running, len(scheduler.waiting), pool.used * BLOCK_SIZE, pool.size * BLOCK_SIZE)
 
     def _settings(self, submit: Submit) -> Settings:
         return self._extensions.settings_model.model_construct(**submit.settings)

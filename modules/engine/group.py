@@ -2,7 +2,7 @@
 
 from modules.engine.drafts.drafter import Drafter
 from modules.engine.messages import Ending, Output, Submit
-from modules.engine.sequence import Sequence
+from modules.engine.sequence import EXACT, Sequence
 from modules.loaders.contract import Logits, ModelInfo
 from modules.sampling.chain import Chain
 from modules.sampling.records import Record
@@ -16,11 +16,13 @@ class SequenceGroup:
         prompts = [submit.sampler_input.prompt, *([submit.negative_prompt] if submit.negative_prompt else [])]
         start = info.decoder_start
         self.sequences = [
-            Sequence(list(start), tuple(prompt)) if start else Sequence(list(prompt)) for prompt in prompts
+            Sequence(list(start), tuple(prompt)) if start else Sequence(list(prompt), may_shift=submit.may_shift)
+            for prompt in prompts
         ]
         self.sequences[0].tokens += submit.logits_after or ()
         self._prompt_lengths = [len(sequence.tokens) for sequence in self.sequences]
         self.cached_tokens: int | None = None
+        self.moved_tokens: int | None = None
         self.ending: Ending | None = None
         self._scored = 0 if submit.score_prompt else self._prompt_lengths[0] - 1
         self._prompt_records: list[Record] = []
@@ -35,6 +37,12 @@ class SequenceGroup:
         """Positions before this one may come from the cache."""
         is_scoring = sequence is self.sequences[0] and self._scored < self._prompt_lengths[0] - 1
         return self._scored if is_scoring else len(sequence.tokens) - 1
+
+    def note_shift(self, sequence: Sequence, moved: int) -> None:
+        if sequence.exact_length != EXACT:
+            uncounted = self._prompt_lengths[0] - 1 - (self.cached_tokens or 0)  # after a preemption it may move again
+            own = moved if sequence is self.sequences[0] and not self._passes else 0
+            self.moved_tokens = max(min((self.moved_tokens or 0) + own, uncounted), 0)
 
     def score(self, rows: Logits) -> None:
         for row in rows:
@@ -72,13 +80,16 @@ class SequenceGroup:
     def take_output(self) -> Output | None:
         chain = self.chain
         settled = len(chain.reply) if self.ending and self.ending.reason != "error" else chain.settled
+        if self.submit.is_background:
+            return Output(self.submit.request, cached_tokens=self.sequences[0].num_computed, ending=self.ending)
         if settled <= self._sent and not self.ending and not self._prompt_records:
             return None
         new = slice(self._sent, settled)
         output = Output(
             self.submit.request, chain.reply[new], chain.records[new], self._prompt_records, chain.end_record
         )
-        output.cached_tokens, output.logits, output.ending = self.cached_tokens or 0, self._logits, self.ending
+        output.cached_tokens = (self.cached_tokens or 0) + (self.moved_tokens or 0)
+        output.moved_tokens, output.logits, output.ending = self.moved_tokens, self._logits, self.ending
         output.drafted_tokens, output.accepted_tokens, output.model_passes = self._drafted, self._accepted, self._passes
         if self.ending and self.drafter is not None:
             output.passes = list(self.drafter.passes)

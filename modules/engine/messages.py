@@ -41,6 +41,8 @@ class Submit:
     score_prompt: bool = False
     logits_after: tuple[int, ...] | None = None  # asks for the logits that follow this reply
     conversation: str = ""  # the same for prompts that are likely to share a prefix
+    may_shift: bool = False
+    is_background: bool = False  # it runs only while nothing else does, and reports how far its prompt is read
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Abort:
 class Ready:
     info: ModelInfo
     speculations: tuple[str, ...]  # the methods that this model can use
+    can_shift: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Output:
     end_record: Record | None = None
     passes: list[Pass] = field(default_factory=list)
     cached_tokens: int = 0
+    moved_tokens: int | None = None  # of those; None if the reply rests on nothing that was ever moved
     drafted_tokens: int = 0  # so far, like the next two
     accepted_tokens: int = 0
     model_passes: int = 0

@@ -8,6 +8,7 @@ from modules.engine.group import SequenceGroup
 from modules.engine.sequence import Chunk
 
 _WORTH_WAITING_FOR = 16  # prompt tokens that another request is about to compute
+_BACKGROUND_SHARE = 4  # of a mixed chunk: a request may have to wait for one such step
 
 
 @dataclass
@@ -29,8 +30,25 @@ class Scheduler:
         self._cache, self._parallel = cache, parallel
         self.waiting: deque[SequenceGroup] = deque()
         self.running: list[SequenceGroup] = []  # oldest first
+        self._background: deque[SequenceGroup] = deque()  # they wait until nobody else does, and then run alone
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether only background work is running."""
+        return bool(self.running) and self.running[0].submit.is_background
+
+    def add(self, group: SequenceGroup) -> None:
+        if group.submit.is_background:
+            self._background.append(group)
+            return
+        if self.is_idle:
+            self._background.appendleft(yielding := self.running[0])
+            self.remove(yielding, keep_cache=True)
+        self.waiting.append(group)
 
     def schedule(self) -> list[Plan]:
+        if self._background and not (self.running or self.waiting):
+            self.waiting.append(self._background.popleft())
         served = 0
         while served < len(self.running):
             if self.reserve(self.running[served]):
@@ -41,6 +59,8 @@ class Scheduler:
         loader = self._cache.loader
         somebody_waits = len(self.running) > 1 and any(group.chain.reply for group in self.running)
         budget = loader.mixed_prefill_chunk if somebody_waits else loader.prefill_chunk
+        if self.is_idle:
+            budget = loader.mixed_prefill_chunk // _BACKGROUND_SHARE
         plans = []
         for group in self.running:
             plan, budget = self._plan(group, budget)
@@ -60,7 +80,7 @@ class Scheduler:
             for sequence in group.sequences:
                 self._cache.detach(sequence, keep_cache)
         else:
-            self.waiting.remove(group)
+            (self._background if group.submit.is_background else self.waiting).remove(group)
 
     def _preempt(self, group: SequenceGroup) -> None:
         """The cache is full. The reply goes on later, and computes again what has been evicted by then."""
@@ -87,6 +107,8 @@ class Scheduler:
             if group.cached_tokens is None:
                 main = group.sequences[0]
                 group.cached_tokens = 0 if main.source else main.num_computed
+            for sequence in group.sequences:
+                group.note_shift(sequence, 0)
 
     def _prefix_is_coming(self, group: SequenceGroup) -> bool:
         """This is how `n` choices, or requests with one long system prompt, compute it once."""
@@ -104,6 +126,7 @@ class Scheduler:
             return Plan(group, [Chunk(main, main.tokens[-1:], 1)], True), budget
         ends = []
         for sequence in group.sequences:
+            group.note_shift(sequence, self._cache.shift(sequence))
             ends.append(self._cache.chunk_end(sequence, min(len(sequence.tokens) - 1, sequence.num_computed + budget)))
             budget -= ends[-1] - sequence.num_computed
         samples = all(end == len(sequence.tokens) - 1 for sequence, end in zip(group.sequences, ends, strict=True))

@@ -42,7 +42,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
     else:
         gc.collect()
         gc.freeze()  # a full collection would walk the libraries' millions of objects between two tokens
-        outbox.send(Ready(loader.info, engine.speculator.methods))
+        outbox.send(Ready(loader.info, engine.speculator.methods, loader.can_shift))
         return engine
     return None
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.loaders.batch import Batch
+from modules.loaders.batch import Batch, Feed
 from modules.text.vocabulary import Vocabulary
 
 Logits = NDArray[np.float32]
@@ -46,6 +46,7 @@ class Loader(ABC):
     state_bytes = 0  # of a recurrent state or of sliding windows, for each sequence and each checkpoint
     default_cache_bytes: int  # the budget without --cache-size
     can_rollback = True  # whether a sequence can be cut back to any length, as drafts need
+    can_shift = False  # whether it has `save_kv` and `restore_kv`
     is_asynchronous = False  # whether it computes elsewhere, and leaves the processor free meanwhile
     mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for
     prefill_chunk = 256  # and in a step that nobody is waiting for
@@ -64,6 +65,14 @@ class Loader(ABC):
     def forward_while(self, batch: Batch, meanwhile: Callable[[], object]) -> Logits:
         """The same. If it `is_asynchronous`, it calls `meanwhile` before it waits."""
         return self.forward(batch)
+
+    def save_kv(self, source: Feed) -> Any:
+        """A copy of the keys and values that those tokens have there."""
+        raise NotImplementedError
+
+    def restore_kv(self, saved: Any, target: Feed) -> None:
+        """In the place of a forward pass over the same tokens. It rotates the keys by as far as they have moved."""
+        raise NotImplementedError
 
 
 class PagedLoader(Loader):

@@ -24,6 +24,13 @@ def cos_sin_tables(spec: ModelSpec, context_size: int, library: ModuleType) -> N
     return np.stack(tables, axis=1)
 
 
+def turn_by(cos_sin: NDArray[np.float32], distance: int) -> NDArray[np.float32]:
+    """[ropes, the rotated part of a head]: what moves a key that far. The key has the amplitude already."""
+    turn = cos_sin[abs(distance)] / cos_sin[0, :, :1]
+    turn[:, turn.shape[1] // 2 :] *= np.sign(distance)
+    return turn
+
+
 def _frequencies(rope: Rope, size: int, context_size: int, library: ModuleType) -> Any:
     pairs = library.arange(size // 2, dtype=library.float32)
     periods = rope.theta ** (2 * pairs / size)  # in positions for each radian

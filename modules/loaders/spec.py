@@ -144,6 +144,12 @@ class ModelSpec:
         """Whether its activation is one of the two that the kernels have."""
         return self.activation in ("silu", "gelu_pytorch_tanh")
 
+    @property
+    def rope_tables(self) -> list[int]:
+        """Which of `ropes` each layer uses, or -1."""
+        layers = zip(self.uses_rope, self.windows, strict=True)
+        return [(len(self.ropes) - 1 if window else 0) if uses else -1 for uses, window in layers]
+
     def linears(self) -> Iterator[Linear]:
         """Each layer's, then the head."""
         hidden, queries, keys = self.hidden_size, self.heads * self.kv.head_size, self.kv.heads * self.kv.head_size

@@ -22,9 +22,11 @@ class LoadedModel:
         extensions: Extensions,
         speculations: Sequence[str],
         chat_template: Callable[[], str | None],
+        can_shift: bool = False,
     ) -> None:
         self.info, self.vocabulary, self.extensions = info, info.vocabulary, extensions
         self.speculations = speculations  # the methods that it can use
+        self.can_shift = can_shift
         self.check_grammars: Sandbox[Grammars] = Sandbox(partial(checked_grammars, GrammarCompiler(info.vocabulary)))
         self._chat_template = chat_template
 

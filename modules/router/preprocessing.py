@@ -12,6 +12,8 @@ from modules.router.validation import check_request, checked_grammars
 from modules.sampler_hijack import SamplerInput
 from modules.text.decoding import Cursor
 
+_CANNOT_SHIFT = "context_shift has no effect: this model's cache cannot be moved."
+
 
 def prepare(model: LoadedModel, request: Request) -> list[Prepared]:
     """One for each of its inputs. It may take seconds, so it runs in a thread."""
@@ -51,7 +53,9 @@ def _prepare_one(
         tokens, 0, start, stem, grammar, request.reporting, prompt.reply_format, grammars.calls, budget, preceding
     )
     max_tokens = room if settings.max_tokens is None else min(settings.max_tokens, room)
-    return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens), grammars.warnings)
+    max_tokens = 0 if request.reads_ahead else max_tokens
+    warnings = grammars.warnings + (_CANNOT_SHIFT,) * (request.context_shift and not model.can_shift)
+    return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens), warnings)
 
 
 def _conversation(given: Input, tokens: list[int]) -> str:

@@ -2,6 +2,9 @@
 
 import dataclasses
 from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
 
 from modules.chat import effort
 from modules.chat.chat import Chat
@@ -12,19 +15,31 @@ from modules.router.request import Input, Prompt, Request
 from modules.settings import Settings, own_value
 from modules.text.decoding import Decoder
 
+_COUNTED_TEXTS = 1 << 14
+_TURN_TOKENS = 4  # about what a template adds to a message
+
 
 class PromptBuilder:
     def __init__(self, info: ModelInfo, extensions: Extensions, chat_format: ChatFormat) -> None:
         self._vocabulary, self._context_size, self._extensions = info.vocabulary, info.context_size, extensions
         self.chat_format = chat_format
+        self._counts: dict[int, int] = {}  # by a text's hash, so that no client's texts are kept
+
+    def count(self, text: str) -> int:
+        """Its tokens. A long story's parts are counted again and again, so this remembers."""
+        if (tokens := self._counts.get(key := hash(text))) is None:
+            if len(self._counts) >= _COUNTED_TEXTS:
+                self._counts.clear()
+            tokens = self._counts[key] = len(self._vocabulary.tokenizer.encode(text))
+        return tokens
 
     def build(self, request: Request, given: Input) -> Prompt:
         """Not yet checked for its length."""
         settings, limit = request.settings, request.length_limit(self._context_size)
-        reserved = limit // 4 if settings.max_tokens is None else min(settings.max_tokens, limit // 2)
-        most = limit - max(reserved, 1) if request.truncation_length else None
+        most = request.prompt_limit(self._context_size) - request.spare_tokens if request.truncation_length else None
+        step = round((request.truncation_step or 0) * limit)
         if isinstance(given, Chat):
-            return self._chat_prompt(self._with_changed_input(given, settings), request, most)
+            return self._chat_prompt(self._with_changed_input(given, settings), request, most, step)
         if isinstance(given, str):
             text = self._extensions.change_input(given, settings)
             tokens = self.encode(text, settings)
@@ -35,7 +50,7 @@ class PromptBuilder:
         dropped = 0
         if most is not None and len(tokens) > most:
             opening = len(self._vocabulary.opening) if tokens[0] in self._vocabulary.opening else 0
-            step = max(most // 4, 1) if request.drops_in_steps else 1
+            step = max(min(step, most), 1)
             dropped = min(-((most - len(tokens)) // step) * step, len(tokens) - opening - 1)
             text, tokens = None, tokens[:opening] + tokens[opening + dropped :]
         return Prompt(tokens, Decoder(self._vocabulary, False).decode(tokens) if text is None else text, dropped)
@@ -60,10 +75,11 @@ class PromptBuilder:
         ]
         return dataclasses.replace(chat, messages=messages)
 
-    def _chat_prompt(self, chat: Chat, request: Request, most: int | None) -> Prompt:
+    def _chat_prompt(self, chat: Chat, request: Request, most: int | None, step: int) -> Prompt:
         settings, chat_format = request.settings, self.chat_format.for_chat(chat)
         options = effort.template_options(chat_format, settings) | dict(chat.template_options)
 
+        @cache
         def without_turns_before(index: int) -> Prompt:
             kept = [message for at, message in enumerate(chat.messages) if at >= index or message["role"] == "system"]
             shorter = dataclasses.replace(chat, messages=kept, template_options=options)
@@ -71,13 +87,32 @@ class PromptBuilder:
             tokens = self.encode(rendered.pieces, settings) or self.blank()
             return Prompt(tokens, rendered.text, 0, len(chat.messages) - len(kept), rendered.reply)
 
-        whole = without_turns_before(0)
         turns = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]
-        if most is None or len(whole.tokens) <= most or not turns:
-            return whole
-        first = bisect_left(turns, True, hi=len(turns) - 1, key=lambda at: len(without_turns_before(at).tokens) <= most)
-        if request.drops_in_steps:
-            step = 1 << max((len(turns) - first).bit_length() - 3, 0)
-            first = min(-(-first // step) * step, len(turns) - 1)
-        prompt = without_turns_before(turns[first])
+        if most is None or not turns:
+            return without_turns_before(0)
+        cuts, guess = self._stepped_cuts(chat, turns, most, step) if step else ([0, *turns], 0)
+        first = _first_that_fits(cuts, guess, lambda at: len(without_turns_before(at).tokens) <= most)
+        prompt = without_turns_before(first)
+        whole = without_turns_before(0) if request.counts_dropped else prompt
         return dataclasses.replace(prompt, dropped_tokens=len(whole.tokens) - len(prompt.tokens))
+
+    def _stepped_cuts(self, chat: Chat, turns: list[int], most: int, step: int) -> tuple[list[int], int]:
+        """The turns at which the chat may begin, and the likely one. They stay the same as the chat grows."""
+        sizes = [(self.count(message["content"]) + _TURN_TOKENS, message["role"]) for message in chat.messages]
+        dropped = [0, *accumulate(0 if role == "system" else size for size, role in sizes)]
+        excess, cuts = sum(size for size, _ in sizes) - most, [0]
+        while step:  # where no whole step is left to drop, half a one may be
+            for at in turns[bisect_left(turns, cuts[-1]) :]:
+                if dropped[at] // step > dropped[cuts[-1]] // step:
+                    cuts.append(at)
+            step //= 2
+        return cuts, bisect_left(cuts, excess, hi=len(cuts) - 1, key=dropped.__getitem__)
+
+
+def _first_that_fits(cuts: Sequence[int], guess: int, fits: Callable[[int], bool]) -> int:
+    """Or else the last. Trying one costs as much as the chat that it leaves, so the search starts at the guess."""
+    low, high = 0, len(cuts) - 1
+    for place in (guess, guess - 1, guess + 1):
+        if low <= place < high:
+            low, high = (low, place) if fits(cuts[place]) else (place + 1, high)
+    return cuts[bisect_left(cuts, True, low, high, key=fits)]

@@ -20,7 +20,11 @@ class Request:
     reporting: Reporting = Reporting()
     score_prompt: bool = False
     truncation_length: int | None = None
-    drops_in_steps: bool = False  # leaves out more than it must, so that the next prompts begin the same
+    truncation_step: float | None = None  # the share of that to drop at once, so that the next prompts begin the same
+    counts_dropped: bool = True  # in a long chat that takes a while
+    spare_tokens: int = 0  # cuts as if the prompt were this much longer
+    context_shift: bool = False
+    reads_ahead: bool = False  # asks for no reply, but for the prompt to be cached when the worker has time
     bans_see_prompt: bool = False  # a banned phrase may begin in the text that the reply goes on with
     logits_after: tuple[int, ...] | None = None  # asks for no reply, but for the logits after this one
     origin: str = "api"
@@ -28,6 +32,11 @@ class Request:
     def length_limit(self, context_size: int) -> int:
         """For prompt and reply together."""
         return min(self.truncation_length or context_size, context_size)
+
+    def prompt_limit(self, context_size: int) -> int:
+        """Where a prompt is cut, so that the reply has room."""
+        limit, max_tokens = self.length_limit(context_size), self.settings.max_tokens
+        return limit - max(limit // 4 if max_tokens is None else min(max_tokens, limit // 2), 1)
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,10 @@ class Router:
     def generations(self) -> list[Generation]:
         return list(dict.fromkeys(generation for generation, _ in self._live.values()))
 
+    @property
+    def is_answering(self) -> bool:
+        return any(not generation.request.reads_ahead for generation in self.generations)
+
     async def load(self, load: Load, template_for: Callable[[str], str | None] = lambda name: None) -> ModelInfo:
         """`template_for` gives the chat template that replaces a model's own, once its name is known."""
         self._model, self._template_for = None, template_for
@@ -135,6 +139,8 @@ class Router:
                 scores,
                 request.logits_after,
                 one.conversation,
+                request.context_shift,
+                request.reads_ahead,
             )
             reply_format = one.prompt.reply_format
             finder = (
@@ -147,7 +153,8 @@ class Router:
         ids = [reply.submit.request for reply in generation.replies]
         self._supervisor.send([Abort(request) for request in ids if self._live.pop(request, None)])
         self._outlived_a_worker.difference_update(ids)
-        self.statistics.note_end(generation)
+        if not generation.request.reads_ahead:
+            self.statistics.note_end(generation)
 
     # What the supervisor reports.
 
@@ -193,7 +200,7 @@ class Router:
         info = ready.info
         logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
         self._model = self._model or LoadedModel(
-            info, self.extensions, ready.speculations, partial(self._template_for, info.name)
+            info, self.extensions, ready.speculations, partial(self._template_for, info.name), ready.can_shift
         )
         self.on_progress(None)
         self._supervisor.send([reply.submit for _, reply in self._live.values()])

@@ -26,7 +26,8 @@ def page_request(router: Router, given: Input, settings: Settings) -> Request:
         settings,
         reporting=Reporting(logprobs=0),
         truncation_length=router.model.info.context_size,
-        drops_in_steps=True,
+        truncation_step=0.25,
+        counts_dropped=False,
         bans_see_prompt=True,
         origin="page",
     )

@@ -148,7 +148,7 @@ class ModelCommands:
         if info is None or (name := HubName.parse(info.missing_draft_model or "")) is None:
             raise BadRequest("Draft model", "none is known for this model")
         await self._watch(download := self._start_download(name))
-        while download.model and self._router.has_work:
+        while download.model and self._router.is_answering:
             await asyncio.sleep(_INTERVAL)
         if download.model is None or self._loaded() is not info:
             return str(download.outcome)

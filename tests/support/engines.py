@@ -37,9 +37,8 @@ class Driver:
         settings: Settings = self._extensions.settings_model(**{"seed": 0, **fields})
         request = Request([prompt], settings, **(request_options or {}))
         [one], number = prepare(self._model, request), next(self._ids)
-        self.engine.submit(
-            Submit(number, dict(settings), one.sampler_input, one.max_tokens, one.negative_prompt, request.score_prompt)
-        )
+        given = (number, dict(settings), one.sampler_input, one.max_tokens, one.negative_prompt, request.score_prompt)
+        self.engine.submit(Submit(*given, may_shift=request.context_shift, is_background=request.reads_ahead))
         self.results[number] = Result()
         return self.results[number]
 
@@ -101,8 +100,8 @@ class Feeder:
     def __init__(self, loader, **options):
         [self.cache] = allocate_caches([loader], **options)
 
-    def start(self, tokens, source=(), reusable=0):
-        sequence = Sequence(list(tokens), source)
+    def start(self, tokens, source=(), reusable=0, may_shift=False):
+        sequence = Sequence(list(tokens), source, may_shift=may_shift)
         self.cache.attach(sequence, reusable)
         return sequence
 

@@ -10,16 +10,18 @@ import os
 import re
 import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
 from modules.errors import LoadError
-from modules.loaders.batch import BLOCK_SIZE, blocks_for
+from modules.loaders.batch import BLOCK_SIZE, Batch, blocks_for
 from modules.loaders.contract import ModelInfo, PagedLoader, SlotLoader
 from modules.text.vocabulary import Vocabulary
 
 BOS, END, FIRST_WORD = 256, 257, 258
+MOVED = 1000  # is added to a token in the cache that was moved
 CHATTER = [" the", " sea", " Sea", " wind", " and", " a", "a", "b", "c", " b", "ab", "\n", ".", "é", "É", "1", "2", '"']
 SPOKEN = [
     *["red", " fox", "tea ", "HA", "L", "T", " more", " rose", "flower", "<think>", "</think>", "<tool", "_call>"],
@@ -76,6 +78,7 @@ class _Scripted:
     """Its cache holds the tokens themselves, at a byte each, so a cache that is mixed up changes the text."""
 
     token_bytes = 1
+    can_shift = True
 
     def __init__(self, context_size=8192, sentencepiece=False, cache_tokens=50_000, name="scripted"):
         recommended = {"temperature": 0.25} if name == "opinionated" else {}
@@ -83,6 +86,7 @@ class _Scripted:
         self.default_cache_bytes = cache_tokens
         self.fed = 0
         self.widest = 0
+        self.saw_moved = False  # in its last pass
         size = len(self.info.vocabulary)
         self._chatter = np.full((61, size), -12, np.float32)
         self._chatter[:, FIRST_WORD : FIRST_WORD + len(CHATTER)] = np.random.default_rng(0).normal(
@@ -95,16 +99,25 @@ class _Scripted:
         self.widest = max(self.widest, len(batch.tokens))
         self.fed += len(batch.tokens)
         self._store(batch)
+        self.saw_moved = False
         for feed in batch.feeds:
             assert feed.end <= self.info.context_size
             if feed.rows:
-                tokens = self.held(feed)
+                moved, tokens = np.divmod(self.held(feed), MOVED)
+                self.saw_moved |= moved.any()
                 plan = _plan_in(tokens[tokens < 256].astype(np.uint8).tobytes()) if ord("@") in tokens else None
                 rows += [self._row(tokens, end, plan) for end in range(feed.end - feed.rows + 1, feed.end + 1)]
                 delay = max(delay, plan.get("delay", 0) if plan else 0)
         if delay:
             time.sleep(delay)
         return np.array(rows, np.float32).reshape(-1, len(self.info.vocabulary))
+
+    def save_kv(self, source):
+        return self.held(source)[source.start : source.end] % MOVED
+
+    def restore_kv(self, saved, target):
+        assert saved.tolist() == target.tokens
+        self._store(Batch([target._replace(tokens=(saved + MOVED).tolist())]))
 
     def _row(self, tokens, end, plan):
         if plan is None:
@@ -148,7 +161,7 @@ class ScriptedSlotLoader(_Scripted, SlotLoader):
     def __init__(self, can_rollback=True, shares_prefixes=True, max_slots=12, **options):
         super().__init__(**options)
         self.can_rollback, self.shares_prefixes, self.max_slots = can_rollback, shares_prefixes, max_slots
-        self.state_bytes = 0 if can_rollback else 1
+        self.state_bytes, self.can_shift = 0 if can_rollback else 1, can_rollback
 
     def allocate(self, size):
         self.size, self.slots = size, {}
@@ -181,6 +194,8 @@ class ScriptedSlotLoader(_Scripted, SlotLoader):
 
 
 def open_scripted(options):
+    while options.model == "slow" and not Path(options.model_dir).with_name("go on").exists():
+        time.sleep(0.02)
     if options.model == "broken":
         raise LoadError("This model is broken on purpose.")
     return ScriptedLoader(options.ctx_size or 8192, options.model == "sentencepiece", name=options.model or "scripted")

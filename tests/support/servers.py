@@ -26,7 +26,7 @@ def wait_until(condition, seconds=20):
 
 
 class Server:
-    def __init__(self, folder, *flags, command=SCRIPTED, page=False, port=0, cwd=ROOT, env=None):
+    def __init__(self, folder, *flags, command=SCRIPTED, page=False, port=0, cwd=ROOT, env=None, waits=True):
         self.folder, self._log = folder, folder / "server.log"
         flags = ["--data-dir", folder, "--listen-port", port, "--no-browser" if page else "--nowebui", *flags]
         with self._log.open("w") as log:
@@ -36,8 +36,8 @@ class Server:
             self.port = int(self.url.rpartition(":")[2])
             self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
             self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-            self.first_health = self.http.get("/health").status_code
-            self.wait_for_model()
+            if waits:
+                self.wait_for_model()
         except BaseException:
             self.process.kill()
             raise

@@ -1,12 +1,23 @@
 """What the scheduler asks of a model's cache, whoever keeps the memory."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from modules.engine.cache.block_pool import BlockPool
-from modules.engine.sequence import Chunk, Sequence
+from modules.engine.cache.shift import best_moves
+from modules.engine.sequence import EXACT, Chunk, Sequence
 from modules.loaders.batch import Batch, Feed
 from modules.loaders.contract import Loader, Logits
+
+
+class _Saved(NamedTuple):
+    """Keys and values on their way to another place."""
+
+    start: int
+    end: int
+    kv: object
 
 
 class KvCache(ABC):
@@ -14,14 +25,33 @@ class KvCache(ABC):
 
     def __init__(self, loader: Loader, blocks: int) -> None:
         self.loader, self.pool = loader, BlockPool(blocks)
+        self._moves: dict[Sequence, list[_Saved]] = {}
 
     @abstractmethod
     def fits(self, reusable: Mapping[Sequence, int]) -> bool:
         """Whether there is room for all their tokens, if so many of each may come from the cache."""
 
-    @abstractmethod
     def attach(self, sequence: Sequence, reusable: int) -> None:
         """Sets `num_computed` to as many of its first `reusable` tokens as are here already."""
+        if sequence.may_shift and self.loader.can_shift:
+            # They are copied out at once, since making room for the sequence may evict them.
+            moves = best_moves(sequence.tokens[:reusable], self._prefix_length(sequence, reusable), self._donors())
+            with contextlib.suppress(MemoryError):  # it only saves time
+                self._moves[sequence] = [
+                    _Saved(target, target + len(source.tokens), self.loader.save_kv(source)) for source, target in moves
+                ]
+        self._attach(sequence, reusable)
+
+    def shift(self, sequence: Sequence) -> int:
+        """Puts in what was found elsewhere, if the sequence has come to it and has reserved. Returns its length."""
+        moves, before = self._moves.get(sequence), sequence.num_computed
+        while moves and moves[0].start <= sequence.num_computed:
+            start, end, kv = moves.pop(0)
+            if start == sequence.num_computed:
+                with contextlib.suppress(MemoryError):
+                    self.loader.restore_kv(kv, self._feed(Chunk(sequence, sequence.tokens[start:end], 0)))
+                    sequence.num_computed, sequence.exact_length = end, min(sequence.exact_length, start)
+        return sequence.num_computed - before
 
     @abstractmethod
     def reserve(self, sequence: Sequence, length: int) -> bool:
@@ -29,7 +59,8 @@ class KvCache(ABC):
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
         """Where a chunk should end that may go up to `end`."""
-        return end
+        moves = self._moves.get(sequence)
+        return min(end, moves[0].start) if moves else end
 
     def forward(self, chunks: list[Chunk], meanwhile: Callable[[], object] = lambda: None) -> Logits:
         """After an exception each sequence is usable, though it may have to compute more again."""
@@ -49,9 +80,11 @@ class KvCache(ABC):
             self._truncate(sequence, length)
         self._remember(sequence)
 
-    @abstractmethod
     def detach(self, sequence: Sequence, keep: bool) -> None:
         """With `keep`, what it has computed stays for as long as there is room."""
+        self._moves.pop(sequence, None)
+        self._detach(sequence, keep)
+        sequence.num_computed, sequence.exact_length = 0, EXACT
 
     @abstractmethod
     def evict_all(self) -> bool:
@@ -59,6 +92,20 @@ class KvCache(ABC):
 
     @abstractmethod
     def check_integrity(self) -> None: ...
+
+    @abstractmethod
+    def _attach(self, sequence: Sequence, reusable: int) -> None: ...
+
+    @abstractmethod
+    def _detach(self, sequence: Sequence, keep: bool) -> None: ...
+
+    @abstractmethod
+    def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
+        """What attaching it would find."""
+
+    @abstractmethod
+    def _donors(self) -> Iterable[Feed]:
+        """Texts that have been computed, and where they lie."""
 
     @abstractmethod
     def _feed(self, chunk: Chunk) -> Feed: ...

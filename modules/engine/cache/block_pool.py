@@ -12,12 +12,14 @@ from modules.loaders.batch import BLOCK_SIZE
 from modules.text.matcher import common_length
 
 _TOKEN_BYTES = 4
+_SHIFTED = b"~"  # follows the parent's hash where a chain of blocks stops being exact
 
 
 class _Content(NamedTuple):
     parent: bytes  # the hash of all tokens before the block
     tokens: bytes
     hash: bytes  # of both
+    is_shifted: bool
 
 
 def _packed(tokens: Sequence[int]) -> bytes:
@@ -76,16 +78,17 @@ class BlockPool:
         content = self._contents.get(block)
         return self._references[block] == 1 and (content is None or len(content.tokens) <= offset * _TOKEN_BYTES)
 
-    def publish(self, block: int, previous: int | None, tokens: Sequence[int]) -> int:
+    def publish(self, block: int, previous: int | None, tokens: Sequence[int], is_shifted: bool = False) -> int:
         """Lets `match` find a block that begins with these tokens and follows the full block `previous`.
 
         Returns the block to hold from now on, which is another if the same full block is here already.
         """
-        parent, data = b"" if previous is None else self._contents[previous].hash, _packed(tokens)
+        parent, data = self._parent(previous, is_shifted), _packed(tokens)
         twin, shared = self._best_child(parent, data)
         if shared < len(tokens):
             self._unpublish(block)
-            self._contents[block] = _Content(parent, data, hashlib.blake2b(parent + data, digest_size=16).digest())
+            digest = hashlib.blake2b(parent + data, digest_size=16).digest()
+            self._contents[block] = _Content(parent, data, digest, is_shifted)
             insort(self._children.setdefault(parent, []), (data, block))
         elif shared == BLOCK_SIZE and twin != block:
             self._unpublish(block)
@@ -94,17 +97,34 @@ class BlockPool:
             return twin
         return block
 
-    def match(self, tokens: Sequence[int]) -> tuple[list[int], int]:
+    def match(self, tokens: Sequence[int], may_shift: bool = False) -> tuple[list[int], int]:
         """The blocks that hold the longest published prefix, and its length. The last block may hold more."""
-        blocks: list[int] = []
-        parent, length = b"", 0
+        exact, _ = best = self._follow(tokens, [], is_shifted=False)
+        for count in range(best[1] // BLOCK_SIZE, -1, -1) if may_shift else ():
+            if self._parent(exact[count - 1] if count else None, is_shifted=True) in self._children:
+                best = max(best, self._follow(tokens, exact[:count], is_shifted=True), key=lambda found: found[1])
+        return best
+
+    def is_shifted(self, block: int) -> bool:
+        """Of a published block."""
+        return self._contents[block].is_shifted
+
+    def _follow(self, tokens: Sequence[int], blocks: list[int], is_shifted: bool) -> tuple[list[int], int]:
+        length = len(blocks) * BLOCK_SIZE
         while length < len(tokens) and length == len(blocks) * BLOCK_SIZE:
+            parent = self._parent(blocks[-1] if blocks else None, is_shifted)
             block, shared = self._best_child(parent, _packed(tokens[length : length + BLOCK_SIZE]))
             if not shared:
                 break
             blocks.append(block)
-            parent, length = self._contents[block].hash, length + shared
+            length += shared
         return blocks, length
+
+    def _parent(self, previous: int | None, is_shifted: bool) -> bytes:
+        if previous is None:
+            return _SHIFTED * is_shifted
+        content = self._contents[previous]
+        return content.hash + _SHIFTED * (is_shifted and not content.is_shifted)
 
     def evict_all(self) -> bool:
         """False if there was nothing to evict."""

@@ -1,12 +1,15 @@
 """The cache of a loader that holds only the memory behind the pool's block numbers."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from modules.engine.cache.base import KvCache
-from modules.engine.sequence import Chunk, Sequence
+from modules.engine.sequence import EXACT, Chunk, Sequence
 from modules.loaders.batch import BLOCK_SIZE, Feed, blocks_for
 from modules.loaders.contract import PagedLoader
+
+_DONORS = 32
 
 
 @dataclass
@@ -24,19 +27,20 @@ class PagedCache(KvCache):
     def __init__(self, loader: PagedLoader, blocks: int) -> None:
         super().__init__(loader, blocks)
         self._tables: dict[Sequence, _Table] = {}
+        self._recent: deque[list[int]] = deque(maxlen=_DONORS)  # the tokens of sequences that have left, newest first
 
     def fits(self, reusable: Mapping[Sequence, int]) -> bool:
         needed = 0
         for sequence, limit in reusable.items():
-            blocks, length = self.pool.match(sequence.tokens[:limit])
+            blocks, length = self.pool.match(sequence.tokens[:limit], sequence.may_shift)
             held_anyway = sum(self.pool.references(block) > 0 for block in blocks[: length // BLOCK_SIZE])
             needed += blocks_for(len(sequence.tokens)) + blocks_for(len(sequence.source)) - held_anyway
         return needed <= self.pool.available
 
-    def attach(self, sequence: Sequence, reusable: int) -> None:
-        for other in self._tables:  # a block that is still filling is published only when it may be wanted
-            self._publish_tail(other)
-        blocks, sequence.num_computed = self.pool.match(sequence.tokens[:reusable])
+    def _attach(self, sequence: Sequence, reusable: int) -> None:
+        blocks, sequence.num_computed = self._match(sequence, reusable)
+        shifted = (index * BLOCK_SIZE for index, block in enumerate(blocks) if self.pool.is_shifted(block))
+        sequence.exact_length = next(shifted, EXACT)
         self.pool.retain(blocks)
         self._tables[sequence] = _Table(blocks, sequence.num_computed // BLOCK_SIZE)
 
@@ -56,11 +60,12 @@ class PagedCache(KvCache):
                 blocks.append(pool.allocate())
         return True
 
-    def detach(self, sequence: Sequence, keep: bool) -> None:
+    def _detach(self, sequence: Sequence, keep: bool) -> None:
         if keep:
             self._remember(sequence)
             self._publish_tail(sequence)
-        table, sequence.num_computed = self._tables.pop(sequence), 0
+            self._recent.appendleft(sequence.tokens[: sequence.num_computed])
+        table = self._tables.pop(sequence)
         self.pool.release(table.blocks + table.source_blocks)
 
     def evict_all(self) -> bool:
@@ -71,6 +76,19 @@ class PagedCache(KvCache):
         self.pool.check_integrity([block for table in tables for block in table.blocks + table.source_blocks])
         for sequence, table in self._tables.items():
             assert table.published * BLOCK_SIZE <= sequence.num_computed <= len(table.blocks) * BLOCK_SIZE
+
+    def _match(self, sequence: Sequence, reusable: int) -> tuple[list[int], int]:
+        for other in self._tables:  # a block that is still filling is published only when it may be wanted
+            self._publish_tail(other)
+        return self.pool.match(sequence.tokens[:reusable], sequence.may_shift)
+
+    def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
+        return self._match(sequence, reusable)[1]
+
+    def _donors(self) -> Iterator[Feed]:
+        for tokens in self._recent:
+            blocks, length = self.pool.match(tokens, may_shift=True)
+            yield Feed(tokens[:length], 0, 0, blocks)
 
     def _feed(self, chunk: Chunk) -> Feed:
         sequence, tokens, rows = chunk
@@ -97,7 +115,8 @@ class PagedCache(KvCache):
     def _publish_next(self, sequence: Sequence, table: _Table) -> None:
         index, blocks = table.published, table.blocks
         tokens = sequence.tokens[index * BLOCK_SIZE : min((index + 1) * BLOCK_SIZE, sequence.num_computed)]
-        blocks[index] = self.pool.publish(blocks[index], blocks[index - 1] if index else None, tokens)
+        is_shifted = index >= sequence.exact_length // BLOCK_SIZE
+        blocks[index] = self.pool.publish(blocks[index], blocks[index - 1] if index else None, tokens, is_shifted)
 
     def _copy_on_write(self, sequence: Sequence, blocks: list[int], index: int) -> None:
         original = blocks[index]

@@ -1,8 +1,8 @@
 """The cache of a loader that keeps each sequence's memory itself, in a numbered slot. The pool only counts it."""
 
 import contextlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from modules.engine.cache import checkpoints
 from modules.engine.cache.base import KvCache
@@ -44,8 +44,10 @@ class SlotCache(KvCache):
             needed += self._blocks_for(sequence, len(sequence.tokens)) - len(held.intersection(shared))
         return len(self._attached) + len(reusable) <= self._slot_count and len(held) + needed <= self.pool.size
 
-    def attach(self, sequence: Sequence, reusable: int) -> None:
+    def _attach(self, sequence: Sequence, reusable: int) -> None:
         donor, length = self._best_donor(sequence, reusable)
+        if donor and donor.sequence.exact_length < length:
+            sequence.exact_length = donor.sequence.exact_length
         if donor is None:
             slot = self._new_slot(sequence)
         elif donor in self._idle and (length == donor.sequence.num_computed or self._is_crowded(sequence)):
@@ -73,14 +75,15 @@ class SlotCache(KvCache):
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
         due = self._attached[sequence].prompt_checkpoint
-        return due if sequence.num_computed < due < end and not self.loader.can_rollback else end
+        is_due = sequence.num_computed < due < end and not self.loader.can_rollback
+        return super().chunk_end(sequence, due if is_due else end)
 
-    def detach(self, sequence: Sequence, keep: bool) -> None:
+    def _detach(self, sequence: Sequence, keep: bool) -> None:
         length = sequence.num_computed
         is_news = all(sequence.common_prefix(slot.sequence, length) < length for slot in self._idle)
         keep = keep and length > 0 and is_news and self.reserve(sequence, length)
-        slot, sequence.num_computed = self._attached.pop(sequence), 0
-        slot.sequence = Sequence(sequence.tokens[:length], sequence.source, length)
+        slot = self._attached.pop(sequence)
+        slot.sequence = replace(sequence, tokens=sequence.tokens[:length])
         if keep:
             self._release_blocks(slot, self._blocks_for(sequence, length))
             self._idle.append(slot)
@@ -99,6 +102,12 @@ class SlotCache(KvCache):
         self._checkpoint_pool.check_integrity([each.block for slot in slots for each in slot.checkpoints])
         assert len({slot.number for slot in slots}) == len(slots) <= self._slot_count
         assert all(each.length <= slot.sequence.num_computed for slot in slots for each in slot.checkpoints)
+
+    def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
+        return self._best_donor(sequence, reusable)[1]
+
+    def _donors(self) -> Iterator[Feed]:
+        return (Feed(slot.sequence.tokens, 0, 0, slot=slot.number) for slot in reversed(self._idle))
 
     def _feed(self, chunk: Chunk) -> Feed:
         sequence, tokens, rows = chunk

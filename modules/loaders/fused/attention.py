@@ -6,13 +6,13 @@ rotated first, which spreads their outliers.
 
 import numpy as np
 
-from modules.loaders.batch import BLOCK_SIZE
+from modules.loaders.batch import BLOCK_SIZE, Ints
 from modules.loaders.fused.layout import Inputs, Model, Scratch
 from modules.loaders.fused.matmul import Floats, row_address
 from modules.loaders.fused.tile_functions import multiply_panel
-from modules.loaders.fused.tiles import QUANT_BLOCK, WIDTH, store_float16
+from modules.loaders.fused.tiles import QUANT_BLOCK, WIDTH, load_float16, store_float16
 from modules.native import simd
-from modules.native.compiler import shared_kernel
+from modules.native.compiler import kernel, shared_kernel
 from modules.native.memory import bytes_at, floats_at
 
 _LARGEST_FLOAT16 = np.float32(65504)
@@ -34,16 +34,21 @@ def _norm_and_rope(model: Model, inputs: Inputs, layer: int, is_key: int, token:
         for start in range(0, len(head), QUANT_BLOCK):
             simd.store(head, start, simd.load(head, start) * factor * simd.load(weights, start))
     if model.rope_tables[layer] >= 0:
-        cosines, half = inputs.cos_sin[token, model.rope_tables[layer]], inputs.cos_sin.shape[2] // 2
-        low, high, sines = head[:half], head[half:], cosines[half:]
-        for index in range(half if model.rotates_neighbours else 0):
-            first, second = head[2 * index], head[2 * index + 1]
-            head[2 * index] = first * cosines[index] - second * sines[index]
-            head[2 * index + 1] = second * cosines[index] + first * sines[index]
-        for index in range(0 if model.rotates_neighbours else half):
-            first, second = low[index], high[index]
-            low[index] = first * cosines[index] - second * sines[index]
-            high[index] = second * cosines[index] + first * sines[index]
+        _rope(model, inputs.cos_sin[token, model.rope_tables[layer]], head)
+
+
+@shared_kernel
+def _rope(model: Model, cosines: Floats, head: Floats) -> None:
+    half = len(cosines) // 2
+    low, high, sines = head[:half], head[half:], cosines[half:]
+    for index in range(half if model.rotates_neighbours else 0):
+        first, second = head[2 * index], head[2 * index + 1]
+        head[2 * index] = first * cosines[index] - second * sines[index]
+        head[2 * index + 1] = second * cosines[index] + first * sines[index]
+    for index in range(0 if model.rotates_neighbours else half):
+        first, second = low[index], high[index]
+        low[index] = first * cosines[index] - second * sines[index]
+        high[index] = second * cosines[index] + first * sines[index]
 
 
 @shared_kernel
@@ -70,6 +75,12 @@ def _keys_offset(model: Model, layer: int, kv_head: int) -> tuple[int, int]:
 
 
 @shared_kernel
+def _panel_start(size: int, first: int, slot: int, is_key: bool) -> int:
+    """Where a head's element `first` lies. A key's next ones are WIDTH apart, and a value's side by side."""
+    return (slot // WIDTH * size + first) * WIDTH + slot % WIDTH if is_key else first * BLOCK_SIZE + slot * WIDTH
+
+
+@shared_kernel
 def _store_head(model: Model, head: Floats, address: int, slot: int, is_key: bool) -> None:
     size, factor = len(head), np.float32(1)
     if model.cache_element_bytes == 1:
@@ -80,7 +91,7 @@ def _store_head(model: Model, head: Floats, address: int, slot: int, is_key: boo
         floats_at(address + BLOCK_SIZE * size)[slot] = largest / np.float32(127) + 0 * total  # so that NaN is not lost
         factor = np.float32(127) / largest
     for first in range(0, size, WIDTH):
-        start = (slot // WIDTH * size + first) * WIDTH + slot % WIDTH if is_key else first * BLOCK_SIZE + slot * WIDTH
+        start = _panel_start(size, first, slot, is_key)
         for index in range(WIDTH):
             place, value = start + (index * WIDTH if is_key else index), head[first + index]
             if model.cache_element_bytes == 2:
@@ -89,6 +100,39 @@ def _store_head(model: Model, head: Floats, address: int, slot: int, is_key: boo
                 floats_at(address)[place] = value
             else:
                 bytes_at(address)[place] = np.int32(np.rint(value * factor))
+
+
+@shared_kernel
+def _load_head(model: Model, head: Floats, address: int, slot: int, is_key: bool) -> None:
+    size = len(head)
+    for first in range(0, size, WIDTH):
+        start = _panel_start(size, first, slot, is_key)
+        for index in range(WIDTH):
+            place = start + (index * WIDTH if is_key else index)
+            if model.cache_element_bytes == 2:
+                head[first + index] = load_float16(address + 2 * place)
+            elif model.cache_element_bytes == 4:
+                head[first + index] = floats_at(address)[place]
+            else:
+                head[first + index] = bytes_at(address)[place] * floats_at(address + BLOCK_SIZE * size)[slot]
+    _rotate(model, head)
+
+
+@kernel
+def move_kv(model: Model, turn: Floats, sources: Ints, source: int, targets: Ints, target: int, count: int) -> None:
+    """From position `source` on in the blocks at some addresses, to `target` in others. `turn` rotates the keys."""
+    head = np.empty(model.head_size, np.float32)
+    for layer, table in enumerate(model.rope_tables):
+        for kv_head in range(model.kv_heads):
+            keys, values_offset = _keys_offset(model, layer, kv_head)
+            for step in range(count):
+                block, slot = divmod(source + step, BLOCK_SIZE)
+                new_block, new_slot = divmod(target + step, BLOCK_SIZE)
+                for is_key, offset in ((True, keys), (False, keys + values_offset)):
+                    _load_head(model, head, sources[block] + offset, slot, is_key)
+                    if is_key and table >= 0:
+                        _rope(model, turn[table], head)
+                    _store_head(model, head, targets[new_block] + offset, new_slot, is_key)
 
 
 @shared_kernel

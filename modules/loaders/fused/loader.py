@@ -4,15 +4,16 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.loaders.batch import BLOCK_SIZE, Batch, Feed, Ints
+from modules.loaders.batch import BLOCK_SIZE, Batch, Feed, Ints, blocks_for
 from modules.loaders.contract import CacheSize, Logits, ModelInfo, PagedLoader
 from modules.loaders.fused import step
-from modules.loaders.fused.attention import head_bytes
+from modules.loaders.fused.attention import head_bytes, move_kv
 from modules.loaders.fused.layout import Inputs, Scratch
 from modules.loaders.fused.matmul import ROWS_AT_ONCE, Floats
 from modules.loaders.fused.model import FusedModel
 from modules.loaders.fused.packing import padded
 from modules.loaders.memory import default_cpu_cache_bytes
+from modules.loaders.rope import turn_by
 from modules.native.memory import aligned_bytes
 from modules.native.work_queue import new_work_queue
 
@@ -25,6 +26,8 @@ def _floats(*shape: int) -> NDArray[np.float32]:
 
 
 class FusedLoader(PagedLoader):
+    can_shift = True
+
     def __init__(self, fused: FusedModel, cos_sin: Floats, info: ModelInfo, threads: int) -> None:
         self.info, self.fused, self.cos_sin, self._threads = info, fused, cos_sin, threads
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
@@ -71,6 +74,20 @@ class FusedLoader(PagedLoader):
     def copy_block(self, source: int, target: int) -> None:
         self._reach(target)
         self._blocks[target][:] = self._blocks[source]
+
+    def save_kv(self, source: Feed) -> tuple[int, list[NDArray[np.uint8]]]:
+        blocks = source.blocks[source.start // BLOCK_SIZE : blocks_for(source.end)]
+        return source.start, [self._blocks[block].copy() for block in blocks]
+
+    def restore_kv(self, saved: tuple[int, list[NDArray[np.uint8]]], target: Feed) -> None:
+        self._reach(max(target.blocks))
+        start, blocks = saved
+        sources, targets = (
+            np.array([each.ctypes.data for each in blocks], np.int64),
+            self._addresses[list(target.blocks)],
+        )
+        turn = turn_by(self.cos_sin, target.start - start)
+        move_kv(self._model, turn, sources, start % BLOCK_SIZE, targets, target.start, len(target.tokens))
 
     def _reach(self, block: int) -> None:
         """Takes memory for the blocks up to this one."""

@@ -46,14 +46,13 @@ class FusedModel:
             experts_take_floats |= ".experts." in linear.name and matrix.record["input_form"][0] == matmul.FLOATS
             self._matrices.append(matrix)
         records = np.frombuffer(bytearray().join(matrix.record.tobytes() for matrix in self._matrices), matmul.MATRIX)
-        tables = [len(spec.ropes) - 1 if window else 0 for window in spec.windows]
         self.arguments = Model(
             matrices=records,
             norms=stacked(spec.norms()),
             post_norms=stacked(spec.post_norms()),
             head_norms=stacked(spec.qk_norms()),
             windows=np.array([window or _NO_WINDOW for window in spec.windows], np.int64),
-            rope_tables=np.where(spec.uses_rope, tables, -1).astype(np.int64),
+            rope_tables=np.array(spec.rope_tables, np.int64),
             heads=spec.heads,
             kv_heads=spec.kv.heads,
             head_size=spec.kv.head_size,

@@ -128,6 +128,14 @@ def store_float16(_: Any, address: Any, value: Any) -> Any:
     return types.void(types.intp, types.float32), generate
 
 
+@intrinsic
+def load_float16(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fpext(builder.load(builder.inttoptr(values[0], ir.HalfType().as_pointer())), F32)
+
+    return types.float32(types.intp), generate
+
+
 def _in_place(instruction: Callable[..., Any]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         outputs, operands = (builder.inttoptr(value, ir.VectorType(F32, WIDTH).as_pointer()) for value in values)

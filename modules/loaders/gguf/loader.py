@@ -66,7 +66,7 @@ class GgufLoader(SlotLoader):
         method = f"GGUF {place}, llama.cpp"
         self.info = ModelInfo(options.model or path.name, method, file.vocabulary(), context_size)
         self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
-        self.max_slots = min(2 * options.parallel + 2, api.llama_max_parallel_sequences())
+        self.max_slots = min(2 * options.parallel + 2, api.llama_max_parallel_sequences() - 1)
         self._cache_type = api.GGML_TYPE_Q8_0 if options.cache_type == "q8_0" else api.GGML_TYPE_F16
         self.token_bytes = KvShape.from_gguf(metadata).token_bytes(options.cache_element_bytes())
         self._window = api.llama_model_n_swa(file.model) if self.can_rollback else 0
@@ -106,7 +106,8 @@ class GgufLoader(SlotLoader):
         parameters = api.llama_context_default_params()
         parameters.n_ctx = tokens + BATCH
         parameters.n_batch = parameters.n_ubatch = BATCH
-        parameters.n_seq_max = size.slots
+        self._spare_slot = size.slots  # for keys and values that are on their way
+        parameters.n_seq_max = size.slots + self.can_rollback
         parameters.n_threads = parameters.n_threads_batch = self._threads
         parameters.type_k = parameters.type_v = self._cache_type
         parameters.kv_unified = True  # so that sequences share a prefix
@@ -120,6 +121,9 @@ class GgufLoader(SlotLoader):
                 f"A cache of {tokens} tokens does not fit in memory; lower --ctx-size or --cache-size.{other}"
             )
         self._memory = api.llama_get_memory(self._context)
+        # A shift passes over the whole cache, which would round 8-bit keys again that other requests take for exact.
+        is_plain = self.can_rollback and not self._keeps_only_windows and self._cache_type == api.GGML_TYPE_F16
+        self.can_shift = is_plain and api.llama_memory_can_shift(self._memory)
 
     def forward(self, batch: Batch) -> Logits:
         self._give_copy_its_own_window()
@@ -155,15 +159,34 @@ class GgufLoader(SlotLoader):
         return 0
 
     def save_state(self, slot: int) -> ctypes.Array[ctypes.c_uint8]:
-        api, partial = self._api, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-        state = (ctypes.c_uint8 * api.llama_state_seq_get_size_ext(self._context, slot, partial))()
-        api.llama_state_seq_get_data_ext(self._context, state, len(state), slot, partial)
+        return self._state(slot, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+
+    def _state(self, slot: int, flags: int) -> ctypes.Array[ctypes.c_uint8]:
+        state = (ctypes.c_uint8 * self._api.llama_state_seq_get_size_ext(self._context, slot, flags))()
+        self._api.llama_state_seq_get_data_ext(self._context, state, len(state), slot, flags)
         return state
 
     def copy(self, source: int, target: int) -> None:
         self._give_copy_its_own_window()
         self._api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         self._fresh_copy = target if self._keeps_only_windows else None
+
+    def save_kv(self, source: Feed) -> tuple[int, ctypes.Array[ctypes.c_uint8]]:
+        """Slots share cells, and a cell has one position; so what moves must be a real copy."""
+        self._api.llama_memory_seq_cp(self._memory, source.slot, self._spare_slot, source.start, source.end)
+        try:
+            return source.start, self._state(self._spare_slot, 0)
+        finally:
+            self.release(self._spare_slot)
+
+    def restore_kv(self, saved: tuple[int, ctypes.Array[ctypes.c_uint8]], target: Feed) -> None:
+        """llama.cpp rotates the keys at the start of its next pass, which follows within this step."""
+        api, spare = self._api, self._spare_slot
+        if not api.llama_state_seq_set_data(self._context, saved[1], len(saved[1]), spare):
+            raise MemoryError
+        api.llama_memory_seq_add(self._memory, spare, -1, -1, target.start - saved[0])
+        api.llama_memory_seq_cp(self._memory, spare, target.slot, -1, -1)
+        self.release(spare)
 
     def release(self, slot: int) -> None:
         self._api.llama_memory_seq_rm(self._memory, slot, -1, -1)

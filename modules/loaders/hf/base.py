@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from modules.loaders.batch import Batch, Ints
+from modules.loaders.batch import Batch, Feed, Ints
 from modules.loaders.contract import CacheSize, Loader, Logits, ModelInfo, PagedLoader
 from modules.loaders.hf.paged_kv import PagedKv
-from modules.loaders.spec import KvShape
+from modules.loaders.rope import cos_sin_tables, turn_by
+from modules.loaders.spec import KvShape, ModelSpec
 
 
 @contextmanager
@@ -76,6 +77,11 @@ class PagedModuleLoader(ModuleLoader, PagedLoader):
         super().__init__(module, info)
         self._kv = PagedKv()
 
+    def allow_shifts(self, spec: ModelSpec) -> None:
+        """Only a spec says how the keys were rotated."""
+        self.can_shift, self._rope_tables = True, spec.rope_tables
+        self._cos_sin = cos_sin_tables(spec, self.info.context_size, torch)
+
     def allocate(self, size: CacheSize) -> None:
         self._kv = PagedKv(size.blocks)
 
@@ -87,3 +93,20 @@ class PagedModuleLoader(ModuleLoader, PagedLoader):
     def copy_block(self, source: int, target: int) -> None:
         with inference():
             self._kv.copy_block(source, target)
+
+    def save_kv(self, source: Feed) -> tuple[int, dict[int, list[torch.Tensor]]]:
+        with inference():
+            return source.start, self._kv.gather(self._tensor(Batch([source]).slot_mapping))
+
+    def restore_kv(self, saved: tuple[int, dict[int, list[torch.Tensor]]], target: Feed) -> None:
+        start, layers = saved
+        with inference():
+            self._kv.reach(max(target.blocks))
+            slots = self._tensor(Batch([target]).slot_mapping)
+            turns = torch.from_numpy(turn_by(self._cos_sin, target.start - start))
+            for layer, (keys, values) in layers.items():
+                if (table := self._rope_tables[layer]) >= 0:
+                    cos, sin = turns[table].to(keys.device).chunk(2)
+                    low, high = keys[..., : 2 * len(cos)].float().chunk(2, -1)
+                    keys[..., : 2 * len(cos)] = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+                self._kv.write(layer, slots, keys, values)

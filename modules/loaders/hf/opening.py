@@ -20,7 +20,7 @@ from modules.loaders.fused.model import FusedModel, fits_fused_step
 from modules.loaders.fused.packing import PackedWeights
 from modules.loaders.fused.quick_start import packed_weights
 from modules.loaders.fused.self_check import kernels_are_right
-from modules.loaders.hf.base import has_bfloat16
+from modules.loaders.hf.base import PagedModuleLoader, has_bfloat16
 from modules.loaders.hf.description import describe
 from modules.loaders.hf.ways import FUSED_STEP, gpu_loader, plain_loader, run_by
 from modules.loaders.hf.weights import build_packed, in_memory, pack_in_place
@@ -124,9 +124,9 @@ def _open(
     convert = partial(_from_pretrained, _model_class(config), folder, device, precision, options)
     spec, fused = spec_from_config(read_json(folder / "config.json") | {"model_type": config.model_type}), None
     if device.startswith("cuda"):
-        return gpu_loader(convert(), info, precision.tolerance, spec)
+        return _with_shifts(gpu_loader(convert(), info, precision.tolerance, spec), spec)
     if not precision.packed:
-        return plain_loader(convert(), info, precision.tolerance)
+        return _with_shifts(plain_loader(convert(), info, precision.tolerance), spec)
     weights = None if options.lora else packed_weights(source, precision is INT8, options.thread_count)
     if spec is not None and fits_fused_step(spec):
         if weights is None or not _holds(source, spec):
@@ -147,7 +147,14 @@ def _open(
         module = convert()
         pack_in_place(module, precision is INT8)
     is_rounded = fused is not None and options.cache_type != "auto"
-    return plain_loader(module, info, (INT8 if is_rounded else precision).tolerance, fused, has_packed_weights=True)
+    tolerance = (INT8 if is_rounded else precision).tolerance
+    return _with_shifts(plain_loader(module, info, tolerance, fused, has_packed_weights=True), spec)
+
+
+def _with_shifts(loader: Loader, spec: ModelSpec | None) -> Loader:
+    if isinstance(loader, PagedModuleLoader) and spec is not None and not spec.unread:
+        loader.allow_shifts(spec)
+    return loader
 
 
 def _holds(source: TensorSource, spec: ModelSpec) -> bool:

@@ -72,6 +72,10 @@ class PagedKv:
             for stored in self._layers[layer]
         ]
 
+    def gather(self, slots: torch.Tensor) -> dict[int, list[torch.Tensor]]:
+        """Copies of each layer's keys and values there."""
+        return {layer: [each[:, slots.to(each.device)] for each in stored] for layer, stored in self._layers.items()}
+
     def copy_block(self, source: int, target: int) -> None:
         self.reach(target)
         old, new = (slice(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE) for block in (source, target))
