@@ -1,10 +1,19 @@
 """Starts the Chromium that is installed, for the benchmarks and the tests."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
+
+# Waiting happens inside the page and without polling, which would itself take time from what is measured.
+_UNTIL = """async (selector) => {
+  while (!document.querySelector(selector)) await new Promise((resolve) => {
+    const watcher = new MutationObserver(() => (watcher.disconnect(), resolve()));
+    watcher.observe(document.body, { subtree: true, childList: true, attributeFilter: ["class"] });
+  });
+}"""
 
 
 def find_chromium() -> str | None:
@@ -19,3 +28,16 @@ def open_browser(path: str) -> Iterator[Browser]:
             yield browser
         finally:
             browser.close()
+
+
+def open_page(browser: Browser, port: int, **remembered: object) -> Page:
+    page, stored = browser.new_page(), {f"tiller / {name}": json.dumps(value) for name, value in remembered.items()}
+    page.set_default_timeout(120_000)
+    page.add_init_script(f"Object.assign(sessionStorage, {json.dumps(stored)})")
+    page.goto(f"http://127.0.0.1:{port}")
+    page.locator(".title:visible:not(:empty)").wait_for()
+    return page
+
+
+def wait_for(page: Page, selector: str) -> None:
+    page.evaluate(_UNTIL, selector)

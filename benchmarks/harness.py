@@ -49,11 +49,21 @@ def _is_ready(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def tiller(*flags: object, root: Path = ROOT) -> Iterator[int]:
+def tiller_with_page(*flags: object, root: Path = ROOT) -> Iterator[int]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, root / "server.py", "--nowebui", "--data-dir", folder, *flags]
+        command = [sys.executable, root / "server.py", "--no-browser", "--data-dir", folder, *flags]
         with serving(command, "--listen-port") as port:
             yield port
+
+
+def tiller(*flags: object, root: Path = ROOT) -> contextlib.AbstractContextManager[int]:
+    return tiller_with_page("--nowebui", *flags, root=root)
+
+
+def imported(port: int, kind: str, text: str) -> Any:
+    """Into the page, as a file."""
+    address = f"http://127.0.0.1:{port}/ui/{kind}/import_file?name=a"
+    return httpx.post(address, content=text, timeout=None, trust_env=False).raise_for_status().json()
 
 
 def post(port: int, path: str, body: Body) -> Any:

@@ -9,23 +9,15 @@ import time
 from collections.abc import Callable
 
 import gradio as gr
-import httpx
 from playwright.sync_api import Browser, CDPSession, Page
 
-from benchmarks.browsing import find_chromium, open_browser
+from benchmarks.browsing import find_chromium, open_browser, open_page, wait_for
 from benchmarks.comparing import compare
-from benchmarks.harness import post, serving, tokens_a_second
+from benchmarks.harness import imported, post, serving, tiller_with_page, tokens_a_second
 from benchmarks.workloads import MEDIUM, STORIES, chat, prose
 from tests.support.scripted import script
 
 TOKENS = 200
-# Waiting happens inside the page and without polling, which would itself take time from what is measured.
-_UNTIL = """async (selector) => {
-  while (!document.querySelector(selector)) await new Promise((resolve) => {
-    const watcher = new MutationObserver(() => (watcher.disconnect(), resolve()));
-    watcher.observe(document.body, { subtree: true, childList: true, attributeFilter: ["class"] });
-  });
-}"""
 _TIMED_CHANGE = """async ([control, watched, value]) => {
   const text = () => document.querySelector(watched)?.textContent, before = text();
   const changed = new Promise((resolve) => {
@@ -45,15 +37,6 @@ _TIME_KEYS = """() => {
 }"""
 
 
-def _open(browser: Browser, port: int, **remembered: object) -> Page:
-    page, stored = browser.new_page(), {f"tiller / {name}": json.dumps(value) for name, value in remembered.items()}
-    page.set_default_timeout(120_000)
-    page.add_init_script(f"Object.assign(sessionStorage, {json.dumps(stored)})")
-    page.goto(f"http://127.0.0.1:{port}")
-    page.locator(".title:visible:not(:empty)").wait_for()
-    return page
-
-
 def _send(page: Page, text: str) -> None:
     page.get_by_label("Message", exact=True).fill(text)
     page.keyboard.press("Enter")
@@ -64,8 +47,8 @@ def _timed_reply(page: Page) -> float:
     time.sleep(0.5)
     started = time.perf_counter()
     page.keyboard.press("Enter")
-    page.evaluate(_UNTIL, "#chat.writing")
-    page.evaluate(_UNTIL, "#chat:not(.writing)")
+    wait_for(page, "#chat.writing")
+    wait_for(page, "#chat:not(.writing)")
     return TOKENS / (time.perf_counter() - started)
 
 
@@ -82,7 +65,7 @@ def against_the_api(browser: Browser, port: int, rounds: int) -> None:
         return tokens_a_second(port, [body])
 
     def in_the_page(_: object) -> float:
-        with _open(browser, port) as page:
+        with open_page(browser, port) as page:
             time.sleep(2)  # the browser goes on compiling scripts after the page is ready
             return _timed_reply(page)
 
@@ -162,19 +145,16 @@ def long_texts(browser: Browser, port: int, rounds: int) -> None:
     endless, words = script(" word", loop=True, delay=0.02), (prose() * 8).split(" ")
     post(port, "/ui/settings/change", {"id": 0, "name": "dry_multiplier", "value": 0})
 
-    def imported(kind: str, text: str) -> int:
-        return httpx.post(f"http://127.0.0.1:{port}/ui/{kind}/import_file?name=a", content=text, trust_env=False).json()
-
     def notebook_of(count: int) -> tuple[int, Page]:
-        number = imported("notebook", " ".join(words[:count]) + "\n\n" + endless)
-        page = _open(browser, port, notebook=number, tab="Notebook")
+        number = imported(port, "notebook", " ".join(words[:count]) + "\n\n" + endless)
+        page = open_page(browser, port, notebook=number, tab="Notebook", length="No limit")
         page.locator("#words", has_text="words").wait_for()
         time.sleep(2)
         return number, page
 
     def in_chat(messages: int) -> dict[str, float]:
         turns = [["And what happened then?", " ".join(words[:40])]] * (messages // 2)
-        page = _open(browser, port, chat=(number := imported("chat", json.dumps({"internal": turns}))))
+        page = open_page(browser, port, chat=(number := imported(port, "chat", json.dumps({"internal": turns}))))
         cost = _streaming_cost(page, lambda: _send(page, endless), ".message.writing .tail")
         post(port, "/ui/chat/stop", {"id": number})
         return cost
@@ -211,12 +191,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     with open_browser(find_chromium() or sys.exit("Chromium must be on PATH")) as browser:
-        with tempfile.TemporaryDirectory() as folder:
-            real = [sys.executable, "server.py", "--no-browser", "--data-dir", folder, "--model", flags.model]
-            with serving(real, "--listen-port") as port:
-                against_the_api(browser, port, 3 * flags.rounds)
-                with _open(browser, port) as page:
-                    chart_delay(browser, page)
+        with tiller_with_page("--model", flags.model) as port:
+            against_the_api(browser, port, 3 * flags.rounds)
+            with open_page(browser, port) as page:
+                chart_delay(browser, page)
         with tempfile.TemporaryDirectory() as folder:
             scripted = [sys.executable, "-m", "tests.support.scripted_server", "--no-browser", "--data-dir", folder]
             with serving([*scripted, "--speculate", "off"], "--listen-port") as port:

@@ -12,7 +12,7 @@ from modules.loaders.devices import has_cuda
 from modules.loaders.files import locate
 from tests.support.servers import MODEL, REAL, ROOT, Server
 
-pytest_plugins = ["tests.support.pages"]
+pytest_plugins = ["tests.support.desk", "tests.support.pages"]
 collect_ignore = [] if sys.platform == "linux" else ["test_gpu_step.py"]  # Triton's own builds are for Linux
 
 

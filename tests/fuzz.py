@@ -11,12 +11,18 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["modules.store", "modules.text", "modules.settings"]):
+with atheris.instrument_imports(include=["modules.context", "modules.store", "modules.text", "modules.settings"]):
+    from modules.context import chat
+    from modules.context.macros import Macros
+    from modules.context.memory import gather
     from modules.errors import TillerError
     from modules.settings import Settings
-    from modules.store import chat_files, roleplay
-    from modules.store.characters import parse_card, read_character
-    from modules.store.chats import Setup
+    from modules.store import chat_files, lore_files
+    from modules.store.card_files import parse_card
+    from modules.store.characters import read_character
+    from modules.store.chats import Setup, Turn
+    from modules.store.lore import Lorebook
+    from modules.store.memory import Memory
     from modules.store.presets import parse_preset, preset_text
     from modules.text.decoding import Decoder
     from modules.text.matcher import Matcher
@@ -28,7 +34,18 @@ DECODER = Decoder(vocabulary())
 
 def cards(data):
     character = read_character(parse_card(data, "card")[0])
-    roleplay.turns(Setup(), character, roleplay.greeting(Setup(), character), "assistant", "")
+    macros = Macros(0, 0)
+    history = [Turn.of(message) for message in chat.greeting(character, macros)]
+    material = gather(Memory(), {"card": character.book}, chat.scene(history), macros, len, 1000)
+    chat.conversation(Setup(), character, history, material, macros)
+
+
+def lorebooks(data):
+    book = Lorebook(lore_files.parse_book(data, "book"))
+    again = Lorebook(json.loads(lore_files.to_world_info(book)))
+    assert [each.content for each in again.entries.values()] == [each.content for each in book.entries.values()]
+    list(lore_files.unused_fields(book))
+    book.remove(book.add())
 
 
 def presets(data):
@@ -60,6 +77,7 @@ WEBUI = {
 }
 SEEDS = {
     cards: [json.dumps(ORLA["data"] | BOOK).encode(), png_card(ORLA), b"name: Orla\ngreeting: Hi {{user}}"],
+    lorebooks: [json.dumps(BOOK).encode(), b'{"entries": {"0": {"key": ["a"], "content": "@@depth 1\\nx"}}}'],
     presets: [
         b'temp: 1\nstop: [a]\nlogit_bias: [{text: "[1]", value: 1}]\nbanned_tokens: "[1]"\njson_schema: \'{"a": 1}\''
     ],

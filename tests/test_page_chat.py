@@ -111,7 +111,7 @@ def test_an_older_tab_overwrites_neither_a_system_prompt_nor_a_character(new_tab
         newer.field("System prompt").fill("Be brief.")
         newer.field("Persona").fill("A sailor.")
         older.field("Persona").fill("A cook.")
-        newer.press("Show prompt", "Close", "Characters")
+        newer.press("Context", "Show prompt", "Close", "Characters")
         newer.field("Scenario").fill("A storm.")
         newer.press("Close", "Show prompt", "Close")
     older.say(script("a"))
@@ -234,7 +234,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
     expect(tab.page.locator(".picture img")).to_have_js_property("naturalWidth", 4)
     tab.press("More about this character", "Duplicate")
     expect(tab.field("Name")).to_have_value("Orla (copy)")
-    card, picture = parse_card(tab.download("More about this character", "Export as PNG"), "card")
+    card, picture, _ = parse_card(tab.download("More about this character", "Export as PNG"), "card")
     assert picture and card["description"] == card["data"]["description"] == "She helps {{user}}."
     tab.press("More about this character", "Delete character")
     expect(tab.page.locator(".characters li", has_text="(copy)")).to_have_count(0)
@@ -245,7 +245,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
     tab.upload("Attach", ("tides.pdf", pdf("High tide at six")), ("note.md", "# Café".encode("utf-16")))
     expect(tab.page.locator(".composer .chip")).to_have_count(2)
     tab.say("About the lamp " + script("a"))
-    tab.press("Show prompt")
+    tab.press("Context", "Show prompt")
     for part in ("Be brief.", "whale oil.", "She helps Finn.", "About Finn: A sailor.", "High tide at six", "# Café"):
         expect(tab.page.locator("dialog pre")).to_contain_text(part)
 
@@ -254,7 +254,7 @@ def test_what_does_not_fit_is_marked_or_explained(tab):
     tab.upload("Import", chat_of(*[[f"question {number} " * 5, "answer " * 5] for number in range(30)]))
     expect(tab.bodies).to_have_count(40)
     expect(tab.page.locator(".cut + .message")).to_contain_text("question 18")
-    expect(tab.page.locator("#context")).to_contain_text("of 2,048 tokens")
+    expect(tab.page.locator("#chat .context-status")).to_contain_text("of 2,048 tokens")
     tab.press("Show earlier messages")
     expect(tab.bodies).to_have_count(60)
     tab.box.fill("long " * 500)

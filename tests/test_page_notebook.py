@@ -41,7 +41,7 @@ def test_a_tab_that_is_closed_at_once_loses_nothing(new_tab):
 
 
 def test_a_tab_that_is_out_of_date_catches_up_around_its_cursor(new_tab):
-    first, prompt = new_tab(), script("red")
+    first, prompt = new_tab(), script(" fox")
     first.new_notebook(f"{prompt} end")
     second = new_tab()
     expect(second.sheet).to_have_value(f"{prompt} end")
@@ -53,13 +53,13 @@ def test_a_tab_that_is_out_of_date_catches_up_around_its_cursor(new_tab):
         second.page.keyboard.type(" Mine ")
     second.page.keyboard.press("Control+Enter")
     for tab in (first, second):
-        expect(tab.sheet).to_have_value(f"Newer work. {prompt} Mine red end")
+        expect(tab.sheet).to_have_value(f"Newer work. {prompt} Mine fox end")
 
 
 def test_continuations_side_by_side_retry_and_replay(tab):
     prompt = script(rows=[{"a": 0.5, "b": 0.5}] * 24)
     tab.new_notebook(prompt)
-    tab.field("Continuations at once").select_option("3")
+    tab.field("Versions at once").select_option("3")
     tab.press("Generate")
     cards = tab.page.locator("#continuations button")
     expect(cards).to_have_text([re.compile("^[ab]{24}$")] * 3)
@@ -80,7 +80,7 @@ def test_colours_alternatives_and_bans(tab):
     tab.field("Min-p").fill("0.5")
     tab.field("Colours").check()
     tab.press("Generate")
-    tokens = tab.page.locator("#sheet span")
+    tokens = tab.page.locator("#sheet .blocks span")
     expect(tokens).to_have_text(["red", "fox", "."])
     box = tokens.nth(1).bounding_box()
     tab.page.mouse.click(box["x"] + box["width"] - 2, box["y"] + box["height"] / 2)
@@ -106,9 +106,9 @@ def test_colours_alternatives_and_bans(tab):
 
 
 def test_a_ban_sees_the_text_before_the_cursor(tab):
-    text = script(rows=[{" fox": 0.999, " sea": 0.001}]) + " Port"
+    text = script(rows=[{" fox": 0.999, " sea": 0.001}]) + " Port,"
     tab.new_notebook(text)
-    tab.field("Banned phrases").fill("port fox")
+    tab.field("Banned phrases").fill("port, fox")
     tab.press("Generate")
     expect(tab.sheet).to_have_value(text + " sea")
 

@@ -86,7 +86,10 @@ def test_axe_finds_nothing_serious_and_the_window_never_scrolls(browser, new_tab
         if width > 1000:
             tab.press("Characters")
             check()
-            tab.press("Close")
+            tab.press("Lorebook", "New entry")
+            for presses in ((), ("Close", "Close", "Memory"), ("Context",)):
+                tab.press(*presses)
+                check()
         for name in ("Notebook", "Model", "Sampler"):
             tab.open(name)
             check()

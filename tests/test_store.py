@@ -8,14 +8,16 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from modules.context.chat import speaker_names
 from modules.errors import StorageError
 from modules.settings import Settings
-from modules.store import card_files, chat_files, roleplay
+from modules.store import card_files, chat_files
 from modules.store.attachments import read_attachment
 from modules.store.card_files import parse_card
-from modules.store.characters import Characters, read_character
-from modules.store.chats import Attachment, Chats, Message, Setup, Version
-from modules.store.database import Database
+from modules.store.characters import Characters
+from modules.store.chats import Attachment, Chats, Message, Turn, Version
+from modules.store.database import MIGRATIONS, Database
+from modules.store.memory import Memories
 from modules.store.notebooks import Notebooks
 from modules.store.notebooks import Version as NotebookVersion
 from modules.store.presets import parse_preset
@@ -47,11 +49,11 @@ def said(role, text):
     ids=["v2", "v1", "png", "v3 png", "yaml"],
 )
 def test_cards_open_with_their_greeting_and_lose_no_field(database, data):
-    card, picture = parse_card(data, "card")
+    card, picture, _ = parse_card(data, "card")
     characters = Characters(database)
     number = characters.add(card, picture)
     character = characters.get(number)
-    assert (character.name, roleplay.greeting(Setup(), character)[0].version.text) == ("Orla", "Mind the step.")
+    assert (character.name, character.first_mes) == ("Orla", "Mind the step.")
     characters.edit(number, name="Orla")
     assert (characters.card(number), characters.picture(number)) == (card, picture)
 
@@ -91,34 +93,6 @@ def test_a_damaged_chat_names_its_field(changes, words):
 def test_an_attachment_without_text_is_named(data):
     with pytest.raises(StorageError, match="theirs"):
         read_attachment(data, "theirs.bin")
-
-
-def test_a_character_shapes_the_prompt():
-    entries = [
-        {"keys": ["LAMP"], "content": "Oil is dear.", "position": "after_char"},
-        {"keys": ["/oi?l/i"], "content": "Whales are rare.", "insertion_order": 1},
-        {"keys": ["lamp"], "secondary_keys": ["fog"], "selective": True, "content": "NO"},
-        {"keys": ["lamp"], "enabled": False, "content": "NO"},
-        {"constant": True, "content": "It is 1890."},
-    ]
-    fields = {
-        "description": "{{Char}} keeps it.",
-        "mes_example": "<START>\n<USER>: Hi",
-        "post_history_instructions": "Stay dry.",
-    }
-    character = read_character(
-        ORLA["data"] | fields | {"character_book": {"entries": entries, "recursive_scanning": True}}
-    )
-    messages = [said("assistant", "<think>x</think>Mind it."), said("user", "The lamp?")]
-    turns, _ = roleplay.turns(Setup(system="Act."), character, messages, "assistant", "")
-    system = "Act.\n\nIt is 1890.\n\nWhales are rare.\n\nOrla keeps it.\n\nOil is dear.\n\n"
-    system += "Examples of how Orla talks:\nUser: Hi"
-    assert [turn["content"] for turn in turns] == [
-        system,
-        "[The conversation begins.]",
-        "Mind it.",
-        "The lamp?\n\nStay dry.",
-    ]
 
 
 def test_other_apps_chats_and_a_round_trip():
@@ -196,7 +170,7 @@ def test_an_edited_card_is_exported_whole(database):
         card_files.to_json(characters.card(number)).encode(),
         card_files.to_png(characters.card(number), picture),
     ):
-        card, _ = parse_card(data, "card")
+        card = parse_card(data, "card").card
         assert (card["name"], card["first_mes"], card["unknown"]) == ("Orla Ó Sé", "Mind the step.", [1])
         assert card["data"] == ORLA["data"] | {"name": "Orla Ó Sé"}
     assert Image.open(io.BytesIO(data)).size == (1536, 15)
@@ -249,6 +223,17 @@ def test_what_version_1_stored_still_opens(tmp_path):
     assert (preset.fields, preset.warnings) == ({"temperature": 0.8, "banned_strings": ["café"]}, [])
 
 
+def test_a_database_of_version_2_gains_memory(tmp_path):
+    with sqlite3.connect(tmp_path / "old.db") as connection:
+        connection.executescript((FORMATS / "database-1.sql").read_text(encoding="utf-8"))
+        connection.executescript(f"{MIGRATIONS[1]}; PRAGMA user_version = 2")
+    database = Database(tmp_path / "old.db")
+    [(chat, _)] = Chats(database).newest()
+    Memories(database).change(chat, note="Rain.")
+    assert Memories(database).get(chat).note == "Rain." and len(Chats(database).messages(chat)) == 3
+    assert Characters(database).card(Chats(database).get(chat).details["character"]) == ORLA
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
@@ -279,5 +264,5 @@ def test_hidden_messages_speakers_and_chubs_texts(name_in_header):
     chat = chat_files.parse_chat(json_lines(lines).encode(), "chat.jsonl")
     assert [version.text for version in chat.messages[0].versions] == ["Ahoy", "Oi"]
     assert [(message.role, message.is_hidden) for message in chat.messages[1:]] == [("user", True), ("user", False)]
-    assert roleplay.turns(Setup(), None, chat.messages, "assistant", "")[0][-1]["content"] == "Hello"
-    assert roleplay.speaker_names(chat.details, None)["assistant"] == "Orla"
+    assert [turn.text for turn in map(Turn.of, chat.messages) if turn][-1] == "Hello"
+    assert speaker_names(chat.details, None)["assistant"] == "Orla"

@@ -1,79 +1,17 @@
 """The page's application, with no browser and no Gradio."""
 
-import asyncio
-import contextlib
 import json
 import random
-import threading
 
 import pytest
 
-from modules.cli.flags import server_parser
-from modules.cli.wiring import build_services
 from modules.errors import BadRequest, Stale
 from modules.store.notebooks import Version
 from modules.text.splices import merge
 from modules.workspace.last_model import last_model
 from modules.workspace.notebooks import Edit
-from modules.workspace.workspace import Workspace
-from tests.support.scripted import open_scripted, script, word_id, write_folder
-
-
-class Desk:
-    """Calls as the routes do: a plain method off the event loop, and a coroutine on it."""
-
-    def __init__(self, folder):
-        self.loop, self.on_the_loop = asyncio.new_event_loop(), []
-        threading.Thread(target=self.loop.run_forever, daemon=True).start()
-        self.services = services_for(folder, "--speculate", "off", "--extensions", "loop_guard")
-        self.services.database._connection.set_trace_callback(self._note)
-        self.run(self._start())
-
-    def _note(self, statement):
-        with contextlib.suppress(RuntimeError):
-            asyncio.get_running_loop()
-            self.on_the_loop.append(statement)
-
-    async def _start(self):
-        self.workspace = Workspace(self.services)
-        await self.services.load(self.services.options)
-
-    def __getattr__(self, name):
-        return getattr(self.workspace, name)
-
-    def run(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(60)
-
-    def finish(self, coroutine, document):
-        async def ended():
-            await coroutine
-            while self.jobs.targets(document) is not None:
-                await asyncio.sleep(0.01)
-
-        self.run(ended())
-
-    def say(self, chat, text):
-        self.finish(self.chats.send(chat, self.chats.view(chat)["revision"], text), chat)
-        return self.chats.view(chat)["messages"][-1]
-
-
-def services_for(folder, *flags):
-    return build_services(server_parser().parse_args(["--data-dir", str(folder), *flags]), open_scripted)
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    desk = Desk(tmp_path_factory.mktemp("workspace"))
-    yield desk
-    desk.run(desk.models.unload())
-    desk.loop.call_soon_threadsafe(desk.loop.stop)
-
-
-@pytest.fixture
-def desk(running):
-    running.services.database.write("INSERT OR REPLACE INTO settings VALUES (0, '{}', NULL, 1)")
-    yield running
-    assert running.on_the_loop == []
+from tests.support.desk import services_for
+from tests.support.scripted import script, word_id, write_folder
 
 
 def test_a_refused_message_leaves_no_trace_and_a_sent_one_leaves_the_rest_of_its_draft(desk):
@@ -162,10 +100,10 @@ def test_an_edit_is_stored_once_and_only_on_the_latest_version(desk):
 def test_undo_after_a_jump_brings_back_the_text_as_it_was(desk):
     prompt = script(rows=[{"a": 0.999, "b": 0.001}])
     notebook = desk.notebooks.import_file(prompt.encode(), "a.txt")
-    desk.finish(desk.notebooks.generate(notebook, desk.run(desk.notebooks.sync(notebook))["version"], 999), notebook)
+    desk.finish(desk.writing.generate(notebook, desk.run(desk.notebooks.sync(notebook))["version"], 999), notebook)
     written = desk.run(desk.notebooks.sync(notebook))["version"]
     desk.run(desk.notebooks.sync(notebook, written, [Edit(id="a", start=999, removed=0, text=" and mine")]))
-    desk.finish(desk.notebooks.fork(notebook, written.node, 0, word_id("b"), 0.001), notebook)
+    desk.finish(desk.writing.fork(notebook, written.node, 0, word_id("b"), 0.001), notebook)
     texts = []
     for step in ("undo", "undo", "redo", "redo", "undo", written.node, "undo"):
         desk.run(desk.notebooks.go(notebook, step))
@@ -177,7 +115,7 @@ def test_a_continuation_from_an_older_version_begins_where_its_cursor_is_now(des
     notebook, prompt = desk.notebooks.import_file(f"{script('red')} end".encode(), "a.txt"), script("red")
     seen = desk.run(desk.notebooks.sync(notebook))["version"]
     desk.run(desk.notebooks.sync(notebook, seen, [Edit(id="a", start=0, removed=0, text="New. ")]))
-    desk.finish(desk.notebooks.generate(notebook, seen, len(prompt)), notebook)
+    desk.finish(desk.writing.generate(notebook, seen, len(prompt)), notebook)
     assert desk.notebooks.export(notebook, "md") == ("a.md", f"New. {prompt}red end")
 
 

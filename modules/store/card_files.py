@@ -1,8 +1,11 @@
-"""Character cards as files: JSON, YAML, and PNG pictures that carry one."""
+"""Character cards as files: JSON, YAML, PNG pictures that carry one, and CHARX archives."""
 
 import base64
+import contextlib
 import io
 import json
+import zipfile
+from typing import NamedTuple
 
 from PIL import Image, ImageOps, PngImagePlugin
 
@@ -14,14 +17,58 @@ _LARGEST_SIDE = 1536
 _REQUIRED = ("name", "description", "personality", "scenario", "first_mes", "mes_example")
 
 
-def parse_card(data: bytes, name: str) -> tuple[Card, bytes | None]:
-    """The card, and its picture if it came in one."""
-    picture = data if data.startswith(b"\x89PNG") else None
-    card = files.parse_data(files.decode_text(_embedded_card(data, name) if picture else data), name)
+class CardFile(NamedTuple):
+    card: Card
+    picture: bytes | None = None
+    archive: bytes | None = None
+
+
+def parse_card(data: bytes, name: str) -> CardFile:
+    if data.startswith(b"\x89PNG"):
+        return CardFile(_parsed(_embedded_card(data, name), name), data)
+    if data.startswith((b"PK\x03\x04", b"PK\x05\x06")) or zipfile.is_zipfile(io.BytesIO(data)):  # or behind a JPEG
+        members = _unpacked(data, name)
+        card = _parsed(members[_card_member(members, name)], name)
+        return CardFile(card, _icon(card, members), data)
+    return CardFile(_parsed(data, name))
+
+
+def _parsed(data: bytes, name: str) -> Card:
+    card = files.parse_data(files.decode_text(data), name)
     if not isinstance(card, dict):
         raise StorageError(f"{name} is not a character card: it holds no fields.")
     read_character(card, name)
-    return card, picture
+    return card
+
+
+def _unpacked(data: bytes, name: str) -> dict[str, bytes]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            is_small = sum(each.file_size for each in archive.infolist()) <= files.LARGEST_FILE
+            members = {each.filename: archive.read(each) for each in archive.infolist() if is_small}
+    except Exception as error:  # zipfile lets its codecs' errors through
+        raise StorageError(f"{name} is a damaged CHARX file: {error}") from None
+    if not is_small:
+        raise StorageError(f"{name} unpacks to more than the limit of {files.LARGEST_FILE >> 20} MB.")
+    return members
+
+
+def _card_member(members: dict[str, bytes], name: str) -> str:
+    found = [path for path in members if path.lower().rpartition("/")[2] == "card.json"]
+    if not found:
+        raise StorageError(f"{name} is a zip file with no card.json in it.")
+    return min(found, key=len)
+
+
+def _icon(card: Card, members: dict[str, bytes]) -> bytes | None:
+    assets = fields_of(card).get("assets")
+    assets = [each for each in assets if isinstance(each, dict)] if isinstance(assets, list) else []
+    for asset in sorted(assets, key=lambda each: each.get("name") != "main"):
+        path = str(asset.get("uri")).partition("://")[2]
+        if asset.get("type") == "icon" and path in members:
+            with contextlib.suppress(StorageError):
+                return read_picture(members[path], path)
+    return None
 
 
 def _embedded_card(data: bytes, name: str) -> bytes:
@@ -57,6 +104,15 @@ def to_png(card: Card, picture: bytes | None) -> bytes:
     for key in ("chara", "ccv3") if card.get("spec") == "chara_card_v3" else ("chara",):
         info.add_text(key, encoded)
     return _png(Image.open(io.BytesIO(picture)) if picture else Image.new("RGB", (400, 600), "#0f766e"), info)
+
+
+def to_charx(card: Card, archive: bytes) -> bytes:
+    members = _unpacked(archive, "The card's archive")
+    members[_card_member(members, "The card's archive")] = to_json(card).encode()
+    with zipfile.ZipFile(output := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as packed:
+        for path, data in members.items():
+            packed.writestr(path, data)
+    return output.getvalue()
 
 
 def read_picture(data: bytes, name: str) -> bytes:

@@ -1,6 +1,7 @@
 """Characters. A card is stored whole, as it came; `Character` is the part of it that Tiller reads."""
 
 import json
+from functools import cached_property, lru_cache
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -8,9 +9,10 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from modules.errors import BadRequest, Stale, StorageError
 from modules.settings import validated
 from modules.store.database import Database
+from modules.store.files import holds_something
+from modules.store.lore import Lorebook, LoreEntry, key_for
 
 Card = dict[str, Any]
-_Keys = Annotated[list[str], BeforeValidator(lambda keys: keys.split(",") if isinstance(keys, str) else keys)]
 
 
 def _also(*names: str) -> Any:
@@ -28,27 +30,6 @@ class _Lenient(BaseModel):
         return {key.strip().lower(): value for key, value in fields.items() if value not in (None, "")}
 
 
-class LoreEntry(_Lenient):
-    keys: _Keys = Field([], validation_alias=AliasChoices("keys", "key"))
-    secondary_keys: _Keys = Field([], validation_alias=AliasChoices("secondary_keys", "keysecondary"))
-    content: str = ""
-    enabled: bool = True
-    constant: bool = False
-    selective: bool = False
-    case_sensitive: bool = False
-    use_regex: bool = False
-    insertion_order: float = 0
-    priority: float = 0
-    position: str = "before_char"
-
-
-class Lorebook(_Lenient):
-    entries: Annotated[list[LoreEntry], BeforeValidator(lambda e: list(e.values()) if isinstance(e, dict) else e)] = []
-    scan_depth: int = 4
-    token_budget: int = 0
-    recursive_scanning: bool = False
-
-
 class Character(_Lenient):
     name: str = Field(validation_alias=AliasChoices("name", "char_name"))
     nickname: str = ""
@@ -61,7 +42,21 @@ class Character(_Lenient):
     system_prompt: str = ""
     post_history_instructions: str = ""
     creator_notes: Annotated[str, BeforeValidator(str)] = _also("creator_notes", "creatorcomment")
-    character_book: Lorebook = Lorebook()
+    character_book: Any = None
+    extensions: Any = None
+
+    @cached_property
+    def book(self) -> Lorebook:
+        return Lorebook(self.character_book)
+
+    @cached_property
+    def depth_prompt(self) -> LoreEntry | None:
+        """A note of the card's own, which stands some messages from the end."""
+        extensions = self.extensions if isinstance(self.extensions, dict) else {}
+        if not isinstance(note := extensions.get(key_for("depth_prompt", extensions)), dict):
+            return None
+        [entry] = Lorebook({"entries": [note | {"content": note.get(key_for("prompt", note))}]}).entries.values()
+        return entry if entry.content.strip() else None
 
 
 def fields_of(card: Card) -> Card:
@@ -81,6 +76,14 @@ def _keys_for(name: str, fields: Card) -> list[str]:
     return [key for key in fields if key.strip().lower() in spellings]
 
 
+def unread_fields(card: Card) -> list[str]:
+    fields, extensions = fields_of(card), read_character(card).extensions
+    known = {key for name in Character.model_fields for key in _keys_for(name, fields)} | {"spec", "spec_version"}
+    others = {key: value for key, value in fields.items() if key not in known}
+    others |= extensions if isinstance(extensions, dict) else {}
+    return [key for key, value in others.items() if key.lower() != "depth_prompt" and holds_something(value)]
+
+
 def in_step(card: Card) -> Card:
     """A V2 or V3 card may repeat its fields at the top, for older apps."""
     fields = fields_of(card)
@@ -91,6 +94,7 @@ def in_step(card: Card) -> Card:
 class Characters:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._read = lru_cache(16)(lambda text: read_character(json.loads(text)))
 
     def listed(self, deleted: bool = False) -> list[tuple[int, Character]]:
         rows = self._database.rows("SELECT id, card FROM characters WHERE deleted = ?", deleted)
@@ -102,8 +106,16 @@ class Characters:
         return json.loads(rows[0][0]) if rows else None
 
     def get(self, number: int | None) -> Character | None:
-        card = self.card(number)
-        return None if card is None else read_character(card)
+        rows = self._database.rows("SELECT card FROM characters WHERE id = ?", number)
+        return self._read(rows[0][0]) if rows else None
+
+    def archive(self, number: int) -> bytes | None:
+        """The CHARX file that it came in, which holds its other assets."""
+        rows = self._database.rows("SELECT archive FROM characters WHERE id = ?", number)
+        return rows[0][0] if rows else None
+
+    def with_archives(self) -> set[int]:
+        return {number for (number,) in self._database.rows("SELECT id FROM characters WHERE archive IS NOT NULL")}
 
     def picture(self, number: int | None) -> bytes | None:
         rows = self._database.rows("SELECT picture FROM characters WHERE id = ?", number)
@@ -113,15 +125,16 @@ class Characters:
         rows = self._database.rows("SELECT length(picture) FROM characters WHERE id = ?", number)
         return (rows and rows[0][0]) or 0
 
-    def add(self, card: Card, picture: bytes | None = None) -> int:
+    def add(self, card: Card, picture: bytes | None = None, archive: bytes | None = None) -> int:
         """A card that is here already is not added twice."""
         statement = "SELECT id FROM characters WHERE card = ?1 AND (?2 IS NULL OR picture = ?2) AND NOT deleted"
-        same = self._database.rows(statement, json.dumps(card), picture)
-        return same[0][0] if same else self.add_another(card, picture)
+        same = self._database.rows(f"{statement} AND (?3 IS NULL OR archive = ?3)", json.dumps(card), picture, archive)
+        return same[0][0] if same else self.add_another(card, picture, archive)
 
-    def add_another(self, card: Card, picture: bytes | None = None) -> int:
+    def add_another(self, card: Card, picture: bytes | None = None, archive: bytes | None = None) -> int:
         read_character(card)
-        return self._database.write("INSERT INTO characters (card, picture) VALUES (?, ?)", json.dumps(card), picture)
+        statement = "INSERT INTO characters (card, picture, archive) VALUES (?, ?, ?)"
+        return self._database.write(statement, json.dumps(card), picture, archive)
 
     def edit(self, number: int, **changes: Any) -> None:
         """Other fields of the card stay as they are."""

@@ -1,8 +1,9 @@
 """Chats as files: Tiller's JSON and Markdown out; Tiller's, text-generation-webui's and SillyTavern's in."""
 
+import contextlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
@@ -10,6 +11,7 @@ from modules.errors import BadRequest, StorageError
 from modules.settings import validated
 from modules.store import files
 from modules.store.chats import Message, Setup, is_true
+from modules.store.memory import Memory
 
 FORMAT_VERSION = 1
 _NO_USER_TURN = "<|BEGIN-VISIBLE-CHAT|>"
@@ -21,12 +23,19 @@ class ChatFile:
     details: dict[str, Any]
     messages: list[Message]
     card: dict[str, Any] | None = None
+    memory: Memory = field(default_factory=Memory)
+    lorebooks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # with their names
 
 
 def to_json(chat: ChatFile) -> str:
     details = {key: value for key, value in chat.details.items() if key != "character"}  # an id means nothing elsewhere
     messages = [message.model_dump(mode="json", exclude_defaults=True) for message in chat.messages]
     content = {"tiller_chat": FORMAT_VERSION, "title": chat.title, "details": details, "card": chat.card}
+    extras = {
+        "memory": chat.memory.model_dump(exclude={"lorebooks"}, exclude_defaults=True),
+        "lorebooks": chat.lorebooks,
+    }
+    content |= {key: value for key, value in extras.items() if value}
     return json.dumps(content | {"messages": messages}, ensure_ascii=False, indent=1)
 
 
@@ -73,7 +82,10 @@ def _from_tiller(content: dict[str, Any], name: str) -> ChatFile:
     details = content.get("details", {})
     details |= validated(Setup, details | {"character": None}).model_dump()
     messages = [validated(Message, message) for message in content["messages"]]
-    return ChatFile(str(content["title"]), details, messages, dict(content["card"]) if content.get("card") else None)
+    card = dict(content["card"]) if content.get("card") else None
+    memory = validated(Memory, (content.get("memory") or {}) | {"lorebooks": []})
+    books = [(str(title), dict(book)) for title, book in content.get("lorebooks") or ()]
+    return ChatFile(str(content["title"]), details, messages, card, memory, books)
 
 
 def _with_versions(role: str, text: Any, others: list[Any], shown: Any, **fields: Any) -> Message:
@@ -122,4 +134,8 @@ def _from_sillytavern(entries: list[dict[str, Any]], title: str) -> ChatFile:
     if header.get("character_name") in (None, "", "unused"):  # newer versions name the speaker only in each message
         header["character_name"] = next((m.imported.get("name") for m in messages if m.role == "assistant"), None)
     user_name = next((message.imported.get("name") for message in messages if message.role == "user"), None)
-    return ChatFile(title, {"user_name": str(user_name or ""), "imported": header}, messages)
+    details, memory = {"user_name": str(user_name or ""), "imported": header}, Memory()
+    with contextlib.suppress(BadRequest, KeyError, TypeError):  # most have no author's note
+        note = header["chat_metadata"]
+        memory = validated(Memory, {"note": note["note_prompt"], "note_depth": note.get("note_depth", 4)})
+    return ChatFile(title, details, messages, memory=memory if memory.note else Memory())

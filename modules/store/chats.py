@@ -1,11 +1,14 @@
 """Chats: a list of messages, each with its versions."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, model_validator
 
+from modules.chat.folding import unfolded
 from modules.errors import Stale
+from modules.store.database import Database
 from modules.store.documents import Document, Documents, Run
 
 
@@ -47,6 +50,23 @@ class Message(BaseModel):
         return self.role == "system" or is_true(self.imported.get("is_system"))
 
 
+class Turn(NamedTuple):
+    """What a prompt needs of a message."""
+
+    id: int
+    role: str
+    text: str
+    woke_at: dict[str, int] | None = None  # if the model wrote it
+
+    @classmethod
+    def of(cls, message: Message) -> "Turn | None":
+        """None if it is hidden."""
+        files = "".join(f"Attached file {each.name}:\n{each.text}\n\n" for each in message.attachments)
+        text = unfolded(message.version.text)[1] if message.role == "assistant" else files + message.version.text
+        run = next((each.run for each in (message.version, *reversed(message.versions)) if each.run), None)
+        return None if message.is_hidden else cls(message.id, message.role, text, run.woke_at if run else None)
+
+
 class Setup(BaseModel):
     system: str = ""
     user_name: str = ""
@@ -56,6 +76,10 @@ class Setup(BaseModel):
 
 class Chats(Documents):
     kind = "chat"
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self._turn = lru_cache(1 << 14)(lambda number, details: Turn.of(_message(number, details)))
 
     def searchable_text(self, document: Document) -> str:
         messages = self.messages(document.id)
@@ -75,6 +99,13 @@ class Chats(Documents):
         )
         return [_message(*row) for row in reversed(rows)]
 
+    def turns(self, chat: int, before: int | None = None) -> list[Turn]:
+        """They are read for each few keystrokes, so only new ones are parsed."""
+        statement = "SELECT id, details FROM messages WHERE chat = ? AND NOT deleted AND id < coalesce(?, id + 1)"
+        return [
+            turn for row in self.database.rows(f"{statement} ORDER BY id", chat, before) if (turn := self._turn(*row))
+        ]
+
     def message(self, chat: int, message: int) -> Message:
         rows = self.database.rows(
             "SELECT id, details FROM messages WHERE chat = ? AND id = ? AND NOT deleted", chat, message
@@ -93,16 +124,6 @@ class Chats(Documents):
 
     def set_message_deleted(self, chat: int, message: int, deleted: bool) -> None:
         self.database.write("UPDATE messages SET deleted = ? WHERE chat = ? AND id = ?", deleted, chat, message)
-
-    def drafts(self, chat: int) -> dict[str, str]:
-        """What has been typed or attached, and not yet sent."""
-        return dict(self.database.rows("SELECT name, text FROM drafts WHERE chat = ?", chat))
-
-    def set_draft(self, chat: int, name: str, text: str | None) -> None:
-        if text is None:
-            self.database.write("DELETE FROM drafts WHERE chat = ? AND name = ?", chat, name)
-        else:
-            self.database.write("INSERT OR REPLACE INTO drafts VALUES (?, ?, ?)", chat, name, text)
 
     def all_texts(self) -> list[str]:
         statement = "SELECT text FROM messages JOIN documents ON documents.id = chat"

@@ -1,4 +1,4 @@
-"""The SQLite file that holds chats, notebooks, characters and preferences."""
+"""The SQLite file that holds chats, notebooks, characters, lorebooks and preferences."""
 
 import sqlite3
 import threading
@@ -66,6 +66,16 @@ MIGRATIONS = (
         BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.chat; END;
     CREATE TRIGGER node_changed AFTER UPDATE ON nodes
         BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.notebook AND is_indexed; END;
+    """,
+    """
+    ALTER TABLE characters ADD COLUMN archive BLOB;
+    CREATE TABLE memories (document INTEGER PRIMARY KEY REFERENCES documents, fields TEXT NOT NULL);
+    CREATE TABLE lorebooks (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        name TEXT NOT NULL,
+        book TEXT NOT NULL,
+        deleted INTEGER NOT NULL DEFAULT 0
+    );
     """,
 )
 

@@ -4,12 +4,34 @@ import json
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from modules.errors import Stale
 from modules.store.database import Database
+
+
+class Task(BaseModel, frozen=True):
+    """What a notebook's writer asked for."""
+
+    tool: Literal["continue", "fill", "rewrite", "expand", "shorten", "change"] = "continue"
+    instruction: str = ""
+    length: Literal["sentence", "paragraph"] | Annotated[int, Field(ge=1, le=100_000)] | None = None  # words
+
+    @property
+    def only_continues(self) -> bool:
+        return self.tool == "continue" and not self.instruction.strip()
+
+
+CONTINUE = Task()
+
+
+class Recipe(BaseModel):
+    """A notebook's prompt, kept since the memory and the lore that were in it may change."""
+
+    pieces: list[str | tuple[int, int]]  # texts, and ranges of the notebook's text
+    question: str = ""  # with one the prompt is a chat, in which the pieces begin the answer
 
 
 class Run(BaseModel):
@@ -22,6 +44,10 @@ class Run(BaseModel):
     forced: int = 0  # in a notebook, how many of the tokens were given instead of drawn
     is_cut: bool = False  # by the length limit
     taken_back: dict[int, list[int]] = {}  # by index, the tokens that began a banned phrase there
+    time: float | None = None  # for macros
+    woke_at: dict[str, int] = {}  # for lore that is sticky or cooling down: how many messages there were when it woke
+    task: Task = CONTINUE
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +112,16 @@ class Documents(ABC):
             statement = "UPDATE documents SET revision = revision + 1, updated = ?, is_blank = 0 WHERE id = ?"
             self.database.write(statement, time.time(), document)
 
+    def drafts(self, document: int) -> dict[str, str]:
+        """What has been typed, attached or proposed, and is not yet part of it."""
+        return dict(self.database.rows("SELECT name, text FROM drafts WHERE chat = ?", document))
+
+    def set_draft(self, document: int, name: str, text: str | None) -> None:
+        if text is None:
+            self.database.write("DELETE FROM drafts WHERE chat = ? AND name = ?", document, name)
+        else:
+            self.database.write("INSERT OR REPLACE INTO drafts VALUES (?, ?, ?)", document, name, text)
+
     def rename(self, document: int, title: str) -> None:
         statement = "UPDATE documents SET title = ?, is_blank = 0 WHERE id = ? AND kind = ?"
         self.database.write(statement, title, document, self.kind)
@@ -104,10 +140,11 @@ def erase_deleted(database: Database) -> None:
     gone = "(SELECT id FROM documents WHERE deleted)"
     used = "(SELECT json_extract(details, '$.character') AS id FROM documents WHERE kind = 'chat')"
     with database.transaction():
-        for table, column in (("messages", "chat"), ("drafts", "chat"), ("nodes", "notebook"), ("settings", "scope")):
+        parts = {"messages": "chat", "drafts": "chat", "nodes": "notebook", "settings": "scope", "memories": "document"}
+        for table, column in parts.items():
             database.write(f"DELETE FROM {table} WHERE {column} IN {gone}")
         database.write(f"DELETE FROM search WHERE rowid IN {gone}")
-        for table in ("documents", "messages"):
+        for table in ("documents", "messages", "lorebooks"):
             database.write(f"DELETE FROM {table} WHERE deleted")
         database.write(f"DELETE FROM characters WHERE deleted AND (id IN {used}) IS NOT TRUE")
         database.write("UPDATE characters SET deleted = 2 WHERE deleted")

@@ -86,6 +86,11 @@ def _plain(value: Any, depth: int) -> Any:
     return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def holds_something(value: Any) -> bool:
+    """Whether it is more than an empty field, or a switch that is off."""
+    return any(map(holds_something, value.values())) if isinstance(value, dict) else bool(value)
+
+
 def check_version(name: str, field: str, found: Any, newest: int) -> None:
     whole = re.fullmatch(r"([1-9][0-9]{0,8})(\.0*)?", str(found).strip())
     if whole is None:

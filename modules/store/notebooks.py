@@ -129,6 +129,14 @@ class Notebooks(Documents):
     def newest_nodes(self, notebook: int, limit: int) -> list[Node]:
         return self._nodes("ORDER BY id DESC LIMIT ?", notebook, limit)
 
+    def last_run(self, notebook: int, node: Node) -> Run | None:
+        """Of the nearest generated node on the way to this one, if it is not far."""
+        for _ in range(_MOST_STEPS):
+            if node.stored_run or node.id == EMPTY:
+                break
+            node = self.node(notebook, node.parent)
+        return node.run
+
     def _nodes(self, condition: str, *values: int) -> list[Node]:
         statement = f"SELECT id, parent, start, removed, text, run FROM nodes WHERE notebook = ? {condition}"
         return [Node(*row) for row in self.database.rows(statement, *values)]
@@ -186,6 +194,18 @@ class Notebooks(Documents):
         else:
             steps = [difference(self.text_at(notebook, version), self.text(notebook, current))]
         return [step for step in steps if step.removed or step.text]
+
+    def go_to(self, notebook: int, to: int, undone: list[int] | None = None) -> None:
+        """A jump is noted, so that undo can go back over it."""
+        details = self.get(notebook).details
+        jump = [[details["current"], to]] * (self.node(notebook, to).parent != details["current"])
+        self.touch(notebook, current=to, undone=undone, jumps=(details.get("jumps", []) + jump)[-_MOST_STEPS:])
+
+    def places_now(self, notebook: int, version: Version, places: list[int]) -> list[int]:
+        """Where some places in that state are in the current one."""
+        for step in self.changes_since(notebook, version):
+            places = [at if at < step.start else max(at, step.end) - step.removed + len(step.text) for at in places]
+        return places
 
     def searchable_text(self, document: Document) -> str:
         tree = self.tree(document.id)

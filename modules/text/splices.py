@@ -54,3 +54,13 @@ def _changes(words: list[str], text: str) -> tuple[dict[int, str], dict[int, str
         else:
             added[end] = "".join(new[new_start:new_end])
     return kept, added
+
+
+def word_differences(old: str, new: str) -> list[tuple[str, str]]:
+    """Both texts in one, as pieces that are `kept`, `removed` or `added`."""
+    before, after, pieces = _WORD.findall(old), _WORD.findall(new), []
+    matcher = SequenceMatcher(None, [word.strip() for word in before], [word.strip() for word in after])
+    for kind, start, end, new_start, new_end in matcher.get_opcodes():
+        pieces += [] if kind == "equal" else [("removed", "".join(before[start:end]))]
+        pieces.append(("kept" if kind == "equal" else "added", "".join(after[new_start:new_end])))
+    return [piece for piece in pieces if piece[1]]

@@ -22,9 +22,14 @@ def page_routes(workspace: Workspace) -> APIRouter:
     stream, settings_view = EventStream(workspace.events, chat_view.presented), SettingsView(workspace.settings)
     commands: list[tuple[str, object, str]] = [
         ("chat", chat_view, "view"),
-        ("chat", workspace.chats, f"{_DOCUMENT} context tokens attach detach"),
+        ("chat", workspace.chats, f"{_DOCUMENT} tokens attach detach"),
         ("chat", workspace.chats, "send regenerate extend impersonate swipe edit remove branch"),
-        ("notebook", workspace.notebooks, f"{_DOCUMENT} latest sync marks history go generate retry replay fork"),
+        ("notebook", workspace.notebooks, f"{_DOCUMENT} latest sync marks history go"),
+        ("notebook", workspace.writing, "generate retry replay fork propose propose_again decide"),
+        ("context", workspace.context, "view set_reads_ahead"),
+        ("memory", workspace.memory, "view change use_lorebook summarise stop take_back"),
+        ("lorebook", workspace.lorebooks, "listed view create rename delete restore import_file"),
+        ("lorebook", workspace.lorebooks, "set_options edit add remove"),
         ("character", workspace.characters, "listed create duplicate delete restore set_picture import_file"),
         ("typed", workspace.typed, "sync"),
         ("bin", workspace.bin, "listed restore empty"),
@@ -45,6 +50,7 @@ def page_routes(workspace: Workspace) -> APIRouter:
         "chat": workspace.chats.export,
         "notebook": workspace.notebooks.export,
         "character": workspace.characters.export,
+        "lorebook": workspace.lorebooks.export,
     }
     for part, export in exports.items():
         add_download(routes, f"/{part}/export", export)

@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 from typing import Literal
 
-from modules.errors import Stale
+from modules.errors import BadRequest, Stale
 from modules.store import card_files
-from modules.store.characters import Card, Characters, read_character
+from modules.store.characters import Card, Characters, read_character, unread_fields
 from modules.store.database import Database
 from modules.store.preferences import Preferences
 from modules.workspace.events import Events, Json
+from modules.workspace.lorebooks import unused_report
 
 _STARTERS = Path(__file__).with_name("starters")
 
@@ -25,6 +26,7 @@ class CharacterCommands:
                 for file in sorted(_STARTERS.glob("*.json")):
                     self.store.add(json.loads(file.read_bytes()))
                 preferences.set("has_starters", True)
+        with_archives = self.store.with_archives()
         return [
             {
                 "id": number,
@@ -32,7 +34,7 @@ class CharacterCommands:
                 "about": (each.creator_notes or each.description).replace("{{char}}", each.name)[:160],
                 "picture": self.store.picture_size(number),
                 "greetings": len(each.alternate_greetings),
-                "lore": len(each.character_book.entries),
+                "has_archive": number in with_archives,
             }
             for number, each in self.store.listed()
         ]
@@ -42,7 +44,7 @@ class CharacterCommands:
 
     def duplicate(self, id: int) -> int:
         with self._database.transaction():
-            copy = self.store.add_another(card := self._card(id), self.store.picture(id))
+            copy = self.store.add_another(card := self._card(id), self.store.picture(id), self.store.archive(id))
             self.store.edit(copy, name=f"{read_character(card).name} (copy)")
         return self._changed(copy)
 
@@ -59,14 +61,24 @@ class CharacterCommands:
         self.store.set_picture(id, card_files.read_picture(data, name))
         self._changed(id)
 
-    def import_file(self, data: bytes, name: str) -> int:
-        return self._changed(self.store.add(*card_files.parse_card(data, name)))
+    def import_file(self, data: bytes, name: str) -> Json:
+        file = card_files.parse_card(data, name)
+        character = read_character(file.card)
+        texts = [value for _, value in character if isinstance(value, str)] + character.alternate_greetings
+        unused = unused_report(name, character.book, unread_fields(file.card), texts)
+        return {"id": self._changed(self.store.add(*file)), "unused": unused}
 
-    def export(self, id: int, suffix: Literal["json", "png"]) -> tuple[str, str | bytes]:
+    def export(self, id: int, suffix: Literal["json", "png", "charx"]) -> tuple[str, str | bytes]:
         """A file's name and its content."""
         card = self._card(id)
-        content = card_files.to_json(card) if suffix == "json" else card_files.to_png(card, self.store.picture(id))
-        return f"{read_character(card).name}.{suffix}", content
+        name = f"{read_character(card).name}.{suffix}"
+        if suffix != "charx":
+            return name, card_files.to_json(card) if suffix == "json" else card_files.to_png(
+                card, self.store.picture(id)
+            )
+        if (archive := self.store.archive(id)) is None:
+            raise BadRequest("suffix", "only a card that came as CHARX is exported so")
+        return name, card_files.to_charx(card, archive)
 
     def _card(self, number: int) -> Card:
         if (card := self.store.card(number)) is None:

@@ -1,24 +1,27 @@
 """What can be done to a chat."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from pydantic import TypeAdapter
 
-from modules.chat.chat import Chat
+from modules.context.chat import greeting, speaker_names, with_names
+from modules.context.macros import Macros
 from modules.errors import BadRequest, Stale
 from modules.services import Services
-from modules.store import chat_files, roleplay
+from modules.store import chat_files
 from modules.store.attachments import read_attachment
-from modules.store.characters import Characters, read_character
-from modules.store.chats import Attachment, Chats, Message, Setup, Version
+from modules.store.characters import read_character
+from modules.store.chats import Attachment, Chats, Message, Setup, Turn, Version
 from modules.store.documents import title_from
 from modules.text.splices import merge
 from modules.workspace.documents import DocumentCommands
 from modules.workspace.events import Events, Json
-from modules.workspace.jobs import Completion, Jobs, Written, page_request
+from modules.workspace.jobs import Completion, Jobs, Written
+from modules.workspace.prompts import Prompts, Stores
 from modules.workspace.settings import SettingsBook
 
 UNTITLED = "New chat"
@@ -27,9 +30,12 @@ _Attachments = TypeAdapter(list[Attachment])
 
 
 class ChatCommands(DocumentCommands[Chats]):
-    def __init__(self, services: Services, events: Events, jobs: Jobs, settings: SettingsBook) -> None:
-        super().__init__(Chats(services.database), services, events, jobs, settings)
-        self._characters, self._transaction = Characters(services.database), services.database.transaction
+    def __init__(
+        self, stores: Stores, services: Services, events: Events, jobs: Jobs, settings: SettingsBook, prompts: Prompts
+    ) -> None:
+        super().__init__(stores.chats, services, events, jobs, settings)
+        self._characters, self._memories, self._lorebooks = stores.characters, stores.memories, stores.lorebooks
+        self._prompts = prompts
 
     def view(self, id: int, shown: int = 40) -> Json:
         with self._transaction():
@@ -39,7 +45,7 @@ class ChatCommands(DocumentCommands[Chats]):
                 "id": id,
                 "title": document.title,
                 "revision": document.revision,
-                "names": roleplay.speaker_names(document.details, self._characters.get(number)),
+                "names": speaker_names(document.details, self._characters.get(number)),
                 "character": number and {"id": number, "picture": self._characters.picture_size(number)},
                 "has_earlier": len(messages) > shown,
                 "messages": messages[-shown:],
@@ -54,47 +60,25 @@ class ChatCommands(DocumentCommands[Chats]):
             card = self._characters.get(character)
             if character and card is None:
                 raise Stale("This character has been deleted.")
-            title, greeting = card.name if card else UNTITLED, roleplay.greeting(setup, card)
+            macros = with_names(Macros(seed := secrets.randbelow(2**31), time.time(), seed), setup, card)
+            title, opening = card.name if card else UNTITLED, greeting(card, macros)
 
             def is_the_same(chat: int) -> bool:
-                return [each.versions for each in self.store.messages(chat)] == [each.versions for each in greeting]
+                return [each.versions for each in self.store.messages(chat)] == [each.versions for each in opening]
 
             unused = (each.id for each in self.store.blanks() if each.details.get("character") == character)
-            chat = next(filter(is_the_same, unused), None) or self.store.create_with(
-                title, setup.model_dump(), greeting
-            )
+            chat = next(filter(is_the_same, unused), None) or self.store.create_with(title, setup.model_dump(), opening)
             self.store.mark_blank(chat)
         return self._changed(chat)
 
-    def conversation(
-        self, chat: int, messages: Sequence[Message], lead: str = "", role: str = "assistant"
-    ) -> tuple[Chat, list[int]]:
-        """Also the first stored message of each turn."""
-        details = self.store.get(chat).details
-        setup = Setup.model_validate(details)
-        character = self._characters.get(setup.character) or roleplay.imported_character(details)
-        turns, origins = roleplay.turns(setup, character, messages, role, lead)
-        return Chat(turns, continues=bool(lead) or role == "user"), origins
-
-    def before(self, chat: int, message: int) -> list[Message]:
-        return [each for each in self.store.messages(chat) if each.id < message]
-
-    def context(self, id: int) -> Json:
-        """The prompt that the next reply would get."""
-        messages, drafts, attached = self.store.messages(id), self.store.drafts(id), self._attached(id)
-        if drafts.get("message") or attached or not messages or messages[-1].role != "user":
-            messages.append(
-                Message(role="user", versions=[Version(text=drafts.get("message", ""))], attachments=attached)
-            )
-        chat, origins = self.conversation(id, messages, drafts.get("lead", ""))
-        model = self._router.model
-        prompt = model.prompts.build(page_request(self._router, chat, self._settings.settings(id)), chat)
-        return {
-            "prompt": prompt.text,
-            "used": len(prompt.tokens),
-            "size": model.info.context_size,
-            "first_kept": origins[prompt.dropped_messages] if prompt.dropped_messages else None,
-        }
+    def next_history(self, chat: int) -> tuple[list[Turn], str]:
+        """As it would be if the draft were sent now. Also what the reply is to start with."""
+        with self._transaction():
+            history, drafts, attached = self.store.turns(chat), self.store.drafts(chat), self._attached(chat)
+        if drafts.get("message") or attached or not history or history[-1].role != "user":
+            draft = Message(role="user", versions=[Version(text=drafts.get("message", ""))], attachments=attached)
+            history += filter(None, [Turn.of(draft)])
+        return history, drafts.get("lead", "")
 
     def tokens(self, id: int, message: int) -> Json:
         run = self.store.message(id, message).version.run
@@ -105,9 +89,9 @@ class ChatCommands(DocumentCommands[Chats]):
     async def send(self, id: int, revision: int, text: str, base: str = "") -> None:
         """Without a text, a last question gets its reply. `base` is the draft that the text came from."""
 
-        def prepare() -> tuple[list[Message], list[Message], str]:
+        def prepare() -> tuple[list[Turn], list[Message], str]:
             self.store.get(id, revision)
-            history, attached = self.store.messages(id), self._attached(id)
+            history, attached = self.store.turns(id), self._attached(id)
             asked = [Message(role="user", versions=[Version(text=text)], attachments=attached)]
             if not (text.strip() or attached) and not (history and history[-1].role == "user"):
                 raise BadRequest("Message", "write something first")
@@ -125,7 +109,9 @@ class ChatCommands(DocumentCommands[Chats]):
         async with self._jobs.turn(id):
             history, asked, lead = await asyncio.to_thread(prepare)
             reply = Message(role="assistant", versions=[Version(text=lead)])
-            await self._write_into(id, reply, await self._complete(id, [*history, *asked], lead), store)
+            await self._write_into(
+                id, reply, await self._complete(id, [*history, *filter(None, map(Turn.of, asked))], lead), store
+            )
 
     async def regenerate(self, id: int, revision: int, message: int, lead: str | None = None) -> None:
         async with self._jobs.turn(id):
@@ -151,19 +137,18 @@ class ChatCommands(DocumentCommands[Chats]):
             saved = written[0].text
 
         async with self._jobs.turn(id):
-            history, drafts = await asyncio.to_thread(lambda: (self.store.messages(id), self.store.drafts(id)))
+            history, drafts = await asyncio.to_thread(lambda: (self.store.turns(id), self.store.drafts(id)))
             saved = drafts.get("message", "")
             await self._jobs.start(id, "chat", [await self._complete(id, history, saved, "user")], lambda: [0], save)
 
-    def _with_history(self, chat: int, revision: int, message: int) -> tuple[Message, list[Message], dict[str, str]]:
+    def _with_history(self, chat: int, revision: int, message: int) -> tuple[Message, list[Turn], dict[str, str]]:
         self.store.get(chat, revision)
-        return self.store.message(chat, message), self.before(chat, message), self.store.drafts(chat)
+        return self.store.message(chat, message), self.store.turns(chat, message), self.store.drafts(chat)
 
-    async def _complete(self, chat: int, messages: Sequence[Message], lead: str, role: str = "assistant") -> Completion:
-        given, settings = await asyncio.to_thread(
-            lambda: (self.conversation(chat, messages, lead, role)[0], self._settings.settings(chat))
-        )
-        return await Completion.start(self._router, page_request(self._router, given, settings), lead)
+    async def _complete(self, chat: int, history: Sequence[Turn], lead: str, role: str = "assistant") -> Completion:
+        prompts = self._prompts
+        built = await asyncio.to_thread(lambda: prompts.for_chat(chat, history, prompts.settings(chat), lead, role))
+        return await prompts.start(chat, built, lead)
 
     async def _write_into(
         self, chat: int, message: Message, completion: Completion, also: Callable[[], None] = lambda: None
@@ -215,9 +200,11 @@ class ChatCommands(DocumentCommands[Chats]):
 
     def branch(self, id: int, message: int) -> int:
         with self._transaction():
-            document, kept = self.store.get(id), [*self.before(id, message), self.store.message(id, message)]
+            document, last = self.store.get(id), self.store.message(id, message)
+            kept = [each for each in self.store.messages(id) if each.id <= last.id]
             chat = self.store.create_with(f"{document.title} (branch)", document.details, kept)
             self._settings.adopt(chat, self._settings.own_fields(id))
+            self._memories.change(chat, **dict(self._memories.get(id)))
         return self._changed(chat)
 
     def attach(self, id: int, data: bytes, name: str) -> None:
@@ -241,6 +228,8 @@ class ChatCommands(DocumentCommands[Chats]):
             own_settings = chat.details.pop("settings", None)
             number = self.store.create_with(chat.title, chat.details, chat.messages)
             self._settings.adopt(number, own_settings)
+            books = [self._lorebooks.add_once(*book) for book in chat.lorebooks]
+            self._memories.change(number, **dict(chat.memory) | {"lorebooks": books})
         return self._changed(number)
 
     def export(self, id: int, suffix: Literal["json", "md"]) -> tuple[str, str]:
@@ -250,8 +239,11 @@ class ChatCommands(DocumentCommands[Chats]):
             document.details.get("character"),
             document.details | ({} if own is None else {"settings": own}),
         )
-        chat = chat_files.ChatFile(document.title, details, self.store.messages(id), self._characters.card(number))
-        names = roleplay.speaker_names(details, self._characters.get(number))
+        memory, card = self._memories.get(id), self._characters.card(number)
+        used = [each for each in self._lorebooks.listed() if each[0] in memory.lorebooks]
+        books = [(name, self._lorebooks.get("lorebook", book)[1].raw) for book, name in used]
+        chat = chat_files.ChatFile(document.title, details, self.store.messages(id), card, memory, books)
+        names = speaker_names(details, self._characters.get(number))
         return f"{chat.title}.{suffix}", chat_files.to_json(chat) if suffix == "json" else chat_files.to_markdown(
             chat, names
         )

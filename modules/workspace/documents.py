@@ -10,6 +10,7 @@ from modules.store.search import Found, search
 from modules.workspace.characters import CharacterCommands
 from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Jobs
+from modules.workspace.lorebooks import LorebookCommands
 from modules.workspace.settings import SettingsBook
 
 Store = TypeVar("Store", bound=Documents)
@@ -19,6 +20,7 @@ class DocumentCommands(Generic[Store]):
     def __init__(self, store: Store, services: Services, events: Events, jobs: Jobs, settings: SettingsBook) -> None:
         self.store, self._services, self._router = store, services, services.router
         self._events, self._jobs, self._settings = events, jobs, settings
+        self._transaction = services.database.transaction
 
     def listed(self, words: str = "", shown: int = 50, current: int = 0) -> Json:
         """An unused one is listed only while it is the tab's `current` one."""
@@ -58,16 +60,20 @@ class Bin:
         chats: DocumentCommands[Any],
         notebooks: DocumentCommands[Any],
         characters: CharacterCommands,
+        lorebooks: LorebookCommands,
     ) -> None:
-        self._documents, self._characters = {"chat": chats, "notebook": notebooks}, characters
+        self._documents = {"chat": chats, "notebook": notebooks}
+        self._characters, self._lorebooks = characters, lorebooks
 
     def listed(self) -> list[Json]:
         found = {kind: each.store.newest(deleted=True) for kind, each in self._documents.items()}
         found["character"] = [(number, each.name) for number, each in self._characters.store.listed(deleted=True)]
+        found["lorebook"] = self._lorebooks.store.listed(deleted=True)
         return [{"kind": kind, "id": number, "title": title} for kind in found for number, title in found[kind]]
 
-    def restore(self, kind: Literal["chat", "notebook", "character"], id: int) -> None:
-        (self._characters if kind == "character" else self._documents[kind]).restore(id)
+    def restore(self, kind: Literal["chat", "notebook", "character", "lorebook"], id: int) -> None:
+        owners: dict[str, Any] = {**self._documents, "character": self._characters, "lorebook": self._lorebooks}
+        owners[kind].restore(id)
 
     def empty(self) -> None:
         erase_deleted(self._documents["chat"].store.database)

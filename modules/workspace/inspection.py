@@ -6,24 +6,26 @@ import math
 from typing import Literal
 
 from modules.errors import Stale
-from modules.router.request import Input, Request
+from modules.router.request import Request
 from modules.router.token_views import TokenViews
 from modules.services import Services
+from modules.store.chats import Chats
 from modules.store.documents import Run
-from modules.workspace.chats import ChatCommands
 from modules.workspace.events import Json
-from modules.workspace.jobs import check_author, page_request, shaping_settings
-from modules.workspace.notebooks import NotebookCommands
+from modules.workspace.jobs import check_author, shaping_settings
+from modules.workspace.prompts import Prompts
 from modules.workspace.settings import SettingsBook
+from modules.workspace.writing import Writing
 
 Kind = Literal["chat", "notebook"]
 
 
 class Inspection:
     def __init__(
-        self, services: Services, settings: SettingsBook, chats: ChatCommands, notebooks: NotebookCommands
+        self, services: Services, settings: SettingsBook, chats: Chats, prompts: Prompts, writing: Writing
     ) -> None:
-        self._services, self._settings, self._chats, self._notebooks = services, settings, chats, notebooks
+        self._services, self._settings = services, settings
+        self._chats, self._prompts, self._writing = chats, prompts, writing
 
     async def chart(self, kind: Kind, id: int, target: int, index: int) -> Json:
         """About the token at `index` in a message or a node."""
@@ -42,23 +44,17 @@ class Inspection:
         }
 
     def _request(self, kind: Kind, document: int, target: int, index: int) -> tuple[Request, Run]:
-        router, given = self._services.router, None
-        if kind == "chat":
-            message = self._chats.store.message(document, target)
-            if run := message.version.run:
-                history = self._chats.before(document, target)
-                given = self._chats.conversation(document, history, run.lead, message.role)[0]
-        else:
-            node, parent, run = self._notebooks.span(document, target)
+        message = self._chats.message(document, target) if kind == "chat" else None
+        run = message.version.run if message else self._writing.span(document, target)[2]
         if run is None or not 0 <= index < len(run.tokens):
             raise Stale("That token is no longer there.")
-        check_author(router, run)
-        fixed = shaping_settings(run)
+        check_author(self._services.router, run)
+        fixed, seed = shaping_settings(run), run.settings.get("seed", 0)
         if self._settings.settings(document).seed == -1:
-            fixed["seed"] = run.settings.get("seed", 0)
-        if forced := [token for token, _, _ in run.tokens[: min(run.forced, index)]]:
-            tokens = [*self._notebooks.prepared(document, target).sampler_input.prompt, *forced]
-            request = page_request(router, tokens, self._settings.settings(document, fixed | {"token_healing": False}))
-            return dataclasses.replace(request, truncation_length=None), run
-        prompt: Input = given or self._notebooks.prompt_text(document, parent, node.start)
-        return page_request(router, prompt, self._settings.settings(document, fixed)), run
+            fixed["seed"] = seed
+        settings = self._settings.settings(document, fixed)
+        if message is None:
+            return self._writing.with_forced(document, target, settings, run.tokens[: min(run.forced, index)]), run
+        history, then = self._chats.turns(document, target), settings.model_copy(update={"seed": seed})
+        built = self._prompts.for_chat(document, history, then, run.lead, message.role, run.time)
+        return dataclasses.replace(built.request, settings=settings), run

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from modules.chat.folding import Folding
+from modules.engine.messages import Ending
 from modules.errors import BadRequest, Stale, TillerError
-from modules.router.generation import Generation
+from modules.router.generation import Generation, Piece
 from modules.router.request import Input, Request
 from modules.router.router import Router
 from modules.sampling.records import Reporting
 from modules.settings import Settings
 from modules.store.documents import Run
+from modules.text.prose import Length
 from modules.workspace.events import Events, Json
 
 _INTERVAL = 0.2  # each redraw takes a browser some milliseconds, on a CPU model's cores
 _FIRST_INTERVAL = 0.05
+TRUNCATION_STEP = 0.25
 
 
 def page_request(router: Router, given: Input, settings: Settings) -> Request:
@@ -26,7 +29,7 @@ def page_request(router: Router, given: Input, settings: Settings) -> Request:
         settings,
         reporting=Reporting(logprobs=0),
         truncation_length=router.model.info.context_size,
-        truncation_step=0.25,
+        truncation_step=TRUNCATION_STEP,
         counts_dropped=False,
         bans_see_prompt=True,
         origin="page",
@@ -58,10 +61,11 @@ class Completion:
     run: Run
     folding: Folding
     text: str
+    length: Length | None = None  # with one it ends at a natural stop
 
     @classmethod
-    async def start(cls, router: Router, request: Request, lead: str = "") -> "Completion":
-        """`lead` is the begun message that the reply goes on with."""
+    async def start(cls, router: Router, request: Request, lead: str = "", is_message: bool = True) -> "Completion":
+        """`lead` is the begun message that the reply goes on with. Only a message has thinking."""
         try:
             generation = await router.start(request)
         except BadRequest as error:
@@ -73,7 +77,7 @@ class Completion:
             )
             raise BadRequest("Your message", problem, error.code) from None
         settings = generation.request.settings.model_dump(mode="json", exclude_defaults=True)
-        folding = Folding(generation.prepared[0].prompt.reply_format, lead)
+        folding = Folding(generation.prepared[0].prompt.reply_format if is_message else None, lead)
         return cls(generation, Run(model=generation.info.name, settings=settings, lead=lead), folding, lead)
 
     def so_far(self) -> Written:
@@ -84,7 +88,8 @@ class Completion:
     async def write(self) -> str | None:
         """Returns what the user should be told of its end."""
         try:
-            async for piece in self.generation.pieces():
+            async for arrived in self.generation.pieces():
+                piece = self._within_length(arrived)
                 self.text += self.folding.feed(piece.text, piece.ending is not None)
                 for token in piece.tokens:
                     if token.record and token.record.taken_back:
@@ -92,11 +97,23 @@ class Completion:
                     if token.record:
                         self.run.tokens.append((token.id, token.text, round(max(token.record.logprob, -99), 4)))
                 self.run.is_cut = piece.ending is not None and piece.ending.reason == "length"
-                if piece.ending and piece.ending.detail:
-                    return f"The reply ended because {piece.ending.detail}."
+                if piece.ending:
+                    return piece.ending.detail and f"The reply ended because {piece.ending.detail}."
         except TillerError as error:
             return str(error)
         return None
+
+    def _within_length(self, piece: Piece) -> Piece:
+        """A stop shows only with the token after it, which is then left out."""
+        text = self.text
+        for index, token in enumerate(piece.tokens if self.length else ()):
+            if self.length and (end := self.length.end(text + token.text)) is not None:
+                last = [replace(token, text=token.text[: end - len(text)])] if end > len(text) else []
+                self.generation.end(stop := Ending("stop"))
+                tokens = piece.tokens[:index] + last
+                return Piece(piece.choice, "".join(each.text for each in tokens), tokens, stop)
+            text += token.text
+        return piece
 
 
 Save = Callable[[list[Written], bool], None]  # in a thread, whenever there is more text; the flag marks the last call

@@ -1,16 +1,23 @@
 """Text boxes that save themselves. A tab says what it began from, so two tabs' changes are both kept."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from modules.errors import BadRequest, Stale
-from modules.store.characters import Character, Characters
-from modules.store.chats import Chats, Setup
+from modules.store.characters import Character
+from modules.store.chats import Setup
+from modules.store.lore import split_keys
+from modules.store.lorebooks import Owner
 from modules.store.preferences import Preferences
 from modules.text.splices import merge
 from modules.workspace.events import Events, Json
+from modules.workspace.prompts import Stores
 
 _SETUP = ("system", "user_name", "persona")
+_MEMORY = ("memory", "summary", "note")
+_LORE = ("name", "content", "group")
+_LORE_KEYS = ("keys", "secondary_keys")
 
 
 class _Field(NamedTuple):
@@ -19,14 +26,22 @@ class _Field(NamedTuple):
 
 
 class TypedFields:
-    def __init__(self, chats: Chats, characters: Characters, preferences: Preferences, events: Events) -> None:
-        self._chats, self._characters, self._preferences, self._events = chats, characters, preferences, events
+    def __init__(self, stores: Stores, preferences: Preferences, events: Events) -> None:
+        self._stores, self._chats, self._characters = stores, stores.chats, stores.characters
+        self._preferences, self._events = preferences, events
 
     def sync(self, key: str, base: str = "", text: str = "", tab: str = "") -> Json:
         """A key is like `draft/7/message`. With `text` equal to `base` it only reads."""
-        kind, number, name = [*key.split("/"), "", ""][:3]
-        find = {"draft": self._draft, "setup": self._setup, "character": self._character}.get(kind)
-        if find is None or not number.isdecimal():
+        kind, number, name = [*key.split("/", 2), "", ""][:3]
+        finders: dict[str, Callable[[int, str, bool], _Field]] = {
+            "draft": self._draft,
+            "setup": self._setup,
+            "memory": self._memory,
+            "character": self._character,
+            "lorebook": partial(self._lore, "lorebook", base),
+            "card": partial(self._lore, "card", base),
+        }
+        if (find := finders.get(kind)) is None or not number.isdecimal():
             raise BadRequest("key", "names no text box")
         with self._chats.database.transaction():
             field = find(int(number), name, text != base)
@@ -64,10 +79,41 @@ class TypedFields:
 
         return _Field(getattr(Setup.model_validate(self._chats.get(chat).details), name), store)
 
-    def _bring_back(self, chat: int) -> None:
+    def _memory(self, document: int, name: str, is_typed: bool) -> _Field:
+        if name not in _MEMORY:
+            raise BadRequest("key", "names no text box")
+        if is_typed:
+            self._bring_back(document)
+
+        def store(text: str) -> None:
+            self._stores.memories.change(document, **{name: text})
+            self._events.publish("memory", id=document)
+
+        return _Field(getattr(self._stores.memories.get(document), name), store)
+
+    def _lore(self, owner: Owner, base: str, number: int, place: str, _: bool) -> _Field:
+        """A place is like `content/3`."""
+        name, _slash, slot = place.partition("/")
+        if name not in (*_LORE, *_LORE_KEYS):
+            raise BadRequest("key", "names no text box")
+        if (entry := self._stores.lorebooks.get(owner, number)[1].entries.get(slot)) is None:
+            raise Stale("This entry has been deleted.")
+
+        def store(text: str) -> None:
+            with self._stores.lorebooks.editing(owner, number) as book:
+                book.edit(slot, {name: text})
+            self._events.publish("lorebook")
+
+        value = getattr(entry, name)
+        if name in _LORE_KEYS:  # a list has no place for the comma that was just typed
+            value = base if split_keys(base) == split_keys(", ".join(value)) else ", ".join(value)
+        return _Field(value, store)
+
+    def _bring_back(self, document: int) -> None:
         """If it was deleted in another tab: typing into it is reason enough."""
-        if self._chats.revive(chat):
-            self._events.publish("chat", id=chat)
+        for store in (self._chats, self._stores.notebooks):
+            if store.revive(document):
+                self._events.publish(store.kind, id=document)
 
     def _character(self, number: int, name: str, _: bool) -> _Field:
         if (character := self._characters.get(number)) is None:

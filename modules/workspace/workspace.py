@@ -4,18 +4,27 @@ Their plain methods may use the database, so they are for threads. Their corouti
 """
 
 from modules.services import Services
+from modules.store.chats import Chats
+from modules.store.lorebooks import Lorebooks
+from modules.store.memory import Memories
+from modules.store.notebooks import Notebooks
 from modules.workspace.characters import CharacterCommands
 from modules.workspace.chats import ChatCommands
 from modules.workspace.comparison import Comparison
+from modules.workspace.context import ContextView
 from modules.workspace.documents import Bin
 from modules.workspace.events import Events
 from modules.workspace.inspection import Inspection
 from modules.workspace.jobs import Jobs
+from modules.workspace.lorebooks import LorebookCommands
+from modules.workspace.memory import MemoryCommands
 from modules.workspace.models import ModelCommands
 from modules.workspace.notebooks import NotebookCommands
+from modules.workspace.prompts import Prompts, Stores
 from modules.workspace.settings import SettingsBook
 from modules.workspace.templates import TemplateCommands
 from modules.workspace.typed import TypedFields
+from modules.workspace.writing import Writing
 
 
 class Workspace:
@@ -25,11 +34,19 @@ class Workspace:
         self.jobs = Jobs(self.events)
         self.settings = SettingsBook(services, self.events)
         self.characters = CharacterCommands(services.database, self.events)
-        self.chats = ChatCommands(services, self.events, self.jobs, self.settings)
-        self.notebooks = NotebookCommands(services, self.events, self.jobs, self.settings)
-        self.typed = TypedFields(self.chats.store, self.characters.store, services.preferences, self.events)
-        self.bin = Bin(self.chats, self.notebooks, self.characters)
-        self.inspection = Inspection(services, self.settings, self.chats, self.notebooks)
+        database, shared = services.database, (services, self.events, self.jobs, self.settings)
+        lorebooks = Lorebooks(database, self.characters.store)
+        stores = Stores(Chats(database), Notebooks(database), self.characters.store, lorebooks, Memories(database))
+        prompts = Prompts(services.router, stores, self.settings)
+        self.chats = ChatCommands(stores, *shared, prompts)
+        self.notebooks = NotebookCommands(stores.notebooks, *shared)
+        self.writing = Writing(services.router, self.events, self.jobs, self.settings, prompts, self.notebooks)
+        self.context = ContextView(services, self.events, stores, prompts, self.chats, self.notebooks)
+        self.memory = MemoryCommands(services, self.events, stores, prompts, self.context)
+        self.lorebooks = LorebookCommands(lorebooks, self.events)
+        self.typed = TypedFields(stores, services.preferences, self.events)
+        self.bin = Bin(self.chats, self.notebooks, self.characters, self.lorebooks)
+        self.inspection = Inspection(services, self.settings, stores.chats, prompts, self.writing)
         self.comparison = Comparison(services)
         self.models = ModelCommands(services, self.events)
         self.templates = TemplateCommands(services, self.events)

@@ -41,3 +41,14 @@ def pdf(text):
     page.replace_contents(stream)
     writer.write(output)
     return output.getvalue()
+
+
+def world_info(*entries):
+    """With every field that SillyTavern writes for a new entry."""
+    usual = {"key": [], "keysecondary": [], "comment": "", "content": "", "constant": False, "vectorized": False}
+    usual |= {"selective": True, "selectiveLogic": 0, "addMemo": True, "order": 100, "position": 0, "disable": False}
+    usual |= {"excludeRecursion": False, "preventRecursion": False, "delayUntilRecursion": False, "probability": 100}
+    usual |= {"useProbability": True, "depth": 4, "group": "", "groupOverride": False, "groupWeight": 100}
+    usual |= dict.fromkeys(("scanDepth", "caseSensitive", "matchWholeWords", "useGroupScoring", "role"))
+    usual |= {"automationId": "", "sticky": 0, "cooldown": 0, "delay": 0}
+    return {"entries": {str(n): usual | {"uid": n, "displayIndex": n} | entry for n, entry in enumerate(entries)}}

@@ -1,14 +1,14 @@
 // The characters, and their editor. Each field saves itself.
 
-import { arrange, box, Children, download, element, fill, labelled, pickFiles } from "../core/dom.js";
+import { arrange, box, Children, download, element, fill, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
 import { latestOnly } from "../core/timing.js";
-import { TypedBox } from "../core/typed.js";
+import { typedField } from "../core/typed.js";
 import { button, icon, menu } from "../widgets/buttons.js";
 import { dialog } from "../widgets/dialogs.js";
-import { notify, quietly } from "../widgets/notices.js";
+import { notify, quietly, reportImports } from "../widgets/notices.js";
 
-/** @typedef {{id: number, name: string, about: string, picture: number, greetings: number, lore: number}} Character */
+/** @typedef {{id: number, name: string, about: string, picture: number, greetings: number, has_archive: boolean}} Character */
 
 /** @type {[name: string, label: string, rows: number, help?: string][]} */
 const FIELDS = [
@@ -43,9 +43,9 @@ class Characters {
   #chosen = 0;
   #list = new Children(element("ul"));
   #picture = box("picture");
-  #lore = element("p", { class: "faint" });
+  #hasArchive = false;
   #greetings = box("stack");
-  /** @type {Map<string, {typed: TypedBox, node: HTMLElement}>} */
+  /** @type {Map<string, ReturnType<typeof typedField>>} */
   #fields = new Map();
 
   /** @param {import("./tab.js").ChatTab} tab */
@@ -65,7 +65,9 @@ class Characters {
       name.typed.input.select();
     };
     const importCards = async () =>
-      this.#choose((await session.upload("character/import_file", await pickFiles(".json,.png,.yaml,.yml"))).at(-1));
+      this.#choose(
+        reportImports(await session.upload("character/import_file", await pickFiles(".json,.png,.charx,.yaml,.yml"))),
+      );
     const setPicture = async () =>
       session.upload("character/set_picture", await pickFiles("image/*", false), { id: this.#chosen });
     const begin = async () => {
@@ -88,6 +90,7 @@ class Characters {
         ["Duplicate", async () => this.#choose(await ask("duplicate", { id }))],
         ["Export as PNG", () => save("png")],
         ["Export as JSON", () => save("json")],
+        ["Export as CHARX", () => save("charx"), !this.#hasArchive],
         ["Delete character", discard],
       ];
     });
@@ -96,6 +99,7 @@ class Characters {
       "row",
       button("Chat with character", begin, { class: "primary" }),
       button("Choose a picture", setPicture),
+      button("Lorebook", () => tab.lorebooks.open({ owner: "card", id: this.#chosen })),
       more,
     );
     this.editor = box(
@@ -104,7 +108,6 @@ class Characters {
       fields.slice(0, 4),
       this.#greetings,
       fields.slice(4),
-      this.#lore,
     );
     const list = box(
       "list",
@@ -112,17 +115,13 @@ class Characters {
       this.#list.parent,
       box("foot", button("Import cards", importCards, { class: "plain" })),
     );
-    this.node = box("characters", list, this.editor);
+    this.node = box("characters two-panes", list, this.editor);
     session.server.on("online character", () => this.node.isConnected && quietly(this.refresh));
   }
 
   /** @param {string} name @param {string} label @param {number} rows */
   #field(name, label, rows, help = "") {
-    const input = rows > 1 ? element("textarea", { rows }) : element("input", { autocomplete: "off" });
-    const field = this.#fields.get(name) ?? {
-      typed: new TypedBox(this.session, input),
-      node: labelled(label, input, help),
-    };
+    const field = this.#fields.get(name) ?? typedField(this.session, label, rows, help);
     this.#fields.set(name, field);
     return field;
   }
@@ -166,7 +165,7 @@ class Characters {
       typed.show(chosen && this.editor.contains(node) ? `character/${chosen.id}/${name}` : null);
     if (!chosen) return;
     fill(this.#picture, portrait(chosen));
-    fill(this.#lore, chosen.lore > 0 && `Its lorebook has ${chosen.lore} entries.`);
+    this.#hasArchive = chosen.has_archive;
   }
 }
 

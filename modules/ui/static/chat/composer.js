@@ -1,7 +1,6 @@
 // The box that a message is written in.
 
 import { box, element, fill, pickFiles } from "../core/dom.js";
-import { count } from "../core/format.js";
 import { TypedBox } from "../core/typed.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { modelState } from "../widgets/masthead.js";
@@ -10,7 +9,6 @@ import { attempt, notify } from "../widgets/notices.js";
 export class Composer {
   input = element("textarea", { "aria-label": "Message", placeholder: "Write a message", rows: 1 });
   #attachments = box("chips");
-  #context = element("span", { id: "context" });
   #names = "";
 
   /** @param {import("./tab.js").ChatTab} tab */
@@ -36,7 +34,7 @@ export class Composer {
         thenType(() => tab.command("impersonate")),
         { class: "plain" },
       ),
-      this.#context,
+      tab.context.status,
       this.stop,
       button(
         "Send",
@@ -88,10 +86,5 @@ export class Composer {
       return button(`${name} ×`, remove, { class: "chip", "aria-label": `Remove ${name}` });
     };
     fill(this.#attachments, attachments.map(chip));
-  }
-
-  /** @param {{used: number, size: number} | null} context */
-  showContext(context) {
-    fill(this.#context, context && `${count(context.used)} of ${count(context.size)} tokens`);
   }
 }

@@ -1,13 +1,15 @@
 // The Chat tab. The server holds the chat; this shows it and asks for changes.
 
-import { box, element, fill, isShown, labelled, whenShown } from "../core/dom.js";
+import { box, fill, isShown, whenShown } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
 import { isStale } from "../core/server.js";
 import { latestOnly } from "../core/timing.js";
-import { TypedBox } from "../core/typed.js";
+import { typedField } from "../core/typed.js";
+import { ContextPage } from "../story/context.js";
+import { LorebookEditor } from "../story/lorebooks.js";
+import { MemoryPage } from "../story/memory.js";
 import { button, menu } from "../widgets/buttons.js";
 import { forgetToken } from "../widgets/chart.js";
-import { dialog } from "../widgets/dialogs.js";
 import { DocumentList } from "../widgets/documents.js";
 import { Frame } from "../widgets/frame.js";
 import { attempt, quietly } from "../widgets/notices.js";
@@ -34,7 +36,7 @@ export class ChatTab {
   #early = null;
   /** @type {Promise<unknown>} */
   #commands = Promise.resolve();
-  /** @type {Record<string, TypedBox>} */
+  /** @type {Record<string, import("../core/typed.js").TypedBox>} */
   #typed = {};
 
   /** @param {HTMLElement} root @param {import("../core/session.js").Session} session @param {import("../core/settings.js").Fields} fields */
@@ -42,7 +44,9 @@ export class ChatTab {
     this.root = root;
     this.session = session;
     this.refresh = latestOnly(() => this.#refresh());
-    this.measure = latestOnly(() => this.#measure());
+    this.context = new ContextPage(this);
+    this.lorebooks = new LorebookEditor(session);
+    this.memory = new MemoryPage(this.context, this.lorebooks);
     this.composer = new Composer(this);
     this.transcript = new Transcript(this, welcome(this));
     const characters = button("Characters", charactersOpener(this), { class: "plain" });
@@ -52,7 +56,11 @@ export class ChatTab {
       accept: ".json,.jsonl",
       more: characters,
     });
-    this.panel = new Panel(session, "chat", fields, { title: "Prompt", second: this.#promptPage() });
+    this.panel = new Panel(session, "chat", fields, {
+      Prompt: this.#promptPage(),
+      Memory: this.memory.node,
+      Context: this.context.node,
+    });
     const tools = [menu("More about this chat", () => this.list.entries({ md: "Markdown", json: "JSON" }))];
     this.frame = new Frame(root, {
       list: this.list.node,
@@ -62,7 +70,6 @@ export class ChatTab {
     });
 
     session.server.on("online character chat", ({ id }) => (id ?? this.id) === this.id && quietly(this.refresh));
-    session.addEventListener("model", () => quietly(this.measure));
     session.server.on(
       "patch",
       (event) => event.id === this.id && (this.#early ? this.#early.push(event) : this.#patch(event)),
@@ -78,14 +85,9 @@ export class ChatTab {
 
   #promptPage() {
     const field = (/** @type {string} */ key, /** @type {string[]} */ [label, help], rows = 1) => {
-      const input = rows > 1 ? element("textarea", { rows }) : element("input", { autocomplete: "off" });
-      this.#typed[key] = new TypedBox(this.session, input);
-      return labelled(label, input, help);
-    };
-    const showPrompt = async () => {
-      await this.session.save();
-      const { prompt, used } = await this.session.server.ask("chat/context", { id: this.id });
-      dialog(`The next prompt (${used} tokens)`, element("pre", { tabindex: 0 }, prompt)).classList.add("large");
+      const { typed, node } = typedField(this.session, label, rows, help);
+      this.#typed[key] = typed;
+      return node;
     };
     return box(
       "stack",
@@ -93,8 +95,23 @@ export class ChatTab {
       field("setup/#/user_name", SETUP.user_name),
       field("setup/#/persona", SETUP.persona, 2),
       field("draft/#/lead", ["Start the reply with", "The model goes on from these words."]),
-      button("Show prompt", showPrompt),
     );
+  }
+
+  place() {
+    return this.view?.id === this.id && !this.view.writing ? { id: this.id } : null;
+  }
+
+  /** @param {number | null} firstKept */
+  markSight(firstKept) {
+    this.transcript.markCut(firstKept);
+  }
+
+  /** @param {number} firstKept */
+  async revealSight(firstKept) {
+    while (this.view.has_earlier && this.view.messages[0].id >= firstKept) await this.showEarlier();
+    this.frame.uncover();
+    this.transcript.node.querySelector(".cut")?.scrollIntoView({ block: "center" });
   }
 
   /** @param {number} id @param {string} [word] to scroll to */
@@ -179,7 +196,8 @@ export class ChatTab {
     this.composer.show(view);
     this.transcript.show(view);
     if (isShown(this.root)) this.session.select("document", view);
-    quietly(this.measure);
+    this.memory.show(view.id);
+    this.context.measure();
   }
 
   /** @param {{id: number, number: number, patch: import("./transcript.js").Patch}} event */
@@ -189,15 +207,5 @@ export class ChatTab {
       writing.number = number;
       this.transcript.grow(patch);
     } else if (!writing || number > writing.number) quietly(this.refresh);
-  }
-
-  async #measure() {
-    const { view } = this;
-    if (!view || view.writing) return;
-    const isReady = this.session.model?.state === "ready";
-    const context = isReady ? await this.session.server.ask("chat/context", { id: view.id }).catch(() => null) : null;
-    if (view.id !== this.id) return;
-    this.composer.showContext(context);
-    this.transcript.markCut(context?.first_kept ?? null);
   }
 }

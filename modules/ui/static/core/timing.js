@@ -35,3 +35,12 @@ export function soon(action, milliseconds) {
 
 /** `crypto.randomUUID` needs HTTPS. */
 export const randomId = () => Math.random().toString(36).slice(2);
+
+/** Runs it once the calls have stopped for that long. @param {() => unknown} action @param {number} milliseconds */
+export function afterPause(action, milliseconds) {
+  let timer = 0;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(action, milliseconds);
+  };
+}

@@ -1,6 +1,7 @@
 // A text box whose text lives on the server. What is being typed is never overwritten, only joined.
 
 import { notify, quietly } from "../widgets/notices.js";
+import { element, labelled } from "./dom.js";
 import { isOffline } from "./server.js";
 import { placeIn } from "./splices.js";
 import { latestOnly, soon } from "./timing.js";
@@ -133,4 +134,10 @@ export class TypedBox {
     input.value = text;
     input.setSelectionRange(start, end);
   }
+}
+
+/** With its label. @param {import("./session.js").Session} session @param {string} label */
+export function typedField(session, label, rows = 1, help = "") {
+  const input = rows > 1 ? element("textarea", { rows }) : element("input", { autocomplete: "off" });
+  return { typed: new TypedBox(session, input), node: labelled(label, input, help) };
 }

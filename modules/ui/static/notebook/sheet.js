@@ -85,6 +85,9 @@ export class Sheet {
   #after = "";
   /** @type {Mark[]} */
   #marks = [];
+  #sight = element("div", { class: "sight", hidden: true }, element("span", {}, "The model's sight begins here"));
+  /** @type {number | null} */
+  #sightPlace = null;
   #isHeld = false; // by a drag or an input method, which a new value would break off
 
   /** @param {(splice: Splice) => void} onEdit */
@@ -92,7 +95,9 @@ export class Sheet {
     const [{ input, node }, { before, copy, after }] = [this, this.#rows];
     this.onEdit = onEdit;
     copy.node.ariaHidden = "true";
-    node.append(box("column", before.node, box("window", copy.node, input), after.node));
+    const column = box("column", before.node, box("window", copy.node, input), after.node, this.#sight);
+    node.append(column);
+    new ResizeObserver(() => this.markSight(this.#sightPlace)).observe(column);
     input.addEventListener("input", () => {
       const splice = difference(this.#own, input.value, input.selectionEnd);
       splice.start += this.#before.length;
@@ -120,6 +125,17 @@ export class Sheet {
 
   get selection() {
     return [this.input.selectionStart, this.input.selectionEnd].map((place) => this.#before.length + place);
+  }
+
+  get hasTextAfter() {
+    return /\S/.test(this.#own.slice(this.input.selectionEnd)) || /\S/.test(this.#after);
+  }
+
+  /** @param {number | null} place */
+  markSight(place) {
+    const at = place === null ? undefined : this.rectangle(place);
+    [this.#sightPlace, this.#sight.hidden] = [place, !at];
+    if (at) this.#sight.style.top = `${at.top - (this.#sight.parentElement?.getBoundingClientRect().top ?? 0)}px`;
   }
 
   get marks() {
@@ -197,7 +213,9 @@ export class Sheet {
   }
 
   /** @param {Splice} splice */
-  #moveMarks({ start, removed, text }) {
+  #moveMarks(splice) {
+    const { start, removed, text } = splice;
+    this.#sightPlace &&= moved(this.#sightPlace, splice);
     this.#marks = this.#marks.filter((mark) => mark.end <= start || mark.start >= start + removed);
     for (const mark of this.#marks) {
       if (mark.start >= start)

@@ -6,6 +6,9 @@ import { recall, remember } from "../core/journal.js";
 import { isStale } from "../core/server.js";
 import { difference } from "../core/splices.js";
 import { latestOnly, soon } from "../core/timing.js";
+import { ContextPage } from "../story/context.js";
+import { LorebookEditor } from "../story/lorebooks.js";
+import { MemoryPage } from "../story/memory.js";
 import { button, iconButton, menu } from "../widgets/buttons.js";
 import { closeAlternatives, forgetToken, openAlternatives } from "../widgets/chart.js";
 import { DocumentList } from "../widgets/documents.js";
@@ -15,8 +18,10 @@ import { attempt, notify, quietly } from "../widgets/notices.js";
 import { Panel } from "../widgets/panel.js";
 import { Finder } from "./finder.js";
 import { History } from "./history.js";
+import { Proposal } from "./proposal.js";
 import { Sheet } from "./sheet.js";
 import { NotebookSync } from "./sync.js";
+import { Tools } from "./tools.js";
 
 export class NotebookTab {
   id = 0;
@@ -57,19 +62,23 @@ export class NotebookTab {
     this.countSoon = soon(() => this.#drawFacts(), 500);
     this.finder = new Finder(this.sheet, () => quietly(this.mark));
     this.history = new History(this);
+    this.tools = new Tools(this);
+    this.proposal = new Proposal(
+      (choice) => this.#changeBy("decide", { choice }),
+      () => this.#command("propose_again", () => ({ count: this.#count.value })),
+    );
+    this.context = new ContextPage(this);
+    this.memory = new MemoryPage(this.context, new LorebookEditor(session));
     const begin = async () => this.open(await session.server.ask("notebook/begin"));
     this.list = new DocumentList(session, "notebook", {
       open: (id, word) => this.open(id).then(() => word && this.finder.goTo(word)),
       begin,
       accept: ".txt,.md,.markdown,text/*",
     });
-    const count = labelled("Continuations at once", this.#count);
+    const count = labelled("Versions at once", this.#count);
     count.classList.add("beside");
-    this.panel = new Panel(session, "notebook", fields, {
-      title: "History",
-      second: this.history.node,
-      first: [count],
-    });
+    const pages = { Memory: this.memory.node, Context: this.context.node, History: this.history.node };
+    this.panel = new Panel(session, "notebook", fields, pages, [count]);
     this.buttons = {
       undo: iconButton("undo", "Undo", () => this.go("undo")),
       redo: iconButton("redo", "Redo", () => this.go("redo")),
@@ -77,7 +86,7 @@ export class NotebookTab {
         this.#write("retry", () => ({ node: this.state.version[0], count: this.#count.value })),
       ),
       stop: button("Stop", () => this.#command("stop"), { hidden: true }),
-      generate: button("Generate", () => this.generate(), { class: "primary", title: "Ctrl+Enter" }),
+      generate: button("Generate", () => this.tools.generate(), { class: "primary", title: "Ctrl+Enter" }),
     };
     const { undo, redo, ...writers } = this.buttons;
     const tools = [
@@ -98,8 +107,10 @@ export class NotebookTab {
     const under = box(
       "under",
       modelState(session),
+      this.proposal.node,
       this.#siblings.parent,
-      box("tools", box("facts", this.#facts, this.#saved), colours, Object.values(writers)),
+      this.tools.node,
+      box("tools", box("facts", this.#facts, this.#saved, this.context.status), colours, Object.values(writers)),
     );
     this.frame = new Frame(root, {
       list: this.list.node,
@@ -125,6 +136,10 @@ export class NotebookTab {
     this.#colours.addEventListener("change", () => {
       remember("colours", this.#colours.checked);
       quietly(this.mark);
+    });
+    sheet.input.addEventListener("selectionchange", () => {
+      this.tools.show(Boolean(this.state?.writing));
+      this.context.measureSoon();
     });
     let top = 0;
     sheet.node.addEventListener("scroll", () => {
@@ -157,7 +172,7 @@ export class NotebookTab {
       return code === "KeyA" && !ctrlKey && target === this.sheet.input && (() => this.#showAlternatives(null));
     const isElsewhere = target !== this.sheet.input && target instanceof Element && target.matches("input, textarea");
     const history = { z: () => this.go(shiftKey ? "redo" : "undo"), y: () => this.go("redo") };
-    const actions = { enter: () => this.generate(), f: () => this.finder.open(), ...(!isElsewhere && history) };
+    const actions = { enter: () => this.tools.generate(), f: () => this.finder.open(), ...(!isElsewhere && history) };
     return (ctrlKey || metaKey) && actions[/** @type {keyof typeof actions} */ (key.toLowerCase())];
   }
 
@@ -188,6 +203,8 @@ export class NotebookTab {
     }
     [this.id, this.#text.id, this.state] = [id, id, null];
     this.panel.settings.show(id);
+    this.memory.show(id);
+    sheet.markSight(null);
     if (isShown(this.root)) sheet.input.focus({ preventScroll: true });
 
     const wasTyped = Boolean(this.#text.unsaved);
@@ -253,6 +270,9 @@ export class NotebookTab {
     [undo.disabled, redo.disabled, retry.disabled] = [!state.can_undo, !state.can_redo, !state.run];
     [stop.hidden, generate.hidden] = [!state.writing, Boolean(state.writing)];
     this.#drawSiblings();
+    this.tools.show(Boolean(state.writing));
+    this.proposal.show(state.proposal, Boolean(state.writing));
+    this.context.measureSoon();
     if (this.#follows) this.sheet.reveal(this.#spanEnd());
     if (wasWriting && !state.writing) this.#follows = false;
     this.countSoon();
@@ -299,7 +319,7 @@ export class NotebookTab {
   }
 
   async #mark() {
-    const [{ sheet, id }, found] = [this, this.finder.marks()];
+    const [{ sheet, id }, found] = [this, this.tools.marks() ?? this.finder.marks()];
     if (found || !this.#colours.checked || !id) {
       sheet.marks = found ?? [];
       return;
@@ -353,18 +373,47 @@ export class NotebookTab {
     );
   }
 
-  generate() {
-    return this.#write("generate", () => ({
-      version: this.#text.version,
-      cursor: this.sheet.selection[1],
-      count: this.#count.value,
-    }));
+  /** @returns {import("../story/context.js").Place | null} */
+  place() {
+    const isSettled = this.state && !this.state.writing && !this.#text.unsaved;
+    return isSettled ? { id: this.id, cursor: [this.#text.version, this.sheet.selection[1]] } : null;
+  }
+
+  /** @param {number | null} place */
+  markSight(place) {
+    this.sheet.markSight(place);
+  }
+
+  /** @param {number} place */
+  revealSight(place) {
+    this.frame.uncover();
+    this.sheet.reveal(place);
+  }
+
+  /** @param {object} task */
+  generate(task) {
+    return this.#write("generate", () => ({ ...this.#wish(task), cursor: this.sheet.selection[1] }));
+  }
+
+  /** @param {object} task */
+  propose(task) {
+    return this.#command("propose", () => ({ ...this.#wish(task), span: this.sheet.selection }));
+  }
+
+  /** @param {object} task */
+  #wish(task) {
+    return { version: this.#text.version, count: this.#count.value, task };
   }
 
   /** @param {number | "undo" | "redo"} to */
-  async go(to) {
+  go(to) {
+    return this.#changeBy("go", { to }, typeof to === "string");
+  }
+
+  /** Then shows the change. @param {string} command @param {Record<string, any>} fields */
+  async #changeBy(command, fields, returnsFocus = true) {
     const before = this.sheet.text;
-    if (!(await this.#command("go", () => ({ to }), typeof to === "string"))) return;
+    if (!(await this.#command(command, () => fields, returnsFocus))) return;
     const { start, removed, text } = difference(before, this.sheet.text);
     if (!removed && !text) return;
     if (!this.#text.unsaved) this.sheet.select(start + text.length);

@@ -1,6 +1,6 @@
 // The one way in which the page reports an error or offers an undo.
 
-import { byId, element } from "../core/dom.js";
+import { all, byId, element } from "../core/dom.js";
 import { isOffline } from "../core/server.js";
 
 /** @param {string} text @param {[label: string, action: () => unknown]} [offer] */
@@ -17,9 +17,15 @@ export function notify(text, offer) {
   const choices = [offer && choice(...offer), choice("×", () => {}, { "aria-label": "Dismiss" })];
   const notice = element("div", { role: "alert" }, element("span", {}, text), choices);
   // Outside an open dialog it could be neither read nor pressed.
-  (document.querySelector("#tiller dialog[open]") ?? byId("masthead")).append(tray);
+  (all(document.body, "#tiller dialog[open]").at(-1) ?? byId("masthead")).append(tray);
   tray.append(notice);
   setTimeout(() => notice.remove(), offer ? 15_000 : 5000 + 50 * text.length);
+}
+
+/** Returns the last one's id. @param {{id: number, unused: string | null}[]} imported */
+export function reportImports(imported) {
+  for (const { unused } of imported) if (unused) notify(`Kept and exported again, but not used, in ${unused}.`);
+  return imported.at(-1)?.id;
 }
 
 /** For what the user asked for. @template T @param {() => T} action */

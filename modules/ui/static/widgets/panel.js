@@ -1,4 +1,4 @@
-// The panel beside the writing: the preset, the common settings, a second page, and the chart.
+// The panel beside the writing: the preset, the common settings, the tab's other pages, and the chart.
 
 import { box, element, labelled } from "../core/dom.js";
 import { Settings } from "../core/settings.js";
@@ -58,19 +58,23 @@ export class Panel {
    * @param {import("../core/session.js").Session} session
    * @param {"chat" | "notebook"} kind
    * @param {import("../core/settings.js").Fields} fields
-   * @param {{title: string, second: HTMLElement, first?: HTMLElement[]}} own the tab's own parts
+   * @param {Record<string, HTMLElement>} others the pages after the settings, by their titles
+   * @param {HTMLElement[]} more settings
    */
-  constructor(session, kind, fields, { title, second, first = [] }) {
+  constructor(session, kind, fields, others, more = []) {
     this.node = element("aside", { class: "panel", "aria-label": "Panel" });
     this.settings = new Settings(session, this.node);
     const controls = Object.entries(COMMON).map(([name, label]) => control(this.settings, name, label, fields[name]));
     const presets = presetBar(session, this.settings, () => `Only for this ${kind}`);
-    const others = button("All settings…", () => session.openTab("Sampler"), { class: "link" });
-    const pages = [box("page", presets, controls, first, others), box("page", second)];
+    const rest = button("All settings…", () => session.openTab("Sampler"), { class: "link" });
+    const pages = [
+      box("page", presets, controls, more, rest),
+      ...Object.values(others).map((each) => box("page", each)),
+    ];
     const turn = (/** @type {number} */ to) => {
       for (const [n, page] of pages.entries()) [page.hidden, turners[n].ariaPressed] = [n !== to, String(n === to)];
     };
-    const turners = ["Settings", title].map((label, n) => button(label, () => turn(n)));
+    const turners = ["Settings", ...Object.keys(others)].map((label, n) => button(label, () => turn(n)));
     turn(0);
     const hint =
       kind === "chat"

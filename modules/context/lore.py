@@ -1,0 +1,160 @@
+"""Decides which lore entries are in a prompt, as SillyTavern does."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from modules.context.keys import Haystack
+from modules.context.macros import Macros
+from modules.store import lore
+from modules.store.lore import BookOptions, Lorebook, LoreEntry
+
+Count = Callable[[str], int]  # a text's tokens
+
+
+class Scene(NamedTuple):
+    """The story as its lore sees it."""
+
+    recent: Sequence[str]  # the last messages, or more
+    length: int  # of the whole story, in messages
+    woke_at: Mapping[str, int]  # as the last reply left it
+
+
+@dataclass
+class Woken:
+    book: str
+    slot: str
+    entry: LoreEntry
+    options: BookOptions
+    why: str = ""
+    text: str = ""
+    tokens: int = 0
+    left_out: str = ""  # why it is not in the prompt after all
+
+    @property
+    def id(self) -> str:
+        return f"{self.book}/{self.slot}"
+
+    @property
+    def groups(self) -> set[str]:
+        return {group.strip() for group in self.entry.group.split(",")} - {""}
+
+
+@dataclass
+class Waking:
+    """One prompt's search for lore."""
+
+    scene: Scene
+    macros: Macros
+    count: Count
+    budget: int
+    woken: list[Woken] = field(default_factory=list)
+    woke_at: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._started, self._spent = time.monotonic(), Counter[str]()
+        self._added = ""  # the entries that may wake others
+        self._haystacks: dict[int, Haystack] = {}
+
+    def run(self, books: Mapping[str, Lorebook]) -> None:
+        dormant = [
+            Woken(name, slot, entry, book.options)
+            for name, book in books.items()
+            for slot, entry in book.working.items()
+        ]
+        dormant = [each for each in dormant if self._may_wake(each)]
+        levels = sorted({each.entry.delay_until_recursion for each in dormant} - {0}, reverse=True)
+        level = 0  # 0 is the first scan, of the story alone
+        while True:
+            for each in dormant:
+                each.why = self._why(each, level)
+            woken, dormant = [each for each in dormant if each.why], [each for each in dormant if not each.why]
+            self._admit(woken)
+            news = "".join(f"\n{each.text}" for each in woken if not (each.left_out or each.entry.prevent_recursion))
+            self._added, self._haystacks = self._added + news, {}
+            if not (news and level) and levels and self._added:
+                level = levels.pop()
+            elif not news:
+                return
+            level = level or 1
+
+    def _may_wake(self, each: Woken) -> bool:
+        entry, age = each.entry, self._age(each)
+        if age is not None and age <= entry.sticky + entry.cooldown:
+            self.woke_at[each.id] = self.scene.woke_at[each.id]
+            return age <= entry.sticky
+        return self.scene.length >= entry.delay
+
+    def _age(self, each: Woken) -> int | None:
+        """In messages. One that woke at a later place has not woken yet."""
+        then = self.scene.woke_at.get(each.id) if each.entry.sticky or each.entry.cooldown else None
+        return self.scene.length - then if then is not None and then <= self.scene.length else None
+
+    def _why(self, each: Woken, level: int) -> str:
+        entry, options = each.entry, each.options
+        if each.id in self.woke_at:
+            return "still on"
+        if entry.delay_until_recursion > level or (
+            level and (entry.exclude_recursion or not options.recursive_scanning)
+        ):
+            return ""
+        if entry.constant:
+            return "always on"
+        depth = options.scan_depth if entry.scan_depth is None else entry.scan_depth
+        haystack = self._haystack(depth)
+        whole_words = options.match_whole_words if entry.whole_words is None else entry.whole_words
+        case_sensitive = options.case_sensitive if entry.case_sensitive is None else entry.case_sensitive
+
+        def has(key: str) -> bool:
+            return bool(key := self.macros.fill(key).strip()) and haystack.has(key, whole_words, case_sensitive)
+
+        if (key := next(filter(has, entry.keys), None)) is None:
+            return ""
+        if entry.selective and (others := [has(other) for other in entry.secondary_keys if other.strip()]):
+            tests = {lore.ANY: any(others), lore.NOT_ALL: not all(others), lore.NONE: not any(others)}
+            if not tests.get(entry.logic, all(others)):
+                return ""
+        return f"“{key}” in another entry" if level else f"“{key}”"
+
+    def _haystack(self, depth: int) -> Haystack:
+        if depth not in self._haystacks:
+            recent = self.scene.recent[-depth:] if depth else ()
+            self._haystacks[depth] = Haystack("\n".join(recent) + self._added, self._started)
+        return self._haystacks[depth]
+
+    def _admit(self, woken: list[Woken]) -> None:
+        """The most important go first, so that the budget costs the others."""
+        woken.sort(key=lambda w: (w.id not in self.woke_at, not w.entry.constant, -w.entry.priority, -w.entry.order))
+        self._keep_one_of_each_group(woken)
+        self.woken += woken
+        for each in (each for each in woken if not each.left_out):
+            entry, each.text = each.entry, self.macros.fill(each.entry.content).strip()
+            each.tokens, is_new = self.count(each.text), each.id not in self.woke_at
+            if is_new and entry.uses_probability and self._rng(each.id).random() * 100 >= entry.probability:
+                each.left_out = f"it missed its chance of {entry.probability:g}%"
+            elif self._spent.total() + each.tokens > self.budget:
+                each.left_out = f"lore's budget of {self.budget} tokens is spent"
+            elif 0 < each.options.token_budget < self._spent[each.book] + each.tokens:
+                each.left_out = f"its book's budget of {each.options.token_budget} tokens is spent"
+            else:
+                self._spent[each.book] += each.tokens
+                if is_new and (entry.sticky or entry.cooldown):
+                    self.woke_at[each.id] = self.scene.length
+
+    def _keep_one_of_each_group(self, woken: list[Woken]) -> None:
+        for group in sorted({group for each in woken for group in each.groups}):
+            earlier, members = ([w for w in own if group in w.groups and not w.left_out] for own in (self.woken, woken))
+            favoured = earlier or [each for each in members if each.id in self.woke_at]
+            favoured = favoured or sorted((w for w in members if w.entry.group_override), key=lambda w: -w.entry.order)
+            if not members:
+                continue
+            weights = [each.entry.group_weight + 1e-9 for each in members]
+            winner = favoured[0] if favoured else self._rng(group).choices(members, weights)[0]
+            for each in members:
+                each.left_out = "" if each is winner else f"“{winner.entry.title}” stands for its group"
+
+    def _rng(self, name: str) -> random.Random:
+        return random.Random(f"{self.macros.seed}/{name}")

@@ -1,0 +1,102 @@
+"""What the notebook's writing tools ask of the model, and what they make of its answer."""
+
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from modules.chat.infill import Infill
+from modules.context import notebook
+from modules.context.lore import Count
+from modules.context.memory import Material, trimmed
+from modules.errors import BadRequest
+from modules.store.documents import Recipe, Task
+from modules.text.prose import Length, paragraph_starts, word_count
+
+_ORDERS = MappingProxyType(
+    {
+        "rewrite": "Rewrite this passage in other words. Keep its meaning, its tense and its point of view.",
+        "expand": "Expand this passage to twice its length, with more detail. Keep its tense and its point of view.",
+        "shorten": "Shorten this passage to half its length. Keep its tense and its point of view.",
+        "change": "Change this passage as follows, and leave the rest of it as it is:",
+    }
+)
+REWRITES = frozenset(_ORDERS)
+# These tools must repeat words of their prompt.
+_MAY_REPEAT = MappingProxyType(
+    dict.fromkeys(("dry_multiplier", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0)
+    | {"repetition_penalty": 1}
+)
+_NEARBY = 400  # tokens of the story that an instruction comes with. They are not in the cache, so they are few.
+_PARAGRAPH_WORDS = 200
+_LEADS_TO_WORDS = 4
+_QUOTED = re.compile(r'["“]([^"“”]*)["”]')
+
+
+def length(task: Task, passage: str = "") -> Length | None:
+    if task.tool in REWRITES:
+        more = 2 if task.tool == "expand" else 0
+        return Length(4 * word_count(passage) + 60, len(paragraph_starts(passage.strip())) + more)
+    if isinstance(task.length, int):
+        return Length(task.length)
+    if task.length is None:
+        return Length(2 * _PARAGRAPH_WORDS) if task.tool == "fill" else None
+    return Length(0) if task.length == "sentence" else Length(_PARAGRAPH_WORDS, 1)
+
+
+def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> Mapping[str, Any]:
+    """Those that a task needs, whatever the user's are. `before` and `after` are the text on its two sides."""
+    if task.tool in REWRITES:
+        return {**_MAY_REPEAT, "max_tokens": None, "token_healing": False}
+    # The last token is chosen again, since the word may not be whole, or its token would begin with that space.
+    healing = {"token_healing": True} if before[-1:].isalnum() or before.endswith(" ") else {}
+    if task.tool == "fill":
+        if arrival := re.match(rf"(\s*)((?:\S+\s+){{{_LEADS_TO_WORDS - 1}}}\S+)", after):
+            stop += tuple(space + arrival[2] for space in (("", " ", "\n", "\n\n") if arrival[1] else ("",)))
+        return {**_MAY_REPEAT, **healing, "min_tokens": 2, "stop": stop}
+    return {**healing, "min_tokens": 8} if task.instruction else healing
+
+
+def infilling(infill: Infill, text: str, cursor: int, material: Material, room: int, count: Count) -> Recipe:
+    after = trimmed(text[cursor : cursor + 32 * _NEARBY], min(_NEARBY, room // 4), count)
+    before = notebook.framed(text[:cursor], material, room - count(after) - 3, room // 4, count).recipe
+    return Recipe(pieces=[infill.prefix, *before.pieces, infill.suffix, (cursor, cursor + len(after)), infill.middle])
+
+
+def asking(task: Task, text: str, start: int, end: int, material: Material, room: int, count: Count) -> Recipe:
+    """The prompt as a chat. Its answer is begun, so that the model neither thinks nor introduces it."""
+    nearby = min(_NEARBY, room // 6)
+    first = notebook.sight(text[:start], nearby, nearby // 4, count)
+    facts = "\n".join(part.text for part in material.parts if part.text)
+    known = f"Facts about the story:\n{facts}\n\n" if facts else ""
+    if task.tool in REWRITES:
+        passage = text[start:end].strip()
+        if count(passage) > (room - count(known)) // 2:
+            raise BadRequest("Selection", f"its {count(passage)} tokens are too many for the context; select less")
+        order = f"{_ORDERS[task.tool]} {task.instruction.strip()}".strip()
+        return Recipe(question=f"{known}{order}\n\n{passage}", pieces=["Here is the new passage:\n\n"])
+    paragraph = first + paragraph_starts(text[first:start])[-1]
+    if task.tool == "fill":
+        after = trimmed(text[end : end + 32 * _NEARBY], nearby // 2, count).strip()
+        order = "Write what happens between these two parts of a story, so that the first leads to the second."
+        question = f"{order}\n\nFirst part:\n{text[first:start].strip()}\n\nSecond part:\n{after}"
+    else:
+        story = text[first:start].strip()
+        question = f"A story so far:\n{story}\n\nContinue the story." if story else "Write the opening of a story."
+    question += f" In what you write, this happens: {task.instruction.strip()}" if task.instruction.strip() else ""
+    return Recipe(question=known + question, pieces=["Here is the story:\n\n", (paragraph, start)])
+
+
+def joint(before: str, filling: str, after: str) -> str:
+    """The space that a filled gap still lacks at its end."""
+    if not filling[-1:].strip() or not re.match(r"[\w\"“]", after):
+        return ""
+    return "\n" * (len(before) - len(before.rstrip("\n"))) or " "
+
+
+def rewritten(passage: str, answer: str) -> str:
+    """The answer, fit to take the passage's place."""
+    answer = answer.strip()
+    if (quoted := _QUOTED.fullmatch(answer)) and not passage.strip().startswith(('"', "“")):
+        answer = quoted[1]
+    return passage[: len(passage) - len(passage.lstrip())] + answer + passage[len(passage.rstrip()) :]

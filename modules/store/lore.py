@@ -1,0 +1,287 @@
+"""A lorebook's fields, in a world-info file or a card. A book is stored as it came, and edited in its own spelling."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
+
+from modules.errors import BadRequest
+from modules.settings import validated
+
+Raw = dict[str, Any]
+_Model = TypeVar("_Model", bound=BaseModel)
+
+BEFORE_CHARACTER, AFTER_CHARACTER, ABOVE_NOTE, BELOW_NOTE, AT_DEPTH, BEFORE_EXAMPLES, AFTER_EXAMPLES = range(7)
+ANY, NOT_ALL, NONE, ALL = range(4)
+ROLES: tuple[Literal["system", "user", "assistant"], ...] = ("system", "user", "assistant")
+LATE = 1  # the depth of what wakes and has no position, so that it breaks little of the cache
+
+# Each field's name in a world-info file, and in a card. There a dot stands for the entry's `extensions`.
+SPELLINGS = MappingProxyType(
+    {
+        "name": ("comment", "comment", "name"),
+        "keys": ("key", "keys"),
+        "secondary_keys": ("keysecondary", "secondary_keys"),
+        "content": ("content", "content"),
+        "selective": ("selective", "selective"),
+        "logic": ("selectiveLogic", ".selectiveLogic"),
+        "constant": ("constant", "constant"),
+        "enabled": ("disable", "enabled"),
+        "order": ("order", "insertion_order"),
+        "priority": ("priority", "priority"),
+        "position": ("position", ".position"),
+        "depth": ("depth", ".depth"),
+        "role": ("role", ".role"),
+        "probability": ("probability", ".probability"),
+        "uses_probability": ("useProbability", ".useProbability"),
+        "whole_words": ("matchWholeWords", ".match_whole_words"),
+        "case_sensitive": ("caseSensitive", ".case_sensitive"),
+        "scan_depth": ("scanDepth", ".scan_depth"),
+        "exclude_recursion": ("excludeRecursion", ".exclude_recursion"),
+        "prevent_recursion": ("preventRecursion", ".prevent_recursion"),
+        "delay_until_recursion": ("delayUntilRecursion", ".delay_until_recursion"),
+        "group": ("group", ".group"),
+        "group_override": ("groupOverride", ".group_override"),
+        "group_weight": ("groupWeight", ".group_weight"),
+        "sticky": ("sticky", ".sticky"),
+        "cooldown": ("cooldown", ".cooldown"),
+        "delay": ("delay", ".delay"),
+    }
+)
+_NAMED_NUMBERS = MappingProxyType(
+    {"beforechar": 0, "beforedesc": 0, "afterchar": 1, "afterdesc": 1} | {role: n for n, role in enumerate(ROLES)}
+)
+_DECORATED: Mapping[str, Raw] = MappingProxyType(
+    {
+        "activate": {"constant": True},
+        "dont_activate": {"keys": [], "constant": False},
+        "depth": {"position": AT_DEPTH},
+        "position": {},
+        "role": {},
+        "scan_depth": {},
+    }
+)
+_DECORATORS = re.compile(r"(?:\s*@@.*)*")
+_KEY = re.compile(r"\s*(/(?:[^/\\]|\\.)+/[a-z]*(?=\s*(?:,|$))|[^,]+)")
+_Flag = TypeAdapter(bool)
+
+
+def folded(name: str) -> str:
+    return name.strip(" .").lower().replace("_", "")
+
+
+def split_keys(text: str) -> list[str]:
+    """A comma inside a pattern stays."""
+    return [key.strip() for key in _KEY.findall(text) if key.strip()]
+
+
+def _keys(given: Any) -> Any:
+    return split_keys(str(given)) if isinstance(given, str | int) else given
+
+
+_Keys = Annotated[list[str], BeforeValidator(_keys)]
+_Named = BeforeValidator(lambda given: _NAMED_NUMBERS.get(folded(given), given) if isinstance(given, str) else given)
+_Count = Annotated[int, Field(ge=0, le=10**6)]
+_Level = Annotated[_Count, BeforeValidator(lambda given: {"true": 1, "false": 0}.get(str(given).lower(), given))]
+
+
+class LoreEntry(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False, extra="forbid")
+
+    name: str = ""
+    keys: _Keys = []
+    secondary_keys: _Keys = []
+    content: str = ""
+    selective: bool = False
+    logic: Annotated[int, Field(ge=ANY, le=ALL)] = ANY
+    constant: bool = False
+    enabled: bool = True
+    order: float = 100
+    priority: float = 0
+    position: Annotated[int, Field(ge=0, le=AFTER_EXAMPLES), _Named] | None = None
+    depth: _Count = 4
+    role: Annotated[int, Field(ge=0, le=2), _Named] = 0
+    probability: Annotated[float, Field(ge=0, le=100)] = 100
+    uses_probability: bool = True
+    whole_words: bool | None = None  # None is the book's, like the next two
+    case_sensitive: bool | None = None
+    scan_depth: _Count | None = None
+    exclude_recursion: bool = False
+    prevent_recursion: bool = False
+    delay_until_recursion: _Level = 0
+    group: str = ""
+    group_override: bool = False
+    group_weight: Annotated[float, Field(ge=0, le=1e9)] = 100
+    sticky: _Count = 0
+    cooldown: _Count = 0
+    delay: _Count = 0
+
+    @property
+    def title(self) -> str:
+        return self.name.strip() or ", ".join(self.keys[:3]) or self.content.strip()[:40] or "New entry"
+
+    def decorated(self) -> tuple["LoreEntry", list[str]]:
+        """With the `@@` lines at the top of its content taken off and applied. Also those that Tiller does not know."""
+        lines = found[0] if (found := _DECORATORS.match(self.content)) else ""
+        fields: Raw = self.model_dump() | {"content": self.content[len(lines) :].strip()}
+        unknown, was_known = [], True
+        for is_fallback, name, value in re.findall(r"@@(@?)(\w*)(.*)", lines):
+            if is_fallback and was_known:
+                continue
+            was_known = False
+            if name in _DECORATED and not (name == "dont_activate" and re.search(r"@@activate\b", lines)):
+                changes = _DECORATED[name] | ({name: value.strip()} if name in fields else {})
+                with contextlib.suppress(BadRequest):
+                    fields, was_known = validated(LoreEntry, fields | changes).model_dump(), True
+            unknown += [] if was_known else [f"@@{name}"]
+        return LoreEntry.model_construct(**fields), unknown
+
+
+class BookOptions(BaseModel):
+    """A world-info file has none, so the defaults are SillyTavern's."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    scan_depth: _Count = 2
+    token_budget: _Count = 0  # none
+    recursive_scanning: bool = True
+    match_whole_words: bool = True
+    case_sensitive: bool = False
+
+
+def _readable(model: type[_Model], fields: Raw) -> tuple[_Model, list[BadRequest]]:
+    """A wrong value must not make a stored book unreadable, so it is left out and named."""
+    problems: list[BadRequest] = []
+    while True:
+        try:
+            return validated(model, fields), problems
+        except BadRequest as error:
+            del fields[error.field]
+            problems.append(error)
+
+
+def key_for(name: str, fields: Raw) -> str:
+    """As it is spelt there."""
+    return next((key for key in fields if folded(key) == folded(name)), name)
+
+
+def holders(entry: Raw) -> list[Raw]:
+    """The entry, and its `extensions` if it has them."""
+    return [entry, *(each for each in [entry.get(key_for("extensions", entry))] if isinstance(each, dict))]
+
+
+def _present(fields: Raw) -> Raw:
+    return {folded(key): value for key, value in fields.items() if value not in (None, "")}
+
+
+class Lorebook:
+    def __init__(self, raw: object) -> None:
+        self.raw: Raw = raw if isinstance(raw, dict) else {}
+        self._entries_key = key_for("entries", self.raw)
+        self.is_world_info = isinstance(self.raw.get(self._entries_key), dict)
+        self.problems: list[str] = []
+        given = _present(self.raw)
+        fields = {name: given[folded(name)] for name in BookOptions.model_fields if folded(name) in given}
+        self.options, problems = _readable(BookOptions, fields)
+        self.problems += map(str, problems)
+        self._spellings = {name: list(map(folded, own)) for name, own in SPELLINGS.items()}
+        self.entries = {slot: self._read(entry) for slot, entry in self.raw_entries().items()}
+
+    @cached_property
+    def working(self) -> dict[str, LoreEntry]:
+        """Those that can wake, with their decorators applied."""
+        return {slot: entry.decorated()[0] for slot, entry in self.entries.items() if entry.enabled}
+
+    def raw_entries(self) -> dict[str, Raw]:
+        """By names that stay when another entry is deleted."""
+        entries = self.raw.get(self._entries_key)
+        if isinstance(entries, dict):
+            return {slot: entry for slot, entry in entries.items() if isinstance(entry, dict)}
+        listed = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+        named = {str(entry.get("id", place)): entry for place, entry in enumerate(listed)}
+        return named if len(named) == len(listed) else {str(place): entry for place, entry in enumerate(listed)}
+
+    def _read(self, entry: Raw) -> LoreEntry:
+        """Some files have both spellings; the one of their own kind wins."""
+        own = list(map(_present, holders(entry)))
+        given = {key: value for each in (reversed(own) if self.is_world_info else own) for key, value in each.items()}
+        fields: Raw = {"selective": self.is_world_info}
+        for name, (in_file, in_card, *others) in self._spellings.items():
+            for key in (*others, *((in_card, in_file) if self.is_world_info else (in_file, in_card))):
+                if key in given:
+                    fields[name] = _flipped(given[key]) if key == "disable" else given[key]
+        read, problems = _readable(LoreEntry, fields)
+        self.problems += [f"“{read.title}”, {SPELLINGS[each.field][0]}: {each.problem}" for each in problems]
+        return read
+
+    # These change `raw`. What was read from it is then out of date.
+
+    def set_options(self, changes: Raw) -> None:
+        checked = validated(BookOptions, changes)
+        self.raw.update({key_for(name, self.raw): getattr(checked, name) for name in changes})
+
+    def edit(self, slot: str, changes: Raw) -> None:
+        entry, checked = self.raw_entries()[slot], validated(LoreEntry, changes)
+        for name in changes:
+            write_field(entry, name, getattr(checked, name), self.is_world_info)
+
+    def add(self, entry: Raw | None = None) -> str:
+        """One that was removed, or a new one."""
+        entries = self._numbered()
+        number = max((int(slot) + 1 for slot in entries if slot.isdecimal() and len(slot) < 10), default=0)
+        if entry is None:
+            entry = {} if self.is_world_info else {"extensions": {}}
+            for name in ("name", "keys", "secondary_keys", "content", "constant", "enabled", "order"):
+                write_field(entry, name, getattr(LoreEntry(), name), self.is_world_info)
+            entry["selective"] = True
+        self._store(entries | {str(number): entry | {"uid" if self.is_world_info else "id": number}})
+        return str(number)
+
+    def remove(self, slot: str) -> Raw:
+        entries = self._numbered()
+        removed = entries.pop(slot)
+        self._store(entries)
+        return removed
+
+    def _numbered(self) -> dict[str, Raw]:
+        entries = self.raw_entries()
+        for slot, entry in entries.items() if not self.is_world_info else ():
+            if str(entry.get("id")) != slot:
+                entry["id"] = int(slot)
+        return entries
+
+    def _store(self, entries: dict[str, Raw]) -> None:
+        self.raw[self._entries_key] = entries if self.is_world_info else list(entries.values())
+        self.raw.update({} if self.is_world_info else {"extensions": self.raw.get("extensions", {})})
+
+
+def _flipped(flag: Any) -> Any:
+    try:
+        return not _Flag.validate_python(flag)
+    except ValueError:
+        return flag
+
+
+def _places(entry: Raw, name: str) -> Iterator[tuple[Raw, str]]:
+    spellings = set(map(folded, SPELLINGS[name]))
+    return ((holder, key) for holder in holders(entry) for key in holder if folded(key) in spellings)
+
+
+def write_field(entry: Raw, name: str, value: Any, is_world_info: bool) -> None:
+    """Where its kind of file has it, and wherever else the entry repeats it."""
+    own = SPELLINGS[name][not is_world_info]
+    if own.startswith(".") and len(holders(entry)) == 1:
+        entry[key_for("extensions", entry)] = {}
+    home = holders(entry)[own.startswith(".")]
+    home.setdefault(key_for(own.lstrip("."), home), None)
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    for holder, key in list(_places(entry, name)):
+        holder[key] = not value if folded(key) == "disable" else value
+        if name == "position" and holder is not home and not is_world_info:  # the card format knows only two
+            holder[key] = "before_char" if value == BEFORE_CHARACTER else "after_char"
+        if name == "position" and value is None:
+            del holder[key]

@@ -1,0 +1,59 @@
+"""Where words, sentences and paragraphs end."""
+
+import itertools
+from dataclasses import dataclass
+
+import regex
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_WORD = regex.compile(rf"[{_UNSPACED}]|[\p{{L}}\p{{N}}][^\s{_UNSPACED}]*")
+_CLOSERS = r"""["”’»'*_)\]」』）]"""
+# A line that ends inside a sentence is only wrapped.
+PARAGRAPH_BREAK = regex.compile(rf"(?<=[.!?…。！？]{_CLOSERS}*|[\"”»」』])[ \t]*\n\s*|\n[ \t]*\n\s*")
+_ABBREVIATION = r"\b(?:Mrs?|Ms|Mme|Dr|St|Mt|Prof|Capt|Col|Gen|Lt|Sgt|Rev|vs|e\.g|i\.e|[A-HJ-Z])"
+_SENTENCE_END = regex.compile(
+    rf"(?:(?<!{_ABBREVIATION})\.|[!?…]){_CLOSERS}*+(?=\n|[ \t]+[^\s\p{{Ll}}.])|[。！？]{_CLOSERS}*+(?=[^。！？])"
+)
+_PATIENCE = 600  # characters that a sentence may take to end
+
+
+def word_count(text: str) -> int:
+    return len(_WORD.findall(text))
+
+
+def paragraph_starts(text: str) -> list[int]:
+    """Of those that have some text."""
+    starts = [0, *(found.end() for found in PARAGRAPH_BREAK.finditer(text))]
+    return starts[:-1] if starts[-1] == len(text) and len(starts) > 1 else starts
+
+
+def natural_start(text: str, start: int, end: int) -> int:
+    """The first place between those two where a paragraph begins; or else a sentence, or a word."""
+    for pattern in (PARAGRAPH_BREAK, _SENTENCE_END, regex.compile(r"\s")):
+        if start and (found := pattern.search(text, start, end)):
+            rest = text[found.end() : end]
+            return found.end() + len(rest) - len(rest.lstrip())
+    return start
+
+
+@dataclass(frozen=True)
+class Length:
+    """A text ends after so many paragraphs, or else with the sentence in which it reaches so many words."""
+
+    words: int
+    paragraphs: int | None = None
+
+    def end(self, text: str) -> int | None:
+        """None as long as the text may go on."""
+        first, last = (next(itertools.islice(_WORD.finditer(text), n, None), None) for n in (0, max(self.words - 1, 0)))
+        ends = []
+        if first and self.paragraphs:
+            breaks = PARAGRAPH_BREAK.finditer(text, first.start())
+            ends += [found.start() for found in itertools.islice(breaks, self.paragraphs - 1, self.paragraphs)]
+        if last and (found := _SENTENCE_END.search(text, last.start() if self.words else 0)):
+            ends.append(found.end())
+        if last and (found := PARAGRAPH_BREAK.search(text, last.start())):
+            ends.append(found.start())
+        if len(text) > _PATIENCE + (last.start() if last else 32 * self.words):
+            ends.append(len(text))
+        return min(ends, default=None)

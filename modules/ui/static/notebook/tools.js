@@ -1,0 +1,82 @@
+// The row under the text: an instruction, and the tools that suit the selection.
+
+import { box, element } from "../core/dom.js";
+import { recall, remember } from "../core/journal.js";
+import { button } from "../widgets/buttons.js";
+import { attempt, quietly } from "../widgets/notices.js";
+
+const LENGTHS = {
+  "A sentence": "sentence",
+  "A paragraph": "paragraph",
+  "100 words": 100,
+  "250 words": 250,
+  "500 words": 500,
+  "No limit": null,
+};
+
+export class Tools {
+  #instruction = element("input", { "aria-label": "Instruction", autocomplete: "off" });
+  #length = element(
+    "select",
+    { "aria-label": "Length", title: "How much to write. It ends with a whole sentence." },
+    Object.keys(LENGTHS).map((label) =>
+      element("option", { selected: label === (recall("length") ?? "A paragraph") }, label),
+    ),
+  );
+  #hasSelection = false;
+
+  /** @param {import("./tab.js").NotebookTab} tab */
+  constructor(tab) {
+    this.tab = tab;
+    this.#length.onchange = () => remember("length", this.#length.value);
+    this.fill = button("Fill the gap", () => this.#run("fill"), {
+      title: "Writes what leads to the text after the cursor",
+    });
+    this.rewrites = ["Rewrite", "Expand", "Shorten"].map((label) =>
+      button(label, () => this.#run(label.toLowerCase())),
+    );
+    this.node = box("row wrap writing-tools", this.#instruction, this.rewrites, this.fill, this.#length);
+    this.#instruction.addEventListener("keydown", (event) => {
+      if (event.key !== "Enter" || event.isComposing || event.ctrlKey || event.metaKey) return;
+      event.preventDefault(); // or the key would follow the focus into the text
+      attempt(() => this.generate());
+    });
+    for (const name of ["focus", "blur"]) this.#instruction.addEventListener(name, () => quietly(tab.mark));
+    this.show(false);
+  }
+
+  /** A text box hides its selection while another has the focus. */
+  marks() {
+    const [start, end] = this.tab.sheet.selection;
+    const isHidden = start < end && document.activeElement === this.#instruction;
+    return isHidden ? [{ start, end, style: "background: var(--found)" }] : null;
+  }
+
+  /** @param {boolean} isWriting */
+  show(isWriting) {
+    const { sheet } = this.tab;
+    const [start, end] = sheet.selection;
+    this.#hasSelection = start < end;
+    const placeholder = this.#hasSelection ? "How to change the selection, then Enter" : "What happens next (optional)";
+    if (this.#instruction.placeholder !== placeholder) this.#instruction.placeholder = placeholder;
+    const set = (/** @type {HTMLButtonElement | HTMLSelectElement} */ control, /** @type {boolean} */ isShown) => {
+      if (control.hidden === isShown) control.hidden = !isShown;
+      if (control.disabled !== isWriting) control.disabled = isWriting;
+    };
+    for (const each of this.rewrites) set(each, this.#hasSelection);
+    set(this.fill, !this.#hasSelection && sheet.hasTextAfter);
+    set(this.#length, !this.#hasSelection);
+  }
+
+  generate() {
+    return this.#run(this.#hasSelection && this.#instruction.value.trim() ? "change" : "continue");
+  }
+
+  /** The instruction is used once; Retry has it still. @param {string} tool */
+  async #run(tool) {
+    const [instruction, isRewrite] = [this.#instruction.value, !["continue", "fill"].includes(tool)];
+    const length = LENGTHS[/** @type {keyof typeof LENGTHS} */ (this.#length.value)];
+    await (isRewrite ? this.tab.propose({ tool, instruction }) : this.tab.generate({ tool, instruction, length }));
+    if (this.#instruction.value === instruction) this.#instruction.value = "";
+  }
+}

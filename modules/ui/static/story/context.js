@@ -1,0 +1,132 @@
+// What the model will see next: its parts, the lore that woke, and how much of it is cached.
+
+import { box, element, fill, isShown, whenShown } from "../core/dom.js";
+import { count } from "../core/format.js";
+import { afterPause, latestOnly } from "../core/timing.js";
+import { button } from "../widgets/buttons.js";
+import { dialog } from "../widgets/dialogs.js";
+import { attempt } from "../widgets/notices.js";
+
+const NOTICEABLE = 100; // tokens that are still to be read
+
+/** @typedef {{id: number, cursor?: [number[], number]}} Place */
+/**
+ * @typedef {object} Story a chat or a notebook, as its tab shows it
+ * @property {HTMLElement} root
+ * @property {import("../core/session.js").Session} session
+ * @property {() => Place | null} place where the model would write next; none while that is not settled
+ * @property {(sight: number | null) => void} markSight
+ * @property {(sight: number) => unknown} revealSight
+ */
+
+/** @param {string} label @param {string} value @param {string[]} remarks plain ones, then warnings */
+const row = (label, value, [plain, warning] = []) =>
+  element(
+    "li",
+    {},
+    box("grow", label, plain && element("small", {}, plain), warning && element("small", { class: "note" }, warning)),
+    element("span", { class: "faint" }, value),
+  );
+
+/** Sends "view" when `view` is new. */
+export class ContextPage extends EventTarget {
+  /** @type {any} */
+  view = null;
+  /** A line for beside the writing. */
+  status = element("span", { class: "context-status" });
+  #id = 0;
+  #progress = { id: 0, used: 0, cached: 0 };
+  #parts = box("stack");
+  #cache = element("p");
+  #readsAhead = element("input", { type: "checkbox" });
+
+  /** @param {Story} story */
+  constructor(story) {
+    super();
+    const { session, root } = story;
+    this.story = story;
+    this.measure = latestOnly(() => this.#measure());
+    this.measureSoon = afterPause(this.measure, 400);
+    this.#readsAhead.onchange = () =>
+      attempt(() => session.server.ask("context/set_reads_ahead", { is_on: this.#readsAhead.checked }));
+    this.node = box(
+      "stack context",
+      this.#parts,
+      this.#cache,
+      element("label", { class: "check" }, this.#readsAhead, "Read ahead while I read or type"),
+      button("Show prompt", () => this.#showPrompt()),
+    );
+    session.addEventListener("model", this.measureSoon);
+    session.server.on("settings lorebook memory", this.measureSoon);
+    session.server.on("typed", ({ key }) => key.includes(`/${this.#id}/`) && this.measureSoon());
+    session.server.on("cached", (progress) => {
+      this.#progress = progress;
+      this.#drawCache();
+    });
+    whenShown(root, this.measure);
+    document.addEventListener("visibilitychange", this.measureSoon);
+  }
+
+  async #measure() {
+    const { session, root } = this.story;
+    const place = this.story.place();
+    if (!place || !isShown(root) || document.hidden) return;
+    /** @type {any} */
+    let view = null;
+    let problem = "Load a model to see its context.";
+    this.#progress.id = 0;
+    try {
+      if (session.model?.state === "ready") view = await session.server.ask("context/view", place);
+    } catch (error) {
+      problem = error instanceof Error ? error.message : problem;
+    }
+    if (JSON.stringify(place) !== JSON.stringify(this.story.place())) return this.measureSoon();
+    [this.view, this.#id] = [view, place.id];
+    fill(this.#parts, view ? this.#sections(view) : element("p", { class: "faint" }, problem));
+    this.#readsAhead.checked = view?.reads_ahead ?? this.#readsAhead.checked;
+    this.#drawCache();
+    this.story.markSight(view?.sight ?? null);
+    this.dispatchEvent(new Event("view"));
+  }
+
+  /** @param {any} view */
+  #sections({ used, size, room, parts, lore, sight }) {
+    /** @param {string} title @param {HTMLElement[]} rows */
+    const section = (title, rows) => box("", element("h3", {}, title), element("ul", { class: "rows" }, rows));
+    const own = parts.map((/** @type {any} */ each) => row(each.label, count(each.tokens), ["", each.remark]));
+    const woken = lore.map((/** @type {any} */ { title, why, tokens, left_out }) =>
+      row(title, left_out ? "" : count(tokens), [why, left_out && `Left out: ${left_out}.`]),
+    );
+    return [
+      section(`The next prompt: ${count(used)} tokens`, [...own, row("Kept for the reply", count(size - room))]),
+      sight !== null &&
+        button("Go to where the model's sight begins", () => this.story.revealSight(sight), { class: "link" }),
+      woken.length > 0 && section("Lore that woke", woken),
+    ];
+  }
+
+  #drawCache() {
+    const { view } = this;
+    for (const node of [this.status, this.#cache]) fill(node);
+    if (!view) return;
+    const isKnown = this.#progress.id === this.#id && this.#progress.used === view.used;
+    const cached = isKnown ? this.#progress.cached : view.cached;
+    const share = `${Math.floor((100 * cached) / view.used)}%`;
+    const isReading = isKnown && view.used - cached > NOTICEABLE;
+    fill(this.status, `${count(view.used)} of ${count(view.size)} tokens`, isReading && ` · reading ahead, ${share}`);
+    fill(
+      this.#cache,
+      `${share} of it is cached.`,
+      view.broke && element("small", {}, `What broke the cache: ${view.broke}`),
+    );
+  }
+
+  async #showPrompt() {
+    const { session } = this.story;
+    await session.save();
+    const place = this.story.place();
+    if (!place) return;
+    const { prompt, used } = await session.server.ask("context/view", { ...place, with_prompt: true });
+    dialog(`The next prompt (${count(used)} tokens)`, element("pre", { tabindex: 0 }, prompt)).classList.add("large");
+  }
+}

@@ -1,0 +1,123 @@
+// The memory, the summary, the author's note and the lorebooks of one chat or notebook.
+
+import { box, Children, element, fill, isShown, whenShown } from "../core/dom.js";
+import { latestOnly } from "../core/timing.js";
+import { typedField } from "../core/typed.js";
+import { button } from "../widgets/buttons.js";
+import { Form } from "../widgets/form.js";
+import { attempt, notify, quietly } from "../widgets/notices.js";
+
+const BUDGETS = { memory: "Memory", summary: "Summary", note: "Author's note", lore: "Lore" };
+
+export class MemoryPage {
+  #id = 0;
+  /** @type {any} */
+  #view = null;
+  #books = new Children(element("ul"));
+  #progress = element("progress", { "aria-label": "Summarising", max: 1 });
+  #hint = element("small");
+  #warnings = element("small", { class: "note", role: "status" });
+
+  /** @param {import("./context.js").ContextPage} context @param {import("./lorebooks.js").LorebookEditor} editor */
+  constructor(context, editor) {
+    const { session } = context.story;
+    this.context = context;
+    this.editor = editor;
+    this.refresh = latestOnly(() => this.#refresh());
+    this.form = new Form((fields) => this.#ask("change", { fields }));
+    this.fields = {
+      memory: typedField(session, "Memory", 3, "Always at the top of the prompt: who is who, and what holds."),
+      summary: typedField(session, "Summary", 2),
+      note: typedField(session, "Author's note", 2, "Near the end of the prompt, where it steers most."),
+    };
+    this.buttons = {
+      summarise: button("Summarise what has fallen out", () => this.#ask("summarise", context.story.place() ?? {})),
+      stop: button("Stop summarising", () => this.#ask("stop")),
+      back: button("Swap with the summary before", () => this.#ask("take_back"), { class: "link" }),
+    };
+    this.budgets = Object.entries(BUDGETS).map(([name, label]) =>
+      this.form.number(`${name}_budget`, `${label} budget`, ""),
+    );
+    const unit = context.story.root.id === "chat" ? "Messages" : "Paragraphs";
+    this.node = box(
+      "stack",
+      this.fields.memory.node,
+      this.#warnings,
+      box("field", this.fields.summary.node, this.#progress, Object.values(this.buttons), this.#hint),
+      box("field", this.fields.note.node, this.form.number("note_depth", `${unit} after the note`, "")),
+      box(
+        "field",
+        element("h3", {}, "Lorebooks"),
+        this.#books.parent,
+        button("Edit or import lorebooks", () =>
+          this.#edit(this.#view?.lorebooks.find((/** @type {any[]} */ each) => each[2])?.[0]),
+        ),
+      ),
+      element("details", {}, element("summary", {}, "Budgets, in tokens"), box("field", this.budgets)),
+    );
+    session.server.on("online memory lorebook", ({ id, notice }) => {
+      if ((id ?? this.#id) !== this.#id) return;
+      if (notice) notify(notice);
+      quietly(this.refresh);
+    });
+    context.addEventListener("view", () => this.#draw());
+    whenShown(this.node, () => quietly(this.refresh));
+  }
+
+  /** @param {number} id */
+  show(id) {
+    if (id === this.#id) return;
+    this.#id = id;
+    quietly(this.refresh);
+  }
+
+  /** @param {string} command */
+  async #ask(command, fields = {}) {
+    const [id, { session }] = [this.#id, this.context.story];
+    await session.save();
+    await session.server.ask(`memory/${command}`, { id, ...fields });
+    await this.refresh();
+  }
+
+  /** A book that is made or imported from here is used here. @param {number} [id] */
+  #edit(id) {
+    return this.editor.open({ owner: "lorebook", id }, (book) => this.#ask("use_lorebook", { book, is_used: true }));
+  }
+
+  async #refresh() {
+    const id = this.#id;
+    if (!id || !isShown(this.node)) return;
+    for (const [name, { typed }] of Object.entries(this.fields)) typed.show(`memory/${id}/${name}`);
+    const view = await this.context.story.session.server.ask("memory/view", { id });
+    if (id !== this.#id) return;
+    this.#view = view;
+    this.form.show(view.numbers);
+    /** @type {[number, string, boolean][]} */
+    const books = view.lorebooks;
+    const entry = (/** @type {number} */ book, /** @type {string} */ name, /** @type {boolean} */ checked) => {
+      const onchange = () => attempt(() => this.#ask("use_lorebook", { book, is_used: input.checked }));
+      const input = element("input", { type: "checkbox", checked, onchange });
+      return element("li", {}, element("label", { class: "check" }, input, name));
+    };
+    this.#books.draw(books.map((each) => [each[0], each, () => entry(...each)]));
+    this.#draw();
+  }
+
+  #draw() {
+    const [view, seen, { summarise, stop, back }] = [this.#view, this.context.view, this.buttons];
+    const isBusy = typeof view?.progress === "number";
+    [this.#progress.hidden, stop.hidden, summarise.hidden] = [!isBusy, !isBusy, isBusy];
+    [summarise.disabled, back.hidden] = [!seen?.can_summarise, isBusy || !view?.can_take_back];
+    if (view?.progress) this.#progress.value = view.progress;
+    else this.#progress.removeAttribute("value");
+    const done = seen?.sight === null ? "The model still sees all of it." : "The summary covers what has fallen out.";
+    fill(this.#hint, seen && !seen.can_summarise && !isBusy && done);
+    const cut = seen?.parts.filter((/** @type {any} */ each) => each.remark) ?? [];
+    fill(
+      this.#warnings,
+      cut.map((/** @type {any} */ each) => `${each.label}: ${each.remark} `),
+    );
+    for (const [n, name] of Object.keys(BUDGETS).entries())
+      this.budgets[n].querySelector("input")?.setAttribute("placeholder", seen?.budgets[name] ?? "");
+  }
+}

@@ -1,0 +1,152 @@
+"""What the model will see of a chat or a notebook next, and how much of that it has read already."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pydantic import NonNegativeInt
+
+from modules.context.memory import Part, budgets
+from modules.errors import BadRequest
+from modules.router.request import Prompt, Request
+from modules.services import Services
+from modules.store.chats import Turn
+from modules.store.documents import CONTINUE
+from modules.store.lore import AT_DEPTH
+from modules.store.notebooks import Version
+from modules.text.matcher import common_length
+from modules.text.utf16 import units
+from modules.workspace.chats import ChatCommands
+from modules.workspace.events import Events, Json
+from modules.workspace.jobs import TRUNCATION_STEP
+from modules.workspace.notebooks import NotebookCommands
+from modules.workspace.prompts import Built, Prompts, Stores
+from modules.workspace.read_ahead import ReadAhead
+
+Cursor = tuple[Version, NonNegativeInt]  # a notebook has one, and a chat none
+
+_FRAMING = 48  # characters that a template may put around a part
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    built: Built
+    prompt: Prompt
+    next_cut: Request | None  # if the prompt is nearly full
+    fallen: str  # the story before the model's sight
+    sight: int | None  # where that begins: a message, or a place in the text
+
+
+class ContextView:
+    def __init__(
+        self,
+        services: Services,
+        events: Events,
+        stores: Stores,
+        prompts: Prompts,
+        chats: ChatCommands,
+        notebooks: NotebookCommands,
+    ) -> None:
+        self._services, self._router, self._events = services, services.router, events
+        self._stores, self._prompts, self._chats, self._notebooks = stores, prompts, chats, notebooks
+        self.read_ahead = ReadAhead(services.router)
+
+    async def view(self, id: int, cursor: Cursor | None = None, with_prompt: bool = False) -> Json:
+        """Looking at it is what starts the reading ahead."""
+        upcoming = await asyncio.to_thread(self.upcoming, id, cursor)
+        view = await asyncio.to_thread(self._described, id, upcoming)
+        if view["reads_ahead"] and not self._router.model.info.decoder_start:
+            wanted = [replace(each, reads_ahead=True) for each in (upcoming.built.request, upcoming.next_cut) if each]
+            self.read_ahead.start(wanted, lambda n: self._events.publish("cached", id=id, cached=n, used=view["used"]))
+        return view | {"prompt": upcoming.prompt.text if with_prompt else None}
+
+    async def set_reads_ahead(self, is_on: bool) -> None:
+        await asyncio.to_thread(self._services.preferences.set, "reads_ahead", is_on)
+        self.read_ahead.stop()
+        self._events.publish("memory")
+
+    def upcoming(self, document: int, cursor: Cursor | None) -> Upcoming:
+        settings = self._prompts.settings(document)
+        room = self._prompts.room(settings)
+        spare = int(min(TRUNCATION_STEP * self._router.model.info.context_size, room / 2) / 2)
+        if cursor is None:
+            history, lead = self._chats.next_history(document)
+            prompt = self._prompt(built := self._prompts.for_chat(document, history, settings, lead))
+            first = built.origins[prompt.dropped_messages] if prompt.dropped_messages else None
+            later = replace(built.request, spare_tokens=spare) if len(prompt.tokens) > room - spare else None
+            return Upcoming(built, prompt, later, self._transcript(document, history, first), first)
+        node, [at] = self._notebooks.places(document, cursor[0], [cursor[1]])
+        build = partial(self._prompts.for_notebook, document, node, (at, at), CONTINUE, settings)
+        prompt = self._prompt(built := build())
+        later = None
+        with contextlib.suppress(BadRequest):  # the memory may leave no room to spare
+            later = build(spare).request if len(prompt.tokens) > room - spare else None
+        fallen = self._stores.notebooks.text(document, node)[: built.sight]
+        return Upcoming(built, prompt, later, fallen, units(fallen) or None)
+
+    def _prompt(self, built: Built) -> Prompt:
+        return self._router.model.prompts.build(built.request, built.request.inputs[0])
+
+    def _transcript(self, chat: int, history: Sequence[Turn], first_kept: int | None) -> str:
+        setup, character = self._prompts.cast(chat)
+        names = {"user": setup.user_name or "User", "assistant": character.name if character else "Assistant"}
+        fallen = [turn for turn in history if first_kept is not None and 0 < turn.id < (first_kept or turn.id + 1)]
+        return "".join(f"{names[turn.role]}: {turn.text}\n\n" for turn in fallen)
+
+    def _described(self, document: int, upcoming: Upcoming) -> Json:
+        built, used, count = upcoming.built, len(upcoming.prompt.tokens), self._router.model.prompts.count
+        memory = self._stores.memories.get(document)
+        rows = [
+            {"label": part.label, "tokens": count(part.text), "remark": part.remark}
+            for part in built.parts
+            if not part.is_lore
+        ]
+        lore = sum(count(part.text) for part in built.parts if part.is_lore)
+        rows += [{"label": "Lore", "tokens": lore}] if lore else []
+        story = max(used - sum(count(part.text) for part in built.parts), 0)
+        return {
+            "used": used,
+            "size": self._router.model.info.context_size,
+            "room": (room := self._prompts.room(built.request.settings)),
+            "budgets": budgets(memory, room),
+            "parts": [*rows, {"label": "Messages" if built.recipe is None else "Text", "tokens": story}],
+            "lore": [
+                {"title": each.entry.title, "why": each.why, "tokens": each.tokens, "left_out": each.left_out}
+                for each in built.material.woken
+            ],
+            "sight": upcoming.sight,
+            "can_summarise": len(upcoming.fallen) > (memory.summarised if memory.summary.strip() else 0),
+            "reads_ahead": self._services.preferences.get("reads_ahead", True),
+            **self._against_the_last(document, upcoming),
+        }
+
+    def _against_the_last(self, document: int, upcoming: Upcoming) -> Json:
+        """How much the last prompt and its reply have left in the cache for this one, and what keeps it from more."""
+        built, completion = self._prompts.sent.get(document, (None, None))
+        if built is None or completion is None or completion.generation.info is not self._router.model.info:
+            return {"cached": 0, "broke": None}
+        [prepared], new = completion.generation.prepared, upcoming.prompt
+        known = [*prepared.sampler_input.prompt, *(token for token, _, _ in completion.run.tokens)]
+        old, at = prepared.prompt, common_length(prepared.prompt.text, new.text)
+        broke = None
+        if at < len(old.text) - _FRAMING * (built.recipe is None) and at < len(new.text):
+            has_cut = (old.dropped_messages, built.sight) != (new.dropped_messages, upcoming.built.sight)
+            broke = _part_to_blame(at, (built.parts, old.text), (upcoming.built.parts, new.text))
+            broke = broke or ("The model's sight begins at another place." if has_cut else "Earlier text has changed.")
+        return {"cached": common_length(known, new.tokens), "broke": broke}
+
+
+def _part_to_blame(at: int, *prompts: tuple[Sequence[Part], str]) -> str | None:
+    """Of an old prompt and a new one, which first differ at that character."""
+    old, new = ({part.label: (part, text.find(part.text)) for part in parts if part.text} for parts, text in prompts)
+    for label, (part, start) in [*new.items(), *old.items()]:
+        if start - _FRAMING <= at <= start + len(part.text) + 2 and old.get(label) != new.get(label):
+            if label not in old or label not in new:
+                return f"{label} {'is new' if label in new else 'has gone'}."
+            if old[label][0].text != new[label][0].text:
+                return f"{label} has changed."
+            if part.position == AT_DEPTH:
+                return f"{label} moves along with the story."
+    return None

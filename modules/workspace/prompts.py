@@ -1,0 +1,127 @@
+"""Makes the request for a chat's or a notebook's next piece, from all that is stored about it."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from modules.chat.infill import infill_tokens
+from modules.context import chat, notebook, tools
+from modules.context.lore import Scene
+from modules.context.macros import Macros
+from modules.context.memory import Material, Part, gather
+from modules.errors import Stale
+from modules.router.request import Request
+from modules.router.router import Router
+from modules.settings import Settings
+from modules.store.characters import Character, Characters
+from modules.store.chats import Chats, Setup, Turn
+from modules.store.documents import CONTINUE, Recipe, Task
+from modules.store.lorebooks import Lorebooks
+from modules.store.memory import Memories
+from modules.store.notebooks import Node, Notebooks
+from modules.workspace.jobs import TRUNCATION_STEP, Completion, page_request
+from modules.workspace.settings import SettingsBook
+
+_REMEMBERED = 16  # documents
+
+
+@dataclass(frozen=True)
+class Built:
+    request: Request
+    parts: Sequence[Part]  # all but the story
+    material: Material
+    time: float
+    origins: Sequence[int] = ()  # a chat's
+    recipe: Recipe | None = None  # a notebook's, like the next two
+    task: Task = CONTINUE
+    sight: int = 0
+
+
+@dataclass(frozen=True)
+class Stores:
+    chats: Chats
+    notebooks: Notebooks
+    characters: Characters
+    lorebooks: Lorebooks
+    memories: Memories
+
+
+class Prompts:
+    def __init__(self, router: Router, stores: Stores, settings: SettingsBook) -> None:
+        self._router, self._stores, self._settings = router, stores, settings
+        self.sent: dict[int, tuple[Built, Completion]] = {}  # each document's last
+        # Lore and macros follow the reply's seed, so it is drawn before the prompt is read ahead.
+        self._next_seed = secrets.randbelow(2**31)
+
+    def settings(self, document: int, fixed: Mapping[str, Any] | None = None) -> Settings:
+        settings = self._settings.settings(document, fixed)
+        return settings.model_copy(update={"seed": self._next_seed}) if settings.seed == -1 else settings
+
+    def room(self, settings: Settings) -> int:
+        return page_request(self._router, "", settings).prompt_limit(self._router.model.info.context_size)
+
+    def cast(self, document: int) -> tuple[Setup, Character | None]:
+        details = self._stores.chats.get(document).details
+        setup = Setup.model_validate(details)
+        return setup, self._stores.characters.get(setup.character) or chat.imported_character(details)
+
+    def for_chat(
+        self,
+        document: int,
+        history: Sequence[Turn],
+        settings: Settings,
+        lead: str = "",
+        role: str = "assistant",
+        then: float | None = None,
+    ) -> Built:
+        """`then` is the time at which an earlier reply was asked for."""
+        setup, character = self.cast(document)
+        macros = chat.with_names(Macros(settings.seed, then or time.time(), document), setup, character)
+        material = self._material(document, chat.scene(history), macros, settings, character)
+        given, parts, origins = chat.conversation(setup, character, history, material, macros, role, lead)
+        return Built(page_request(self._router, given, settings), parts, material, macros.time, origins)
+
+    def for_notebook(
+        self, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings, spare: int = 0
+    ) -> Built:
+        """`span` is the passage to rewrite, or twice the cursor. `spare` tokens of the context stay free."""
+        model, store, (start, end) = self._router.model, self._stores.notebooks, span
+        text, last, count = store.text(document, node), store.last_run(document, node), model.prompts.count
+        own = tools.own_settings(task, text[max(start - 1, 0) : start], text[end : end + 200], settings.stop)
+        settings, macros = settings.model_copy(update=own), Macros(settings.seed, time.time(), document)
+        scene = notebook.scene(text[:end], last.woke_at if last else {})
+        scene = scene._replace(recent=[*scene.recent[:-1], f"{scene.recent[-1]}\n{task.instruction}"])
+        material, room = self._material(document, scene, macros, settings), self.room(settings) - spare
+        parts, sight = material.parts, 0
+        if task.only_continues:
+            step = round(TRUNCATION_STEP * model.info.context_size)
+            recipe, parts, sight = notebook.framed(text[:start], material, room, step, count)
+        elif task.tool == "fill" and not task.instruction and (infill := infill_tokens(model.vocabulary)):
+            recipe = tools.infilling(infill, text, start, material, room, count)
+        else:
+            recipe = tools.asking(task, text, start, end, material, room, count)
+        request = page_request(self._router, notebook.cooked(recipe, text), settings)
+        return Built(request, parts, material, macros.time, (), recipe, task, sight)
+
+    async def start(self, document: int, built: Built, lead: str = "") -> Completion:
+        completion = await Completion.start(self._router, built.request, lead, is_message=built.recipe is None)
+        facts = {"time": built.time, "woke_at": built.material.woke_at, "task": built.task, "recipe": built.recipe}
+        completion.run = completion.run.model_copy(update=facts)
+        if built.request.settings.seed == self._next_seed:
+            self._next_seed = secrets.randbelow(2**31)
+        if built.task.only_continues:
+            self.sent.pop(document, None)
+            self.sent = dict([*self.sent.items(), (document, (built, completion))][-_REMEMBERED:])
+        return completion
+
+    def _material(
+        self, document: int, scene: Scene, macros: Macros, settings: Settings, character: Character | None = None
+    ) -> Material:
+        memory, books = self._stores.memories.get(document), {"card": character.book} if character else {}
+        for number in memory.lorebooks:
+            with contextlib.suppress(Stale):  # it is in the bin
+                books[str(number)] = self._stores.lorebooks.get("lorebook", number)[1]
+        return gather(memory, books, scene, macros, self._router.model.prompts.count, self.room(settings))

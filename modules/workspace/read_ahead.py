@@ -1,0 +1,41 @@
+"""Has the idle worker read the prompts that the user is about to need."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+from modules.errors import TillerError
+from modules.router.request import Request
+from modules.router.router import Router
+
+_INTERVAL = 0.5
+
+
+class ReadAhead:
+    """Only the latest wish counts. What an earlier one has read stays in the cache."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self, requests: Sequence[Request], report: Callable[[int], None]) -> None:
+        """`report` is told how many of the first prompt's tokens are cached."""
+        self.stop()
+        self._task = asyncio.create_task(self._read(requests, report))
+
+    def stop(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    async def _read(self, requests: Sequence[Request], report: Callable[[int], None]) -> None:
+        with contextlib.suppress(TillerError):  # the real request will say what is wrong
+            for request in requests:
+                with await self._router.start(request) as generation:
+                    [reply], told = generation.replies, 0
+                    while not generation.ended:
+                        with contextlib.suppress(TimeoutError):
+                            await asyncio.wait_for(generation.whole(), _INTERVAL)
+                        is_read = reply.ending is not None and reply.ending.reason == "length"
+                        cached = generation.usage.prompt_tokens if is_read else reply.latest.cached_tokens
+                        if request is requests[0] and cached != told:
+                            report(told := cached)

@@ -1,0 +1,235 @@
+"""What makes the model write in a notebook."""
+
+import asyncio
+import dataclasses
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Annotated
+
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from modules.context import notebook, tools
+from modules.errors import BadRequest, Stale
+from modules.router.preprocessing import prepare
+from modules.router.request import Prepared, Request
+from modules.router.router import Router
+from modules.settings import Settings
+from modules.store.documents import CONTINUE, Run, Task
+from modules.store.notebooks import Node, Version
+from modules.text.decoding import Decoder
+from modules.text.splices import Splice, word_differences
+from modules.text.utf16 import units
+from modules.workspace.events import Events
+from modules.workspace.jobs import Completion, Jobs, Written, check_author, page_request, shaping_settings
+from modules.workspace.notebooks import NotebookCommands
+from modules.workspace.prompts import Prompts
+from modules.workspace.settings import SettingsBook
+
+Token = tuple[int, str, float]
+Count = Annotated[int, Field(ge=1, le=8)]
+
+_CHARACTERS_A_TOKEN = 16  # in the prompts of runs that have no recipe
+
+
+class Proposal(BaseModel):
+    """New versions of a passage. They enter the text only when one is accepted."""
+
+    task: Task
+    version: Version
+    start: int
+    passage: str
+    texts: list[str]
+    runs: list[Run] = []
+    differences: list[list[tuple[str, str]]] | None = None  # once they are whole
+
+
+class Writing:
+    def __init__(
+        self,
+        router: Router,
+        events: Events,
+        jobs: Jobs,
+        settings: SettingsBook,
+        prompts: Prompts,
+        notebooks: NotebookCommands,
+    ) -> None:
+        self._router, self._events, self._jobs, self._settings, self._prompts = router, events, jobs, settings, prompts
+        self._notebooks, self._store, self._transaction = (
+            notebooks,
+            notebooks.store,
+            notebooks.store.database.transaction,
+        )
+
+    async def generate(
+        self, id: int, version: Version, cursor: NonNegativeInt, count: Count = 1, task: Task = CONTINUE
+    ) -> None:
+        """`cursor` is a place in that version."""
+        if task.tool in tools.REWRITES:
+            raise BadRequest("task", "needs a selection")
+        async with self._jobs.turn(id):
+            parent, [at] = await asyncio.to_thread(self._notebooks.places, id, version, [cursor])
+            await self._insert(id, parent, at, await self._begin(id, parent, (at, at), task, count))
+
+    async def retry(self, id: int, node: int, count: Count = 1) -> None:
+        async with self._jobs.turn(id, stops=True):
+            own, parent, run = await asyncio.to_thread(self.span, id, node)
+            await self._insert(id, parent, own.start, await self._begin(id, parent, (own.start,) * 2, run.task, count))
+
+    async def replay(self, id: int, node: int) -> None:
+        async with self._jobs.turn(id):
+            *_, run = await asyncio.to_thread(self.span, id, node)
+            await self._write_again(id, node, self._settings.read(run.settings)[0].settings, run.tokens[: run.forced])
+
+    async def fork(self, id: int, node: int, index: NonNegativeInt, token: int, probability: float) -> None:
+        """Goes on from another token in the place of the one at `index`."""
+        async with self._jobs.turn(id):
+            *_, run = await asyncio.to_thread(self.span, id, node)
+            prepared, kept = await asyncio.to_thread(self.prepared, id, node), run.tokens[:index]
+            self._router.model.vocabulary.check_tokens("token", [token])
+            decoder, cursor = Decoder(self._router.model.vocabulary), prepared.sampler_input.start
+            for earlier, _, _ in kept:
+                _, cursor = decoder.step(cursor, earlier)
+            forced = [*kept, (token, decoder.step(cursor, token)[0], math.log(max(probability, 1e-40)))]
+            settings = await asyncio.to_thread(self._settings.settings, id, shaping_settings(run))
+            await self._write_again(id, node, settings, forced)
+
+    async def propose(
+        self, id: int, version: Version, span: tuple[NonNegativeInt, NonNegativeInt], task: Task, count: Count = 1
+    ) -> None:
+        def store() -> list[int]:
+            self._store.set_draft(id, "proposal", proposal.model_dump_json())
+            return []
+
+        def save(written: list[Written], is_last: bool) -> None:
+            proposal.texts = [tools.rewritten(passage, each.text) for each in written]
+            proposal.runs = [each.run.model_copy(update={"tokens": [], "taken_back": {}}) for each in written]
+            proposal.differences = [word_differences(passage, text) for text in proposal.texts] if is_last else None
+            store()
+
+        async with self._jobs.turn(id, stops=True):
+            parent, [start, end] = await asyncio.to_thread(self._notebooks.places, id, version, span)
+            passage = (await asyncio.to_thread(self._store.text, id, parent))[start:end]
+            if not passage.strip() or task.tool not in tools.REWRITES:
+                raise BadRequest("Selection", "select the passage first")
+            completions = await self._begin(id, parent, (start, end), task, count, passage)
+            proposal = Proposal(task=task, version=parent.version, start=start, passage=passage, texts=[""] * count)
+            await self._jobs.start(id, "notebook", completions, store, save)
+
+    async def propose_again(self, id: int, count: Count = 1) -> None:
+        await self._jobs.stop(id)
+        proposal, node, start = await asyncio.to_thread(self._proposed, id)
+        text = await asyncio.to_thread(self._store.text, id, node)
+        span = (units(text[:start]), units(text[: start + len(proposal.passage)]))
+        await self.propose(id, node.version, span, proposal.task, count)
+
+    async def decide(self, id: int, choice: NonNegativeInt | None) -> None:
+        """None discards them all. Else the others stay in the history, beside the chosen one."""
+
+        def store() -> None:
+            with self._transaction():
+                if choice is not None:
+                    proposal, parent, start = self._proposed(id)
+                    if not "".join(proposal.texts[choice : choice + 1]).strip():
+                        raise BadRequest("Version", "it is empty")
+                    nodes = [
+                        self._store.add(id, parent.id, Splice(start, len(proposal.passage), text), run)
+                        for text, run in zip(proposal.texts, proposal.runs, strict=True)
+                    ]
+                    self._store.go_to(id, nodes[choice])
+                self._store.set_draft(id, "proposal", None)
+
+        async with self._jobs.turn(id, stops=True):
+            await asyncio.to_thread(store)
+        self._events.publish("notebook", id=id)
+
+    def _proposed(self, document: int) -> tuple[Proposal, Node, int]:
+        """With the current node, and where the passage is now."""
+        with self._transaction():
+            if (stored := self._store.drafts(document).get("proposal")) is None:
+                raise Stale("That suggestion was settled in another tab.")
+            proposal, node = Proposal.model_validate_json(stored), self._store.current(document)
+            text, [start] = (
+                self._store.text(document, node),
+                self._store.places_now(document, proposal.version, [proposal.start]),
+            )
+        if not text.startswith(proposal.passage, start):
+            if text.count(proposal.passage) != 1:
+                raise Stale("The passage has changed since. Discard this, and select it again.")
+            start = text.find(proposal.passage)
+        return proposal, node, start
+
+    def span(self, document: int, number: int) -> tuple[Node, Node, Run]:
+        """A generated node, its parent and its run."""
+        node = self._store.node(document, number)
+        if (run := node.run) is None or run.task.tool in tools.REWRITES:
+            raise BadRequest("text", "the last change was typed or rewritten, not generated")
+        return node, self._store.node(document, node.parent), run
+
+    def request_of(self, document: int, number: int, settings: Settings) -> Request:
+        """For the prompt that a generated node had."""
+        node, parent, run = self.span(document, number)
+        check_author(self._router, run)
+        text, size = self._store.text(document, parent), self._router.model.info.context_size
+        if run.recipe:
+            return page_request(self._router, notebook.cooked(run.recipe, text), settings)
+        step = size * _CHARACTERS_A_TOKEN
+        request = page_request(self._router, text[max(node.start // step - 1, 0) * step : node.start], settings)
+        return dataclasses.replace(request, truncation_step=request.prompt_limit(size) // 4 / size)
+
+    def prepared(self, document: int, number: int) -> Prepared:
+        settings = self._settings.read(self.span(document, number)[2].settings)[0].settings
+        return prepare(self._router.model, self.request_of(document, number, settings))[0]
+
+    def with_forced(self, document: int, number: int, settings: Settings, forced: Sequence[Token]) -> Request:
+        """For the prompt that a generated node had, and those tokens after it."""
+        if not forced:
+            return self.request_of(document, number, settings)
+        tokens = [*self.prepared(document, number).sampler_input.prompt, *(token for token, _, _ in forced)]
+        request = page_request(self._router, tokens, settings.model_copy(update={"token_healing": False}))
+        return dataclasses.replace(request, truncation_length=None)
+
+    async def _begin(
+        self, document: int, parent: Node, span: tuple[int, int], task: Task, count: int, passage: str = ""
+    ) -> list[Completion]:
+        settings, completions = await asyncio.to_thread(self._prompts.settings, document), []
+        with ExitStack() as on_failure:
+            for n in range(count):
+                own = settings.model_copy(update={"seed": (settings.seed + n) % 2**64}) if n else settings
+                built = await asyncio.to_thread(self._prompts.for_notebook, document, parent, span, task, own)
+                completions.append(completion := await self._prompts.start(document, built))
+                on_failure.enter_context(completion.generation)
+                completion.length = tools.length(task, passage)
+            on_failure.pop_all()
+        return completions
+
+    async def _write_again(self, document: int, number: int, settings: Settings, forced: Sequence[Token]) -> None:
+        own, parent, run = await asyncio.to_thread(self.span, document, number)
+        request = await asyncio.to_thread(self.with_forced, document, number, settings, forced)
+        completion = await Completion.start(self._router, request, is_message=False)
+        completion.text, completion.length = "".join(text for _, text, _ in forced), tools.length(run.task)
+        used = completion.run.settings | ({"token_healing": True} if settings.token_healing else {})
+        fresh = {"settings": used, "tokens": list(forced), "forced": len(forced), "is_cut": False, "taken_back": {}}
+        completion.run = run.model_copy(update=fresh)
+        await self._insert(document, parent, own.start, [completion])
+
+    async def _insert(self, document: int, parent: Node, cursor: int, completions: list[Completion]) -> None:
+        nodes: list[int] = []
+
+        def store() -> list[int]:
+            with self._transaction():
+                nodes.extend(
+                    self._store.add(document, parent.id, Splice(cursor, 0, c.text), c.run) for c in completions
+                )
+                self._store.go_to(document, nodes[0])
+            return nodes
+
+        def save(written: list[Written], is_last: bool) -> None:
+            with self._transaction():
+                for node, (text, run) in zip(nodes, written, strict=True):
+                    if is_last and run.task.tool == "fill":
+                        around = self._store.text(document, parent)
+                        text += tools.joint(around[:cursor], text, around[cursor : cursor + 1])
+                    self._store.save_span(node, text, run)
+
+        await self._jobs.start(document, "notebook", completions, store, save)

@@ -1,0 +1,69 @@
+"""Uses the workspace with no browser."""
+
+import asyncio
+import contextlib
+import threading
+
+import pytest
+
+from modules.cli.flags import server_parser
+from modules.cli.wiring import build_services
+from modules.workspace.workspace import Workspace
+from tests.support.scripted import open_scripted
+
+
+class Desk:
+    """Calls as the routes do: a plain method off the event loop, and a coroutine on it."""
+
+    def __init__(self, folder):
+        self.loop, self.on_the_loop = asyncio.new_event_loop(), []
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        self.services = services_for(folder, "--speculate", "off", "--extensions", "loop_guard", "--ctx-size", "2048")
+        self.services.database._connection.set_trace_callback(self._note)
+        self.run(self._start())
+
+    def _note(self, statement):
+        with contextlib.suppress(RuntimeError):
+            asyncio.get_running_loop()
+            self.on_the_loop.append(statement)
+
+    async def _start(self):
+        self.workspace = Workspace(self.services)
+        await self.services.load(self.services.options)
+
+    def __getattr__(self, name):
+        return getattr(self.workspace, name)
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(60)
+
+    def finish(self, coroutine, document):
+        async def ended():
+            await coroutine
+            while self.jobs.targets(document) is not None:
+                await asyncio.sleep(0.01)
+
+        self.run(ended())
+
+    def say(self, chat, text):
+        self.finish(self.chats.send(chat, self.chats.view(chat)["revision"], text), chat)
+        return self.chats.view(chat)["messages"][-1]
+
+
+def services_for(folder, *flags):
+    return build_services(server_parser().parse_args(["--data-dir", str(folder), *flags]), open_scripted)
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    desk = Desk(tmp_path_factory.mktemp("workspace"))
+    yield desk
+    desk.run(desk.models.unload())
+    desk.loop.call_soon_threadsafe(desk.loop.stop)
+
+
+@pytest.fixture
+def desk(running):
+    running.services.database.write("INSERT OR REPLACE INTO settings VALUES (0, '{}', NULL, 1)")
+    yield running
+    assert running.on_the_loop == []

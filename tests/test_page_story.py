@@ -1,0 +1,82 @@
+"""Memory, lore and the writing tools in the browser."""
+
+import json
+import re
+
+from playwright.sync_api import expect
+
+from tests.support.cards import ORLA, world_info
+from tests.support.scripted import script
+
+
+def test_a_lorebook_is_imported_edited_seen_and_exported(tab):
+    tab.press("Memory")
+    tab.field("Memory").fill("Finn is a pilot.")
+    tab.press("Edit or import lorebooks")
+    book = world_info({"key": ["lamp"], "comment": "Lamp", "content": "It burns oil.", "vectorized": True})
+    tab.upload("Import lorebooks", ("Coast.json", json.dumps(book).encode()))
+    tab.expect_notice("not used, in Coast.json: vectorized")
+    expect(tab.field("Keys")).to_have_value("lamp")
+    tab.press("New entry")
+    expect(tab.field("Title")).to_be_focused()
+    tab.page.keyboard.type("<b>Fog</b>")
+    tab.field("Keys").press_sequentially("mist, fog", delay=120)  # so that it is saved between the keys
+    tab.field("What the model is told").fill("It hides the rocks.")
+    tab.field("Position").select_option("At a depth")
+    tab.field("Messages after it").fill("0")
+    tab.press("Lamp")
+    expect(tab.field("Keys")).to_have_value("lamp")
+    tab.press("Delete entry", "Undo delete")
+    expect(tab.field("Title")).to_have_value("Lamp")
+    fog, lamp = json.loads(tab.download("More about this lorebook", "Export for SillyTavern"))["entries"].values()
+    assert (fog["key"], fog["position"], fog["depth"], lamp["vectorized"]) == (["mist", "fog"], 4, 0, True)
+    tab.press("Close")
+    expect(tab.field("Coast")).to_be_checked()
+    tab.say(script("a"))
+    tab.press("Context")
+    tab.box.fill("Is there FOG on the lamp?")
+    page = tab.page.locator("#chat .context")
+    for text in ("<b>Fog</b>“fog”19", "Memory16", "100% of it is cached", "What broke the cache: Lore “Lamp” is new."):
+        expect(page).to_contain_text(text)
+
+
+def test_a_card_has_its_own_lorebook(tab):
+    tab.press("Characters")
+    tab.upload("Import cards", ("orla.json", json.dumps({"data": ORLA["data"] | {"name": "Ona"}}).encode()))
+    expect(tab.field("Name")).to_have_value("Ona")
+    tab.press("Lorebook", "New entry")
+    tab.field("What the model is told").fill("The tide is out.")
+    tab.field("Always on").check()
+    tab.press("Close", "Chat with character")
+    expect(tab.bodies).to_have_text(["Mind the step."])
+    tab.press("Context", "Show prompt")
+    expect(tab.page.locator("dialog pre")).to_contain_text("The tide is out.")
+
+
+def test_a_long_notebook_shows_its_sight_and_is_summarised(tab):
+    tab.new_notebook("".join(f"{script('red', ' fox', ' rose', ' more', '.')} Part {n}.\n\n" for n in range(45)))
+    tab.press("Context", "Go to where the model's sight begins")
+    expect(tab.page.get_by_text("The model's sight begins here")).to_be_in_viewport()
+    tab.press("Memory", "Summarise what has fallen out")
+    expect(tab.field("Summary")).to_have_value(re.compile("^red fox rose more.\nred"))
+
+
+def test_the_writing_tools(tab):
+    tab.new_notebook(text := "The red sea rose. It was late.")
+    tab.place_cursor(0, 17)
+    expect(tab.page.get_by_role("button", name="Shorten")).to_be_visible()
+    tab.field("Instruction").fill(script("red", " fox", " rose", "."))
+    expect(tab.page.locator("#sheet .blocks span")).to_have_text("The red sea rose.")
+    tab.page.keyboard.press("Enter")
+    expect(tab.page.locator("#proposal del")).to_have_text(["The", "sea"])
+    expect(tab.sheet).to_have_value(text)
+    tab.press("Accept")
+    expect(tab.sheet).to_have_value("red fox rose. It was late.")
+    tab.page.keyboard.press("Control+z")
+    expect(tab.sheet).to_have_value(text)
+    tab.place_cursor(17)
+    tab.field("Length").select_option("A sentence")
+    tab.field("Instruction").fill(script(" Sea", " wind", ".", " Sea", "."))
+    tab.press("Fill the gap")
+    expect(tab.sheet).to_have_value("The red sea rose. Sea wind. It was late.")
+    expect(tab.field("Instruction")).to_have_value("")
