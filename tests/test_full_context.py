@@ -6,12 +6,16 @@ from functools import partial
 import numpy as np
 import pytest
 
+from modules.extensions.registry import Extensions
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.router.loaded_model import LoadedModel
+from modules.router.request import Request
+from modules.settings import Settings
 from tests.support.engines import Driver, Feeder, last_logits
 from tests.support.models import write_tiny
 from tests.support.scripted import ScriptedLoader, ScriptedSlotLoader, script
-from tests.support.servers import Server
+from tests.support.servers import MODEL, Server
 
 SHIFT, AHEAD = {"context_shift": True}, {"reads_ahead": True}
 LOADERS = {
@@ -168,3 +172,12 @@ def test_the_flag_sets_the_default_and_an_extension_keeps_the_name(tmp_path):
         reply = server.complete(story[100:])
         moved = reply["context_shift"]["moved_tokens"]
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == moved == len(story) - 101
+
+
+def test_a_blank_line_before_a_word_is_tokenised_as_inside_a_text():
+    loader = open_model(LoadOptions(model=MODEL, device="cpu"))
+    prompts = LoadedModel(loader.info, Extensions(), (), lambda: None).prompts
+    *inside, _ = loader.info.vocabulary.encode_prompt("The end.\n\nThen")
+    for word_follows in (True, False):
+        built = prompts.build(Request([], Settings(), word_follows=word_follows), "The end.\n\n")
+        assert (built.tokens == inside) == word_follows

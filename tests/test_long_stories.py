@@ -254,7 +254,7 @@ def test_an_instruction_does_not_enter_the_text(desk):
     use_book(desk, book.id, {"key": ["letter"], "content": "It is from Oslo."})
     book.generate(instruction="a letter " + script(*[" more"] * 9))
     assert book.text == "It was late.\n\nShe sat," + " more" * 9
-    assert "Oslo" in book.last_prompt and book.last_prompt.endswith("[assistant]Here is the story:\n\nShe sat,")
+    assert "Oslo" in book.last_prompt and book.last_prompt.endswith("[assistant]Here is how it goes on:\n\nShe sat,")
 
 
 def test_a_gap_is_filled_up_to_the_text_after_it(desk):

@@ -17,15 +17,14 @@ _ORDERS = MappingProxyType(
     {
         "rewrite": "Rewrite this passage in other words. Keep its meaning, its tense and its point of view.",
         "expand": "Expand this passage to twice its length, with more detail. Keep its tense and its point of view.",
-        "shorten": "Shorten this passage to half its length. Keep its tense and its point of view.",
+        "shorten": "Say the same in at most {half} words. Keep its tense and its point of view.",
         "change": "Change this passage as follows, and leave the rest of it as it is:",
     }
 )
 REWRITES = frozenset(_ORDERS)
 # These tools must repeat words of their prompt.
-_MAY_REPEAT = MappingProxyType(
-    dict.fromkeys(("dry_multiplier", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0)
-    | {"repetition_penalty": 1}
+_NO_PENALTIES = MappingProxyType(
+    dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0) | {"repetition_penalty": 1}
 )
 _NEARBY = 400  # tokens of the story that an instruction comes with. They are not in the cache, so they are few.
 _PARAGRAPH_WORDS = 200
@@ -47,13 +46,13 @@ def length(task: Task, passage: str = "") -> Length | None:
 def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> Mapping[str, Any]:
     """Those that a task needs, whatever the user's are. `before` and `after` are the text on its two sides."""
     if task.tool in REWRITES:
-        return {**_MAY_REPEAT, "max_tokens": None, "token_healing": False}
+        return {**_NO_PENALTIES, "dry_multiplier": 0, "max_tokens": None, "token_healing": False}
     # The last token is chosen again, since the word may not be whole, or its token would begin with that space.
     healing = {"token_healing": True} if before[-1:].isalnum() or before.endswith(" ") else {}
     if task.tool == "fill":
         if arrival := re.match(rf"(\s*)((?:\S+\s+){{{_LEADS_TO_WORDS - 1}}}\S+)", after):
             stop += tuple(space + arrival[2] for space in (("", " ", "\n", "\n\n") if arrival[1] else ("",)))
-        return {**_MAY_REPEAT, **healing, "min_tokens": 2, "stop": stop}
+        return {**_NO_PENALTIES, **healing, "min_tokens": 2, "stop": stop}
     return {**healing, "min_tokens": 8} if task.instruction else healing
 
 
@@ -73,18 +72,21 @@ def asking(task: Task, text: str, start: int, end: int, material: Material, room
         passage = text[start:end].strip()
         if count(passage) > (room - count(known)) // 2:
             raise BadRequest("Selection", f"its {count(passage)} tokens are too many for the context; select less")
-        order = f"{_ORDERS[task.tool]} {task.instruction.strip()}".strip()
-        return Recipe(question=f"{known}{order}\n\n{passage}", pieces=["Here is the new passage:\n\n"])
-    paragraph = first + paragraph_starts(text[first:start])[-1]
+        order = f"{_ORDERS[task.tool].format(half=max(word_count(passage) // 2, 1))} {task.instruction.strip()}".strip()
+        question = f"{passage}\n\n{order}" if task.tool == "shorten" else f"{order}\n\n{passage}"
+        return Recipe(question=known + question, pieces=["Here is the new passage:\n\n"])
+    story, begun = text[first:start].strip(), first + paragraph_starts(f"{text[first:start]}.")[-1]
     if task.tool == "fill":
         after = trimmed(text[end : end + 32 * _NEARBY], nearby // 2, count).strip()
         order = "Write what happens between these two parts of a story, so that the first leads to the second."
-        question = f"{order}\n\nFirst part:\n{text[first:start].strip()}\n\nSecond part:\n{after}"
+        question, lead = f"First part:\n{story}\n\nSecond part:\n{after}\n\n{order}", "Here is what happens in between"
+    elif story:
+        order = "Write the next paragraph, in the same style." if begun == start else "Go on, in the same style."
+        question, lead = f"A story so far:\n{story}\n\n{order}", "Here is how it goes on"
     else:
-        story = text[first:start].strip()
-        question = f"A story so far:\n{story}\n\nContinue the story." if story else "Write the opening of a story."
-    question += f" In what you write, this happens: {task.instruction.strip()}" if task.instruction.strip() else ""
-    return Recipe(question=known + question, pieces=["Here is the story:\n\n", (paragraph, start)])
+        question, lead = "Write the opening of a story.", "Here is the opening"
+    question += f" In what you write, {task.instruction.strip()}" if task.instruction.strip() else ""
+    return Recipe(question=known + question, pieces=[f"{lead}:\n\n", (begun, start)])
 
 
 def joint(before: str, filling: str, after: str) -> str:

@@ -42,7 +42,7 @@ class PromptBuilder:
             return self._chat_prompt(self._with_changed_input(given, settings), request, most, step)
         if isinstance(given, str):
             text = self._extensions.change_input(given, settings)
-            tokens = self.encode(text, settings)
+            tokens = self._encode_for(request, text)
         else:
             self._vocabulary.check_tokens("prompt", given)
             text, tokens = None, list(given)
@@ -59,6 +59,17 @@ class PromptBuilder:
         tokens = self._vocabulary.encode_prompt(text, settings.add_bos_token)
         self._vocabulary.check_tokens("prompt", tokens)  # some tokenizers know more tokens than their model
         return tokens
+
+    def _encode_for(self, request: Request, text: str | list[str]) -> list[int]:
+        """Some tokenizers join two line breaks only before more space, which the model then goes on to write."""
+        *earlier, last = [text] if isinstance(text, str) else text
+        if request.word_follows and last.endswith("\n\n"):
+            *tokens, word = self.encode(
+                f"{last}A" if isinstance(text, str) else [*earlier, f"{last}A"], request.settings
+            )
+            if self._vocabulary.token_bytes[word] == b"A":
+                return tokens
+        return self.encode(text, request.settings)
 
     def blank(self) -> list[int]:
         """A model cannot start from nothing; it starts from the token that separates documents."""
@@ -84,7 +95,7 @@ class PromptBuilder:
             kept = [message for at, message in enumerate(chat.messages) if at >= index or message["role"] == "system"]
             shorter = dataclasses.replace(chat, messages=kept, template_options=options)
             rendered = chat_format.render(shorter, own_value(settings, "split_special_tokens"))
-            tokens = self.encode(rendered.pieces, settings) or self.blank()
+            tokens = self._encode_for(request, rendered.pieces) or self.blank()
             return Prompt(tokens, rendered.text, 0, len(chat.messages) - len(kept), rendered.reply)
 
         turns = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]

@@ -26,6 +26,7 @@ class Request:
     context_shift: bool = False
     reads_ahead: bool = False  # asks for no reply, but for the prompt to be cached when the worker has time
     bans_see_prompt: bool = False  # a banned phrase may begin in the text that the reply goes on with
+    word_follows: bool = False  # so line breaks at the prompt's end are tokenised as they are before a word
     logits_after: tuple[int, ...] | None = None  # asks for no reply, but for the logits after this one
     origin: str = "api"
 
