@@ -125,7 +125,7 @@ def first_token(browser: Browser, port: int, rounds: int) -> None:
     compare("From Enter to the first token in the page", sides, rounds, "ms")
 
 
-def manuscript(words: int, entries: int) -> tuple[list[str], Body]:
+def manuscript(words: int, entries: int, patterns: int) -> tuple[list[str], Body]:
     """Paragraphs that each name two people, and a world-info file in which each person's entry names another."""
     rng, syllables = random.Random(0), ["ka", "mi", "ro", "sel", "tan", "vor", "wen", "yu"]
     names = rng.sample(["".join(parts).title() for parts in itertools.product(syllables, repeat=3)], entries)
@@ -134,15 +134,18 @@ def manuscript(words: int, entries: int) -> tuple[list[str], Body]:
         paragraphs.append("{} wrote to {}. ".format(*rng.sample(names, 2)) + ". ".join(rng.sample(sentences, 4)) + ".")
         words -= len(paragraphs[-1].split())
     book = {
-        str(n): {"key": [name, f"/house of {name}/i"], "content": f"{name} knows {rng.choice(names)}. {sentences[n]}."}
+        str(n): {
+            "key": [name, f"/house of {name}/i" if n < patterns else f"house of {name}"],
+            "content": f"{name} knows {rng.choice(names)}. {sentences[n]}.",
+        }
         for n, name in enumerate(names)
     }
     return paragraphs, {"entries": book}
 
 
-def building(port: int) -> None:
+def building(port: int, patterns: int) -> None:
     """All of the page's request for the context, each time after another paragraph or message has been typed."""
-    paragraphs, book = manuscript(100_000, 500)
+    paragraphs, book = manuscript(100_000, 500, patterns)
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}/ui", trust_env=False, timeout=None)
     post(port, "/ui/context/set_reads_ahead", {"is_on": False})
     lorebook = imported(port, "lorebook", json.dumps(book))["id"]
@@ -173,8 +176,8 @@ def building(port: int) -> None:
             view = client.post("/context/view", json=place).raise_for_status().json()
             times.append(1000 * (time.perf_counter() - started))
         first, *later = times
-        print(f"{title}: {statistics.median(later):.0f} ms, at most {max(later):.0f}, at first {first:.0f};", end=" ")
-        print(f"{view['used']} tokens, {len(view['lore'])} entries woke", flush=True)
+        print(f"{title}, {patterns} patterns: {statistics.median(later):.0f} ms, at most {max(later):.0f},", end=" ")
+        print(f"at first {first:.0f}; {view['used']} tokens, {len(view['lore'])} entries woke", flush=True)
 
 
 def main() -> None:
@@ -198,7 +201,8 @@ def main() -> None:
             first_token(browser, port, flags.rounds)
     if "building" in flags.parts:
         with tiller_with_page(*server) as port:
-            building(port)
+            building(port, patterns=50)
+            building(port, patterns=500)
 
 
 if __name__ == "__main__":

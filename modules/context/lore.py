@@ -3,14 +3,14 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from modules.context.keys import Haystack
 from modules.context.macros import Macros
 from modules.store import lore
-from modules.store.lore import BookOptions, Lorebook, LoreEntry
+from modules.store.lore import Lorebook, LoreEntry
+from modules.text.keys import Haystack
 
 Count = Callable[[str], int]  # a text's tokens
 
@@ -28,7 +28,7 @@ class Woken:
     book: str
     slot: str
     entry: LoreEntry
-    options: BookOptions
+    source: Lorebook
     why: str = ""
     text: str = ""
     tokens: int = 0
@@ -60,18 +60,11 @@ class Waking:
         self._haystacks: dict[int, Haystack] = {}
 
     def run(self, books: Mapping[str, Lorebook]) -> None:
-        dormant = [
-            Woken(name, slot, entry, book.options)
-            for name, book in books.items()
-            for slot, entry in book.working.items()
-        ]
-        dormant = [each for each in dormant if self._may_wake(each)]
-        levels = sorted({each.entry.delay_until_recursion for each in dormant} - {0}, reverse=True)
-        level = 0  # 0 is the first scan, of the story alone
+        delays = {entry.delay_until_recursion for book in books.values() for entry in book.restless.values()}
+        levels, level = sorted(delays - {0}, reverse=True), 0  # 0 is the first scan, of the story alone
+        unread = {name: self._haystack(book.options.scan_depth) for name, book in books.items()}
         while True:
-            for each in dormant:
-                each.why = self._why(each, level)
-            woken, dormant = [each for each in dormant if each.why], [each for each in dormant if not each.why]
+            woken = [each for name, book in books.items() for each in self._wake(name, book, unread[name], level)]
             self._admit(woken)
             news = "".join(f"\n{each.text}" for each in woken if not (each.left_out or each.entry.prevent_recursion))
             self._added, self._haystacks = self._added + news, {}
@@ -79,7 +72,15 @@ class Waking:
                 level = levels.pop()
             elif not news:
                 return
-            level = level or 1
+            level, unread = level or 1, dict.fromkeys(books, Haystack(news, self._started))
+
+    def _wake(self, name: str, book: Lorebook, unread: Haystack, level: int) -> Iterator[Woken]:
+        """Most entries need a look only when one of their keys is in what has not been scanned yet."""
+        slots = (book.keys.stirred_by(unread) | book.restless.keys()) - {w.slot for w in self.woken if w.book == name}
+        for slot in filter(slots.__contains__, book.working):
+            each = Woken(name, slot, book.working[slot], book)
+            if self._may_wake(each) and (why := self._why(each, level)):
+                yield replace(each, why=why)
 
     def _may_wake(self, each: Woken) -> bool:
         entry, age = each.entry, self._age(each)
@@ -94,7 +95,7 @@ class Waking:
         return self.scene.length - then if then is not None and then <= self.scene.length else None
 
     def _why(self, each: Woken, level: int) -> str:
-        entry, options = each.entry, each.options
+        entry, options = each.entry, each.source.options
         if each.id in self.woke_at:
             return "still on"
         if entry.delay_until_recursion > level or (
@@ -109,7 +110,9 @@ class Waking:
         case_sensitive = options.case_sensitive if entry.case_sensitive is None else entry.case_sensitive
 
         def has(key: str) -> bool:
-            return bool(key := self.macros.fill(key).strip()) and haystack.has(key, whole_words, case_sensitive)
+            if pattern := each.source.keys.pattern(key := self.macros.fill(key).strip()):
+                return haystack.matches(pattern)
+            return bool(key) and haystack.has(key, whole_words, case_sensitive)
 
         if (key := next(filter(has, entry.keys), None)) is None:
             return ""
@@ -137,8 +140,8 @@ class Waking:
                 each.left_out = f"it missed its chance of {entry.probability:g}%"
             elif self._spent.total() + each.tokens > self.budget:
                 each.left_out = f"lore's budget of {self.budget} tokens is spent"
-            elif 0 < each.options.token_budget < self._spent[each.book] + each.tokens:
-                each.left_out = f"its book's budget of {each.options.token_budget} tokens is spent"
+            elif 0 < (own := each.source.options.token_budget) < self._spent[each.book] + each.tokens:
+                each.left_out = f"its book's budget of {own} tokens is spent"
             else:
                 self._spent[each.book] += each.tokens
                 if is_new and (entry.sticky or entry.cooldown):

@@ -12,7 +12,7 @@ from modules.store import lore
 from modules.store.documents import Recipe
 from modules.text.prose import natural_start, paragraph_starts
 
-_SCANNED = 60_000  # characters, at most
+_SCANNED = 20_000  # characters, at most
 _SHORTEST_MESSAGE = 400  # for scanning, short paragraphs are joined up to so many characters
 _SAMPLE = 2000
 _LEAST_STORY = 8  # tokens

@@ -117,6 +117,8 @@ class PromptBuilder:
                 if dropped[at] // step > dropped[cuts[-1]] // step:
                     cuts.append(at)
             step //= 2
+        # Where the texts alone are too long, there is no need to render them and see.
+        cuts = [at for at in cuts[:-1] if excess - dropped[at] <= _TURN_TOKENS * (len(sizes) - at)] + cuts[-1:]
         return cuts, bisect_left(cuts, excess, hi=len(cuts) - 1, key=dropped.__getitem__)
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
 from modules.errors import BadRequest
 from modules.settings import validated
+from modules.text.keys import Keys
 
 Raw = dict[str, Any]
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -195,6 +196,16 @@ class Lorebook:
     def working(self) -> dict[str, LoreEntry]:
         """Those that can wake, with their decorators applied."""
         return {slot: entry.decorated()[0] for slot, entry in self.entries.items() if entry.enabled}
+
+    @cached_property
+    def keys(self) -> Keys:
+        return Keys({slot: [*entry.keys, *entry.secondary_keys] for slot, entry in self.working.items()})
+
+    @cached_property
+    def restless(self) -> dict[str, LoreEntry]:
+        """Those whose waking takes more than a key in the messages that the book scans."""
+        names = ("constant", "sticky", "cooldown", "delay_until_recursion", "scan_depth")
+        return {slot: each for slot, each in self.working.items() if any(getattr(each, name) for name in names)}
 
     def raw_entries(self) -> dict[str, Raw]:
         """By names that stay when another entry is deleted."""

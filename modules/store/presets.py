@@ -1,7 +1,9 @@
 """Presets: YAML files of settings, shipped or saved. Other apps' files read as they are."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +66,7 @@ class Presets:
     ) -> None:
         """`recommended` gives the settings of the loaded model's makers."""
         self._shipped, self._saved, self._model, self._recommended = shipped, saved, model, recommended
+        self._parsed = lru_cache(8)(parse_preset)  # the page reads one for each few keystrokes
 
     def names(self) -> list[str]:
         names = {RECOMMENDED.casefold(): RECOMMENDED} if self._recommended() else {}
@@ -75,7 +78,7 @@ class Presets:
             return Preset(dict(fields), [])
         if path is None:
             raise BadRequest("preset", f"there is none named {name!r}{suggestion(name, self.names())}")
-        return parse_preset(files.read_bytes(path), path.name, self._model)
+        return copy.deepcopy(self._parsed(files.read_bytes(path), path.name, self._model))
 
     def save(self, name: str, fields: Mapping[str, Any]) -> None:
         existing = self._paths().get(files.check_name("preset", name).casefold())

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from pydantic import NonNegativeInt
 
@@ -78,13 +77,11 @@ class ContextView:
             later = replace(built.request, spare_tokens=spare) if len(prompt.tokens) > room - spare else None
             return Upcoming(built, prompt, later, self._transcript(document, history, first), first)
         node, [at] = self._notebooks.places(document, cursor[0], [cursor[1]])
-        build = partial(self._prompts.for_notebook, document, node, (at, at), CONTINUE, settings)
-        prompt = self._prompt(built := build())
-        later = None
+        prompt = self._prompt(built := self._prompts.for_notebook(document, node, (at, at), CONTINUE, settings))
+        text, later = self._stores.notebooks.text(document, node)[:at], None
         with contextlib.suppress(BadRequest):  # the memory may leave no room to spare
-            later = build(spare).request if len(prompt.tokens) > room - spare else None
-        fallen = self._stores.notebooks.text(document, node)[: built.sight]
-        return Upcoming(built, prompt, later, fallen, units(fallen) or None)
+            later = self._prompts.with_room_to_spare(built, text, spare) if len(prompt.tokens) > room - spare else None
+        return Upcoming(built, prompt, later, fallen := text[: built.sight], units(fallen) or None)
 
     def _prompt(self, built: Built) -> Prompt:
         return self._router.model.prompts.build(built.request, built.request.inputs[0])

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from modules.chat.infill import infill_tokens
@@ -84,27 +84,34 @@ class Prompts:
         given, parts, origins = chat.conversation(setup, character, history, material, macros, role, lead)
         return Built(page_request(self._router, given, settings), parts, material, macros.time, origins)
 
-    def for_notebook(
-        self, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings, spare: int = 0
-    ) -> Built:
-        """`span` is the passage to rewrite, or twice the cursor. `spare` tokens of the context stay free."""
+    def for_notebook(self, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings) -> Built:
+        """`span` is the passage to rewrite, or twice the cursor."""
         model, store, (start, end) = self._router.model, self._stores.notebooks, span
         text, last, count = store.text(document, node), store.last_run(document, node), model.prompts.count
         own = tools.own_settings(task, text[max(start - 1, 0) : start], text[end : end + 200], settings.stop)
         settings, macros = settings.model_copy(update=own), Macros(settings.seed, time.time(), document)
         scene = notebook.scene(text[:end], last.woke_at if last else {})
         scene = scene._replace(recent=[*scene.recent[:-1], f"{scene.recent[-1]}\n{task.instruction}"])
-        material, room = self._material(document, scene, macros, settings), self.room(settings) - spare
+        material, room = self._material(document, scene, macros, settings), self.room(settings)
         parts, sight = material.parts, 0
         if task.only_continues:
-            step = round(TRUNCATION_STEP * model.info.context_size)
-            recipe, parts, sight = notebook.framed(text[:start], material, room, step, count)
+            recipe, parts, sight = self._framed(text[:start], material, room)
         elif task.tool == "fill" and not task.instruction and (infill := infill_tokens(model.vocabulary)):
             recipe = tools.infilling(infill, text, start, material, room, count)
         else:
             recipe = tools.asking(task, text, start, end, material, room, count)
         request = page_request(self._router, notebook.cooked(recipe, text), settings)
         return Built(request, parts, material, macros.time, (), recipe, task, sight)
+
+    def with_room_to_spare(self, built: Built, text: str, spare: int) -> Request:
+        """A notebook's request, cut as it will be when the text up to the cursor is so many tokens longer."""
+        recipe = self._framed(text, built.material, self.room(built.request.settings) - spare).recipe
+        return replace(built.request, inputs=[notebook.cooked(recipe, text)])
+
+    def _framed(self, text: str, material: Material, room: int) -> notebook.Framed:
+        model = self._router.model
+        step = round(TRUNCATION_STEP * model.info.context_size)
+        return notebook.framed(text, material, room, step, model.prompts.count)
 
     async def start(self, document: int, built: Built, lead: str = "") -> Completion:
         completion = await Completion.start(self._router, built.request, lead, is_message=built.recipe is None)

@@ -1,0 +1,66 @@
+"""Looks for a lore entry's keys in a text."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+import regex
+
+_PATTERN = regex.compile(r"/(.+)/([dgimsuvy]*)", regex.DOTALL)
+# A word cannot be told from its neighbours in scripts that have no spaces, or that join particles to it.
+_LETTER = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]", regex.VERSION1)
+_SECONDS_A_PATTERN, _SECONDS_IN_ALL = 0.05, 1.0
+
+
+class Haystack:
+    def __init__(self, text: str, started: float) -> None:
+        """`started` is when the work on this prompt began, by `time.monotonic`. Slow patterns are given up."""
+        self.text, self.folded, self._deadline = text, text.casefold(), started + _SECONDS_IN_ALL
+
+    def matches(self, pattern: regex.Pattern[str]) -> bool:
+        seconds = min(self._deadline - time.monotonic(), _SECONDS_A_PATTERN)
+        try:
+            return seconds > 0 and bool(pattern.search(self.text, timeout=seconds))
+        except TimeoutError:
+            return False
+
+    def has(self, key: str, whole_words: bool, case_sensitive: bool) -> bool:
+        text, key = (self.text, key) if case_sensitive else (self.folded, key.casefold())
+        at = text.find(key)
+        while at >= 0 and whole_words and " " not in key and not _stands_alone(text, at, at + len(key)):
+            at = text.find(key, at + 1)
+        return at >= 0
+
+
+class Keys:
+    """All the keys of one book, compiled once."""
+
+    def __init__(self, by_entry: Mapping[str, Iterable[str]]) -> None:
+        keys = [(slot, key.strip()) for slot, own in by_entry.items() for key in own if key.strip()]
+        self._compiled = {key: _compiled(key) for _, key in keys}
+        self._patterns = [(slot, pattern) for slot, key in keys if (pattern := self._compiled[key])]
+        self._plain = [(slot, key.casefold()) for slot, key in keys if not self._compiled[key]]
+        self._with_macros = {slot for slot, key in keys if "{{" in key or "<" in key}
+
+    def pattern(self, key: str) -> regex.Pattern[str] | None:
+        """None for a plain key."""
+        return self._compiled[key] if key in self._compiled else _compiled(key)
+
+    def stirred_by(self, haystack: Haystack) -> set[str]:
+        """The entries that have a key in it, and a few that do not."""
+        found = {slot for slot, pattern in self._patterns if haystack.matches(pattern)}
+        return found | {slot for slot, key in self._plain if key in haystack.folded} | self._with_macros
+
+
+def _compiled(key: str) -> regex.Pattern[str] | None:
+    if not (parts := _PATTERN.fullmatch(key)):
+        return None
+    flags = "".join(flag for flag in "ims" if flag in parts[2])
+    try:
+        return regex.compile(f"(?{flags}:{parts[1]})")
+    except (regex.error, RecursionError, OverflowError):
+        return None
+
+
+def _stands_alone(text: str, start: int, end: int) -> bool:
+    edges = ((start, start - 1), (end - 1, end))
+    return not any(outer >= 0 and _LETTER.match(text, inner) and _LETTER.match(text, outer) for inner, outer in edges)
