@@ -22,7 +22,7 @@ from benchmarks.harness import Body, imported, post, tiller, tiller_with_page
 from benchmarks.workloads import MEDIUM, NO_DRAFTS, STORIES, prose
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import Feeder, last_logits
+from tests.support.engines import Feeder
 
 LENGTH, TURNS = 4096, 10
 _SYSTEM = "You are Orla, who keeps a lighthouse and teaches Python to whoever comes by. You answer briefly and kindly."
@@ -59,18 +59,24 @@ def shift_error(model: str) -> None:
     loader, step = open_model(LoadOptions(model=model, device="cpu", ctx_size=LENGTH)), 200
     system, text = (loader.info.vocabulary.encode_prompt(each) for each in (_SYSTEM, prose()))
     feeder, figures = Feeder(loader), []
-    for turn in range(TURNS + 1):
-        *tokens, last = [*system, *text[turn * step :]][:LENGTH]
-        sequence = feeder.start(tokens, reusable=len(tokens) - step, may_shift=True)
-        while sequence.num_computed < len(tokens) - step:
+
+    def logprobs(tokens: list[int], may_shift: bool) -> torch.Tensor:
+        """For the turn's new tokens."""
+        sequence = feeder.start(tokens, reusable=(old := len(tokens) - step), may_shift=may_shift)
+        while sequence.num_computed < old:
             feeder.cache.reserve(sequence, len(tokens))
             feeder.cache.shift(sequence)
-            if (end := feeder.cache.chunk_end(sequence, len(tokens) - step)) > sequence.num_computed:
+            if (end := feeder.cache.chunk_end(sequence, min(old, sequence.num_computed + 256))) > sequence.num_computed:
                 feeder.feed((sequence, end, 0))
-        rough = torch.tensor(feeder.feed((sequence, len(tokens), step))).log_softmax(1)
-        feeder.cache.detach(sequence, keep=True)
+        logits = feeder.feed((sequence, len(tokens), step))
+        feeder.cache.detach(sequence, keep=may_shift)
+        return torch.tensor(logits).log_softmax(1)
+
+    for turn in range(TURNS + 1):
+        *tokens, last = [*system, *text[turn * step :]][:LENGTH]
+        rough = logprobs(tokens, may_shift=True)
         if turn:
-            exact, following = torch.tensor(last_logits(loader, tokens, step)).log_softmax(1), [*tokens, last][-step:]
+            exact, following = logprobs(tokens, may_shift=False), [*tokens, last][-step:]
             losses = (torch.nn.functional.nll_loss(each, torch.tensor(following)) for each in (exact, rough))
             same = (exact.argmax(1) == rough.argmax(1)).float().mean()
             figures.append([(exact.exp() * (exact - rough)).sum(1).mean(), same, *losses])
