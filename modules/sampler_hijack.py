@@ -4,27 +4,28 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from modules.chat.syntax import ReplyFormat
-from modules.sampling import rules, stages
+from modules.sampling import rng, rules, stages
+from modules.sampling.bans import PhraseBans
 from modules.sampling.chain import Chain
 from modules.sampling.chat_rules import CallGrammar, ReplyFollower, ThinkingBudget
 from modules.sampling.grammar import Grammar
 from modules.sampling.processor import LogitsProcessor, SamplerContext
 from modules.sampling.records import Reporting
 from modules.sampling.steering import Steering
-from modules.sampling.text_rules import PhraseBans, TextMatcher
+from modules.sampling.text_rules import StringFinder, TextMatcher, WordFinder
 from modules.sampling.warpers import MinP, TopP
 from modules.settings import Settings
+from modules.text.ban_lines import BanTable
+from modules.text.ban_scanner import BanScanner
 from modules.text.decoding import Cursor, Decoder
 from modules.text.grammar import GrammarCompiler
 from modules.text.matcher import Matcher
 from modules.text.vocabulary import Vocabulary
-
-_BANNING_BIAS = -100
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class SamplerInput:
     call_grammar: str | None = None
     thinking_budget: int | None = None
     preceding: str = ""  # the end of a text that the reply is part of, for bans
+    begins_in_word: bool = False
+    bans: BanTable | None = None
 
     @property
     def marks(self) -> frozenset[int]:
@@ -58,6 +61,7 @@ class Sampler:
         self._vocabulary, self._kinds = vocabulary, kinds
         self._all_ids = np.arange(len(vocabulary), dtype=np.int32)
         self._grammars = GrammarCompiler(vocabulary)
+        self._compiled = lru_cache(4)(StringFinder.compiled)
 
     def chain(self, settings: Settings, sampler_input: SamplerInput) -> Chain:
         return self._chain(settings, sampler_input, self._kinds)
@@ -78,11 +82,9 @@ class Sampler:
         follower = self._follower(settings, sampler_input, decoder)
         chain.stages.extend(self._chat_rules(sampler_input, follower) if follower else ())
         chain.stages.extend(self._token_rules(settings, sampler_input, context))
-        if settings.banned_strings:
-            chain.phrase_bans = PhraseBans(
-                settings.banned_strings, decoder, sampler_input.start, sampler_input.preceding
-            )
-            chain.stages.append(("banned_strings", chain.phrase_bans))
+        if finders := list(self._finders(settings, sampler_input, context, decoder)):
+            chain.phrase_bans = PhraseBans(finders, context, decoder)
+            chain.stages.append(("banned_strings" if settings.banned_strings else "bans", chain.phrase_bans))
         if settings.ban_eos_token or settings.min_tokens:
             length = math.inf if settings.ban_eos_token else settings.min_tokens
             name = "ban_eos_token" if settings.ban_eos_token else "min_tokens"
@@ -102,7 +104,7 @@ class Sampler:
                 first.deepest = -math.log(second.share)
         chain.listeners.extend(parts.listeners)
         if follower or settings.stop:
-            chain.stops = follower or TextMatcher(settings.stop, decoder, sampler_input.start)
+            chain.stops = follower or TextMatcher(Matcher(map(str.encode, settings.stop)), decoder, sampler_input.start)
             chain.listeners.append(chain.stops)
         return chain
 
@@ -127,11 +129,30 @@ class Sampler:
             yield "grammar", Grammar(self._grammars.matcher(sampler_input.grammar, sampler_input.marks))
         if sampler_input.healed_stem:
             yield "token_healing", rules.TokenHealing(context, sampler_input.healed_stem, self._vocabulary.special)
-        biases = {token: bias for token, bias in settings.logit_bias.items() if bias > _BANNING_BIAS}
-        if banned := {*settings.custom_token_bans, *(settings.logit_bias.keys() - biases.keys())}:
+        by_id = {token: bias for token, bias in settings.logit_bias.items() if isinstance(token, int)}
+        biases = {token: bias for token, bias in by_id.items() if bias > rules.BANNING_BIAS}
+        if banned := {*settings.custom_token_bans, *(by_id.keys() - biases.keys())}:
             yield "token_bans", rules.TokenBans(banned)
         if biases:
             yield "logit_bias", rules.LogitBias(biases)
+        texts = [
+            (tokens, bias)
+            for text, bias in settings.logit_bias.items()
+            if isinstance(text, str)
+            for form in ([text, f" {text}"] if text[:1].isalnum() else [text])
+            if (tokens := self._vocabulary.encode_inside(form))
+        ]
+        if texts:
+            yield "text_bias", rules.TextBias(context, texts)
+
+    def _finders(
+        self, settings: Settings, given: SamplerInput, context: SamplerContext, decoder: Decoder
+    ) -> Iterator[StringFinder | WordFinder]:
+        if settings.banned_strings:
+            yield StringFinder(self._compiled(tuple(settings.banned_strings)), decoder, given.start, given.preceding)
+        if given.bans:
+            scanner = BanScanner(given.bans, partial(rng.uniform, context.rng_key("soft ban")))
+            yield WordFinder(scanner, decoder, given.start, given.preceding or "_" * given.begins_in_word)
 
     def warm_up(self) -> None:
         """Compiles every kernel, so that no request waits for one."""

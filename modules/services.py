@@ -1,6 +1,7 @@
 """What the page, the API and the command line all work with."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.options import LoadOptions
 from modules.loaders.siblings import open_draft_model
+from modules.router.dials import CANNOT_STEER
 from modules.router.router import Router
 from modules.router.what_if import WhatIf
 from modules.sampling import effects
-from modules.settings import Settings, split_fields, validated
+from modules.settings import Settings, own_value, split_fields, validated
 from modules.store.database import Database
 from modules.store.preferences import Preferences
 from modules.store.presets import Presets
@@ -27,6 +29,10 @@ from modules.template_choices import TemplateChoices
 logger = logging.getLogger(__name__)
 
 ROOT = Path(__file__).parents[1]
+
+
+def extension_folders(data_folder: Path) -> list[Path]:
+    return [ROOT / "extensions", data_folder / "extensions"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Services:
         self.loaded = options
         self.extensions = router.extensions
         self.presets = Presets(
-            ROOT / "presets", data_folder / "presets", self.extensions.settings_model, self._recommended
+            ROOT / "presets", data_folder / "presets", lambda: self.extensions.settings_model, self._recommended
         )
         self.templates = TemplateChoices(lambda: self.preferences, chat_template)
         self.what_if = WhatIf(router)
@@ -75,6 +81,9 @@ class Services:
             known, warnings = stored.fields | known, stored.warnings
         settings = validated(model, known)
         ignored = effects.overridden(settings, self.extensions.stage_kinds) + effects.foreign_fields(others, model)
+        with contextlib.suppress(Unavailable):
+            if any(dial.strength for dial in own_value(settings, "dials")) and not self.router.model.state_shape:
+                ignored.append(effects.Ignored("dials", "unsupported", CANNOT_STEER))
         return Reading(settings, ignored, warnings)
 
     async def model_names(self) -> list[str]:
@@ -96,7 +105,7 @@ class Services:
 
     async def load(self, options: LoadOptions) -> ModelInfo:
         self.loaded = options
-        engine = (options.speculate, options.parallel, options.cache_size, self.extensions.scripts)
+        engine = (options.speculate, options.parallel, options.cache_size, self.extensions.editions)
         load = Load(partial(self._open_model, options), partial(open_draft_model, self._open_model, options), *engine)
         return await self.router.load(load, self.templates.for_model)
 

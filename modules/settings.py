@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from modules.errors import BadRequest
 
 MAX_STRINGS = 4096
+MAX_BANS = 100_000
+MAX_DIALS = 8
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -63,6 +65,18 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _all_encodable(texts: tuple[str, ...]) -> tuple[str, ...]:
+    _encodable("".join(texts))
+    return texts
+
+
+def _few_texts(biases: dict[int | str, float]) -> dict[int | str, float]:
+    texts = [key for key in biases if isinstance(key, str)]
+    if len(texts) > 1024 or not all(0 < len(text) <= 100 for text in texts):
+        raise ValueError("may have at most 1,024 texts, each of 1 to 100 characters")
+    return biases
+
+
 def _one_or_many(value: Any) -> Any:
     items = [value] if isinstance(value, str) else value
     return [item for item in items if item != ""] if isinstance(items, list | tuple) else items
@@ -103,15 +117,51 @@ def _mirostat_mode(mode: int) -> int:
 Text = Annotated[str, AfterValidator(_encodable)]
 _Strings = Annotated[tuple[Text, ...], Field(max_length=MAX_STRINGS)]
 _Phrases = Annotated[_Strings, BeforeValidator(_one_or_many)]
+_Bans = Annotated[
+    tuple[str, ...], Field(max_length=MAX_BANS), BeforeValidator(_one_or_many), AfterValidator(_all_encodable)
+]
+_ListNames = Annotated[tuple[Text, ...], Field(max_length=64), BeforeValidator(_one_or_many)]
 _Breakers = Annotated[_Strings, BeforeValidator(_quoted_list)]
 _Names = Annotated[tuple[Annotated[Text, BeforeValidator(lower_case)], ...], BeforeValidator(_separated)]
 _TokenIds = Annotated[tuple[int, ...], BeforeValidator(_separated)]
-_Biases = Annotated[dict[int, Annotated[float, Field(ge=-1e6, le=1e6)]], BeforeValidator(_json_text)]
+_Biases = Annotated[
+    dict[Annotated[int | Text, Field(union_mode="left_to_right")], Annotated[float, Field(ge=-1e6, le=1e6)]],
+    BeforeValidator(_json_text),
+    AfterValidator(_few_texts),
+]
 _JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_text)]
 _MirostatMode = Annotated[int, AfterValidator(_mirostat_mode)]
 _Length = Annotated[int | None, BeforeValidator(lambda value: None if str(value).strip() == "-1" else value)]
 _Word = Annotated[str, Field(max_length=32), BeforeValidator(lower_case)]
 _LogprobsMode = Annotated[Literal["model", "sampled"], BeforeValidator(lower_case)]
+
+_Pole = Annotated[Text, BeforeValidator(lambda given: given.strip() if isinstance(given, str) else given)]
+
+
+class Dial(BaseModel):
+    """Two words or phrases, or the name of a saved dial."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid", str_max_length=200)
+
+    toward: _Pole = ""
+    away_from: _Pole = ""
+    name: _Pole = ""
+    strength: float = Field(1.0, ge=-10, le=10)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_saved(cls, given: Any) -> Any:
+        fields = given.items() if isinstance(given, dict) else None
+        return given if fields is None else {lower_case(key): value for key, value in fields if value is not None}
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> "Dial":
+        if bool(self.name) == bool(self.toward or self.away_from) or (self.toward == self.away_from != ""):
+            raise ValueError("a dial needs either a name, or two different words for toward and away_from")
+        return self
+
+
+_Dials = Annotated[tuple[Dial, ...], Field(max_length=MAX_DIALS), BeforeValidator(lambda v: _json_text(v) or ())]
 
 Speculation = Literal["auto", "off", "jacobi", "gs-jacobi", "hybrid", "lookup", "draft"]
 _Speculation = Annotated[Speculation, BeforeValidator(lambda value: "off" if value is False else lower_case(value))]
@@ -220,15 +270,20 @@ class Settings(BaseModel):
         1.0, "Steering", "Above 1, steers away from the negative prompt, at twice the model's work.",
         ge=-100, le=100, slider=(0, 3, 0.05))
     negative_prompt: Text = _setting("", "Steering", "What guidance steers away from.")
+    dials: _Dials = _setting(
+        (), "Steering", 'For the tone: [{"toward": "cheerful", "away_from": "gloomy", "strength": 0.6}].', yields=True)
 
     sampler_priority: _Names = _setting(
         (), "Order", "Stage names, first to last. A stage left out runs right after its default predecessor.")
     temperature_last: bool = _setting(
         False, "Order", "Moves temperature, dynamic temperature and quadratic sampling to the end.")
 
-    banned_strings: _Phrases = _setting(
+    banned_strings: _Bans = _setting(
         (), "Rules", "Phrases that the reply never contains, in any letter case or tokenisation.")
-    logit_bias: _Biases = _setting({}, "Rules", "Token id to a number added to its logit; -100 bans.")
+    bans: _Bans = _setting(
+        (), "Rules", "Whole words and patterns, such as: not *, but. With ~ at its end one is only rarer.", yields=True)
+    ban_lists: _ListNames = _setting((), "Rules", "The names of saved lists of such bans.", yields=True)
+    logit_bias: _Biases = _setting({}, "Rules", "Token id or text to a number added to its logit; -100 bans.")
     custom_token_bans: _TokenIds = _setting((), "Rules", "Token ids that are never chosen.")
     grammar_string: Text = _setting("", "Rules", "A GBNF grammar that the reply must follow.", "grammar")
     json_schema: _JsonObject = _setting({}, "Rules", "A JSON Schema that the reply must satisfy.")

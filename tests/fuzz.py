@@ -24,6 +24,8 @@ with atheris.instrument_imports(include=["modules.context", "modules.store", "mo
     from modules.store.lore import Lorebook
     from modules.store.memory import Memory
     from modules.store.presets import parse_preset, preset_text
+    from modules.text.ban_lines import BanTable, phrases_of
+    from modules.text.ban_scanner import BanScanner, Scan
     from modules.text.decoding import Decoder
     from modules.text.matcher import Matcher
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
@@ -60,6 +62,12 @@ def chats(data):
     chat_files.to_json(chat_files.parse_chat(data, "chat")).encode()
 
 
+def bans(data):
+    with contextlib.suppress(ValueError):
+        table = BanTable([phrases_of((text := data.decode(errors="replace")).split("\n"))])
+        BanScanner(table, lambda _: 0.5).feed(Scan(), text, 0)
+
+
 def matcher(data):
     text, *patterns = data.split(b",")
     automaton, found = Matcher(patterns), [text.find(pattern) for pattern in patterns if pattern and pattern in text]
@@ -86,6 +94,7 @@ SEEDS = {
         json.dumps(WEBUI).encode(),
         (Path(__file__).parent / "formats/chat-1.json").read_bytes(),
     ],
+    bans: [b'ash ~ 0.2\nnot *, (but|yet) shiver*\n"*a*"'],
     matcher: [b"abab,ba,abab"],
     decoder: ["é🌵".encode()],
 }

@@ -24,3 +24,9 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_example_extension_passes_its_own_test():
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extensions.md").read_text(encoding="utf-8"), re.DOTALL)
+    assert len(code) == 2
+    exec("".join(code), {"__name__": __name__})

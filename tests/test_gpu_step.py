@@ -29,6 +29,7 @@ from modules.loaders.precision import HALF
 from tests.support.engines import Driver
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL, ROOT
+from tests.support.steering import assert_steers
 from tests.support.tapes import KERNELS, Tape, recording
 from tests.test_families import CASES, long_rope
 
@@ -134,6 +135,18 @@ def tiny(tmp_path_factory):
     return write_tiny(
         tmp_path_factory.mktemp("tiny"), "llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1
     )
+
+
+@pytest.mark.parametrize("is_dense", [True, False])
+def test_control_vectors_pass_the_graphs_by(tmp_path, is_dense):
+    folder = write_tiny(tmp_path, "llama", num_attention_heads=2, num_key_value_heads=1)
+    module, info, spec = opened(folder, 64)
+    trial = Trial(module, info, HALF.tolerance, FEW)
+    loader = GpuLoader(module, info, DenseForward(module, spec, 64) if is_dense else ModuleForward(module))
+    if is_dense:
+        loader.use_graphs(CAPTURE, trial, (16,))
+    assert_steers(loader, opened(folder, 64)[0], [5, 6, 7, 8, 9], 0.02)
+    assert loader.info.method.endswith("graphs") == is_dense
 
 
 @pytest.mark.parametrize("family", [*DENSE, "longrope", "nf4"])

@@ -18,6 +18,7 @@ from tests.support import exllama_stand_in
 from tests.support.engines import Driver, Feeder
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL
+from tests.support.steering import assert_steers
 
 TEXT = (
     "The keeper climbed the stairs every evening, lit the lamp and wrote the weather in a green book. In winter the "
@@ -175,6 +176,13 @@ def test_a_fork_and_a_cut_leave_each_sequence_its_own_past(subject):
         assert first.num_computed == (length if subject.kind.can_rollback else length // 35 * 35)
         first.tokens = tokens[:length] + tokens[20:25]
         subject.assert_close(feeder.feed((first, length + 5, 5)), subject.expected(first.tokens)[length:])
+
+
+def test_control_vectors_and_states(subject):
+    cannot = subject.source or re.search("llama.cpp|ExLlama", subject.kind.way)
+    assert (subject.loader.state_shape is None) == bool(cannot)
+    if not cannot:
+        assert_steers(subject.loader, subject.reference, subject.tokens[:12], 1.5 * subject.kind.tolerance)
 
 
 def assert_greedy(subject, prompt, reply):

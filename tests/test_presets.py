@@ -19,7 +19,7 @@ EXPECTED = {
 
 @pytest.fixture
 def presets(tmp_path):
-    return Presets(ROOT / "presets", tmp_path / "presets", Settings)
+    return Presets(ROOT / "presets", tmp_path / "presets", lambda: Settings)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_file_with_no_setting_is_not_imported(presets):
 
 
 def test_the_makers_preset_gives_way_to_a_saved_one(tmp_path):
-    presets = Presets(ROOT / "presets", tmp_path, Settings, lambda: {"top_k": 20})
+    presets = Presets(ROOT / "presets", tmp_path, lambda: Settings, lambda: {"top_k": 20})
     assert presets.read("recommended").fields == {"top_k": 20} and "Recommended" in presets.names()
     presets.save("Recommended", {"top_k": 5})
     assert presets.read("Recommended").fields == {"top_k": 5} and presets.names().count("Recommended") == 1

@@ -23,7 +23,7 @@ from modules.settings import Settings, listing
 
 logger = logging.getLogger(__name__)
 
-_REPEATABLE = ("stop", "banned_strings")
+_REPEATABLE = ("stop", "banned_strings", "bans", "ban_lists")
 _YIELDING_FLAGS = ("chat_template", "cache_type")  # an extension may have had the name first, and keeps it
 
 
@@ -42,7 +42,7 @@ def _parser(model: type[Settings]) -> argparse.ArgumentParser:
                 *dict.fromkeys(spellings),
                 dest=f"setting_{name}",
                 metavar="X",
-                action="append" if name in _REPEATABLE else "store",
+                action="append" if name in _REPEATABLE and listing(field).group != "Extensions" else "store",
                 help=(field.description or "").replace("%", "%%"),
             )
     return parser

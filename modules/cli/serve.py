@@ -12,7 +12,7 @@ import signal
 import socket
 import webbrowser
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
@@ -25,6 +25,7 @@ from modules.loaders.options import LoadOptions
 from modules.services import Services
 
 if TYPE_CHECKING:
+    from api.site import Site
     from modules.workspace.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -105,6 +106,27 @@ async def _load_first(services: Services, last: LoadOptions | None) -> None:
     await services.load(services.options)
 
 
+async def _site(services: Services, workspace: "Workspace | None", access: Access) -> "Site":
+    from api.app import create_app
+    from api.site import Site
+
+    site = Site()
+    if workspace is None:
+        await site.replace(create_app(services, access))
+        return site
+    from modules.ui.page import with_page
+    from modules.ui.routes import page_routes
+
+    routes = page_routes(workspace)
+
+    async def rebuild() -> None:
+        app = await asyncio.to_thread(create_app, services, access)
+        await site.replace(await asyncio.to_thread(with_page, app, workspace, routes, access.subpath))
+
+    await workspace.extensions.start(rebuild)
+    return site
+
+
 async def _serve(flags: argparse.Namespace, services: Services, sockets: list[socket.socket]) -> None:
     workspace, last = None, None
     if not flags.nowebui:
@@ -115,17 +137,10 @@ async def _serve(flags: argparse.Namespace, services: Services, sockets: list[so
     loading = asyncio.create_task(_load_first(services, last))
     await asyncio.sleep(0)  # the worker loads while the API and the page are being built
     try:
-        from api.app import create_app
-
-        app = create_app(services, _access(flags))
-        if workspace:
-            from modules.ui.page import mount_page
-
-            mount_page(app, workspace, flags.subpath)
+        site = await _site(services, workspace, _access(flags))
         gc.freeze()
-        config = uvicorn.Config(
-            app, http=BoundedProtocol, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=2
-        )
+        options: dict[str, Any] = {"log_level": "warning", "access_log": False, "ws": "none", "lifespan": "off"}
+        config = uvicorn.Config(site, http=BoundedProtocol, timeout_graceful_shutdown=2, **options)
         server = _Server(config, services, workspace)
         address = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
         logger.info("Listening on %s; loading the model (the first start also compiles for a minute)", address)

@@ -14,7 +14,7 @@ from modules.loaders.extras import import_extra
 from modules.loaders.options import LoadOptions
 from modules.router.link import Link, Listener, ProcessLink
 from modules.router.router import Router
-from modules.services import ROOT, Services
+from modules.services import Services, extension_folders
 from modules.template_choices import named_template
 
 Opener = Callable[[LoadOptions], Loader]
@@ -39,7 +39,7 @@ def _connector(flags: argparse.Namespace, started: list[WorkerProcess]) -> Calla
 
 def extensions_for(flags: argparse.Namespace) -> Extensions:
     names = [name for entry in flags.extensions for name in entry.split(",") if name]
-    return Extensions(find_scripts(names, [ROOT / "extensions", flags.data_dir / "extensions"]))
+    return Extensions(find_scripts(names, extension_folders(flags.data_dir)))
 
 
 def build_services(
@@ -51,5 +51,6 @@ def build_services(
     """`worker` has been started ahead, for the first model."""
     extensions = extensions or extensions_for(flags)
     template = named_template(flags.chat_template) if flags.chat_template else None
-    router = Router(_connector(flags, [worker] if worker else []), extensions, flags.parallel, flags.hang_timeout)
+    connect = _connector(flags, [worker] if worker else [])
+    router = Router(connect, extensions, flags.data_dir, flags.parallel, flags.hang_timeout)
     return Services(router, flags.data_dir, load_options(flags), open_model, template)

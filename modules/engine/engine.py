@@ -3,12 +3,15 @@
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from modules.engine.cache.budget import allocate_caches
 from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.group import SequenceGroup
 from modules.engine.messages import Ending, Output, StepOutput, Submit
 from modules.engine.scheduler import Plan, Scheduler
+from modules.engine.sequence import Chunk
 from modules.extensions.registry import Extensions
 from modules.loaders.batch import BLOCK_SIZE
 from modules.loaders.contract import Loader, Logits
@@ -45,6 +48,9 @@ class Engine:
 
     def submit(self, submit: Submit) -> None:
         try:
+            if submit.extensions is not None and submit.extensions != self._extensions.editions:
+                self._extensions = self._extensions.changed(submit.extensions)
+                self.sampler = Sampler(self._loader.info.vocabulary, self._extensions.stage_kinds)
             settings = self._settings(submit)
             chain = self.sampler.chain(settings, submit.sampler_input)
             group = SequenceGroup(
@@ -95,7 +101,7 @@ class Engine:
     def _run(self, plans: list[Plan], when_free: Callable[[], None]) -> None:
         started = time.perf_counter()
         try:
-            logits = self.cache.forward([chunk for plan in plans for chunk in plan.chunks], when_free)
+            logits = self.cache.forward([chunk for plan in plans for chunk in self._chunks(plan)], when_free)
         except Exception as error:
             self._recover(plans, error)
             return
@@ -112,15 +118,22 @@ class Engine:
             except Exception as error:
                 plan.group.ending = Ending.from_error(error)
 
+    def _chunks(self, plan: Plan) -> list[Chunk]:
+        if plan.group.submit.state_rows and (shape := self._loader.state_shape):
+            plan.chunks = [chunk._replace(states=np.zeros((chunk.rows, *shape), np.float32)) for chunk in plan.chunks]
+        return plan.chunks
+
     def _record(self, plan: Plan, rows: list[Logits]) -> None:
         group = plan.group
         sampled_rows = 1 + len(plan.draft) if plan.samples else 0
         group.score(rows[0][: len(rows[0]) - sampled_rows])
+        if (states := plan.chunks[0].states) is not None:
+            group.add_states(states)
         if plan.samples:
             group.advance([own_rows[-sampled_rows:] for own_rows in rows], plan.draft)
         # Beyond the last token lie refused guesses, or tokens that a ban took back.
         is_whole = group.ending is not None and not plan.draft
-        for sequence, _, _ in plan.chunks:
+        for sequence, *_ in plan.chunks:
             self.cache.commit(sequence, len(sequence.tokens) - (not is_whole))
 
     def _recover(self, plans: list[Plan], error: Exception) -> None:

@@ -3,30 +3,38 @@
 from modules.engine.drafts.drafter import Drafter
 from modules.engine.messages import Ending, Output, Submit
 from modules.engine.sequence import EXACT, Sequence
+from modules.loaders.batch import ControlVector, States
 from modules.loaders.contract import Logits, ModelInfo
 from modules.sampling.chain import Chain
 from modules.sampling.records import Record
 
 
 class SequenceGroup:
-    """It has one sequence, or two with guidance; each is its prompt and then the same reply."""
+    """Each sequence is a prompt and then the same reply. Guidance adds one, and so does a trace with dials."""
 
     def __init__(self, submit: Submit, chain: Chain, info: ModelInfo, drafter: Drafter | None) -> None:
         self.submit, self.chain, self.drafter = submit, chain, drafter
+        chain.max_tokens = submit.max_tokens
         prompts = [submit.sampler_input.prompt, *([submit.negative_prompt] if submit.negative_prompt else [])]
         start = info.decoder_start
         self.sequences = [
             Sequence(list(start), tuple(prompt)) if start else Sequence(list(prompt), may_shift=submit.may_shift)
             for prompt in prompts
         ]
+        if steering := submit.steering:
+            for sequence in self.sequences:
+                sequence.control = ControlVector.of(steering.directions, len(sequence.tokens) - steering.prompt_tokens)
+            if chain.reporting.trace:
+                self.sequences.append(Sequence(list(prompts[0]), may_shift=submit.may_shift))
         self.sequences[0].tokens += submit.logits_after or ()
         self._prompt_lengths = [len(sequence.tokens) for sequence in self.sequences]
         self.cached_tokens: int | None = None
         self.moved_tokens: int | None = None
         self.ending: Ending | None = None
-        self._scored = 0 if submit.score_prompt else self._prompt_lengths[0] - 1
+        self._scored = 0 if submit.score_prompt else self._prompt_lengths[0] - max(submit.state_rows, 1)
         self._prompt_records: list[Record] = []
         self._logits: Logits | None = None
+        self._states: States | None = None
         self._sent = self._drafted = self._accepted = self._passes = 0
 
     @property
@@ -48,6 +56,10 @@ class SequenceGroup:
         for row in rows:
             self._scored += 1
             self._prompt_records.append(self.chain.score(row, self.sequences[0].tokens[self._scored]))
+
+    def add_states(self, states: States) -> None:
+        share = states.sum(0) / self.submit.state_rows
+        self._states = share if self._states is None else self._states + share
 
     def advance(self, rows: list[Logits], draft: list[int]) -> None:
         """Samples each sequence's rows in turn for as long as the draft was right."""
@@ -91,6 +103,7 @@ class SequenceGroup:
         output.cached_tokens = (self.cached_tokens or 0) + (self.moved_tokens or 0)
         output.moved_tokens, output.logits, output.ending = self.moved_tokens, self._logits, self.ending
         output.drafted_tokens, output.accepted_tokens, output.model_passes = self._drafted, self._accepted, self._passes
+        output.states = self._states if self.ending else None
         if self.ending and self.drafter is not None:
             output.passes = list(self.drafter.passes)
         self._sent, self._prompt_records = max(settled, self._sent), []

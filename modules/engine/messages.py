@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from modules.errors import TillerError
+from modules.extensions.registry import Edition
+from modules.loaders.batch import States
 from modules.loaders.contract import Loader, Logits, ModelInfo
 from modules.sampler_hijack import SamplerInput
 from modules.sampling.records import Pass, Record
@@ -28,7 +29,13 @@ class Load:
     speculate: str = "auto"
     parallel: int = 8
     cache_megabytes: int | None = None
-    extension_scripts: tuple[Path, ...] = ()
+    extensions: tuple[Edition, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Steering:
+    directions: States
+    prompt_tokens: int = 1  # it begins so many before the reply
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,9 @@ class Submit:
     conversation: str = ""  # the same for prompts that are likely to share a prefix
     may_shift: bool = False
     is_background: bool = False  # it runs only while nothing else does, and reports how far its prompt is read
+    steering: Steering | None = None
+    state_rows: int = 0  # asks for the mean states of so many of the prompt's last tokens
+    extensions: tuple[Edition, ...] | None = None  # the worker takes these up, if it has others
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,7 @@ class Ready:
     info: ModelInfo
     speculations: tuple[str, ...]  # the methods that this model can use
     can_shift: bool = False
+    state_shape: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,7 @@ class Output:
     accepted_tokens: int = 0
     model_passes: int = 0
     logits: Logits | None = None
+    states: States | None = None
     ending: Ending | None = None
 
 

@@ -22,7 +22,7 @@ class Plan:
 
     def extend(self, draft: list[int]) -> None:
         self.draft = draft
-        self.chunks = [Chunk(sequence, tokens + draft, rows + len(draft)) for sequence, tokens, rows in self.chunks]
+        self.chunks = [Chunk(own, tokens + draft, rows + len(draft)) for own, tokens, rows, _ in self.chunks]
 
 
 class Scheduler:

@@ -31,7 +31,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
             loader = load.open_model()
             draft_loader = load.open_draft_model(loader) if load.open_draft_model else None
             progress.report("Warming up")
-            extensions = Extensions(load.extension_scripts)
+            extensions = Extensions().changed(load.extensions)
             engine = Engine(loader, load.parallel, extensions, load.speculate, draft_loader, load.cache_megabytes)
             engine.sampler.warm_up()
     except TillerError as error:
@@ -42,7 +42,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
     else:
         gc.collect()
         gc.freeze()  # a full collection would walk the libraries' millions of objects between two tokens
-        outbox.send(Ready(loader.info, engine.speculator.methods, loader.can_shift))
+        outbox.send(Ready(loader.info, engine.speculator.methods, loader.can_shift, loader.state_shape))
         return engine
     return None
 

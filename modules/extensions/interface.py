@@ -1,14 +1,16 @@
 """Everything that an extension's `script.py` may import from Tiller. See docs/extensions.md."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-from pydantic import BaseModel
+from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel, create_model
 
-from modules.sampling.candidates import Candidates
-from modules.sampling.processor import Context, EndReply, Processor
+from modules.sampling.candidates import Candidates, SamplerCandidates
+from modules.sampling.processor import Context, EndReply, Processor, SamplerContext
+from modules.settings import Settings
 
 if TYPE_CHECKING:
     from fastapi import APIRouter
@@ -23,6 +25,7 @@ __all__ = [
     "Stage",
     "TextFilter",
     "TransformersProcessor",
+    "run_stages",
 ]
 
 
@@ -64,6 +67,7 @@ class Extension:
     change_input: Callable[[str, Any], str] | None = None
     change_output: Callable[[Any], TextFilter | None] | None = None
     panel: Callable[[Panel], None] | None = None
+    change_prompt: Callable[[Any, Any], Any] | None = None  # gets a text, or a list of messages, and returns the same
     routes: Callable[["APIRouter"], None] | None = None
 
 
@@ -80,3 +84,31 @@ class TransformersProcessor(Processor):
         scores[0, candidates.ids] = candidates.logits
         tokens = torch.from_numpy(self._context.tokens.astype(np.int64))[None]
         candidates.set_logits(self._processor(tokens, torch.from_numpy(scores))[0].numpy()[candidates.ids])
+
+
+def run_stages(
+    extension: Extension,
+    logits: ArrayLike,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    prompt: Sequence[int] = (),
+    reply: Sequence[int] = (),
+    token_bytes: Sequence[bytes] | None = None,
+) -> NDArray[np.float32]:
+    """For tests: the logits after those of its stages that are on, at the position after `reply`."""
+    bases: Any = (extension.settings, Settings) if extension.settings else Settings
+    chosen = create_model("Settings", __base__=bases, __cls_kwargs__={"extra": "forbid"})(**(settings or {}))
+    given = np.array(logits, np.float32)
+    texts = token_bytes or [str(token).encode() for token in range(len(given))]
+    context = SamplerContext(prompt, texts, frozenset(), (chosen.seed, 0))
+    stages = [each for each in extension.stages if each.is_on(chosen) and (each.in_greedy or not chosen.greedy)]
+    processors = [stage.build(chosen, context) for stage in stages]
+    for token in reply:
+        context.append(token)
+        for processor in processors:
+            processor.accept(token)
+    candidates, result = SamplerCandidates(np.arange(len(given), dtype=np.int32), given), np.full_like(given, -np.inf)
+    for processor in processors:
+        processor.apply(candidates)
+    result[candidates.ids] = candidates.logits
+    return result

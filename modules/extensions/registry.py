@@ -1,12 +1,14 @@
 """Finds and loads extensions, joins them to the settings and the stages, and contains their faults."""
 
+import copy
 import importlib.util
 import logging
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import create_model
 
@@ -19,10 +21,16 @@ from modules.settings import Settings, listing
 
 logger = logging.getLogger(__name__)
 
+_Prompt = TypeVar("_Prompt", str, list[dict[str, Any]])
+
+
+def installed(folders: Sequence[Path]) -> dict[str, Path]:
+    """An extension in a later folder hides one of the same name in an earlier one."""
+    return {script.parent.name: script for folder in folders for script in sorted(folder.glob("*/script.py"))}
+
 
 def find_scripts(names: Sequence[str], folders: Sequence[Path]) -> tuple[Path, ...]:
-    """An extension in a later folder hides one of the same name in an earlier one."""
-    found = {script.parent.name: script for folder in folders for script in sorted(folder.glob("*/script.py"))}
+    found = installed(folders)
     for name in names:
         if name not in found:
             places = " or ".join(map(str, folders))
@@ -40,7 +48,9 @@ def _blamed_on(name: str, may_end_reply: bool = False) -> Iterator[None]:
         if may_end_reply and isinstance(error, EndReply):
             raise
         logger.exception("The extension %s failed", name)
-        raise GenerationFailed(f"The extension {name} failed: {type(error).__name__}: {error}") from error
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent.name == name]
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        raise GenerationFailed(f"The extension {name} failed: {type(error).__name__}: {error}{place}") from error
 
 
 class _GuardedProcessor(Processor):
@@ -68,6 +78,10 @@ def _text_from(name: str, hook: Callable[..., str], *arguments: Any) -> str:
         return text
 
 
+def _is_chat(messages: list[Any]) -> bool:
+    return bool(messages) and all(isinstance(each[key], str) for each in messages for key in ("role", "content"))
+
+
 class OutputFilters:
     """One reply's filters, each feeding the next."""
 
@@ -86,12 +100,34 @@ class OutputFilters:
         return text
 
 
+class Edition(NamedTuple):
+    script: Path
+    number: int = 0  # grows each time that the script is to be read again
+
+
 class Extensions:
     def __init__(self, scripts: Sequence[Path] = ()) -> None:
-        self.scripts = tuple(scripts)
-        self.by_name = {script.parent.name: _load(script) for script in scripts}
-        self.settings_model = Settings
-        self.stage_kinds = list(BUILT_IN)
+        self.use({Edition(script): _load(script) for script in scripts})
+
+    @property
+    def editions(self) -> tuple[Edition, ...]:
+        return tuple(self.loaded)
+
+    def changed(self, editions: Sequence[Edition]) -> "Extensions":
+        """It reads only the scripts that are new to it."""
+        other = Extensions()
+        other.use({each: self.loaded.get(each) or _load(each.script) for each in editions})
+        return other
+
+    def adopt(self, other: "Extensions") -> None:
+        """In place, for all who hold this one."""
+        vars(self).update(vars(other))
+
+    def use(self, loaded: dict[Edition, Extension]) -> None:
+        self.loaded = loaded
+        self.by_name: dict[str, Extension] = {each.script.parent.name: loaded[each] for each in loaded}
+        self.settings_model: type[Settings] = Settings
+        self.stage_kinds: list[StageKind] = list(BUILT_IN)
         for name, extension in self.by_name.items():
             own_settings = self._add_settings(name, extension)
             for stage in extension.stages:
@@ -106,6 +142,18 @@ class Extensions:
             if extension.change_input is not None:
                 text = _text_from(name, extension.change_input, text, settings)
         return text
+
+    def change_prompt(self, prompt: _Prompt, settings: Settings) -> _Prompt:
+        for name, extension in self.by_name.items():
+            if extension.change_prompt is not None:
+                with _blamed_on(name):
+                    changed = extension.change_prompt(copy.deepcopy(prompt), settings)
+                    if not isinstance(changed, type(prompt)) or not (isinstance(changed, str) or _is_chat(changed)):
+                        raise TypeError(
+                            "it should return text for text, and messages with a role and content for those"
+                        )
+                prompt = changed
+        return prompt
 
     def output_filters(self, settings: Settings) -> OutputFilters:
         filters = []
@@ -147,7 +195,7 @@ class Extensions:
 
         # With hooks on the text, its settings may have an effect while its stage is off.
         extension = self.by_name[name]
-        reads = () if extension.change_input or extension.change_output else own_settings
+        reads = () if extension.change_input or extension.change_prompt or extension.change_output else own_settings
         self.stage_kinds.insert(
             names.index(stage.after) + 1, StageKind(stage.name, reads, is_on, build, stage.in_greedy)
         )
@@ -159,10 +207,12 @@ def _load(script: Path) -> Extension:
         f"tiller_extension_{name}", script, submodule_search_locations=[str(script.parent)]
     )
     assert spec is not None and spec.loader is not None
+    for part in [part for part in list(sys.modules) if part.startswith(f"{spec.name}.")]:
+        del sys.modules[part]  # its other files are read again too
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise LoadError(f"The extension {name} failed to load ({script}): {type(error).__name__}: {error}") from error
     extension = getattr(module, "extension", None)
     if not isinstance(extension, Extension):

@@ -1,6 +1,8 @@
 """One step's tokens, of all its sequences, in one flat row."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,12 +10,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+States = NDArray[np.float32]  # [..., layers, hidden]: of the residual stream, after each layer
 
 BLOCK_SIZE = 64  # positions in a block of the cache
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class ControlVector:
+    """Is added to a sequence's residual stream, at each position from `start` on."""
+
+    start: int
+    digest: bytes
+    directions: States = field(compare=False)
+
+    @classmethod
+    def of(cls, directions: States, start: int) -> "ControlVector":
+        return cls(start, hashlib.sha256(directions.tobytes()).digest(), directions)
 
 
 class Feed(NamedTuple):
@@ -26,6 +42,8 @@ class Feed(NamedTuple):
     slot: int = 0  # for a loader with a cache of its own
     source: tuple[int, ...] = ()  # the encoder's input
     source_blocks: Sequence[int] = ()  # for a paged loader: room for what it makes of the source when `start` is 0
+    control: ControlVector | None = None
+    states: States | None = None  # to be filled for the tokens that have logits, in all layers but the last
 
     @property
     def end(self) -> int:
@@ -51,6 +69,24 @@ class Batch:
         self.positions: Ints = np.array(positions, np.int64)
         self.feed_indices: Ints = np.array(feed_indices, np.int64)
         self.logit_rows: Ints = np.array(logit_rows, np.int64)
+
+    @cached_property
+    def steered(self) -> list[tuple[slice, States]]:
+        """Runs of tokens, and what is added to each of them."""
+        return [
+            (slice(span.start + max(feed.control.start - feed.start, 0), span.stop), feed.control.directions)
+            for span, feed in zip(self.spans, self.feeds, strict=True)
+            if feed.control and feed.control.start < feed.end
+        ]
+
+    @cached_property
+    def probed(self) -> list[tuple[slice, States]]:
+        """Runs of tokens, and where their states belong."""
+        return [
+            (slice(span.stop - len(feed.states), span.stop), feed.states)
+            for span, feed in zip(self.spans, self.feeds, strict=True)
+            if feed.states is not None
+        ]
 
     @cached_property
     def block_tables(self) -> Ints:

@@ -28,6 +28,7 @@ class ModelInfo:
     recommended: Mapping[str, Any] = field(default_factory=dict)  # its makers' settings
     target_name: str | None = None  # of the file that a link leads to, which is how older runs name the model
     path: Path | None = None
+    adapter: str | None = None
     draft_model: str | None = None
     missing_draft_model: str | None = None  # a published one that would make it faster
 
@@ -47,6 +48,7 @@ class Loader(ABC):
     default_cache_bytes: int  # the budget without --cache-size
     can_rollback = True  # whether a sequence can be cut back to any length, as drafts need
     can_shift = False  # whether it has `save_kv` and `restore_kv`
+    state_shape: tuple[int, int] | None = None  # layers and hidden size, if it takes a feed's `control` and `states`
     is_asynchronous = False  # whether it computes elsewhere, and leaves the processor free meanwhile
     mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for
     prefill_chunk = 256  # and in a step that nobody is waiting for

@@ -23,10 +23,11 @@ class LoadedModel:
         speculations: Sequence[str],
         chat_template: Callable[[], str | None],
         can_shift: bool = False,
+        state_shape: tuple[int, int] | None = None,
     ) -> None:
         self.info, self.vocabulary, self.extensions = info, info.vocabulary, extensions
         self.speculations = speculations  # the methods that it can use
-        self.can_shift = can_shift
+        self.can_shift, self.state_shape = can_shift, state_shape
         self.check_grammars: Sandbox[Grammars] = Sandbox(partial(checked_grammars, GrammarCompiler(info.vocabulary)))
         self._chat_template = chat_template
 

@@ -6,10 +6,13 @@ from modules.chat.chat import Chat
 from modules.chat.effort import thinking_budget
 from modules.chat.grammar import Grammars
 from modules.errors import BadRequest
+from modules.loaders.batch import BLOCK_SIZE
 from modules.router.loaded_model import LoadedModel
 from modules.router.request import Input, Prepared, Prompt, Request
 from modules.router.validation import check_request, checked_grammars
 from modules.sampler_hijack import SamplerInput
+from modules.settings import own_value
+from modules.text.ban_lines import LONGEST_PHRASE
 from modules.text.decoding import Cursor
 
 _CANNOT_SHIFT = "context_shift has no effect: this model's cache cannot be moved."
@@ -36,6 +39,8 @@ def _prepare_one(
 ) -> Prepared:
     settings, grammar = request.settings, grammars.reply
     limit = request.length_limit(model.info.context_size)
+    if negative and request.reporting.trace and own_value(settings, "dials") and model.state_shape:
+        limit = min(limit, 2 * model.info.context_size // 3 // BLOCK_SIZE * BLOCK_SIZE)  # the cache is sure to hold two
     tokens, has_encoder = prompt.tokens, bool(model.info.decoder_start)
     room = limit - (len(model.info.decoder_start) if has_encoder else max(len(tokens), len(negative or ())))
     written = len(request.logits_after or ())
@@ -47,10 +52,21 @@ def _prepare_one(
         stem = model.vocabulary.token_bytes[tokens[-1]]
         start, tokens = Cursor(in_prompt=len(stem)), tokens[:-1] or model.prompts.blank()
     budget = thinking_budget(model.prompts.chat_format.for_chat(given), settings) if isinstance(given, Chat) else None
-    reach = max(map(len, settings.banned_strings), default=0) * (request.bans_see_prompt and not is_blank)
-    preceding = prompt.text[-reach:] if reach and not has_encoder else ""
+    before = "" if is_blank or has_encoder else prompt.text
+    reach = max([LONGEST_PHRASE * bool(request.bans), *map(len, settings.banned_strings)]) * request.bans_see_prompt
     sampler_input = SamplerInput(
-        tokens, 0, start, stem, grammar, request.reporting, prompt.reply_format, grammars.calls, budget, preceding
+        tokens,
+        0,
+        start,
+        stem,
+        grammar,
+        request.reporting,
+        prompt.reply_format,
+        grammars.calls,
+        budget,
+        preceding=before[-reach:] if reach else "",
+        begins_in_word=before[-1:].isalnum(),
+        bans=request.bans,
     )
     max_tokens = room if settings.max_tokens is None else min(settings.max_tokens, room)
     max_tokens = 0 if request.reads_ahead else max_tokens

@@ -41,7 +41,7 @@ class PromptBuilder:
         if isinstance(given, Chat):
             return self._chat_prompt(self._with_changed_input(given, settings), request, most, step)
         if isinstance(given, str):
-            text = self._extensions.change_input(given, settings)
+            text = self._extensions.change_prompt(self._extensions.change_input(given, settings), settings)
             tokens = self._encode_for(request, text)
         else:
             self._vocabulary.check_tokens("prompt", given)
@@ -84,7 +84,7 @@ class PromptBuilder:
             else message
             for message in chat.messages
         ]
-        return dataclasses.replace(chat, messages=messages)
+        return dataclasses.replace(chat, messages=self._extensions.change_prompt(messages, settings))
 
     def _chat_prompt(self, chat: Chat, request: Request, most: int | None, step: int) -> Prompt:
         settings, chat_format = request.settings, self.chat_format.for_chat(chat)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from modules.chat.chat import Chat
 from modules.chat.syntax import ReplyFormat
+from modules.engine.messages import Steering
 from modules.sampler_hijack import SamplerInput
 from modules.sampling.records import Reporting
 from modules.settings import Settings
+from modules.text.ban_lines import BanTable
 
 Input = str | Sequence[int] | Chat
 
@@ -28,6 +30,9 @@ class Request:
     bans_see_prompt: bool = False  # a banned phrase may begin in the text that the reply goes on with
     word_follows: bool = False  # so line breaks at the prompt's end are tokenised as they are before a word
     logits_after: tuple[int, ...] | None = None  # asks for no reply, but for the logits after this one
+    state_rows: int = 0  # asks for the mean states of so many of the prompt's last tokens, and scores them
+    steering: Steering | None = None  # the router makes it from the dials
+    bans: BanTable | None = None  # and this from the bans and their lists
     origin: str = "api"
 
     def length_limit(self, context_size: int) -> int:

@@ -7,6 +7,7 @@ import logging
 import secrets
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from modules.chat.chat import Chat
 from modules.chat.reader import ReplyReader
@@ -16,6 +17,7 @@ from modules.errors import Overloaded, Unavailable
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.progress import Progress
+from modules.router.dials import Dials
 from modules.router.generation import Generation
 from modules.router.link import Link, Listener
 from modules.router.loaded_model import LoadedModel
@@ -24,6 +26,9 @@ from modules.router.reply import Reply
 from modules.router.request import Prepared, Request
 from modules.router.statistics import Statistics
 from modules.router.supervisor import State, Supervisor
+from modules.settings import own_value
+from modules.store.ban_lists import BanLists
+from modules.store.dials import SavedDials
 from modules.text.decoding import Decoder
 from modules.text.matcher import Matcher
 
@@ -39,10 +44,13 @@ class Router:
         self,
         connect: Callable[[Load, Listener], Link],
         extensions: Extensions,
+        data_folder: Path,
         parallel: int = 8,
         hang_seconds: float = 300,
     ) -> None:
         self.extensions, self._parallel = extensions, parallel
+        self.dials = Dials(SavedDials(data_folder / "dials"), self.start)
+        self.ban_lists = BanLists(data_folder / "bans")
         self.statistics = Statistics()
         self.progress: Progress | None = None  # of a model that is loading
         self.on_change: Callable[[], None] = lambda: None  # of the state, the progress or the statistics
@@ -90,6 +98,11 @@ class Router:
         self._supervisor.unload(why)
         self._model = None
 
+    def use_extensions(self, extensions: Extensions) -> None:
+        """From the next request on."""
+        self.extensions.adopt(extensions)
+        self._supervisor.restart_with(extensions.editions)
+
     def refuse_new(self, why: str) -> None:
         self._refusal = why
 
@@ -99,7 +112,7 @@ class Router:
             raise Unavailable(self._refusal)
         model = self.model
         self._check_queue(request)
-        request, prepared = await asyncio.to_thread(self._prepared, request, model)
+        request, prepared = await self.prepare(request, model)
         if model is not self.model:
             raise Unavailable("The model was switched; send the request again.")
         self._check_queue(request)
@@ -109,30 +122,39 @@ class Router:
         self._supervisor.send([reply.submit for reply in replies])
         return generation
 
+    async def prepare(self, request: Request, model: LoadedModel) -> tuple[Request, list[Prepared]]:
+        """The request comes back with its seed, its bans and its dials' vector."""
+        request, prepared = await asyncio.to_thread(self._prepared, request, model)
+        if not (request.steering or request.reads_ahead):
+            steering = await self.dials.steering(model, own_value(request.settings, "dials"))
+            request = dataclasses.replace(request, steering=steering)
+        return request, prepared
+
     def _check_queue(self, request: Request) -> None:
         if len(self._live) + len(request.inputs) * request.n > MOST_WAITING + self._parallel:
             raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
 
-    @staticmethod
-    def _prepared(request: Request, model: LoadedModel) -> tuple[Request, list[Prepared]]:
+    def _prepared(self, request: Request, model: LoadedModel) -> tuple[Request, list[Prepared]]:
         settings, given = request.settings, request.inputs[0]
         changes: dict[str, object] = {"seed": secrets.randbelow(2**31)} if settings.seed == -1 else {}
         if isinstance(given, Chat) and (turn_end := model.prompts.chat_format.for_chat(given).turn_end):
             changes["stop"] = tuple(dict.fromkeys([*settings.stop, turn_end]))
-        request = dataclasses.replace(request, settings=settings.model_copy(update=changes))
+        bans = self.ban_lists.table(own_value(settings, "bans"), own_value(settings, "ban_lists"))
+        request = dataclasses.replace(request, settings=settings.model_copy(update=changes), bans=bans)
         return request, prepare(model, request)
 
     def _replies(self, request: Request, prepared: list[Prepared], model: LoadedModel) -> list[Reply]:
         settings = request.settings
         decoder = Decoder(model.vocabulary, settings.skip_special_tokens, prepared[0].sampler_input.marks)
         stops = Matcher(stop.encode() for stop in settings.stop)
+        fields = dict(settings) | ({"bans": ()} if own_value(settings, "bans") else {})  # the table has them
         replies = []
         for one, choice in itertools.product(prepared, range(request.n)):
             sampler_input = dataclasses.replace(one.sampler_input, choice=choice)
             scores = request.score_prompt and choice == 0
             submit = Submit(
                 next(self._ids),
-                dict(settings),
+                fields,
                 sampler_input,
                 one.max_tokens,
                 one.negative_prompt,
@@ -141,6 +163,9 @@ class Router:
                 one.conversation,
                 request.context_shift,
                 request.reads_ahead,
+                request.steering,
+                request.state_rows,
+                self.extensions.editions,
             )
             reply_format = one.prompt.reply_format
             finder = (
@@ -153,7 +178,7 @@ class Router:
         ids = [reply.submit.request for reply in generation.replies]
         self._supervisor.send([Abort(request) for request in ids if self._live.pop(request, None)])
         self._outlived_a_worker.difference_update(ids)
-        if not generation.request.reads_ahead:
+        if not (generation.request.reads_ahead or generation.request.state_rows):
             self.statistics.note_end(generation)
 
     # What the supervisor reports.
@@ -200,7 +225,12 @@ class Router:
         info = ready.info
         logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
         self._model = self._model or LoadedModel(
-            info, self.extensions, ready.speculations, partial(self._template_for, info.name), ready.can_shift
+            info,
+            self.extensions,
+            ready.speculations,
+            partial(self._template_for, info.name),
+            ready.can_shift,
+            ready.state_shape,
         )
         self.on_progress(None)
         self._supervisor.send([reply.submit for _, reply in self._live.values()])

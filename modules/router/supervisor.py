@@ -1,6 +1,7 @@
 """Keeps a worker alive: loads and unloads, notices a crash or a hang, and restarts."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Literal, Protocol
 
 from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
+from modules.extensions.registry import Edition
 from modules.loaders.contract import ModelInfo
 from modules.progress import Progress
 from modules.router.link import Link, Listener, Lost, News
@@ -57,6 +59,10 @@ class Supervisor:
             self._loading.set_exception(LoadError(f"{why} before this one was loaded."))
         self.state, self.problem = "empty", None
         self._client.on_worker_lost(f"{why} during this reply.", will_restart=False)
+
+    def restart_with(self, extensions: tuple[Edition, ...]) -> None:
+        """If it ever has to."""
+        self._load = self._load and dataclasses.replace(self._load, extensions=extensions)
 
     def send(self, messages: list[Submit | Abort]) -> None:
         """Drops them unless the worker is ready; after a restart the client sends what is still due."""

@@ -16,7 +16,7 @@ from modules.text.grammar import GRAMMAR_SETTINGS
 def check_request(model: LoadedModel, request: Request) -> None:
     settings = request.settings
     stages.in_order(model.extensions.stage_kinds, settings)
-    model.vocabulary.check_tokens("logit_bias", settings.logit_bias)
+    model.vocabulary.check_tokens("logit_bias", [key for key in settings.logit_bias if isinstance(key, int)])
     model.vocabulary.check_tokens("custom_token_bans", settings.custom_token_bans)
     if request.score_prompt and model.info.decoder_start:
         raise BadRequest("echo", "an encoder-decoder model cannot score its prompt")

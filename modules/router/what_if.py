@@ -6,9 +6,12 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from modules.engine.messages import Steering
 from modules.errors import BadRequest, GenerationFailed
-from modules.loaders.contract import Logits, ModelInfo
-from modules.router.preprocessing import prepare
+from modules.extensions.registry import Edition
+from modules.loaders.batch import ControlVector
+from modules.loaders.contract import Logits
+from modules.router.loaded_model import LoadedModel
 from modules.router.request import Prepared, Request
 from modules.router.router import Router
 from modules.sampler_hijack import Sampler
@@ -22,6 +25,13 @@ _POSITIONS_KEPT = 16
 
 
 @dataclass(frozen=True)
+class _Position:
+    prompt: tuple[int, ...]
+    reply: tuple[int, ...]
+    control: ControlVector | None
+
+
+@dataclass(frozen=True)
 class Outcome:
     token: int  # the one that these settings and this seed choose
     trace: list[StageTrace]
@@ -32,24 +42,28 @@ class Outcome:
 class WhatIf:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._info: ModelInfo | None = None
+        self._made_for: tuple[LoadedModel, tuple[Edition, ...]] | None = None
         self._sampler: Sampler | None = None
-        self._logits: OrderedDict[tuple[tuple[int, ...], tuple[int, ...]], Logits] = OrderedDict()
+        self._logits: OrderedDict[_Position, Logits] = OrderedDict()
 
     async def ask(
         self, request: Request, reply: Sequence[int] = (), shown: int = SHOWN, taken_back: Sequence[int] = ()
     ) -> Outcome:
         """About the position after the request's prompt and `reply`, at which bans have `taken_back` some tokens."""
         model = self._router.model
-        if self._sampler is None or self._info is not model.info:
-            self._info, self._sampler = model.info, Sampler(model.vocabulary, self._router.extensions.stage_kinds)
+        if self._sampler is None or self._made_for != (model, model.extensions.editions):
+            self._made_for = model, model.extensions.editions
+            self._sampler = Sampler(model.vocabulary, model.extensions.stage_kinds)
             self._logits.clear()
         sampler = self._sampler
         model.vocabulary.check_tokens("reply_tokens", reply)
-        [one] = await asyncio.to_thread(prepare, model, request)
-        keys = [(tuple(prompt), tuple(reply)) for prompt in (one.sampler_input.prompt, one.negative_prompt) if prompt]
+        steered, [one] = await self._router.prepare(request, model)
+        control = ControlVector.of(steered.steering.directions, 0) if steered.steering else None
+        prompts = (one.sampler_input.prompt, one.negative_prompt)
+        keys = [_Position(tuple(prompt), tuple(reply), control) for prompt in prompts if prompt]
+        keys += [dataclasses.replace(keys[0], control=None)] if control else []
         used_model = any(key not in self._logits for key in keys)
-        rows = [(await self._logits_at(*key, request.origin)).copy() for key in keys]
+        rows = [(await self._logits_at(key, request.origin)).copy() for key in keys]
         token, trace = await asyncio.to_thread(
             self._run, sampler, request.settings, one, reply, rows, shown, taken_back
         )
@@ -58,19 +72,19 @@ class WhatIf:
             _, cursor = decoder.step(cursor, earlier)
         return Outcome(token, trace, cursor, used_model)
 
-    async def _logits_at(self, prompt: tuple[int, ...], reply: tuple[int, ...], origin: str) -> Logits:
-        if (prompt, reply) in self._logits:
-            self._logits.move_to_end((prompt, reply))
-            return self._logits[prompt, reply]
-        request = Request(
-            [prompt], self._router.extensions.settings_model(max_tokens=0), origin=origin, logits_after=reply
-        )
+    async def _logits_at(self, position: _Position, origin: str) -> Logits:
+        if position in self._logits:
+            self._logits.move_to_end(position)
+            return self._logits[position]
+        settings = self._router.extensions.settings_model(max_tokens=0)
+        steering = Steering(position.control.directions) if position.control else None
+        request = Request([position.prompt], settings, origin=origin, logits_after=position.reply, steering=steering)
         with await self._router.start(request) as generation:
             await generation.whole()
         logits = generation.replies[0].latest.logits
         if logits is None:
             raise BadRequest("prompt", "the request was stopped before its logits were ready")
-        self._logits[prompt, reply] = logits
+        self._logits[position] = logits
         if len(self._logits) > _POSITIONS_KEPT:
             self._logits.popitem(last=False)
         return logits
@@ -90,7 +104,7 @@ class WhatIf:
             chain.accept(token)
         if bans := chain.phrase_bans:
             for token in taken_back:
-                bans.ban(len(reply), token)
+                bans.ban(len(reply), [token])
         try:
             return chain.preview(shown, *rows)
         except (DeadEnd, EndReply, GenerationFailed) as ending:

@@ -32,6 +32,15 @@ class Candidates:
         self._invalidate()
         return kernels.remove(self.ids, self.logits, _token_array(tokens))
 
+    def keep(self, mask: ArrayLike) -> bool:
+        """One bool for each of `ids`, which shrinks. Does nothing, and returns False, if no token would be left."""
+        given = np.asarray(mask)
+        if given.dtype != bool or given.shape != self.ids.shape:
+            raise ValueError("mask should have one bool for each of the ids")
+        if is_any_left := len(kept := np.flatnonzero(given & (self.logits > -np.inf))) > 0:
+            self._replace(self.ids[kept], self.logits[kept])
+        return is_any_left
+
     def set_logits(self, logits: ArrayLike) -> None:
         """One new logit for each of `ids`. Removed tokens stay removed, and one always stays."""
         given = np.asarray(logits, np.float32).reshape(self.logits.shape)
@@ -44,6 +53,10 @@ class Candidates:
     def probabilities(self) -> Floats:
         """One for each of `ids`."""
         return kernels.probabilities(self.logits, self._max_logit(), self._log_sum_exp())
+
+    def entropy(self) -> float:
+        """In nats."""
+        return kernels.entropy(self.logits, self._max_logit(), self._log_sum_exp())
 
     def logprob(self, token: int) -> float:
         return kernels.logit_of(self.ids, self.logits, token) - self._max_logit() - self._log_sum_exp()
@@ -99,9 +112,6 @@ class SamplerCandidates(Candidates):
     def log_sum_exp(self) -> float:
         """Of the logits less their maximum; so it is minus the top token's log-probability."""
         return self._log_sum_exp()
-
-    def entropy(self) -> float:
-        return kernels.entropy(self.logits, self._max_logit(), self._log_sum_exp())
 
     def count(self) -> int:
         return int(np.count_nonzero(self.logits > -np.inf))

@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from modules.errors import GenerationFailed
 from modules.sampling import kernels, rng
+from modules.sampling.bans import PhraseBans
 from modules.sampling.candidates import SamplerCandidates
 from modules.sampling.chat_rules import ReplyFollower
 from modules.sampling.kernels import Floats, Ids
@@ -13,8 +15,8 @@ from modules.sampling.processor import DeadEnd, EndReply, LogitsProcessor, Sampl
 from modules.sampling.records import Record, Reporting, StageTrace
 from modules.sampling.rules import Guidance
 from modules.sampling.steering import Steering
-from modules.sampling.text_rules import PhraseBans, TextMatcher
-from modules.sampling.trace import Tracer
+from modules.sampling.text_rules import TextMatcher
+from modules.sampling.trace import SHOWN, Tracer
 
 
 @dataclass
@@ -31,6 +33,8 @@ class Chain:
     phrase_bans: PhraseBans | None = None
     stops: TextMatcher | ReplyFollower | None = None
 
+    max_tokens: int | None = None  # there a word ends too
+
     reply: list[int] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)  # one per token, if anything is reported
     end_record: Record | None = None  # the end token's, which is no part of the reply
@@ -42,24 +46,24 @@ class Chain:
         """How many of the reply's tokens are final."""
         return len(self.reply) if self.ended or self.phrase_bans is None else self.phrase_bans.settled
 
-    def advance(self, logits: Floats, negative_logits: Floats | None = None) -> None:
+    def advance(self, logits: Floats, *others: Floats) -> None:
         """Takes the logits for the next position, and may change them.
+
+        Then come those of the negative prompt, with guidance; and last those without the dials, for a trace.
 
         Afterwards the reply has one more token, or has ended, or has been cut back.
         """
         try:
-            self._choose(self._candidates(logits, negative_logits))
+            self._choose(self._candidates(logits, others), others)
         except EndReply as ending:
             self.ended, self.why_ended = True, str(ending)
         except DeadEnd as dead_end:
             self._backtrack(len(self.reply) - 1, str(dead_end))
 
-    def preview(
-        self, shown: int, logits: Floats, negative_logits: Floats | None = None
-    ) -> tuple[int, list[StageTrace]]:
+    def preview(self, shown: int, logits: Floats, *others: Floats) -> tuple[int, list[StageTrace]]:
         """The token that would be chosen, and why. Commits nothing."""
-        candidates = self._candidates(logits, negative_logits)
-        tracer = Tracer(self.context, candidates, shown)
+        candidates = self._candidates(logits, others)
+        tracer = self._tracer(candidates, others, shown)
         self._run_stages(candidates, tracer)
         return self._draw(candidates), tracer.stages
 
@@ -72,14 +76,14 @@ class Chain:
             self.rewind(same)
         for token in reply[same:]:
             self.accept(token)
-        candidates = self._candidates(logits, None)
+        candidates = self._candidates(logits)
         with contextlib.suppress(DeadEnd, EndReply):
             self._run_stages(candidates, None)
         return self._draw(candidates)
 
     def score(self, logits: Floats, token: int) -> Record:
         """The model's own view of a token that is already written."""
-        return self._record(self._candidates(logits, None), token, None)
+        return self._record(self._candidates(logits), token, None)
 
     def accept(self, token: int) -> None:
         self.context.append(token)
@@ -95,9 +99,9 @@ class Chain:
         for processor in [*self.listeners, *(processor for _, processor in self.stages)]:
             processor.rewind(length)
 
-    def _candidates(self, logits: Floats, negative_logits: Floats | None) -> SamplerCandidates:
-        if self.guidance is not None and negative_logits is not None:
-            self.guidance.negative_logits = self._candidates(negative_logits, None).logits
+    def _candidates(self, logits: Floats, others: Sequence[Floats] = ()) -> SamplerCandidates:
+        if self.guidance is not None and others:
+            self.guidance.negative_logits = self._candidates(others[0]).logits
         candidates = SamplerCandidates(self.all_ids, logits)
         if not math.isfinite(candidates.max_logit()):
             raise GenerationFailed(
@@ -105,25 +109,38 @@ class Chain:
             )
         return candidates
 
-    def _choose(self, candidates: SamplerCandidates) -> None:
+    def _tracer(self, candidates: SamplerCandidates, others: Sequence[Floats], shown: int = SHOWN) -> Tracer:
+        if len(others) <= (self.guidance is not None):
+            return Tracer(self.context, candidates, shown)
+        tracer = Tracer(self.context, self._candidates(others[-1]), shown)
+        tracer.after("dials", None, candidates)
+        return tracer
+
+    def _choose(self, candidates: SamplerCandidates, others: Sequence[Floats]) -> None:
         reports = self.reporting.trace or self.reporting.logprobs is not None
         reported = candidates.copy() if reports and not self.sampled_logprobs else candidates
-        tracer = Tracer(self.context, candidates) if self.reporting.trace else None
+        tracer = self._tracer(candidates, others) if self.reporting.trace else None
         before_steering = self._run_stages(candidates, tracer)
         token = self._draw(candidates)
         record = self._record(reported, token, tracer) if reports else None
         if token in self.context.end_tokens:
-            self.ended, self.end_record = True, record
+            if not self._takes_back(is_end=True):
+                self.ended, self.end_record = True, record
             return
         if record is not None:  # first, because a stage may raise once the token is in the reply
             self.records.append(record)
         self.accept(token)
         if self.steering is not None:
             self.steering.learn(token, before_steering, candidates)
-        if self.phrase_bans is not None and self.phrase_bans.match is not None:
-            self._backtrack(self.phrase_bans.token_at(self.phrase_bans.match), "every way tried led to a banned string")
-        elif self.stops is not None and self.stops.match is not None:
+        is_stop = self.stops is not None and self.stops.match is not None
+        if not self._takes_back(is_end=is_stop or len(self.reply) == self.max_tokens) and is_stop:
             self.ended = True
+
+    def _takes_back(self, is_end: bool) -> bool:
+        if self.phrase_bans is None or (position := self.phrase_bans.match(is_end)) is None:
+            return False
+        self._backtrack(position, "every way tried led to a banned string")
+        return True
 
     def _run_stages(self, candidates: SamplerCandidates, tracer: Tracer | None) -> SamplerCandidates:
         """Returns the candidates as the steering stage got them."""
@@ -144,7 +161,7 @@ class Chain:
 
     def _record(self, candidates: SamplerCandidates, token: int, tracer: Tracer | None) -> Record:
         alternatives = candidates.likeliest(self.reporting.logprobs or 0)
-        taken_back = tuple(self.phrase_bans.banned_here) if self.phrase_bans else ()
+        taken_back = tuple(self.phrase_bans.banned_here.items()) if self.phrase_bans else ()
         return Record(token, candidates.logprob(token), alternatives, tracer.stages if tracer else None, taken_back)
 
     def _backtrack(self, position: int, reason: str) -> None:
@@ -152,7 +169,7 @@ class Chain:
         bans = self.phrase_bans
         if bans is None or position < bans.settled:
             self.ended, self.why_ended = True, reason
-        elif bans.ban(position, self.reply[position]):
+        elif bans.ban(position, self.reply[position:]):
             self.rewind(position)
         else:
             self.rewind(bans.settled)

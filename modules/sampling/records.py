@@ -47,4 +47,4 @@ class Record:
     logprob: float
     alternatives: list[Scored]
     trace: list[StageTrace] | None = None
-    taken_back: tuple[int, ...] = ()  # tokens that were drawn here first, and led to a banned phrase
+    taken_back: tuple[tuple[int, str], ...] = ()  # tokens that were drawn here first, and the banned text they led to

@@ -1,12 +1,14 @@
 """The hard rules on single tokens, which come before every stage."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from modules.sampling.candidates import SamplerCandidates
 from modules.sampling.kernels import Floats
 from modules.sampling.processor import DeadEnd, LogitsProcessor, SamplerContext
+
+BANNING_BIAS = -100
 
 
 class TokenBans(LogitsProcessor):
@@ -25,6 +27,30 @@ class LogitBias(LogitsProcessor):
 
     def apply(self, candidates: SamplerCandidates) -> None:
         candidates.add(self._tokens, self._amounts)
+
+
+class TextBias(LogitsProcessor):
+    """A bias for a text of several tokens. Above 0 it helps each along; below, it only hinders the last."""
+
+    def __init__(self, context: SamplerContext, texts: Iterable[tuple[Sequence[int], float]]) -> None:
+        self._context = context
+        self._after: dict[tuple[int, ...], dict[int, float]] = {}
+        for tokens, bias in texts:
+            for length in range(len(tokens) - 1 if bias < 0 else 0, len(tokens)):
+                own = self._after.setdefault(tuple(tokens[:length]), {})
+                own[tokens[length]] = max(own.get(tokens[length], 0), bias, key=abs)
+        self._lengths = sorted({len(begun) for begun in self._after})
+
+    def apply(self, candidates: SamplerCandidates) -> None:
+        recent = tuple(self._context.tokens[-self._lengths[-1] - 1 :].tolist())
+        biases: dict[int, float] = {}
+        for length in self._lengths:
+            if own := self._after.get(recent[max(len(recent) - length, 0) :]):
+                is_helped = max(own.values()) > 0  # then no text is helped to begin anew
+                biases = {token: bias for token, bias in biases.items() if bias < 0 or not is_helped} | own
+        if biases:
+            candidates.add(list(biases), list(biases.values()))
+            candidates.remove([token for token, bias in biases.items() if bias <= BANNING_BIAS])
 
 
 class SuppressEos(LogitsProcessor):

@@ -1,15 +1,12 @@
-"""The rules on the reply's text, however it is tokenised: stop strings and banned phrases."""
+"""Follows the reply's text, however it is tokenised, for stop strings and for what is banned."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from modules.sampling.candidates import SamplerCandidates
-from modules.sampling.processor import DeadEnd, LogitsProcessor
+from modules.sampling.processor import LogitsProcessor
+from modules.text.ban_scanner import BanScanner, Scan
 from modules.text.decoding import Cursor, Decoder
 from modules.text.matcher import Matcher, State
-
-_MAX_RETRIES = 1000
 
 
 class _Mark(NamedTuple):
@@ -21,8 +18,8 @@ class _Mark(NamedTuple):
 class TextMatcher(LogitsProcessor):
     """After each token, `match` is the byte of the reply at which a completed pattern begins."""
 
-    def __init__(self, patterns: Iterable[str], decoder: Decoder, start: Cursor) -> None:
-        self._matcher = Matcher(map(self._as_matched, patterns))
+    def __init__(self, matcher: Matcher, decoder: Decoder, start: Cursor) -> None:
+        self._matcher = matcher
         self._decoder = decoder
         self._marks = [_Mark(start, self._matcher.start, 0)]  # one before each token, and one after the last
         self.match: int | None = None
@@ -44,49 +41,65 @@ class TextMatcher(LogitsProcessor):
         self.match = None
 
 
-class PhraseBans(TextMatcher):
-    """`settled` tokens can no longer be taken back, so they may be sent."""
+class StringFinder(TextMatcher):
+    """For `banned_strings`. Like `WordFinder`, it gives places as positions in the reply."""
 
-    def __init__(self, phrases: Iterable[str], decoder: Decoder, start: Cursor, preceding: str = "") -> None:
+    at_end = None
+
+    def __init__(self, matcher: Matcher, decoder: Decoder, start: Cursor, preceding: str) -> None:
         """A phrase may begin in the `preceding` text."""
-        super().__init__(phrases, decoder, start)
-        self._marks = [_Mark(start, self._matcher.feed(self._matcher.start, self._as_matched(preceding))[0], 0)]
-        self.settled = 0
-        self._banned: dict[int, list[int]] = {}
-        self._retries = 0
+        super().__init__(matcher, decoder, start)
+        self._marks = [_Mark(start, matcher.feed(matcher.start, self._as_matched(preceding))[0], 0)]
+
+    @staticmethod
+    def compiled(phrases: tuple[str, ...]) -> Matcher:
+        return Matcher(map(StringFinder._as_matched, phrases))
 
     @staticmethod
     def _as_matched(text: str) -> bytes:
         return text.casefold().encode()
 
     @property
-    def banned_here(self) -> list[int]:
-        return self._banned.get(len(self._marks) - 1, [])
+    def found(self) -> int | None:
+        return None if self.match is None else self._token_at(self.match)
 
-    def apply(self, candidates: SamplerCandidates) -> None:
-        if self.banned_here and not candidates.remove(self.banned_here):
-            raise DeadEnd("every way to go on leads to a banned string")
+    @property
+    def held(self) -> int:
+        return self._token_at(self._marks[-1].length - self._marks[-1].state.depth)
+
+    def _token_at(self, byte: int) -> int:
+        """The token in which that byte's character begins."""
+        position = bisect_right(self._marks, byte, key=lambda mark: mark.length) - 1
+        while position > 0 and self._marks[position].cursor.unfinished:
+            position -= 1
+        return max(position, 0)
+
+
+class WordFinder(LogitsProcessor):
+    """`found` is where a match begins, `at_end` one if the reply ends here, and `held` where one still may."""
+
+    def __init__(self, scanner: BanScanner, decoder: Decoder, start: Cursor, preceding: str) -> None:
+        self._scanner, self._decoder = scanner, decoder
+        scan = scanner.feed(Scan(), preceding, 0)[0]._replace(pending=None)  # what the user wrote is not banned
+        self._marks = [(start, scan, 0)]  # with the token in which the next character begins
+        self.found: int | None = None
+
+    @property
+    def at_end(self) -> int | None:
+        return self._marks[-1][1].pending
+
+    @property
+    def held(self) -> int:
+        _, scan, place = self._marks[-1]
+        return place if (held := scan.held) is None else held
 
     def accept(self, token: int) -> None:
-        super().accept(token)
-        if self.match is None:
-            _, state, length = self._marks[-1]
-            settled = self.token_at(length - state.depth)
-            if settled > self.settled:
-                self.settled, self._retries = settled, 0
+        cursor, scan, place = self._marks[-1]
+        text, cursor = self._decoder.step(cursor, token)
+        scan, self.found = self._scanner.feed(scan, text, place)
+        place = len(self._marks) if not cursor.unfinished else len(self._marks) - 1 if text else place
+        self._marks.append((cursor, scan, place))
 
-    def token_at(self, byte: int) -> int:
-        """The position of the token in which that byte's character begins, or the first unsettled one."""
-        position = bisect_right(self._marks, byte, self.settled, key=lambda mark: mark.length) - 1
-        while position > self.settled and self._marks[position].cursor.unfinished:
-            position -= 1
-        return max(position, self.settled)
-
-    def ban(self, position: int, token: int) -> bool:
-        """False once the search has gone on for too long without settling a token."""
-        self._banned = {
-            earlier: tokens for earlier, tokens in self._banned.items() if self.settled <= earlier <= position
-        }
-        self._banned.setdefault(position, []).append(token)
-        self._retries += 1
-        return self._retries <= _MAX_RETRIES
+    def rewind(self, reply_length: int) -> None:
+        del self._marks[reply_length + 1 :]
+        self.found = None

@@ -17,7 +17,7 @@ class Tracer:
         self._context, self._shown = context, shown
         self.stages = [StageTrace("model", candidates.count(), candidates.likeliest(self._shown), [], [], [])]
 
-    def after(self, name: str, processor: LogitsProcessor, candidates: SamplerCandidates) -> None:
+    def after(self, name: str, processor: LogitsProcessor | None, candidates: SamplerCandidates) -> None:
         moves = [(token, before, candidates.logprob(token)) for token, before in self.stages[-1].top]
         removed = [token for token, _, after in moves if after == -math.inf]
         lowered = [(token, before, after) for token, before, after in moves if -math.inf < after < before - _ROUNDING]

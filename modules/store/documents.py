@@ -44,6 +44,7 @@ class Run(BaseModel):
     forced: int = 0  # in a notebook, how many of the tokens were given instead of drawn
     is_cut: bool = False  # by the length limit
     taken_back: dict[int, list[int]] = {}  # by index, the tokens that began a banned phrase there
+    banned: dict[int, list[str]] = {}  # and the text that each led to
     time: float | None = None  # for macros
     woke_at: dict[str, int] = {}  # for lore that is sticky or cooling down: how many messages there were when it woke
     task: Task = CONTINUE

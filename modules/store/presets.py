@@ -62,7 +62,11 @@ class Presets:
     """A saved preset hides a shipped one of the same name. Names ignore letter case."""
 
     def __init__(
-        self, shipped: Path, saved: Path, model: type[Settings], recommended: Callable[[], Mapping[str, Any]] = dict
+        self,
+        shipped: Path,
+        saved: Path,
+        model: Callable[[], type[Settings]],
+        recommended: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         """`recommended` gives the settings of the loaded model's makers."""
         self._shipped, self._saved, self._model, self._recommended = shipped, saved, model, recommended
@@ -78,7 +82,7 @@ class Presets:
             return Preset(dict(fields), [])
         if path is None:
             raise BadRequest("preset", f"there is none named {name!r}{suggestion(name, self.names())}")
-        return copy.deepcopy(self._parsed(files.read_bytes(path), path.name, self._model))
+        return copy.deepcopy(self._parsed(files.read_bytes(path), path.name, self._model()))
 
     def save(self, name: str, fields: Mapping[str, Any]) -> None:
         existing = self._paths().get(files.check_name("preset", name).casefold())
@@ -114,7 +118,7 @@ class Presets:
 
     def import_file(self, data: bytes, file_name: str) -> tuple[str, Preset]:
         """Saves it under the file's name, with a number added if that is taken."""
-        preset, path = parse_preset(data, file_name, self._model), Path(file_name)
+        preset, path = parse_preset(data, file_name, self._model()), Path(file_name)
         if not (preset.fields or preset.is_marked):
             raise StorageError(f"{file_name} holds no setting that Tiller knows, so it is not imported.")
         taken = self._paths()

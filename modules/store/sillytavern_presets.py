@@ -1,6 +1,7 @@
 """What differs in SillyTavern's text-completion presets, beyond the names that are aliases."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 # Its own bookkeeping, and other back ends' stage orders.
@@ -44,9 +45,12 @@ def translate(fields: dict[str, Any]) -> list[str]:
     if isinstance(entries := fields.get("logit_bias"), list):
         fields["logit_bias"] = {}
         for entry in entries:
-            ids = _token_ids(str(entry.get("text"))) if isinstance(entry, dict) else None
-            if ids is None:
-                warnings.append(f"the bias {str(entry)[:80]} is left out: give token ids, as in [123]")
+            text = str(entry.get("text") or "").strip() if isinstance(entry, dict) else ""
+            text = text[1:-1] if text.startswith("{") and text.endswith("}") else text  # its way to keep spaces
+            is_text = re.search(r"[^\d\s.+_-]", text) and len(text) <= 100  # a number would be taken for an id
+            keys: Sequence[int | str] = _token_ids(text) or ([text] if is_text else [])
+            if keys:
+                fields["logit_bias"].update(dict.fromkeys(keys, entry.get("value", 0)))
             else:
-                fields["logit_bias"].update(dict.fromkeys(ids, entry.get("value", 0)))
+                warnings.append(f"the bias {str(entry)[:80]} is left out: give a short text, or ids as in [123]")
     return warnings

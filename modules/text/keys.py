@@ -7,7 +7,7 @@ import regex
 
 _PATTERN = regex.compile(r"/(.+)/([dgimsuvy]*)", regex.DOTALL)
 # A word cannot be told from its neighbours in scripts that have no spaces, or that join particles to it.
-_LETTER = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]", regex.VERSION1)
+LETTER = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]", regex.VERSION1)
 _SECONDS_A_PATTERN, _SECONDS_IN_ALL = 0.05, 1.0
 
 
@@ -63,4 +63,4 @@ def _compiled(key: str) -> regex.Pattern[str] | None:
 
 def _stands_alone(text: str, start: int, end: int) -> bool:
     edges = ((start, start - 1), (end - 1, end))
-    return not any(outer >= 0 and _LETTER.match(text, inner) and _LETTER.match(text, outer) for inner, outer in edges)
+    return not any(outer >= 0 and LETTER.match(text, inner) and LETTER.match(text, outer) for inner, outer in edges)

@@ -62,5 +62,6 @@ class ChatView:
             "versions": len(message.versions),
             "attachments": [attachment.name for attachment in message.attachments],
             "is_cut": bool(version.run and version.run.is_cut),
+            "bans": sum(map(len, version.run.banned.values())) if version.run else 0,
             "has_tokens": bool(version.run and version.run.tokens),
         }

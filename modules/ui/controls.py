@@ -8,11 +8,11 @@ from typing import Any
 import gradio as gr
 from pydantic.fields import FieldInfo
 
-from modules.settings import bounds, choices, listing
+from modules.settings import Dial, bounds, choices, listing
 from modules.workspace.events import Json
 from modules.workspace.settings import SettingsBook
 
-_ONE_A_LINE = ("stop", "banned_strings")
+_ONE_A_LINE = ("stop", "banned_strings", "bans", "ban_lists")
 _LONG = (*_ONE_A_LINE, "grammar_string", "json_schema", "negative_prompt")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 
@@ -25,8 +25,12 @@ def _slider(field: FieldInfo) -> tuple[float, float, float] | None:
     return listing(field).slider
 
 
+def _has_lines(name: str, field: FieldInfo | None) -> bool:
+    return name in _ONE_A_LINE and field is not None and listing(field).group != "Extensions"
+
+
 def _help(name: str, field: FieldInfo) -> str:
-    return (field.description or "") + " One on each line; write \\n for a line break." * (name in _ONE_A_LINE)
+    return (field.description or "") + " One on each line; write \\n for a line break." * _has_lines(name, field)
 
 
 def control_for(name: str, field: FieldInfo) -> Any:
@@ -50,10 +54,12 @@ def control_for(name: str, field: FieldInfo) -> Any:
 def _shown(name: str, field: FieldInfo, value: Any) -> Any:
     if field.annotation is bool or _slider(field):
         return value
-    if name in _ONE_A_LINE:
+    if _has_lines(name, field):
         return "\n".join(re.sub(r"[\n\t\r\\]", lambda found: json.dumps(found[0])[1:-1], item) for item in value)
     if name == "dry_sequence_breakers":
         return json.dumps(list(value), ensure_ascii=False)[1:-1]
+    if isinstance(value, tuple) and value and isinstance(value[0], Dial):
+        return json.dumps([dial.model_dump(exclude_defaults=True) for dial in value], ensure_ascii=False)
     if isinstance(value, list | tuple):
         return ", ".join(map(str, value))
     return (
@@ -68,7 +74,7 @@ def described(fields: Mapping[str, FieldInfo]) -> dict[str, Json]:
 
 def _field_value(name: str, field: FieldInfo | None, value: Any) -> Any:
     """None, which is the default, for an empty box that cannot hold an empty text."""
-    if name in _ONE_A_LINE and isinstance(value, str):
+    if _has_lines(name, field) and isinstance(value, str):
         return [re.sub(r"\\([ntr\\])", lambda found: _ESCAPES[found[1]], line) for line in value.split("\n")]
     return value if value != "" or name == "dry_sequence_breakers" or (field and field.annotation is str) else None
 
@@ -77,15 +83,14 @@ class SettingsView:
     """The settings as controls hold them."""
 
     def __init__(self, book: SettingsBook) -> None:
-        self._book, self._fields = book, book.model.model_fields
+        self._book = book
 
     def view(self, id: int) -> Json:
         view = self._book.view(id)
         settings = view.pop("settings")
-        return view | {
-            "values": {name: _shown(name, each, getattr(settings, name)) for name, each in self._fields.items()}
-        }
+        fields = type(settings).model_fields
+        return view | {"values": {name: _shown(name, each, getattr(settings, name)) for name, each in fields.items()}}
 
     def change(self, id: int, name: str, value: Any) -> Json:
-        self._book.change(id, {name: _field_value(name, self._fields.get(name), value)})
+        self._book.change(id, {name: _field_value(name, self._book.model.model_fields.get(name), value)})
         return self.view(id)

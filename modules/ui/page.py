@@ -1,17 +1,19 @@
 """Puts the tabs together and mounts them on the server."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, FastAPI, Response
 from starlette.middleware import Middleware
 from starlette.staticfiles import StaticFiles
 
 from modules.ui.controls import described
 from modules.ui.gradio_guard import GradioGuard
 from modules.ui.parts import screen
-from modules.ui.routes import page_routes
 from modules.ui.sampler import sampler_tab
 from modules.workspace.workspace import Workspace
 
@@ -49,7 +51,16 @@ def _theme() -> Any:
     return gr.themes.Default(primary_hue="teal", neutral_hue="stone", **fonts).set(**values)
 
 
-def mount_page(app: FastAPI, workspace: Workspace, subpath: str = "") -> None:
+@asynccontextmanager
+async def _closing(blocks: gr.Blocks, _: FastAPI) -> AsyncIterator[None]:
+    """Or the queue of a page that was replaced would go on waking."""
+    try:
+        yield
+    finally:
+        blocks.close(verbose=False)
+
+
+def with_page(app: FastAPI, workspace: Workspace, routes: APIRouter, subpath: str = "") -> FastAPI:
     fields = described(workspace.settings.model.model_fields)
     with gr.Blocks(title="Tiller", analytics_enabled=False, fill_width=True) as blocks, gr.Column(elem_id="tiller"):
         screen("masthead")
@@ -65,12 +76,13 @@ def mount_page(app: FastAPI, workspace: Workspace, subpath: str = "") -> None:
     blocks.queue(default_concurrency_limit=None)
     # Gradio has no option for these. Its idle queue would wake a thousand times a second, on the model's cores.
     blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.05, 0.5  # noqa: SLF001
-    app.include_router(page_routes(workspace), include_in_schema=False)
+    app.include_router(routes, include_in_schema=False)
+    app.include_router(APIRouter(lifespan=partial(_closing, blocks)))
     app.mount("/ui/static", _Static(directory=_STATIC))
     styles = (
         f'<link rel="stylesheet" href="ui/static/styles/{file.name}">' for file in sorted(_STATIC.glob("styles/*"))
     )
-    gr.mount_gradio_app(
+    return gr.mount_gradio_app(
         app,
         blocks,
         "/",

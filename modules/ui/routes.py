@@ -36,6 +36,9 @@ def page_routes(workspace: Workspace) -> APIRouter:
         ("settings", settings_view, "view change"),
         ("settings", workspace.settings, "ban set_own choose_preset save_preset rename_preset delete_preset"),
         ("settings", workspace.settings, "import_preset export_preset put_back"),
+        ("dial", workspace.dials, "listed turn make add save import_file remove compare"),
+        ("bans", workspace.bans, "listed turn create import_file text write delete"),
+        ("extension", workspace.extensions, "listed turn"),
         ("token", workspace.inspection, "chart"),
         ("comparison", workspace.comparison, "play vote scores"),
         ("model", workspace.models, "status statistics names options estimate load unload"),
@@ -51,6 +54,8 @@ def page_routes(workspace: Workspace) -> APIRouter:
         "notebook": workspace.notebooks.export,
         "character": workspace.characters.export,
         "lorebook": workspace.lorebooks.export,
+        "dial": workspace.dials.export,
+        "bans": workspace.bans.export,
     }
     for part, export in exports.items():
         add_download(routes, f"/{part}/export", export)

@@ -82,7 +82,7 @@ class ChatCommands(DocumentCommands[Chats]):
 
     def tokens(self, id: int, message: int) -> Json:
         run = self.store.message(id, message).version.run
-        return run.model_dump(include={"lead", "tokens"}) if run else {"lead": "", "tokens": []}
+        return run.model_dump(include={"lead", "tokens", "banned"}) if run else {"lead": "", "tokens": [], "banned": {}}
 
     # What makes the model write.
 

@@ -125,7 +125,8 @@ class ContextView:
         if built is None or completion is None or completion.generation.info is not self._router.model.info:
             return {"cached": 0, "broke": None}
         [prepared], new = completion.generation.prepared, upcoming.prompt
-        known = [*prepared.sampler_input.prompt, *(token for token, _, _ in completion.run.tokens)]
+        reply = [] if completion.generation.request.steering else completion.run.tokens  # it is read again, unsteered
+        known = [*prepared.sampler_input.prompt, *(token for token, _, _ in reply)]
         old, at = prepared.prompt, common_length(prepared.prompt.text, new.text)
         broke = None
         if at < len(old.text) - _FRAMING * (built.recipe is None) and at < len(new.text):

@@ -31,12 +31,14 @@ class Inspection:
         """About the token at `index` in a message or a node."""
         request, run = await asyncio.to_thread(self._request, kind, id, target, index)
         ids = [token for token, _, _ in run.tokens]
-        bans, then = set(request.settings.banned_strings), set(run.settings.get("banned_strings", ()))
-        taken_back = run.taken_back.get(index, []) if then <= bans else []
+        names = filter(self._settings.is_built_in, ("banned_strings", "bans", "ban_lists"))
+        still_banned = all({*run.settings.get(name, ())} <= {*getattr(request.settings, name)} for name in names)
+        taken_back = run.taken_back.get(index, []) if still_banned else []
         outcome = await self._services.what_if.ask(request, ids[min(run.forced, index) : index], taken_back=taken_back)
         vocabulary = self._services.router.model.vocabulary
         return TokenViews(vocabulary).trace(outcome.cursor, outcome.token, outcome.trace) | {
             "special": [token for token, _ in outcome.trace[0].top if token in vocabulary.special],
+            "banned": run.banned.get(index, []),
             "written": ids[index],
             "written_text": run.tokens[index][1],
             "written_probability": math.exp(run.tokens[index][2]),

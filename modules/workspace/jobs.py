@@ -83,7 +83,7 @@ class Completion:
 
     def so_far(self) -> Written:
         """A copy, for another thread."""
-        copies = {"tokens": list(self.run.tokens), "taken_back": dict(self.run.taken_back)}
+        copies = {name: getattr(self.run, name).copy() for name in ("tokens", "taken_back", "banned")}
         return Written(self.text, self.run.model_copy(update=copies))
 
     async def write(self) -> str | None:
@@ -94,7 +94,8 @@ class Completion:
                 self.text += self.folding.feed(piece.text, piece.ending is not None)
                 for token in piece.tokens:
                     if token.record and token.record.taken_back:
-                        self.run.taken_back[len(self.run.tokens)] = list(token.record.taken_back)
+                        index, taken_back = len(self.run.tokens), dict(token.record.taken_back)
+                        self.run.taken_back[index], self.run.banned[index] = list(taken_back), [*taken_back.values()]
                     if token.record:
                         self.run.tokens.append((token.id, token.text, round(max(token.record.logprob, -99), 4)))
                 self.run.is_cut = piece.ending is not None and piece.ending.reason == "length"

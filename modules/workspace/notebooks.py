@@ -91,6 +91,12 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             "can_undo": node.id != EMPTY,
             "can_redo": bool(document.details.get("undone") or self.store.children(notebook, node.id)),
             "run": {"seed": str(run.settings.get("seed"))} if run and run.task.tool not in REWRITES else None,
+            "banned": [
+                (units(text[: node.start] + "".join(each for _, each, _ in run.tokens[:index])), own)
+                for index, own in run.banned.items()
+            ]
+            if run
+            else [],
             "proposal": proposal and {key: proposal[key] for key in ("task", "texts", "differences")},
             "siblings": [(each.id, each.text) for each in siblings if each.stored_run and each.start == node.start],
             "writing": self._jobs.targets(notebook),

@@ -15,8 +15,8 @@ from modules.workspace.events import Events, Json
 SHARED = 0
 _FIRST_PRESET = "Balanced"
 _SAMPLING_GROUPS = ("Common", "Repetition", "DRY", "Creativity", "Truncation", "Steering", "Order")
-_NOT_SAMPLING = ("max_tokens", "seed", "negative_prompt", "guidance_scale")
-_ADDED_TO = ("banned_strings", "stop", "custom_token_bans")
+_NOT_SAMPLING = ("max_tokens", "seed", "negative_prompt", "guidance_scale", "dials")
+_ADDED_TO = ("banned_strings", "stop", "custom_token_bans", "bans", "ban_lists")
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,16 @@ class Stored:
 class SettingsBook:
     def __init__(self, services: Services, events: Events) -> None:
         self._services, self._events, self._presets = services, events, services.presets
-        self._database, self.model = services.database, services.extensions.settings_model
-        self._sampling = {
-            name
-            for name, field in self.model.model_fields.items()
-            if listing(field).group in _SAMPLING_GROUPS and name not in _NOT_SAMPLING
-        }
+        self._database = services.database
+
+    @property
+    def model(self) -> type[Settings]:
+        return self._services.extensions.settings_model
+
+    @property
+    def _sampling(self) -> set[str]:
+        fields = self.model.model_fields.items()
+        return {name for name, field in fields if listing(field).group in _SAMPLING_GROUPS} - {*_NOT_SAMPLING}
 
     def stored(self, document: int) -> Stored:
         """Until the user changes one, the shared settings follow the model's makers."""
@@ -92,6 +96,17 @@ class SettingsBook:
     def ban(self, id: int, phrase: str) -> None:
         with self._database.transaction():
             self.change(id, {"banned_strings": list(dict.fromkeys([*self.settings(id).banned_strings, phrase]))})
+
+    def is_built_in(self, name: str) -> bool:
+        """An extension may have had the name first."""
+        return listing(self.model.model_fields[name]).group != "Extensions"
+
+    def remove_everywhere(self, name: str, is_gone: Callable[[Any], bool]) -> None:
+        """From a setting that is a list."""
+        with self._database.transaction():
+            for (scope,) in self._database.rows("SELECT scope FROM settings") if self.is_built_in(name) else ():
+                if any(map(is_gone, items := self.stored(scope).fields.get(name, []))):
+                    self.change(scope, {name: [item for item in items if not is_gone(item)]})
 
     def set_own(self, id: int, is_own: bool) -> None:
         """Its own begin as a copy of the shared ones."""
@@ -152,12 +167,16 @@ class SettingsBook:
 
     def _as_preset(self, document: int, with_rules: bool) -> Json:
         fields = self.settings(document).model_dump(mode="json", exclude_defaults=True)
-        return fields if with_rules else _without(fields, Settings.model_fields.keys() - self._sampling)
+        # The lists that are on stay apart, since a preset may travel to where they are not.
+        left_out = {"ban_lists"} if with_rules else Settings.model_fields.keys() - self._sampling
+        return _without(fields, {name for name in left_out if self.is_built_in(name)})
 
     def _with_preset(self, fields: Json, preset: Json) -> Json:
         """It replaces the sampling and whatever else it names, but only adds to the user's lists."""
         lists = {
-            name: list(dict.fromkeys([*fields.get(name, ()), *preset[name]])) for name in _ADDED_TO if name in preset
+            name: list(dict.fromkeys([*fields.get(name, ()), *preset[name]]))
+            for name in _ADDED_TO
+            if name in preset and self.is_built_in(name)
         }
         return _without(fields, self._sampling) | preset | lists
 

@@ -8,12 +8,15 @@ from modules.store.chats import Chats
 from modules.store.lorebooks import Lorebooks
 from modules.store.memory import Memories
 from modules.store.notebooks import Notebooks
+from modules.workspace.bans import BanCommands
 from modules.workspace.characters import CharacterCommands
 from modules.workspace.chats import ChatCommands
 from modules.workspace.comparison import Comparison
 from modules.workspace.context import ContextView
+from modules.workspace.dials import DialCommands
 from modules.workspace.documents import Bin
 from modules.workspace.events import Events
+from modules.workspace.extensions import ExtensionCommands
 from modules.workspace.inspection import Inspection
 from modules.workspace.jobs import Jobs
 from modules.workspace.lorebooks import LorebookCommands
@@ -44,6 +47,9 @@ class Workspace:
         self.context = ContextView(services, self.events, stores, prompts, self.chats, self.notebooks)
         self.memory = MemoryCommands(services, self.events, stores, prompts, self.context)
         self.lorebooks = LorebookCommands(lorebooks, self.events)
+        self.dials = DialCommands(services, self.events, self.settings, prompts, self.chats, self.context)
+        self.bans = BanCommands(services, self.events, self.settings)
+        self.extensions = ExtensionCommands(services, self.events)
         self.typed = TypedFields(stores, services.preferences, self.events)
         self.bin = Bin(self.chats, self.notebooks, self.characters, self.lorebooks)
         self.inspection = Inspection(services, self.settings, stores.chats, prompts, self.writing)

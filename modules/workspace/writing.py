@@ -103,7 +103,9 @@ class Writing:
 
         def save(written: list[Written], is_last: bool) -> None:
             proposal.texts = [tools.rewritten(passage, each.text) for each in written]
-            proposal.runs = [each.run.model_copy(update={"tokens": [], "taken_back": {}}) for each in written]
+            proposal.runs = [
+                each.run.model_copy(update={"tokens": [], "taken_back": {}, "banned": {}}) for each in written
+            ]
             proposal.differences = [word_differences(passage, text) for text in proposal.texts] if is_last else None
             store()
 
@@ -209,7 +211,14 @@ class Writing:
         completion = await Completion.start(self._router, request, is_message=False)
         completion.text, completion.length = "".join(text for _, text, _ in forced), tools.length(run.task)
         used = completion.run.settings | ({"token_healing": True} if settings.token_healing else {})
-        fresh = {"settings": used, "tokens": list(forced), "forced": len(forced), "is_cut": False, "taken_back": {}}
+        fresh = {
+            "settings": used,
+            "tokens": list(forced),
+            "forced": len(forced),
+            "is_cut": False,
+            "taken_back": {},
+            "banned": {},
+        }
         completion.run = run.model_copy(update=fresh)
         await self._insert(document, parent, own.start, [completion])
 

@@ -1,5 +1,6 @@
 """Drives an engine in the test's own process."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare
 from modules.router.request import Request
 from modules.settings import Settings
+from modules.text.ban_lines import BanTable, phrases_of
 from modules.text.grammar import GrammarCompiler
 
 
@@ -36,9 +38,12 @@ class Driver:
     def submit(self, prompt, request_options=None, **fields):
         settings: Settings = self._extensions.settings_model(**{"seed": 0, **fields})
         request = Request([prompt], settings, **(request_options or {}))
+        bans = BanTable([phrases_of(settings.bans)]) if settings.bans else None
+        request = dataclasses.replace(request, bans=bans)
         [one], number = prepare(self._model, request), next(self._ids)
         given = (number, dict(settings), one.sampler_input, one.max_tokens, one.negative_prompt, request.score_prompt)
-        self.engine.submit(Submit(*given, may_shift=request.context_shift, is_background=request.reads_ahead))
+        more = (request.logits_after, "", request.context_shift, request.reads_ahead, request.steering, request.state_rows)
+        self.engine.submit(Submit(*given, *more))
         self.results[number] = Result()
         return self.results[number]
 

@@ -35,7 +35,8 @@ class KvCache(ABC):
         """Sets `num_computed` to as many of its first `reusable` tokens as are here already."""
         if sequence.may_shift and self.loader.can_shift:
             # They are copied out at once, since making room for the sequence may evict them.
-            moves = best_moves(sequence.tokens[:reusable], self._prefix_length(sequence, reusable), self._donors())
+            movable = sequence.tokens[: min(reusable, sequence.unsteered_length)]
+            moves = best_moves(movable, self._prefix_length(sequence, reusable), self._donors())
             with contextlib.suppress(MemoryError):  # it only saves time
                 self._moves[sequence] = [
                     _Saved(target, target + len(source.tokens), self.loader.save_kv(source)) for source, target in moves
@@ -67,10 +68,10 @@ class KvCache(ABC):
         try:
             logits = self.loader.forward_while(Batch([self._feed(chunk) for chunk in chunks]), meanwhile)
         except Exception:
-            for sequence, _, _ in chunks:
+            for sequence, *_ in chunks:
                 self._truncate(sequence, sequence.num_computed)
             raise
-        for sequence, tokens, _ in chunks:
+        for sequence, tokens, *_ in chunks:
             sequence.num_computed += len(tokens)
         return logits
 

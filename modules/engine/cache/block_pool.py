@@ -11,7 +11,7 @@ from typing import NamedTuple
 from modules.loaders.batch import BLOCK_SIZE
 from modules.text.matcher import common_length
 
-_TOKEN_BYTES = 4
+_TOKEN_BYTES = 8
 _SHIFTED = b"~"  # follows the parent's hash where a chain of blocks stops being exact
 
 
@@ -23,7 +23,7 @@ class _Content(NamedTuple):
 
 
 def _packed(tokens: Sequence[int]) -> bytes:
-    return array("i", tokens).tobytes()
+    return array("q", tokens).tobytes()
 
 
 class BlockPool:

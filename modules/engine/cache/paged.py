@@ -32,7 +32,7 @@ class PagedCache(KvCache):
     def fits(self, reusable: Mapping[Sequence, int]) -> bool:
         needed = 0
         for sequence, limit in reusable.items():
-            blocks, length = self.pool.match(sequence.tokens[:limit], sequence.may_shift)
+            blocks, length = self.pool.match(sequence.cache_keys(0, limit), sequence.may_shift)
             held_anyway = sum(self.pool.references(block) > 0 for block in blocks[: length // BLOCK_SIZE])
             needed += blocks_for(len(sequence.tokens)) + blocks_for(len(sequence.source)) - held_anyway
         return needed <= self.pool.available
@@ -64,7 +64,7 @@ class PagedCache(KvCache):
         if keep:
             self._remember(sequence)
             self._publish_tail(sequence)
-            self._recent.appendleft(sequence.tokens[: sequence.num_computed])
+            self._recent.appendleft(sequence.tokens[: min(sequence.num_computed, sequence.unsteered_length)])
         table = self._tables.pop(sequence)
         self.pool.release(table.blocks + table.source_blocks)
 
@@ -80,7 +80,7 @@ class PagedCache(KvCache):
     def _match(self, sequence: Sequence, reusable: int) -> tuple[list[int], int]:
         for other in self._tables:  # a block that is still filling is published only when it may be wanted
             self._publish_tail(other)
-        return self.pool.match(sequence.tokens[:reusable], sequence.may_shift)
+        return self.pool.match(sequence.cache_keys(0, reusable), sequence.may_shift)
 
     def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
         return self._match(sequence, reusable)[1]
@@ -91,9 +91,8 @@ class PagedCache(KvCache):
             yield Feed(tokens[:length], 0, 0, blocks)
 
     def _feed(self, chunk: Chunk) -> Feed:
-        sequence, tokens, rows = chunk
-        table = self._tables[sequence]
-        return Feed(tokens, sequence.num_computed, rows, table.blocks, 0, sequence.source, table.source_blocks)
+        table = self._tables[chunk.sequence]
+        return chunk.feed(table.blocks, 0, table.source_blocks)
 
     def _truncate(self, sequence: Sequence, length: int) -> None:
         table, sequence.num_computed = self._tables[sequence], length
@@ -114,7 +113,7 @@ class PagedCache(KvCache):
 
     def _publish_next(self, sequence: Sequence, table: _Table) -> None:
         index, blocks = table.published, table.blocks
-        tokens = sequence.tokens[index * BLOCK_SIZE : min((index + 1) * BLOCK_SIZE, sequence.num_computed)]
+        tokens = sequence.cache_keys(index * BLOCK_SIZE, min((index + 1) * BLOCK_SIZE, sequence.num_computed))
         is_shifted = index >= sequence.exact_length // BLOCK_SIZE
         blocks[index] = self.pool.publish(blocks[index], blocks[index - 1] if index else None, tokens, is_shifted)
 

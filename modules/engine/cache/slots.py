@@ -107,11 +107,11 @@ class SlotCache(KvCache):
         return self._best_donor(sequence, reusable)[1]
 
     def _donors(self) -> Iterator[Feed]:
-        return (Feed(slot.sequence.tokens, 0, 0, slot=slot.number) for slot in reversed(self._idle))
+        for slot in reversed(self._idle):
+            yield Feed(slot.sequence.tokens[: slot.sequence.unsteered_length], 0, 0, slot=slot.number)
 
     def _feed(self, chunk: Chunk) -> Feed:
-        sequence, tokens, rows = chunk
-        return Feed(tokens, sequence.num_computed, rows, (), self._attached[sequence].number, sequence.source)
+        return chunk.feed((), self._attached[chunk.sequence].number, ())
 
     def _truncate(self, sequence: Sequence, length: int) -> None:
         slot, state = self._attached[sequence], None

@@ -17,6 +17,7 @@ from modules.engine.sequence import Chunk, Sequence
 from modules.loaders.contract import Logits, ModelInfo
 from modules.loaders.siblings import check_draft_model
 from modules.sampling.chain import Chain
+from modules.text.matcher import common_length
 
 
 class DraftModel:
@@ -37,7 +38,7 @@ class DraftModel:
             chunks = [self._next_chunk(self._sequences[group]) for group in following]
             started = time.perf_counter()
             logits = iter(self._cache.forward(chunks))
-            for group, (sequence, _, rows) in zip(following, chunks, strict=True):
+            for group, (sequence, _, rows, _) in zip(following, chunks, strict=True):
                 if rows:
                     sequence.tokens.append(self._guess(group, drafts[group], next(logits)))
                     drafts[group].append(sequence.tokens[-1])
@@ -65,7 +66,7 @@ class DraftModel:
         if length + count > self._loader.info.context_size:
             return False
         if sequence := self._sequences.get(group):
-            self._cache.commit(sequence, sequence.common_prefix(real, length - 1))
+            self._cache.commit(sequence, common_length(sequence.tokens, real.tokens, length - 1))
             sequence.tokens = list(real.tokens)
         else:
             sequence = Sequence(list(real.tokens), real.source)

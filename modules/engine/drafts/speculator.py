@@ -79,7 +79,7 @@ class Speculator:
         return all(
             plan.samples and len(sequence.tokens) > 1 and len(tokens) == 1 + len(plan.draft)
             for plan in plans
-            for sequence, tokens, _ in plan.chunks
+            for sequence, tokens, *_ in plan.chunks
         )
 
     def _limit(self, group: SequenceGroup, sharing: int) -> int:

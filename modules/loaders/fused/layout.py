@@ -44,6 +44,9 @@ class Inputs(NamedTuple):
     groups: Ints  # [groups, 2] first token and count of neighbours that attend together
     logit_rows: Ints  # the tokens whose logits are needed
     logits: Floats
+    controls: Ints  # [T] which of the directions is added to a token, or -1
+    directions: Floats  # [..., layers, hidden]
+    states: Floats  # [T, layers, hidden] gets `hidden` after each layer, unless it is empty
 
 
 class Scratch(NamedTuple):

@@ -33,6 +33,7 @@ class FusedLoader(PagedLoader):
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         self._model = model = fused.arguments
         self.token_bytes = 2 * fused.spec.kv.layers * model.kv_heads * head_bytes(model)
+        self.state_shape: tuple[int, int] = fused.spec.kv.layers, fused.spec.hidden_size
         self.default_cache_bytes = default_cpu_cache_bytes()
         self._group_tokens = max(_ATTENTION_ROWS // (model.heads // model.kv_heads), 1)
         self._scratch = self._new_scratch(self.prefill_chunk)
@@ -52,6 +53,9 @@ class FusedLoader(PagedLoader):
             self._scratch = self._new_scratch(padded(len(batch.tokens)))
         if rows > len(self._logits):
             self._logits = _floats(rows, self._logits.shape[1])
+        controls = np.full(len(batch.tokens), -1, np.int64)
+        for index, (span, _) in enumerate(batch.steered):
+            controls[span] = index
         inputs = Inputs(
             hidden=self.fused.embed(batch.tokens),
             positions=batch.positions,
@@ -61,9 +65,14 @@ class FusedLoader(PagedLoader):
             groups=np.array(groups, np.int64),
             logit_rows=batch.logit_rows,
             logits=self._logits,
+            controls=controls,
+            directions=np.array([each for _, each in batch.steered], np.float32).reshape(-1, *self.state_shape),
+            states=np.zeros((len(batch.tokens) if batch.probed else 0, *self.state_shape), np.float32),
         )
         queue = new_work_queue(step.phase_count(len(self._model.windows)))
         step.forward(self._model, inputs, self._scratch, queue, self._threads)
+        for span, states in batch.probed:
+            states[:] = inputs.states[span]
         logits = self._logits[:rows, : len(self.info.vocabulary)]
         if self.fused.spec.logit_divisor != 1:
             logits /= self.fused.spec.logit_divisor

@@ -22,6 +22,15 @@ def phase_count(layers: int) -> int:
 
 
 @shared_kernel
+def _tap(inputs: Inputs, layer: int, token: int) -> None:
+    hidden, control = inputs.hidden[token], inputs.controls[token]
+    for start in range(0, len(hidden) if control >= 0 else 0, QUANT_BLOCK):
+        simd.store(hidden, start, simd.load(hidden, start) + simd.load(inputs.directions[control, layer], start))
+    for start in range(0, len(hidden) if len(inputs.states) else 0, QUANT_BLOCK):
+        simd.store(inputs.states[token, layer], start, simd.load(hidden, start))
+
+
+@shared_kernel
 def _add_and_rms_norm(model: Model, inputs: Inputs, scratch: Scratch, norm: int, token: int, row: int) -> None:
     hidden, delta = inputs.hidden[token], scratch.delta[token, : model.norms.shape[1]]
     if norm > 0:
@@ -35,6 +44,8 @@ def _add_and_rms_norm(model: Model, inputs: Inputs, scratch: Scratch, norm: int,
                 )
         for start in range(0, len(hidden), QUANT_BLOCK):
             simd.store(hidden, start, simd.load(hidden, start) + simd.load(delta, start) * model.residual_scale)
+        if norm % 2 == 0:
+            _tap(inputs, norm // 2 - 1, token)
     factor = inverse_rms(hidden, model.epsilon)
     for start in range(0, len(hidden), QUANT_BLOCK):
         simd.store(scratch.floats[row], start, simd.load(hidden, start) * factor * simd.load(model.norms[norm], start))

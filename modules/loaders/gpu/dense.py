@@ -11,6 +11,7 @@ import triton
 
 from modules.loaders.gpu import layer_kernels as kernels
 from modules.loaders.hf.forward import Attention
+from modules.loaders.hf.tap import Tap
 from modules.loaders.rope import cos_sin_tables
 from modules.loaders.spec import ModelSpec
 
@@ -34,7 +35,12 @@ class DenseForward:
         self._embedding_scale = 1 if hasattr(self._embeddings, "embed_scale") else spec.embedding_scale
 
     def __call__(
-        self, tokens: torch.Tensor, positions: torch.Tensor, rows: list[int] | None, attention: Attention
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        rows: list[int] | None,
+        attention: Attention,
+        tap: Tap | None,
     ) -> torch.Tensor:
         spec = self._spec
         with torch.cuda.device_of(tokens):
@@ -46,6 +52,9 @@ class DenseForward:
                 attended = attention(index, query, key, value, spec.attention_scale, window, spec.attention_cap)
                 normed = self._add_norm(hidden, layer.self_attn.o_proj(attended.flatten(1)), 2 * index + 1)
                 normed = self._add_norm(hidden, self._mlp(layer.mlp, normed), 2 * index + 2)
+                if tap:
+                    tap.after(index, hidden)
+                    normed = self._add_norm(hidden, None, 2 * index + 2)
             logits: torch.Tensor = self._head(normed if rows is None else normed[rows])
         if spec.logit_divisor != 1:
             logits = logits.float() / spec.logit_divisor

@@ -15,6 +15,7 @@ from modules.loaders.gpu.graphs import WIDTHS, Action, Capture, Graphs
 from modules.loaders.gpu.inputs import Shape
 from modules.loaders.hf.base import PagedModuleLoader, inference
 from modules.loaders.hf.forward import Forward
+from modules.loaders.hf.tap import Tap
 from modules.loaders.hf.trial import Trial, verdict
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,9 @@ class GpuLoader(PagedModuleLoader):
 
     def forward_while(self, batch: Batch, meanwhile: Action) -> Logits:
         with inference():
-            logits = self._graphs.run(batch, meanwhile) if self._graphs else None
+            logits = (
+                self._graphs.run(batch, meanwhile) if self._graphs and not (batch.steered or batch.probed) else None
+            )
         if logits is None:
             meanwhile()  # Python is the slower one here, so there is no wait to fill
             return super().forward(batch)
@@ -73,9 +76,12 @@ class GpuLoader(PagedModuleLoader):
         shape = Shape.of(batch.feeds)
         array = shape.placed(batch.feeds)
         array[: shape.tokens] = batch.tokens
-        return self._step(shape, torch.from_numpy(array).to(self._device), batch.logit_rows.tolist())
+        tap = Tap.if_needed(batch, self._device)
+        return self._step(shape, torch.from_numpy(array).to(self._device), batch.logit_rows.tolist(), tap)
 
-    def _step(self, shape: Shape, array: torch.Tensor, rows: list[int] | None = None) -> torch.Tensor:
+    def _step(
+        self, shape: Shape, array: torch.Tensor, rows: list[int] | None = None, tap: Tap | None = None
+    ) -> torch.Tensor:
         inputs = shape.views(array)
         tokens, positions = (each[: shape.tokens].long() for each in (inputs.tokens, inputs.positions))
-        return self._forward(tokens, positions, rows, TritonAttention(self._kv, shape, array, self._is_old_card))
+        return self._forward(tokens, positions, rows, TritonAttention(self._kv, shape, array, self._is_old_card), tap)

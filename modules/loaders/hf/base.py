@@ -11,6 +11,7 @@ import torch
 from modules.loaders.batch import Batch, Feed, Ints
 from modules.loaders.contract import CacheSize, Loader, Logits, ModelInfo, PagedLoader
 from modules.loaders.hf.paged_kv import PagedKv
+from modules.loaders.hf.tap import decoder_layers
 from modules.loaders.rope import cos_sin_tables, turn_by
 from modules.loaders.spec import KvShape, ModelSpec
 
@@ -54,6 +55,8 @@ class ModuleLoader(TorchLoader):
             config.to_dict() | {name: getattr(config, name, None) for name in config.attribute_map}
         )
         self.token_bytes = kv.token_bytes(4 if self._device.type == "cpu" else 2)
+        if layers := decoder_layers(module):
+            self.state_shape = len(layers), config.hidden_size
         if self._device.type != "cpu":
             self.mixed_prefill_chunk, self.prefill_chunk = 512, 1024
 

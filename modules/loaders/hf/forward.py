@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
+from modules.loaders.hf.tap import Tap, decoder_layers, tapped
+
 Tensor = torch.Tensor
 # One step's. It takes a layer's number, query, key, value, scale, window and soft cap; stores the key and the value;
 # and returns what is attended. The tensors are [tokens, heads, size].
 Attention = Callable[[int, Tensor, Tensor, Tensor, float, int | None, float | None], Tensor]
 # From tokens and their positions to the logits of some rows, or with None of all.
-Forward = Callable[[Tensor, Tensor, list[int] | None, Attention], Tensor]
+Forward = Callable[[Tensor, Tensor, list[int] | None, Attention, Tap | None], Tensor]
 
 _NAME = "tiller_packed"
 
@@ -58,19 +60,23 @@ class ModuleForward:
         self._needs_window = has_window and "sliding_attention" in (
             getattr(config, "layer_types", None) or ["sliding_attention"]
         )
+        self._layers = decoder_layers(module)
         AttentionInterface.register(_NAME, _attention)
         module.set_attn_implementation(_NAME)
 
-    def __call__(self, tokens: Tensor, positions: Tensor, rows: list[int] | None, attention: Attention) -> Tensor:
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, rows: list[int] | None, attention: Attention, tap: Tap | None
+    ) -> Tensor:
         current = _Pass(attention)
-        logits: Tensor = self._module(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            # A tensor would be moved to the first GPU, and the head may be on another. The modules take no empty one.
-            logits_to_keep=0 if rows is None else rows or [0],
-            use_cache=False,
-            tiller_pass=current,
-        ).logits
+        with tapped(self._layers, tap):
+            logits: Tensor = self._module(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                # A tensor would go to the first GPU, and the head may be on another. No module takes an empty one.
+                logits_to_keep=0 if rows is None else rows or [0],
+                use_cache=False,
+                tiller_pass=current,
+            ).logits
         if self._needs_window and not current.saw_window:
             raise NotImplementedError("the model does not tell its attention function of its sliding window")
         return logits[0, : len(tokens if rows is None else rows)]

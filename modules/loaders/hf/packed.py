@@ -12,6 +12,7 @@ from modules.loaders.hf.base import PagedModuleLoader
 from modules.loaders.hf.cpu_attention import paged_attention
 from modules.loaders.hf.forward import Forward
 from modules.loaders.hf.paged_kv import PagedKv, Pages
+from modules.loaders.hf.tap import Tap
 
 _MAX_IN_PLACE = 8  # tokens. For more, torch's products repay the copying of the blocks.
 
@@ -87,4 +88,6 @@ class PackedLoader(PagedModuleLoader):
     def _logits(self, batch: Batch) -> torch.Tensor:
         attention = _TorchAttention(self._kv, batch, self._tensor(batch.slot_mapping), self._max_in_place)
         tokens, positions = self._tensor(batch.tokens), self._tensor(batch.positions)
-        return self._forward(tokens, positions, batch.logit_rows.tolist(), attention)
+        return self._forward(
+            tokens, positions, batch.logit_rows.tolist(), attention, Tap.if_needed(batch, self._device)
+        )

@@ -11,6 +11,7 @@ from modules.loaders.batch import Batch, Feed
 from modules.loaders.contract import CacheSize, ModelInfo, SlotLoader
 from modules.loaders.hf import model_cache
 from modules.loaders.hf.base import ModuleLoader, inference
+from modules.loaders.hf.tap import Tap, decoder_layers, tapped
 
 
 @dataclasses.dataclass
@@ -25,7 +26,7 @@ class SequentialLoader(ModuleLoader, SlotLoader):
         """Some recurrent models can go on from their cache only by `one_token_a_pass`."""
         super().__init__(module, info)
         self._slots: dict[int, _Slot] = {}
-        self._one_token_a_pass = one_token_a_pass
+        self._one_token_a_pass, self._layers = one_token_a_pass, decoder_layers(module)
         self._selects_rows = "logits_to_keep" in inspect.signature(module.forward).parameters
         self._empty_cache = None
         with inference():
@@ -51,7 +52,13 @@ class SequentialLoader(ModuleLoader, SlotLoader):
         if self.info.decoder_start and slot.encoded is None:
             slot.encoded = self._module.get_encoder()(input_ids=self._tensor(feed.source)[None])
         size = 1 if self._one_token_a_pass and slot.length else len(feed.tokens)
-        parts = [self._pass(slot, feed.tokens[at : at + size], feed.rows) for at in range(0, len(feed.tokens), size)]
+        parts = []
+        for at in range(0, len(feed.tokens), size):
+            part, later = feed.tokens[at : at + size], len(feed.tokens) - at - size
+            states = None if feed.states is None else feed.states[: max(feed.rows - later, 0)][-size:]
+            batch = Batch([feed._replace(tokens=part, start=feed.start + at, rows=0, states=states)])
+            with tapped(self._layers, Tap.if_needed(batch, self._device)):
+                parts.append(self._pass(slot, part, feed.rows))
         self._slots[feed.slot] = slot
         logits = torch.cat(parts)
         return logits[len(logits) - feed.rows :]

@@ -56,7 +56,7 @@ export class ChatTab {
       accept: ".json,.jsonl",
       more: characters,
     });
-    this.panel = new Panel(session, "chat", fields, {
+    this.panel = new Panel(this, "chat", fields, {
       Prompt: this.#promptPage(),
       Memory: this.memory.node,
       Context: this.context.node,

@@ -11,7 +11,7 @@ import { portrait } from "./characters.js";
 /** @typedef {{thinking: string, finished: string, keep: number, rest: string}} Patch */
 /**
  * @typedef {{id: number, role: string, is_hidden: boolean, text: string, html: string, thinking: string,
- *   current: number, versions: number, attachments: string[], has_tokens: boolean, is_cut: boolean}} Message
+ *   current: number, versions: number, attachments: string[], has_tokens: boolean, bans: number, is_cut: boolean}} Message
  */
 
 /** @param {string} html */
@@ -237,6 +237,8 @@ export class Transcript {
       iconButton("bin", "Delete", () => remove()),
       message.has_tokens &&
         button("Tokens", toggleTokens, { class: "plain", "aria-pressed": this.#shownTokens(message) }),
+      message.bans > 0 &&
+        button(`${message.bans} taken back`, toggleTokens, { class: "link", title: "Shows where a ban fired" }),
       message.is_cut && button("Cut off by the length limit: go on", write("extend"), { class: "link" }),
     );
   }
@@ -293,8 +295,8 @@ export class Transcript {
   /** @param {Message} message */
   #chips({ id }) {
     const { tab } = this;
-    /** @type {{lead: string, tokens: [number, string, number][]}} */
-    const { lead, tokens } = this.#tokens.get(id)?.run ?? {};
+    /** @type {{lead: string, tokens: [number, string, number][], banned: Record<number, string[]>}} */
+    const { lead, tokens, banned } = this.#tokens.get(id)?.run ?? {};
     const pick = (/** @type {number} */ index, /** @type {HTMLElement} */ chip) => {
       const before =
         lead +
@@ -322,6 +324,11 @@ export class Transcript {
       });
       return chip;
     });
-    return box("body tokens", lead, chips);
+    const struck = (/** @type {string} */ text) => element("del", { title: "A ban took this back" }, text);
+    return box(
+      "body tokens",
+      lead,
+      chips.flatMap((chip, index) => [...(banned[index] ?? []).map(struck), chip]),
+    );
   }
 }

@@ -27,6 +27,7 @@ export class Session extends EventTarget {
     const readModel = latestOnly(async () => this.select("model", await server.ask("model/status")));
     server.on("online model download", () => quietly(readModel));
     quietly(readModel);
+    server.on("extensions", () => this.save().finally(() => location.reload())); // their controls are Gradio's
     this.recover = latestOnly(() => this.#recover());
     server.on("online", () => quietly(() => this.save().then(this.recover)));
     setTimeout(() => quietly(this.recover), ABANDONED_AFTER + 500); // a tab that crashed did not mark its entries

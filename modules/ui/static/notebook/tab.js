@@ -37,6 +37,7 @@ export class NotebookTab {
   #siblings = new Children(
     element("div", { id: "continuations", role: "group", "aria-label": "Versions of the last continuation" }),
   );
+  #banned = element("p", { id: "banned" });
   #facts = element("span", { id: "words" });
   #saved = element("span", { id: "saved" });
   #count = element(
@@ -78,7 +79,7 @@ export class NotebookTab {
     const count = labelled("Versions at once", this.#count);
     count.classList.add("beside");
     const pages = { Memory: this.memory.node, Context: this.context.node, History: this.history.node };
-    this.panel = new Panel(session, "notebook", fields, pages, [count]);
+    this.panel = new Panel(this, "notebook", fields, pages, [count]);
     this.buttons = {
       undo: iconButton("undo", "Undo", () => this.go("undo")),
       redo: iconButton("redo", "Redo", () => this.go("redo")),
@@ -109,6 +110,7 @@ export class NotebookTab {
       modelState(session),
       this.proposal.node,
       this.#siblings.parent,
+      this.#banned,
       this.tools.node,
       box("tools", box("facts", this.#facts, this.#saved, this.context.status), colours, Object.values(writers)),
     );
@@ -270,6 +272,7 @@ export class NotebookTab {
     [undo.disabled, redo.disabled, retry.disabled] = [!state.can_undo, !state.can_redo, !state.run];
     [stop.hidden, generate.hidden] = [!state.writing, Boolean(state.writing)];
     this.#drawSiblings();
+    this.#drawBanned();
     this.tools.show(Boolean(state.writing));
     this.proposal.show(state.proposal, Boolean(state.writing));
     this.context.measureSoon();
@@ -283,6 +286,21 @@ export class NotebookTab {
   #drawFacts() {
     const words = this.sheet.words();
     fill(this.#facts, `${count(words)} ${words === 1 ? "word" : "words"}`);
+  }
+
+  /** What bans took back from the last continuation. Each leads to its place. */
+  #drawBanned() {
+    /** @type {[number, string[]][]} */
+    const banned = this.state.banned;
+    const show = (/** @type {number} */ place) => {
+      this.sheet.input.focus({ preventScroll: true });
+      this.sheet.select(place);
+      this.sheet.reveal(place);
+    };
+    const links = banned.flatMap(([place, texts]) =>
+      texts.map((text) => button(element("del", {}, text.trim()), () => show(place), { class: "link" })),
+    );
+    fill(this.#banned, links.length > 0 && [element("small", {}, "Bans took back"), ...links]);
   }
 
   #drawSiblings() {

@@ -1,9 +1,11 @@
 // The Sampler tab: a list of topics, one topic's controls, and the chart.
 
 import { box, byId, Children, element, fill } from "../core/dom.js";
+import { recall, remember } from "../core/journal.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { chart } from "../widgets/chart.js";
 import { presetBar } from "../widgets/presets.js";
+import { extensionList } from "./extensions.js";
 import { comparison, dependencyGraph } from "./studies.js";
 
 /** @typedef {import("../core/settings.js").Settings} Settings */
@@ -51,7 +53,7 @@ function stageOrder(settings) {
 }
 
 export class SamplerTab {
-  #topic = "Common";
+  #topic = recall("topic") ?? "Common";
   #search = element("input", { type: "search", "aria-label": "Find a setting", placeholder: "Find a setting" });
   #title = element("h2");
   #style = element("style");
@@ -67,14 +69,17 @@ export class SamplerTab {
     /** @type {Record<string, HTMLElement>} */
     this.own = {
       Order: stageOrder(settings),
+      Extensions: extensionList(session),
       "Blind comparison": comparison(session, settings),
       "Dependency graph": dependencyGraph(session, options.most_tokens),
     };
     const turn = (/** @type {string} */ topic) => {
       [this.#topic, this.#search.value] = [topic, ""];
+      remember("topic", topic, false);
       this.#draw();
     };
     const topics = new Set([...Object.keys(options.groups), ...Object.keys(this.own), ...options.panels]);
+    if (!topics.has(this.#topic)) this.#topic = "Common";
     this.turners = [...topics].map((topic) => button(topic, () => turn(topic), { class: "plain" }));
     this.#search.addEventListener("input", () => this.#draw());
     const list = element(

@@ -100,7 +100,7 @@ export function forgetToken(session, kind) {
 export async function openAlternatives(session, token, { within, at, takesFocus }, choose) {
   closeAlternatives();
   session.select("token", token);
-  const { stages, special, written, written_text, written_probability } = await session.server.ask(
+  const { stages, special, banned, written, written_text, written_probability } = await session.server.ask(
     "token/chart",
     token,
   );
@@ -134,7 +134,13 @@ export async function openAlternatives(session, token, { within, at, takesFocus 
     "aria-label": "Go on from another token",
   };
   const list = withArrows(
-    element("div", properties, element("small", {}, "Write anew from here, with"), offered.map(entry)),
+    element(
+      "div",
+      properties,
+      banned.map((/** @type {string} */ text) => element("small", {}, "A ban took back ", element("del", {}, text))),
+      element("small", {}, "Write anew from here, with"),
+      offered.map(entry),
+    ),
   );
   list.addEventListener("toggle", () => list.matches(":popover-open") || leave());
   within.append(list);

@@ -2,6 +2,8 @@
 
 import { box, element, labelled } from "../core/dom.js";
 import { Settings } from "../core/settings.js";
+import { banLists } from "../steering/bans.js";
+import { dials } from "../steering/dials.js";
 import { button } from "./buttons.js";
 import { chart } from "./chart.js";
 import { presetBar } from "./presets.js";
@@ -55,13 +57,14 @@ function control(settings, name, label, { help, slider }) {
 
 export class Panel {
   /**
-   * @param {import("../core/session.js").Session} session
+   * @param {import("../story/context.js").Story} story
    * @param {"chat" | "notebook"} kind
    * @param {import("../core/settings.js").Fields} fields
    * @param {Record<string, HTMLElement>} others the pages after the settings, by their titles
    * @param {HTMLElement[]} more settings
    */
-  constructor(session, kind, fields, others, more = []) {
+  constructor(story, kind, fields, others, more = []) {
+    const { session } = story;
     this.node = element("aside", { class: "panel", "aria-label": "Panel" });
     this.settings = new Settings(session, this.node);
     const controls = Object.entries(COMMON).map(([name, label]) => control(this.settings, name, label, fields[name]));
@@ -69,12 +72,13 @@ export class Panel {
     const rest = button("All settings…", () => session.openTab("Sampler"), { class: "link" });
     const pages = [
       box("page", presets, controls, more, rest),
+      box("page", dials(story, this.settings), banLists(session, this.settings)),
       ...Object.values(others).map((each) => box("page", each)),
     ];
     const turn = (/** @type {number} */ to) => {
       for (const [n, page] of pages.entries()) [page.hidden, turners[n].ariaPressed] = [n !== to, String(n === to)];
     };
-    const turners = ["Settings", ...Object.keys(others)].map((label, n) => button(label, () => turn(n)));
+    const turners = ["Settings", "Steer", ...Object.keys(others)].map((label, n) => button(label, () => turn(n)));
     turn(0);
     const hint =
       kind === "chat"

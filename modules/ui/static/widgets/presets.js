@@ -48,7 +48,7 @@ export function presetBar(session, settings, ownLabel) {
 
   function save() {
     const withRules = element("input", { type: "checkbox" });
-    const more = element("label", { class: "check" }, withRules, "With the length, bans and other rules too");
+    const more = element("label", { class: "check" }, withRules, "With the length, dials, bans and other rules too");
     const value = settings.view.is_preset_own ? settings.view.preset : "";
     askText(
       { title: "Save as a preset", label: "Name of the preset", value, yes: "Save preset", more },

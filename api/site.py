@@ -1,0 +1,30 @@
+"""Serves an application that can be replaced meanwhile, as it is when extensions change."""
+
+import asyncio
+
+from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
+
+
+class Site:
+    """Requests that are under way stay with the application that they began in."""
+
+    def __init__(self) -> None:
+        self._app = FastAPI()
+        self._life: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    async def replace(self, app: FastAPI) -> None:
+        async def live() -> None:
+            async with app.router.lifespan_context(app):
+                started.set_result(None)
+                await asyncio.Future()
+
+        started: asyncio.Future[None] = asyncio.Future()
+        life = asyncio.create_task(live())
+        await next(asyncio.as_completed([started, life]))
+        earlier, self._app, self._life = self._life, app, life
+        if earlier is not None:
+            earlier.cancel()

@@ -1,0 +1,50 @@
+"""Adds control vectors to the residual stream of transformers' layers, and reads its states."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from modules.loaders.batch import Batch
+
+
+def decoder_layers(module: Any) -> Sequence[torch.nn.Module]:
+    """Empty if they cannot be told."""
+    count = getattr(module.config.get_text_config(decoder=True), "num_hidden_layers", None)
+    lists = (each for each in module.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
+    return () if module.config.is_encoder_decoder else next((list(each) for each in lists if len(each) == count), ())
+
+
+class Tap:
+    """One batch's."""
+
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        self._steered = [(span, torch.tensor(directions, device=device)) for span, directions in batch.steered]
+        self._probed = batch.probed
+
+    @classmethod
+    def if_needed(cls, batch: Batch, device: torch.device) -> "Tap | None":
+        return cls(batch, device) if batch.steered or batch.probed else None
+
+    def after(self, layer: int, hidden: torch.Tensor) -> None:
+        """Changes `hidden`, which is [tokens, size], in place."""
+        for span, directions in self._steered:
+            hidden[span] += directions[layer].to(hidden.device)
+        for span, states in self._probed:
+            states[:, layer] = hidden[span].float().cpu().numpy()
+
+
+@contextmanager
+def tapped(layers: Sequence[torch.nn.Module], tap: Tap | None) -> Iterator[None]:
+    """For a pass over a batch of one row."""
+
+    def hook(layer: int, _module: object, _inputs: object, output: Any) -> None:
+        assert tap is not None
+        tap.after(layer, (output if isinstance(output, torch.Tensor) else output[0])[0])
+
+    with ExitStack() as hooks:
+        for index, layer in enumerate(layers if tap else ()):
+            hooks.enter_context(layer.register_forward_hook(partial(hook, index)))
+        yield

@@ -1,0 +1,69 @@
+"""From a request's dials to the one vector that steers it. Each is made on first use, and kept."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+import numpy as np
+
+from modules.engine.messages import Steering
+from modules.errors import BadRequest
+from modules.loaders.batch import States
+from modules.loaders.disk_cache import Entry
+from modules.loaders.layout import weight_files
+from modules.router import dial_making
+from modules.router.dial_making import DialMaker, Words
+from modules.router.generation import Generation
+from modules.router.loaded_model import LoadedModel
+from modules.router.request import Request
+from modules.settings import Dial
+from modules.store.dials import Passages, SavedDials
+
+CANNOT_STEER = "this model's loader cannot steer; the fused step and transformers' decoders can"
+_IN_MEMORY = 32
+
+
+class Dials:
+    def __init__(self, saved: SavedDials, start: Callable[[Request], Awaitable[Generation]]) -> None:
+        self.saved, self._start = saved, start
+        self._made: dict[tuple[LoadedModel, Words | Passages], States] = {}
+        self._making = asyncio.Lock()
+
+    async def steering(self, model: LoadedModel, dials: Sequence[Dial]) -> Steering | None:
+        if model.state_shape is None:
+            return None
+        parts = [await self.directions(model, dial) * np.float32(dial.strength) for dial in dials if dial.strength]
+        return Steering(sum(parts[1:], parts[0])) if parts else None
+
+    async def directions(self, model: LoadedModel, dial: Dial) -> States:
+        """At a strength of 1."""
+        if (shape := model.state_shape) is None:
+            raise BadRequest("dials", CANNOT_STEER)
+        recipe = (
+            await asyncio.to_thread(self.saved.read, dial.name) if dial.name else Words(dial.toward, dial.away_from)
+        )
+        if isinstance(recipe, np.ndarray):
+            if len(recipe) > shape[0] or recipe.shape[1] != shape[1]:
+                sizes = f"{len(recipe)} layers of {recipe.shape[1]}, and this one has {shape[0]} of {shape[1]}"
+                raise BadRequest("dials", f"{dial.name} is for a model with {sizes}")
+            return np.pad(recipe, ((0, shape[0] - len(recipe)), (0, 0)))
+        if (key := (model, recipe)) not in self._made:
+            async with self._making:
+                if key not in self._made:
+                    made = await self._stored_or_made(model, recipe)
+                    kept = [each for each in self._made.items() if each[0][0] is model][-_IN_MEMORY:]
+                    self._made = dict([*kept, (key, made)])
+        return self._made[key]
+
+    async def _stored_or_made(self, model: LoadedModel, recipe: Words | Passages) -> States:
+        def entry() -> Entry:
+            info = model.info
+            files = weight_files(info.path) if info.path and info.path.exists() else []  # it may be on another machine
+            template = model.prompts.chat_format.source
+            return Entry(files, "dial", dial_making.VERSION, info.name, info.method, info.adapter, template, recipe)
+
+        place = await asyncio.to_thread(entry)
+        directions: States | None = await asyncio.to_thread(place.load)
+        if directions is None:
+            directions = await DialMaker(model, self._start).make(recipe)
+            await asyncio.to_thread(place.store, directions)
+        return directions

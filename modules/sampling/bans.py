@@ -1,0 +1,51 @@
+"""Keeps banned text out of a reply, by taking back the token in which it began."""
+
+from collections.abc import Sequence
+
+from modules.sampling.candidates import SamplerCandidates
+from modules.sampling.processor import DeadEnd, LogitsProcessor, SamplerContext
+from modules.sampling.text_rules import StringFinder, WordFinder
+from modules.text.decoding import Decoder
+
+_MAX_RETRIES = 1000
+
+
+class PhraseBans(LogitsProcessor):
+    """`settled` tokens can no longer be taken back, so they may be sent."""
+
+    def __init__(self, finders: Sequence[StringFinder | WordFinder], context: SamplerContext, decoder: Decoder) -> None:
+        self._finders, self._context, self._decoder = finders, context, decoder
+        self.settled = 0
+        self._banned: dict[int, dict[int, str]] = {}  # by position: tokens, and the text that each led to
+        self._retries = 0
+
+    @property
+    def banned_here(self) -> dict[int, str]:
+        return self._banned.get(self._context.reply_length, {})
+
+    def match(self, is_end: bool = False) -> int | None:
+        """The position to go back to."""
+        found = (place for each in self._finders for place in (each.found, each.at_end if is_end else None))
+        first = min((place for place in found if place is not None), default=None)
+        return None if first is None else max(first, self.settled)
+
+    def apply(self, candidates: SamplerCandidates) -> None:
+        if self.banned_here and not candidates.remove(list(self.banned_here)):
+            raise DeadEnd("every way to go on leads to a banned string")
+
+    def accept(self, token: int) -> None:
+        for finder in self._finders:
+            finder.accept(token)
+        if self.match() is None and (settled := min(finder.held for finder in self._finders)) > self.settled:
+            self.settled, self._retries = settled, 0
+
+    def rewind(self, reply_length: int) -> None:
+        for finder in self._finders:
+            finder.rewind(reply_length)
+
+    def ban(self, position: int, tokens: Sequence[int]) -> bool:
+        """The first of those that were written there. False once too many tries have settled nothing."""
+        self._banned = {earlier: own for earlier, own in self._banned.items() if self.settled <= earlier <= position}
+        self._banned.setdefault(position, {})[tokens[0]] = self._decoder.decode(tokens, at_start=False)
+        self._retries += 1
+        return self._retries <= _MAX_RETRIES

@@ -1,0 +1,91 @@
+"""Named lists of bans: text files with one on each line."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from modules.errors import BadRequest, StorageError
+from modules.store import files
+from modules.store.named_files import NamedFiles
+from modules.text.ban_lines import BanTable, phrases_of, quoted
+
+FORMAT_VERSION = 1
+_VERSION_MARK = "# tiller_bans:"
+_SHIPPED = Path(__file__).parents[2] / "presets" / "bans"
+_NUMBER = re.compile(r"\s*\d+(\.\d*)?(e[+-]?\d+)?\s*", re.IGNORECASE)
+_Stamp = tuple[Path, int, int]
+
+
+def _text_of(data: bytes, name: str) -> str:
+    """Without the line that gives its version."""
+    text = files.decode_text(data)
+    if "\0" in text:
+        raise StorageError(f"{name} is not text or JSON.")
+    if name.lower().endswith(".json"):
+        return "".join(f"{line}\n" for line in _json_lines(files.parse_json(text, name), name))
+    if not text.startswith(_VERSION_MARK):
+        return text
+    version, _, text = text.removeprefix(_VERSION_MARK).partition("\n")
+    files.check_version(name, _VERSION_MARK.strip("# :"), version, FORMAT_VERSION)
+    return text
+
+
+def _json_lines(content: Any, name: str) -> Iterator[str]:
+    """Phrases, alone or with a number: below 1 it is their chance, and else a count of their uses."""
+    for item in content.items() if isinstance(content, dict) else content if isinstance(content, list) else [None]:
+        match item:
+            case str(phrase):
+                yield quoted(phrase)
+            case (str(), list(inner)):
+                yield from _json_lines(inner, name)
+            case (str(phrase), number) if _NUMBER.fullmatch(str(number)):
+                yield quoted(phrase, chance if (chance := float(str(number))) < 1 else 0)
+            case _:
+                raise StorageError(f"{name} should hold phrases, or phrases with a number each, not {str(item)[:60]}.")
+
+
+def _checked(text: str, name: str) -> dict[str, float]:
+    try:
+        BanTable([phrases := phrases_of(text.split("\n"))])
+    except ValueError as error:
+        raise StorageError(f"{name}: {error}") from None
+    return phrases
+
+
+class BanLists(NamedFiles):
+    def __init__(self, folder: Path) -> None:
+        super().__init__("ban_lists", (".txt",), folder, _SHIPPED)
+        self._compiled = lru_cache(4)(self._compile)
+
+    def text(self, name: str) -> str:
+        path = self.path(name)
+        return _text_of(files.read_bytes(path), path.name)
+
+    def create(self, name: str, text: str = "") -> str:
+        return self.add(name, ".txt", f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
+
+    def write(self, name: str, text: str) -> None:
+        _checked(text, name)
+        self.replace(name, f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
+
+    def import_file(self, data: bytes, file_name: str) -> str:
+        if not _checked(text := _text_of(data, file_name), file_name):
+            raise StorageError(f"{file_name} holds no phrases.")
+        return self.create(Path(file_name).stem, text)
+
+    def table(self, lines: Sequence[str], names: Sequence[str]) -> BanTable | None:
+        """Of a request's own bans and its lists. It is compiled once, until a file changes."""
+        stamps = {(path, path.stat().st_mtime_ns, path.stat().st_size) for path in map(self.path, names)}
+        return self._compiled(tuple(lines), frozenset(stamps)) if lines or names else None
+
+    def _compile(self, lines: tuple[str, ...], stamps: frozenset[_Stamp]) -> BanTable:
+        try:
+            lists = [_checked(self.text(path.stem), path.name) for path, _, _ in stamps]
+        except StorageError as error:
+            raise BadRequest("ban_lists", str(error)) from None
+        try:
+            return BanTable([phrases_of(lines), *lists])
+        except ValueError as error:
+            raise BadRequest("bans" if lines else "ban_lists", str(error)) from None

@@ -1,0 +1,45 @@
+"""A folder of files that the user knows by name. Names ignore letter case."""
+
+from pathlib import Path
+
+from modules.errors import BadRequest, StorageError, suggestion
+from modules.store import files
+
+
+class NamedFiles:
+    def __init__(self, field: str, suffixes: tuple[str, ...], folder: Path, shipped: Path | None = None) -> None:
+        """`field` is the setting that names them. One in `folder` hides a shipped one of the same name."""
+        self._field, self._suffixes, self._folder = field, suffixes, folder
+        self._folders = [each for each in (shipped, folder) if each]
+
+    def names(self) -> list[str]:
+        return [path.stem for _, path in sorted(self._paths().items())]
+
+    def path(self, name: str) -> Path:
+        if (path := self._paths().get(name.casefold())) is None:
+            raise BadRequest(self._field, f"there is none named {name!r}{suggestion(name, self.names())}")
+        return path
+
+    def is_saved(self, name: str) -> bool:
+        return self.path(name).parent == self._folder
+
+    def add(self, name: str, suffix: str, content: str | bytes) -> str:
+        """Returns its name, which has a number added if it was taken."""
+        taken, name = self._paths(), files.check_name("Name", name.strip())
+        names = (f"{name} {number}" if number > 1 else name for number in range(1, len(taken) + 2))
+        free = next(each for each in names if each.casefold() not in taken)
+        files.write_atomically(self._folder / f"{free}{suffix}", content)
+        return free
+
+    def replace(self, name: str, content: str) -> None:
+        files.write_atomically(self._folder / self.path(name).name, content)
+
+    def delete(self, name: str) -> None:
+        try:
+            (self._folder / self.path(name).name).unlink()
+        except OSError as error:
+            raise StorageError(f"{name} could not be deleted: {error.strerror}.") from None
+
+    def _paths(self) -> dict[str, Path]:
+        paths = [path for folder in self._folders if folder.is_dir() for path in sorted(folder.iterdir())]
+        return {path.stem.casefold(): path for path in paths if path.suffix.lower() in self._suffixes}

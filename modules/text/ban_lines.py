@@ -1,0 +1,100 @@
+"""The lines of a list of bans, and the sorted table that they are compiled to."""
+
+import itertools
+import math
+import re
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+
+LETTERS, WORDS = "\x01", "\x02"  # stand for a star in a word, and for one alone. They sort before all text.
+MOST_PHRASES, MOST_PATTERNS, LONGEST_PHRASE = 200_000, 2000, 200
+_MOST_FORMS = 256  # of one line
+_USUAL_CHANCE = 0.25
+_SOFT = re.compile(r"\s~ ?(?:(\d{0,3}[.,]?\d{1,20}) ?(%?))?$")
+_CHOICE = re.compile(r"\(([^()|]*\|[^()]*)\)")
+_LONE_STAR = re.compile(r"(?<![\w*])\*+(?![\w*])")
+_PLAIN = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', LETTERS: "\ufffd", WORDS: "\ufffd"})
+
+
+def plain(text: str) -> str:
+    """As phrases and replies are compared."""
+    return text.casefold().translate(_PLAIN)
+
+
+def quoted(phrase: str, chance: float = 0) -> str:
+    """The line for a phrase in which no sign has a meaning."""
+    phrase = " ".join(phrase.split())
+    return (f'"{phrase}"' if re.search(r'^[#"“/]|[*|~]', phrase) else phrase) + (
+        f" ~ {chance:.6f}".rstrip("0") * bool(chance)
+    )
+
+
+def _forms(line: str) -> Iterator[tuple[str, float]]:
+    """Each phrase that it stands for, with the chance that it is let through."""
+    line, chance = " ".join(plain(line).split()), 0.0
+    if "~" in line and (soft := _SOFT.search(line)):
+        chance = float(soft[1].replace(",", ".")) / (100 if soft[2] else 1) if soft[1] else _USUAL_CHANCE
+        line = line[: soft.start()]
+    if not line or line[0] == "#":
+        return
+    if chance > 1:
+        raise ValueError("the chance after ~ should be between 0 and 1")
+    if len(line) > LONGEST_PHRASE:
+        raise ValueError(f"it is longer than the limit of {LONGEST_PHRASE} characters")
+    if line[0] == "/" and re.fullmatch(r"/.+/[a-z]*", line):
+        raise ValueError("regular expressions do not work here; write a pattern like: not *, but")
+    if line[0] == '"' and (inside := re.fullmatch(r'"(.*)",?', line)):
+        yield inside[1].strip(), chance
+    elif "*" not in line and "|" not in line:
+        yield line, chance
+    else:
+        parts = [part.split("|") if place % 2 else [part] for place, part in enumerate(_CHOICE.split(line))]
+        if math.prod(map(len, parts)) > _MOST_FORMS:
+            raise ValueError(f"its choices make more than the limit of {_MOST_FORMS} phrases")
+        for chosen in itertools.product(*parts):
+            marked = re.sub(r"\*+", LETTERS, _LONE_STAR.sub(WORDS, " ".join("".join(chosen).split())))
+            if not (phrase := marked.strip(f" {WORDS}")).strip(f" {LETTERS}{WORDS}"):
+                raise ValueError("it would ban everything")
+            yield phrase, chance
+
+
+def phrases_of(lines: Iterable[str]) -> dict[str, float]:
+    """A `ValueError` names the line that is wrong."""
+    phrases: dict[str, float] = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            for phrase, chance in _forms(line):
+                phrases[phrase] = min(chance, phrases.get(phrase, 1))
+        except ValueError as error:
+            raise ValueError(f"line {number} ({line.strip()[:40]}): {error}") from None
+        if len(phrases) > MOST_PHRASES:
+            raise ValueError(f"line {number} passes the limit of {MOST_PHRASES:,} phrases")
+    phrases.pop("", None)
+    return phrases
+
+
+class BanTable:
+    """All phrases lie in one string, so that it reaches a worker as one copy and needs no work there."""
+
+    def __init__(self, lists: Iterable[dict[str, float]]) -> None:
+        chances: dict[str, float] = {}
+        for each in lists:
+            chances |= each | {phrase: min(chances[phrase], each[phrase]) for phrase in chances.keys() & each.keys()}
+        patterns = sum(LETTERS in phrase or WORDS in phrase for phrase in chances)
+        for count, most, what in ((len(chances), MOST_PHRASES, "phrases"), (patterns, MOST_PATTERNS, "with a star")):
+            if count > most:
+                raise ValueError(f"{count:,} {what} are more than the limit of {most:,}")
+        phrases = sorted(chances)
+        self._text, self._starts = "".join(phrases), array("i", itertools.accumulate(map(len, phrases), initial=0))
+        self.chances = array("f", map(chances.__getitem__, phrases))
+
+    def __len__(self) -> int:
+        return len(self.chances)
+
+    def __getitem__(self, index: int) -> str:
+        return self._text[self._starts[index] : self._starts[index + 1]]
+
+    def beginning_with(self, prefix: str, among: range) -> range:
+        first = bisect_left(self, prefix, among.start, among.stop)
+        return range(first, bisect_left(self, prefix + "\U0010ffff", first, among.stop))

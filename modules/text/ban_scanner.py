@@ -1,0 +1,89 @@
+"""Finds a table's whole words and patterns in a growing text. It follows all at once, and never goes back."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from modules.text.ban_lines import LETTERS, LONGEST_PHRASE, WORDS, BanTable, plain
+from modules.text.keys import LETTER
+
+_LONGEST_GAP = 100  # characters into a match, beyond which a star takes no more
+_SENTENCE_ENDS = ".!?\n。！？"
+
+
+class _Thread(NamedTuple):
+    began: int  # the caller's name for the place
+    length: int
+
+
+class Scan(NamedTuple):
+    """The place after some text. It is a value, so going back is free."""
+
+    threads: Mapping[str, _Thread] = MappingProxyType({})  # by the start of a phrase that they have matched
+    last: str = " "
+    is_in_word: bool = False
+    pending: int | None = None  # where a match begins, if the word ends here
+
+    @property
+    def held(self) -> int | None:
+        """The first place from which a match may still come."""
+        return min((thread.began for thread in self.threads.values()), default=None)
+
+
+class _Node(NamedTuple):
+    phrases: range
+    chance: float | None  # if it is a whole phrase
+    stars: tuple[str, ...]  # those that may follow
+
+
+class BanScanner:
+    def __init__(self, table: BanTable, luck: Callable[[int], float]) -> None:
+        """A soft ban lets a match through if the `luck` of its place is below its chance."""
+        self._table, self._luck = table, luck
+        self._nodes: dict[str, _Node | None] = {}
+
+    def feed(self, scan: Scan, text: str, place: int) -> tuple[Scan, int | None]:
+        """Also where the earliest match begins that this text completes."""
+        threads, last, was_in_word, pending = scan
+        found = []
+        for character in plain(text):
+            is_in_word, seen = bool(LETTER.match(character)), " " if character.isspace() else character
+            found += [] if is_in_word or pending is None else [pending]
+            going = dict(threads)
+            if seen != " " and not (is_in_word and was_in_word):
+                self._enter(going, "", _Thread(place, 0))
+            threads = {}
+            for prefix, (began, length) in going.items():
+                thread, star = _Thread(began, length + 1), prefix[-1:]
+                takes = is_in_word if star == LETTERS else star == WORDS and character not in _SENTENCE_ENDS
+                if (takes and length < _LONGEST_GAP) or (seen == last == star == " " and length < LONGEST_PHRASE):
+                    self._enter(threads, prefix, thread)
+                self._enter(threads, prefix + seen, thread)
+            pending, last, was_in_word = self._match(threads), seen, is_in_word
+            if pending is not None and not is_in_word:
+                found, pending = [*found, pending], None
+        return Scan(threads, last, was_in_word, pending), min(found, default=None)
+
+    def _enter(self, threads: dict[str, _Thread], prefix: str, thread: _Thread) -> None:
+        """Of two that meet, the later stays, since it has more room left."""
+        if (node := self._node(prefix)) and (prefix not in threads or thread.length < threads[prefix].length):
+            threads[prefix] = thread
+            for star in node.stars:
+                self._enter(threads, prefix + star, thread)
+
+    def _match(self, threads: Mapping[str, _Thread]) -> int | None:
+        whole = ((each.began, node.chance) for prefix, each in threads.items() if (node := self._nodes[prefix]))
+        return min(
+            (began for began, chance in whole if chance is not None and self._luck(began) >= chance), default=None
+        )
+
+    def _node(self, prefix: str) -> _Node | None:
+        if prefix not in self._nodes:
+            table, parent = self._table, self._nodes.get(prefix[:-1])
+            phrases, node = table.beginning_with(prefix, parent.phrases if parent else range(len(table))), None
+            if phrases:
+                is_whole = table[phrases[0]] == prefix
+                has_stars = len(phrases) > is_whole and table[phrases[is_whole]][len(prefix)] <= WORDS
+                node = _Node(phrases, table.chances[phrases[0]] if is_whole else None, (LETTERS, WORDS) * has_stars)
+            self._nodes[prefix] = node
+        return self._nodes[prefix]

@@ -1,0 +1,100 @@
+// The lists of bans: a tick for each, and an editor.
+
+import { box, Children, download, element, fill, isShown, labelled, pickFiles, whenShown } from "../core/dom.js";
+import { address } from "../core/server.js";
+import { afterPause, latestOnly } from "../core/timing.js";
+import { button, menu } from "../widgets/buttons.js";
+import { askText, confirmed, dialog } from "../widgets/dialogs.js";
+import { attempt, notify, quietly } from "../widgets/notices.js";
+
+/** @typedef {import("../core/session.js").Session} Session */
+
+const EXAMPLES = [
+  ["ash", "whole words in any letter case, so not “washed”"],
+  ["shiver*", "a star in a word is any letters"],
+  ["not *, but", "a star alone is a few words of one sentence"],
+  ["(his|her) breath", "one or the other"],
+  ["suddenly ~ 0.2", "only rarer: one in five gets through"],
+];
+
+/** It saves as the user types. @param {Session} session @param {string} name */
+async function edit({ server, savers }, name) {
+  let stored = await server.ask("bans/text", { name });
+  const [input, state] = [
+    element("textarea", { class: "code", rows: 14 }, stored),
+    element("small", { role: "status" }),
+  ];
+  const save = latestOnly(async () => {
+    const text = input.value;
+    try {
+      if (text !== stored) await server.ask("bans/write", { name, text });
+      stored = text;
+      fill(state, "Saved");
+    } catch (error) {
+      fill(state, `Not saved: ${error instanceof Error ? error.message : error}`);
+    }
+    state.classList.toggle("note", text !== stored);
+  });
+  input.oninput = afterPause(save, 500);
+  const help = EXAMPLES.map(([line, meaning]) => element("li", {}, element("code", {}, line), ` ${meaning}`));
+  const content = box("stack", labelled("One ban on each line", input), state, element("ul", { class: "faint" }, help));
+  const open = () => {
+    const node = dialog(name, content);
+    node.classList.add("large");
+    savers.add(save);
+    input.focus();
+    node.addEventListener("close", async () => {
+      await save();
+      savers.delete(save);
+      if (input.value !== stored) notify(state.textContent ?? "", ["Edit again", open]);
+    });
+  };
+  open();
+}
+
+/** @param {Session} session @param {import("../core/settings.js").Settings} settings */
+export function banLists(session, settings) {
+  const [{ server }, rows] = [session, new Children(element("ul"))];
+  const row = (/** @type {{name: string, is_on: boolean, is_saved: boolean}} */ { name, is_on, is_saved }) => {
+    const input = element("input", { type: "checkbox", checked: is_on });
+    input.onchange = () =>
+      attempt(() =>
+        server.ask("bans/turn", { id: settings.id, name, is_on: input.checked }).catch((error) => {
+          input.checked = is_on;
+          throw error;
+        }),
+      );
+    const remove = async () =>
+      (await confirmed(`Delete your list ${name}?`, "Delete list")) && server.ask("bans/delete", { name });
+    return element(
+      "li",
+      { class: "row" },
+      element("label", { class: "check grow" }, input, name),
+      button("Edit", () => edit(session, name), { class: "link", "aria-label": `Edit ${name}` }),
+      menu(`More about ${name}`, () => [
+        ["Export", () => download(address("bans/export", { name }))],
+        ["Delete", remove, !is_saved],
+      ]),
+    );
+  };
+  const refresh = latestOnly(async () => {
+    if (!isShown(node)) return;
+    /** @type {Parameters<typeof row>[0][]} */
+    const lists = await server.ask("bans/listed", { id: settings.id });
+    rows.draw(lists.map((each) => [each.name, each, () => row(each)]));
+  });
+  const create = () =>
+    askText({ title: "New list of bans", label: "Name of the list", value: "", yes: "Create list" }, async (name) =>
+      edit(session, await server.ask("bans/create", { id: settings.id, name })),
+    );
+  const upload = async () => session.upload("bans/import_file", await pickFiles(".txt,.json"), { id: settings.id });
+  const node = box(
+    "field",
+    element("h3", {}, "Lists of bans"),
+    rows.parent,
+    box("row", button("New list", create), button("Import lists", upload)),
+  );
+  settings.addEventListener("view", () => quietly(refresh));
+  whenShown(node, () => quietly(refresh));
+  return node;
+}

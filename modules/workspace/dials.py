@@ -1,0 +1,146 @@
+"""The dials beside the writing. The settings hold only those that are turned."""
+
+import asyncio
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+
+from modules.chat.chat import Chat
+from modules.chat.folding import unfolded
+from modules.errors import BadRequest, GenerationFailed
+from modules.router.dials import CANNOT_STEER
+from modules.router.request import Request
+from modules.services import Services
+from modules.settings import MAX_DIALS, Dial, own_value, validated
+from modules.store.dials import Passages, control_vector_file
+from modules.text.prose import Length
+from modules.workspace.chats import ChatCommands
+from modules.workspace.context import ContextView, Cursor
+from modules.workspace.events import Events, Json
+from modules.workspace.jobs import Completion, page_request
+from modules.workspace.prompts import Prompts
+from modules.workspace.settings import SettingsBook
+
+_STARTERS = (
+    ("cheerful", "gloomy"),
+    ("terse", "wordy"),
+    ("flowery", "plain"),
+    ("tense", "calm"),
+    ("formal", "casual"),
+    ("funny", "serious"),
+)
+_SAMPLE = "Describe an evening in a small town."
+_COMPARED_WORDS = 35
+
+
+def _unturned(dial: Dial) -> Dial:
+    return dial.model_copy(update={"strength": 0.0})
+
+
+class DialCommands:
+    def __init__(
+        self,
+        services: Services,
+        events: Events,
+        settings: SettingsBook,
+        prompts: Prompts,
+        chats: ChatCommands,
+        context: ContextView,
+    ) -> None:
+        self._services, self._router, self._saved = services, services.router, services.router.dials.saved
+        self._events, self._settings, self._prompts = events, settings, prompts
+        self._chats, self._context, self._transaction = chats, context, services.database.transaction
+
+    def listed(self, id: int) -> Json:
+        shelf = [Dial(toward=toward, away_from=away, strength=0) for toward, away in self._pairs()]
+        shelf += [Dial(name=name, strength=0) for name in self._saved.names()]
+        dials = {_unturned(dial): dial for dial in (*shelf, *self._turned(id))}
+        can_steer = self._router.state != "ready" or self._router.model.state_shape
+        return {"dials": list(dials.values()), "problem": None if can_steer else f"No effect: {CANNOT_STEER}."}
+
+    def turn(self, id: int, dial: Dial) -> None:
+        if not self._settings.is_built_in("dials"):
+            raise BadRequest("dials", "an extension has a setting of this name")
+        with self._transaction():
+            dials = {_unturned(each): each for each in (*self._turned(id), dial)}.values()
+            if len(turned := [each.model_dump() for each in dials if each.strength]) > MAX_DIALS:
+                raise BadRequest("Dials", f"at most {MAX_DIALS} can be turned at once")
+            self._settings.change(id, {"dials": turned})
+
+    async def make(self, dial: Dial) -> None:
+        """So that the next reply need not wait for it."""
+        await self._router.dials.directions(self._router.model, dial)
+
+    def add(self, toward: str, away_from: str) -> None:
+        if not (toward.strip() or away_from.strip()) or toward.strip() == away_from.strip():
+            raise BadRequest("Dial", "give two different words")
+        dial = validated(Dial, {"toward": toward, "away_from": away_from})
+        with self._transaction():
+            self._keep(list(dict.fromkeys([*self._pairs(), (dial.toward, dial.away_from)])))
+
+    def save(self, name: str, toward: str, away_from: str) -> None:
+        """Blank lines part the passages."""
+        sides = {"toward": toward, "away_from": away_from}
+        fields = {side: re.split(r"\n\s*\n", text.strip()) for side, text in sides.items()}
+        self._saved.save(name, validated(Passages, fields))
+        self._events.publish("settings")
+
+    def import_file(self, data: bytes, name: str) -> None:
+        self._saved.import_file(data, name)
+        self._events.publish("settings")
+
+    def remove(self, dial: Dial) -> None:
+        if dial.name in self._saved.names():
+            self._saved.delete(dial.name)
+        fields = dial.model_dump(exclude={"strength"})
+        self._settings.remove_everywhere("dials", lambda each: all(each.get(k, "") == fields[k] for k in fields))
+        with self._transaction():
+            self._keep([pair for pair in self._pairs() if pair != (dial.toward, dial.away_from)])
+
+    async def export(self, toward: str = "", away_from: str = "", name: str = "") -> tuple[str, bytes]:
+        """For the loaded model."""
+        dial, model = validated(Dial, {"toward": toward, "away_from": away_from, "name": name}), self._router.model
+        directions = await self._router.dials.directions(model, dial)
+        data = await asyncio.to_thread(control_vector_file, directions, model.info.name)
+        return f"{name or f'{toward}-{away_from}'}.gguf", data
+
+    async def compare(self, id: int, dial: Dial, cursor: Cursor | None = None) -> list[str]:
+        """What the model would write next at -1, 0 and +1, with one seed."""
+        await self.make(dial)
+        request, completions = await asyncio.to_thread(self._next_request, id, cursor), []
+        others = [each for each in own_value(request.settings, "dials") if _unturned(each) != _unturned(dial)]
+        with ExitStack() as running:
+            for strength in (-1, 0, 1):
+                dials = (*others, dial.model_copy(update={"strength": strength}))
+                own = replace(request, settings=request.settings.model_copy(update={"dials": dials}))
+                completions.append(completion := await Completion.start(self._router, own))
+                running.enter_context(completion.generation)
+                completion.length = Length(_COMPARED_WORDS)
+            problems = await asyncio.gather(*(completion.write() for completion in completions))
+        if any(problems) and not any(completion.text for completion in completions):
+            raise GenerationFailed(next(filter(None, problems)))
+        return [answer or thinking for thinking, answer in (unfolded(each.text) for each in completions)]
+
+    def _next_request(self, document: int, cursor: Cursor | None) -> Request:
+        """A chat's answers its last question."""
+        settings = self._prompts.settings(document, {"reasoning_effort": "none", "min_tokens": 24})
+        if cursor is None:
+            history, lead = self._chats.next_history(document)
+            while history and not (history[-1].role == "user" and history[-1].text.strip()):
+                history.pop()
+            if history:
+                return self._prompts.for_chat(document, history, settings, lead).request
+        elif (upcoming := self._context.upcoming(document, cursor)).prompt.text.strip():
+            request = upcoming.built.request
+            return replace(request, settings=request.settings.model_copy(update={"min_tokens": settings.min_tokens}))
+        return page_request(self._router, Chat([{"role": "user", "content": _SAMPLE}]), settings)
+
+    def _turned(self, document: int) -> tuple[Dial, ...]:
+        return own_value(self._settings.settings(document), "dials")
+
+    def _pairs(self) -> list[tuple[str, str]]:
+        return [(toward, away) for toward, away in self._services.preferences.get("dials", _STARTERS)]
+
+    def _keep(self, pairs: list[tuple[str, str]]) -> None:
+        self._services.preferences.set("dials", pairs)
+        self._events.publish("settings")

@@ -1,0 +1,88 @@
+"""Turns extensions on and off and reloads them, while the server runs."""
+
+import ast
+import asyncio
+import contextlib
+import itertools
+import logging
+import traceback
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from modules.errors import TillerError
+from modules.extensions.registry import Edition, find_scripts, installed
+from modules.services import Services, extension_folders
+from modules.workspace.events import Events, Json
+
+logger = logging.getLogger(__name__)
+
+
+class ExtensionCommands:
+    def __init__(self, services: Services, events: Events) -> None:
+        self._services, self._events, self._extensions = services, events, services.extensions
+        self._folders, self._numbers = extension_folders(services.data_folder), itertools.count(1)
+        self._problems: dict[str, str] = {}
+        self._changing = asyncio.Lock()
+
+    async def start(self, rebuild: Callable[[], Awaitable[None]]) -> None:
+        """`rebuild` makes the routes and the page anew. One that was on last time cannot keep Tiller from starting."""
+        self._rebuild = rebuild
+        await rebuild()
+        for name in await asyncio.to_thread(self._remembered):
+            if name not in self._extensions.by_name and name in installed(self._folders):
+                await self.turn(name, is_on=True)
+
+    def listed(self) -> Json:
+        extensions = [
+            {"name": name, "about": _about(script), "is_on": name in self._extensions.by_name}
+            | {"problem": self._problems.get(name)}
+            for name, script in sorted(installed(self._folders).items())
+        ]
+        return {"extensions": extensions, "folder": str(self._folders[-1])}
+
+    async def turn(self, name: str, is_on: bool) -> bool:
+        """Turning on one that is on reloads it. False if that failed; then all stays as it was."""
+        async with self._changing:
+            editions = {each.script.parent.name: each for each in self._extensions.editions}
+            if is_on:
+                [script] = await asyncio.to_thread(find_scripts, [name], self._folders)
+                editions[name] = Edition(script, next(self._numbers))
+            else:
+                editions.pop(name, None)
+            before = self._extensions.changed(self._extensions.editions)
+            try:
+                changed = await asyncio.to_thread(self._extensions.changed, list(editions.values()))
+                self._services.router.use_extensions(changed)
+                await self._rebuild()
+            except TillerError as error:
+                self._services.router.use_extensions(before)
+                self._problems[name] = _told(error)
+                logger.warning("%s", error)
+                return False
+            self._problems.pop(name, None)
+            await asyncio.to_thread(self._remember, name, is_on)
+        self._events.publish("extensions")
+        return True
+
+    def _remembered(self) -> list[str]:
+        return self._services.preferences.get("extensions", [])
+
+    def _remember(self, name: str, is_on: bool) -> None:
+        names = dict.fromkeys([*self._remembered(), name])
+        self._services.preferences.set("extensions", [each for each in names if is_on or each != name])
+
+
+def _about(script: Path) -> str:
+    """It is not run for that."""
+    with contextlib.suppress(SyntaxError, ValueError, OSError):
+        return (ast.get_docstring(ast.parse(script.read_bytes())) or "").partition("\n\n")[0]
+    return ""
+
+
+def _told(error: TillerError) -> str:
+    """With the traceback from where the extension's own code begins."""
+    if error.__cause__ is None:
+        return str(error)
+    report = traceback.TracebackException.from_exception(error.__cause__)
+    report.stack[:] = itertools.dropwhile(lambda frame: Path(frame.filename).name != "script.py", report.stack)
+    return "".join(report.format())
