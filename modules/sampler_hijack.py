@@ -35,7 +35,7 @@ class SamplerInput:
     prompt: Sequence[int]
     choice: int = 0
     start: Cursor = Cursor()
-    healed_stem: bytes = b""  # taken off the prompt by token healing
+    healed: tuple[int, ...] = ()  # taken off the prompt by token healing
     grammar: str | None = None
     reporting: Reporting = Reporting()
     reply_format: ReplyFormat | None = None  # only a chat has one, and the next two
@@ -127,8 +127,8 @@ class Sampler:
     ) -> Iterator[tuple[str, LogitsProcessor]]:
         if sampler_input.grammar is not None:
             yield "grammar", Grammar(self._grammars.matcher(sampler_input.grammar, sampler_input.marks))
-        if sampler_input.healed_stem:
-            yield "token_healing", rules.TokenHealing(context, sampler_input.healed_stem, self._vocabulary.special)
+        if sampler_input.healed:
+            yield "token_healing", rules.TokenHealing(context, sampler_input.healed, self._vocabulary.special)
         by_id = {token: bias for token, bias in settings.logit_bias.items() if isinstance(token, int)}
         biases = {token: bias for token, bias in by_id.items() if bias > rules.BANNING_BIAS}
         if banned := {*settings.custom_token_bans, *(by_id.keys() - biases.keys())}:

@@ -1,6 +1,7 @@
 """What spares a full context from being read again: cuts in steps, shifts, and reading ahead."""
 
 import random
+import re
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,10 @@ from modules.extensions.registry import Extensions
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.router.loaded_model import LoadedModel
+from modules.router.preprocessing import prepare
 from modules.router.request import Request
 from modules.settings import Settings
+from modules.text.decoding import Decoder
 from tests.support.engines import Driver, Feeder, last_logits
 from tests.support.models import write_tiny
 from tests.support.scripted import ScriptedLoader, ScriptedSlotLoader, script
@@ -178,6 +181,20 @@ def test_a_blank_line_before_a_word_is_tokenised_as_inside_a_text():
     loader = open_model(LoadOptions(model=MODEL, device="cpu"))
     prompts = LoadedModel(loader.info, Extensions(), (), lambda: None).prompts
     *inside, _ = loader.info.vocabulary.encode_prompt("The end.\n\nThen")
-    for word_follows in (True, False):
-        built = prompts.build(Request([], Settings(), word_follows=word_follows), "The end.\n\n")
-        assert (built.tokens == inside) == word_follows
+    for writes_prose in (True, False):
+        built = prompts.build(Request([], Settings(), writes_prose=writes_prose), "The end.\n\n")
+        assert (built.tokens == inside) == writes_prose
+
+
+@pytest.mark.parametrize(
+    ("typed", "rest"),
+    [("It was dark, so she lit the lante", "rn"), ("The sunset was so beautifu", "l"), ("Her name was Mara", "")],
+)
+def test_half_a_word_is_healed_from_its_start(typed, rest):
+    driver = Driver(loader := open_model(LoadOptions(model=MODEL, device="cpu")))
+    request = Request([typed], Settings(token_healing=True), writes_prose=True)
+    cursor, text = prepare(driver._model, request)[0].sampler_input.start, ""
+    for token in driver.run(typed, {"writes_prose": True}, token_healing=True, do_sample=False, max_tokens=5).tokens:
+        piece, cursor = Decoder(loader.info.vocabulary).step(cursor, token)
+        text += piece
+    assert re.match(r"\w*", text)[0] == rest

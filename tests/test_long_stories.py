@@ -230,6 +230,17 @@ def test_a_summary_adds_what_has_fallen_out_and_can_be_taken_back(desk):
     assert desk.typed.sync(key)["text"] == "Mine." and book.view()["can_summarise"]
 
 
+def test_a_summary_condenses_only_its_own_lines(desk):
+    own = script("red", " fox", " rose", " more", ".")
+    book = Book(desk, "".join(f"{own} {n}.\n\n" for n in range(45)))
+    remember(desk, book.id, summary="Pim lies.")
+    desk.memory.change(book.id, {"summary_budget": 40})
+    desk.run(desk.memory.summarise(book.id, (book.state["version"], 10**6)))
+    wait_until(lambda: not desk.memory._tasks)
+    mine, theirs = desk.typed.sync(f"memory/{book.id}/summary")["text"].split("\n", 1)
+    assert mine == "Pim lies." and 0 < len(theirs) <= 30
+
+
 def test_a_continuation_ends_at_its_length(desk):
     start = script("red", ".", " Sea", ".", "\n", "\n", " Sea", " more", ".", " Sea", ".")
     book = Book(desk, start)

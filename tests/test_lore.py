@@ -17,7 +17,7 @@ from modules.errors import BadRequest, StorageError
 from modules.store import card_files
 from modules.store.characters import read_character
 from modules.store.chats import Setup, Turn
-from modules.store.lore import Lorebook, split_keys
+from modules.store.lore import Lorebook, join_keys, split_keys
 from modules.store.lore_files import parse_book, to_world_info, unused_fields
 from modules.store.memory import Memory
 from tests.support.cards import ORLA, png_card, world_info
@@ -264,3 +264,11 @@ def test_a_charx_file_keeps_its_assets():
         archive.writestr("card.json", bytes(65 << 20))
     with pytest.raises(StorageError, match="limit of 64 MB"):
         card_files.parse_card(bomb.getvalue(), "a.charx")
+
+
+def test_keys_with_commas_and_a_deleted_entry_come_back_as_they_were():
+    keys = ["a, b", "/c{1,2}/i", "d"]
+    assert split_keys(join_keys(keys)) == keys
+    book = Lorebook(world_info({"content": "a"}, {"content": "b"}, {"content": "c"}))
+    before = json.dumps(book.raw)
+    assert book.add(book.remove("1")) == "1" and json.dumps(book.raw) == before

@@ -139,9 +139,9 @@ class Waking:
             if is_new and entry.uses_probability and self._rng(each.id).random() * 100 >= entry.probability:
                 each.left_out = f"it missed its chance of {entry.probability:g}%"
             elif self._spent.total() + each.tokens > self.budget:
-                each.left_out = f"lore's budget of {self.budget} tokens is spent"
+                each.left_out = f"its {each.tokens} tokens do not fit what is left of lore's budget of {self.budget}"
             elif 0 < (own := each.source.options.token_budget) < self._spent[each.book] + each.tokens:
-                each.left_out = f"its book's budget of {own} tokens is spent"
+                each.left_out = f"its {each.tokens} tokens do not fit what is left of its book's budget of {own}"
             else:
                 self._spent[each.book] += each.tokens
                 if is_new and (entry.sticky or entry.cooldown):

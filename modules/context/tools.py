@@ -66,7 +66,11 @@ def asking(task: Task, text: str, start: int, end: int, material: Material, room
     """The prompt as a chat. Its answer is begun, so that the model neither thinks nor introduces it."""
     nearby = min(_NEARBY, room // 6)
     first = notebook.sight(text[:start], nearby, nearby // 4, count)
-    facts = "\n".join(part.text for part in material.parts if part.text)
+    # A small model retells what it is told, in the place of the passage.
+    told = [
+        part for part in material.parts if task.tool not in REWRITES or (part.label, task.tool) == ("Memory", "expand")
+    ]
+    facts = "\n".join(part.text for part in told if part.text)
     known = f"Facts about the story:\n{facts}\n\n" if facts else ""
     if task.tool in REWRITES:
         passage = text[start:end].strip()

@@ -14,7 +14,9 @@ from modules.sampler_hijack import SamplerInput
 from modules.settings import own_value
 from modules.text.ban_lines import LONGEST_PHRASE
 from modules.text.decoding import Cursor
+from modules.text.vocabulary import Vocabulary
 
+_MOST_HEALED = 4
 _CANNOT_SHIFT = "context_shift has no effect: this model's cache cannot be moved."
 
 
@@ -47,10 +49,11 @@ def _prepare_one(
     if len(tokens) > limit or room - written < (settings.max_tokens != 0):
         raise _too_long("messages" if isinstance(given, Chat) else "prompt", len(tokens) + written, limit)
     is_blank = not given.continues or not given.messages[-1]["content"] if isinstance(given, Chat) else not prompt.text
-    start, stem = Cursor(at_start=(is_blank or has_encoder) and grammar is None), b""
+    start, healed = Cursor(at_start=(is_blank or has_encoder) and grammar is None), list[int]()
     if settings.token_healing and not (grammar or has_encoder or is_blank or tokens[-1] in model.vocabulary.special):
-        stem = model.vocabulary.token_bytes[tokens[-1]]
-        start, tokens = Cursor(in_prompt=len(stem)), tokens[:-1] or model.prompts.blank()
+        healed = _last_word(model.vocabulary, tokens) if request.writes_prose else tokens[-1:]
+        start = Cursor(in_prompt=sum(len(model.vocabulary.token_bytes[token]) for token in healed))
+        tokens = tokens[: -len(healed)] or model.prompts.blank()
     budget = thinking_budget(model.prompts.chat_format.for_chat(given), settings) if isinstance(given, Chat) else None
     before = "" if is_blank or has_encoder else prompt.text
     reach = max([LONGEST_PHRASE * bool(request.bans), *map(len, settings.banned_strings)]) * request.bans_see_prompt
@@ -58,7 +61,7 @@ def _prepare_one(
         tokens,
         0,
         start,
-        stem,
+        tuple(healed),
         grammar,
         request.reporting,
         prompt.reply_format,
@@ -72,6 +75,15 @@ def _prepare_one(
     max_tokens = 0 if request.reads_ahead else max_tokens
     warnings = grammars.warnings + (_CANNOT_SHIFT,) * (request.context_shift and not model.can_shift)
     return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens), warnings)
+
+
+def _last_word(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
+    """Its tokens, as far back as one token could take their place: " lant" and "e" lead to " lantern"."""
+    for count in range(min(_MOST_HEALED, len(tokens)), 1, -1):
+        stem = b"".join(vocabulary.token_bytes[token] for token in tokens[-count:])
+        if stem.lstrip(b" ").isalpha() and any(data.startswith(stem) for data in vocabulary.token_bytes):
+            return tokens[-count:]
+    return tokens[-1:]
 
 
 def _conversation(given: Input, tokens: list[int]) -> str:

@@ -63,7 +63,7 @@ class PromptBuilder:
     def _encode_for(self, request: Request, text: str | list[str]) -> list[int]:
         """Some tokenizers join two line breaks only before more space, which the model then goes on to write."""
         *earlier, last = [text] if isinstance(text, str) else text
-        if request.word_follows and last.endswith("\n\n"):
+        if request.writes_prose and last.endswith("\n\n"):
             *tokens, word = self.encode(
                 f"{last}A" if isinstance(text, str) else [*earlier, f"{last}A"], request.settings
             )

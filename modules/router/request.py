@@ -28,7 +28,7 @@ class Request:
     context_shift: bool = False
     reads_ahead: bool = False  # asks for no reply, but for the prompt to be cached when the worker has time
     bans_see_prompt: bool = False  # a banned phrase may begin in the text that the reply goes on with
-    word_follows: bool = False  # so line breaks at the prompt's end are tokenised as they are before a word
+    writes_prose: bool = False  # a word follows the prompt's last line break, and healing may reach over several tokens
     logits_after: tuple[int, ...] | None = None  # asks for no reply, but for the logits after this one
     state_rows: int = 0  # asks for the mean states of so many of the prompt's last tokens, and scores them
     steering: Steering | None = None  # the router makes it from the dials

@@ -66,18 +66,18 @@ class SuppressEos(LogitsProcessor):
 
 
 class TokenHealing(LogitsProcessor):
-    """The first token must begin with the bytes that were taken off the prompt."""
+    """The reply writes again the tokens that were taken off the prompt, until one token covers all that is left."""
 
-    def __init__(self, context: SamplerContext, stem: bytes, special: frozenset[int]) -> None:
-        self._context = context
-        self._others = np.array(
-            [token for token, data in enumerate(context.token_bytes) if not data.startswith(stem) or token in special],
-            np.int32,
-        )
+    def __init__(self, context: SamplerContext, healed: Sequence[int], special: frozenset[int]) -> None:
+        self._context, self._healed, self._special = context, list(healed), special
 
     def apply(self, candidates: SamplerCandidates) -> None:
-        if self._context.reply_length == 0:
-            candidates.remove(self._others)
+        context, written = self._context, self._context.reply_length
+        if written < len(self._healed) and context.tokens[context.prompt_length :].tolist() == self._healed[:written]:
+            stem = b"".join(context.token_bytes[token] for token in self._healed[written:])
+            allowed = np.fromiter((data.startswith(stem) for data in context.token_bytes), bool)
+            allowed[list(self._special)], allowed[self._healed[written]] = False, True
+            candidates.remove(np.flatnonzero(~allowed))
 
 
 class Guidance(LogitsProcessor):

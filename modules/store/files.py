@@ -70,6 +70,9 @@ def parse_data(text: str, name: str) -> Any:
                 raise ValueError("YAML aliases are not supported") from None  # a few can expand to gigabytes
             value = yaml.safe_load(text)
         return _plain(value, 0)
+    except yaml.MarkedYAMLError as error:
+        place = f" near line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StorageError(f"{name} is not valid JSON or YAML: it is damaged or cut off{place}.") from None
     except Exception as error:  # PyYAML's constructors let all kinds through
         raise StorageError(f"{name} is not valid JSON or YAML: {' '.join(str(error).split())[:200]}") from None
 

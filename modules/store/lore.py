@@ -67,7 +67,7 @@ _DECORATED: Mapping[str, Raw] = MappingProxyType(
     }
 )
 _DECORATORS = re.compile(r"(?:\s*@@.*)*")
-_KEY = re.compile(r"\s*(/(?:[^/\\]|\\.)+/[a-z]*(?=\s*(?:,|$))|[^,]+)")
+_KEY = re.compile(r"\s*(/(?:[^/\\]|\\.)+/[a-z]*(?=\s*(?:,|$))|(?:\\,|[^,])+)")
 _Flag = TypeAdapter(bool)
 
 
@@ -76,8 +76,13 @@ def folded(name: str) -> str:
 
 
 def split_keys(text: str) -> list[str]:
-    """A comma inside a pattern stays."""
-    return [key.strip() for key in _KEY.findall(text) if key.strip()]
+    """A comma stays inside a pattern, and after a backslash."""
+    keys = (key.strip() for key in _KEY.findall(text))
+    return [key if key.startswith("/") else key.replace("\\,", ",") for key in keys if key]
+
+
+def join_keys(keys: list[str]) -> str:
+    return ", ".join(key if key.startswith("/") else key.replace(",", "\\,") for key in keys)
 
 
 def _keys(given: Any) -> Any:
@@ -243,13 +248,17 @@ class Lorebook:
     def add(self, entry: Raw | None = None) -> str:
         """One that was removed, or a new one."""
         entries = self._numbered()
-        number = max((int(slot) + 1 for slot in entries if slot.isdecimal() and len(slot) < 10), default=0)
+        number = max(map(_number, entries), default=-1) + 1
         if entry is None:
             entry = {} if self.is_world_info else {"extensions": {}}
             for name in ("name", "keys", "secondary_keys", "content", "constant", "enabled", "order"):
                 write_field(entry, name, getattr(LoreEntry(), name), self.is_world_info)
             entry["selective"] = True
-        self._store(entries | {str(number): entry | {"uid" if self.is_world_info else "id": number}})
+        name, listed = "uid" if self.is_world_info else "id", list(entries.items())
+        if type(own := entry.get(name)) is int and 0 <= own < number and str(own) not in entries:
+            number = own
+        place = next((at for at, slot in enumerate(entries) if _number(slot) > number), len(listed))
+        self._store(dict([*listed[:place], (str(number), entry | {name: number}), *listed[place:]]))
         return str(number)
 
     def remove(self, slot: str) -> Raw:
@@ -268,6 +277,10 @@ class Lorebook:
     def _store(self, entries: dict[str, Raw]) -> None:
         self.raw[self._entries_key] = entries if self.is_world_info else list(entries.values())
         self.raw.update({} if self.is_world_info else {"extensions": self.raw.get("extensions", {})})
+
+
+def _number(slot: str) -> int:
+    return int(slot) if slot.isdecimal() and len(slot) < 10 else -1
 
 
 def _flipped(flag: Any) -> Any:

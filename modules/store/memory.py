@@ -21,6 +21,7 @@ class Memory(BaseModel):
     lore_budget: _Tokens | None = None
     lorebooks: list[int] = []
     summarised: int = 0  # how many of the story's characters the summary covers
+    model_lines: list[str] = []  # those of the summary that the model wrote, and so may condense
     earlier_summary: tuple[str, int] | None = None  # with its extent, from before the model last wrote in it
 
 

@@ -26,7 +26,8 @@ class Decoder:
             return "", cursor
         data = cursor.unfinished + self.visible_bytes(cursor, token)
         text, used = codecs.utf_8_decode(data, "replace", False)
-        return text, Cursor(data[used:])
+        left = cursor.in_prompt and max(cursor.in_prompt - len(self._vocabulary.token_bytes[token]), 0)
+        return text, Cursor(data[used:], False, left)
 
     def visible_bytes(self, cursor: Cursor, token: int) -> bytes:
         data = self._vocabulary.token_bytes[token]

@@ -60,7 +60,11 @@ def word_differences(old: str, new: str) -> list[tuple[str, str]]:
     """Both texts in one, as pieces that are `kept`, `removed` or `added`."""
     before, after, pieces = _WORD.findall(old), _WORD.findall(new), []
     matcher = SequenceMatcher(None, [word.strip() for word in before], [word.strip() for word in after])
-    for kind, start, end, new_start, new_end in matcher.get_opcodes():
-        pieces += [] if kind == "equal" else [("removed", "".join(before[start:end]))]
-        pieces.append(("kept" if kind == "equal" else "added", "".join(after[new_start:new_end])))
+    old_at = new_at = 0
+    for start, new_start, size in matcher.get_matching_blocks():
+        if size == 1 and start + new_start and (start + 1, new_start + 1) != (len(before), len(after)):
+            continue  # one word between two changes would only break them up
+        pieces += [("removed", "".join(before[old_at:start])), ("added", "".join(after[new_at:new_start]))]
+        old_at, new_at = start + size, new_start + size
+        pieces.append(("kept", "".join(after[new_start:new_at])))
     return [piece for piece in pieces if piece[1]]

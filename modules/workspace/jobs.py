@@ -32,7 +32,7 @@ def page_request(router: Router, given: Input, settings: Settings) -> Request:
         truncation_step=TRUNCATION_STEP,
         counts_dropped=False,
         bans_see_prompt=True,
-        word_follows=True,
+        writes_prose=True,
         origin="page",
     )
 

@@ -88,13 +88,8 @@ class MemoryCommands:
                 end = len(piece) if done + len(piece) >= len(story) else paragraph_starts(piece)[-1]
                 end = end if end > len(piece) // 2 else max(len(piece), 1)
                 news = await self._ask(piece[:end], "two or three sentences", _WORDS_A_PIECE)
-                base = (await asyncio.to_thread(self._store.get, document)).summary
-                summary, done = f"{base.rstrip()}\n{news}".strip(), done + end
-                if count(summary) > budget:
-                    words = max(budget // 3, 1)
-                    shorter = await self._ask(trimmed(summary, size // 2, count), f"about {words} words", words)
-                    summary = trimmed(shorter, budget, count) or summary
-                await asyncio.to_thread(self._save, document, base, summary, done)
+                done += end
+                await self._add(document, news, done, budget)
         except TillerError as error:
             notice = str(error)
         finally:
@@ -113,10 +108,24 @@ class MemoryCommands:
                 raise TillerError(problem)
         return " ".join(completion.text.split())
 
-    def _save(self, document: int, base: str, summary: str, summarised: int) -> None:
-        with self._transaction():
-            merged = merge(base, self._store.get(document).summary, summary)
-            self._change(document, summary=merged, summarised=summarised)
+    async def _add(self, document: int, news: str, summarised: int, budget: int) -> None:
+        """What the user has written or changed is never condensed."""
+        memory, model = await asyncio.to_thread(self._store.get, document), self._router.model
+        lines, count = [*memory.summary.rstrip().splitlines(), news], model.prompts.count
+        written = [line for line in lines if line == news or line in memory.model_lines]
+        if count("\n".join(lines)) > budget:
+            users = [line for line in lines if line not in written]
+            room = max(budget - count("\n".join(users)) - 1, budget // 4, 3)
+            text = trimmed("\n".join(written), model.info.context_size // 2, count)
+            if shorter := trimmed(await self._ask(text, f"about {room // 3} words", room // 3), room, count):
+                lines, written = [*users, shorter], [shorter]
+
+        def save() -> None:
+            with self._transaction():
+                merged = merge(memory.summary, self._store.get(document).summary, "\n".join(lines))
+                self._change(document, summary=merged, summarised=summarised, model_lines=written)
+
+        await asyncio.to_thread(save)
 
     def _change(self, document: int, **changes: Any) -> None:
         self._store.change(document, **changes)

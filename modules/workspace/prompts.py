@@ -19,6 +19,7 @@ from modules.settings import Settings
 from modules.store.characters import Character, Characters
 from modules.store.chats import Chats, Setup, Turn
 from modules.store.documents import CONTINUE, Recipe, Task
+from modules.store.lore import AT_DEPTH
 from modules.store.lorebooks import Lorebooks
 from modules.store.memory import Memories
 from modules.store.notebooks import Node, Notebooks
@@ -96,6 +97,8 @@ class Prompts:
         parts, sight = material.parts, 0
         if task.only_continues:
             recipe, parts, sight = self._framed(text[:start], material, room)
+            if material.at(AT_DEPTH) and "\n[" not in text[sight:start]:  # or the model writes asides of its own
+                settings = settings.model_copy(update={"banned_strings": (*settings.banned_strings, "\n[")})
         elif task.tool == "fill" and not task.instruction and (infill := infill_tokens(model.vocabulary)):
             recipe = tools.infilling(infill, text, start, material, room, count)
         else:

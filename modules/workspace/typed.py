@@ -7,7 +7,7 @@ from typing import NamedTuple
 from modules.errors import BadRequest, Stale
 from modules.store.characters import Character
 from modules.store.chats import Setup
-from modules.store.lore import split_keys
+from modules.store.lore import join_keys, split_keys
 from modules.store.lorebooks import Owner
 from modules.store.preferences import Preferences
 from modules.text.splices import merge
@@ -106,7 +106,7 @@ class TypedFields:
 
         value = getattr(entry, name)
         if name in _LORE_KEYS:  # a list has no place for the comma that was just typed
-            value = base if split_keys(base) == split_keys(", ".join(value)) else ", ".join(value)
+            value = base if split_keys(base) == split_keys(join_keys(value)) else join_keys(value)
         return _Field(value, store)
 
     def _bring_back(self, document: int) -> None:

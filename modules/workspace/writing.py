@@ -177,7 +177,7 @@ class Writing:
             return page_request(self._router, notebook.cooked(run.recipe, text), settings)
         step = size * _CHARACTERS_A_TOKEN
         request = page_request(self._router, text[max(node.start // step - 1, 0) * step : node.start], settings)
-        return dataclasses.replace(request, truncation_step=request.prompt_limit(size) // 4 / size, word_follows=False)
+        return dataclasses.replace(request, truncation_step=request.prompt_limit(size) // 4 / size, writes_prose=False)
 
     def prepared(self, document: int, number: int) -> Prepared:
         settings = self._settings.read(self.span(document, number)[2].settings)[0].settings

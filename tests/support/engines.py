@@ -42,7 +42,14 @@ class Driver:
         request = dataclasses.replace(request, bans=bans)
         [one], number = prepare(self._model, request), next(self._ids)
         given = (number, dict(settings), one.sampler_input, one.max_tokens, one.negative_prompt, request.score_prompt)
-        more = (request.logits_after, "", request.context_shift, request.reads_ahead, request.steering, request.state_rows)
+        more = (
+            request.logits_after,
+            "",
+            request.context_shift,
+            request.reads_ahead,
+            request.steering,
+            request.state_rows,
+        )
         self.engine.submit(Submit(*given, *more))
         self.results[number] = Result()
         return self.results[number]

@@ -59,7 +59,9 @@ export class Proposal {
     if (!this.#offer) return;
     const { task, texts, differences } = this.#offer;
     const pieces = this.#showsChanges.checked && differences?.[this.#chosen];
-    fill(this.#title, TITLES[task.tool], task.instruction && `: ${task.instruction}`);
+    const isSame = differences?.[this.#chosen].every(([kind]) => kind === "kept");
+    const title = [TITLES[task.tool], task.instruction && `: ${task.instruction}`];
+    fill(this.#title, isSame ? "The model changed no word" : title);
     fill(
       this.#text,
       pieces ? pieces.map(([kind, text]) => element(TAGS[kind], {}, text)) : texts[this.#chosen].trim() || "…",

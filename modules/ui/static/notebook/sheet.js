@@ -75,7 +75,7 @@ class Blocks {
 export class Sheet {
   input = element("textarea", {
     "aria-label": "Notebook text",
-    placeholder: "Write something. Generate (Ctrl+Enter) goes on from the cursor.",
+    placeholder: "Write something. Generate (Ctrl+Enter) goes on from the cursor. Select a passage to rewrite it.",
   });
   #rows = { before: new Blocks(), copy: new Blocks(), after: new Blocks() };
   node = element("div", { id: "sheet", tabindex: -1 });

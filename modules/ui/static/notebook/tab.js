@@ -1,6 +1,6 @@
 // The Notebook tab.
 
-import { box, Children, element, fill, isShown, labelled, whenShown } from "../core/dom.js";
+import { box, Children, element, fill, isShown, whenShown } from "../core/dom.js";
 import { count, tint } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
 import { isStale } from "../core/server.js";
@@ -42,8 +42,8 @@ export class NotebookTab {
   #saved = element("span", { id: "saved" });
   #count = element(
     "select",
-    {},
-    ["1", "2", "3", "4"].map((each) => element("option", {}, each)),
+    { "aria-label": "Versions at once", title: "Versions at once" },
+    [1, 2, 3, 4].map((value) => element("option", { value }, `${value}×`)),
   );
   #colours = element("input", { type: "checkbox", checked: recall("colours") });
 
@@ -63,7 +63,7 @@ export class NotebookTab {
     this.countSoon = soon(() => this.#drawFacts(), 500);
     this.finder = new Finder(this.sheet, () => quietly(this.mark));
     this.history = new History(this);
-    this.tools = new Tools(this);
+    this.tools = new Tools(this, this.#count);
     this.proposal = new Proposal(
       (choice) => this.#changeBy("decide", { choice }),
       () => this.#command("propose_again", () => ({ count: this.#count.value })),
@@ -76,10 +76,8 @@ export class NotebookTab {
       begin,
       accept: ".txt,.md,.markdown,text/*",
     });
-    const count = labelled("Versions at once", this.#count);
-    count.classList.add("beside");
     const pages = { Memory: this.memory.node, Context: this.context.node, History: this.history.node };
-    this.panel = new Panel(this, "notebook", fields, pages, [count]);
+    this.panel = new Panel(this, "notebook", fields, pages);
     this.buttons = {
       undo: iconButton("undo", "Undo", () => this.go("undo")),
       redo: iconButton("redo", "Redo", () => this.go("redo")),

@@ -15,7 +15,7 @@ const LENGTHS = {
 };
 
 export class Tools {
-  #instruction = element("input", { "aria-label": "Instruction", autocomplete: "off" });
+  #instruction = element("input", { "aria-label": "Instruction", autocomplete: "off", title: "Select a passage to rewrite, expand or shorten it" });
   #length = element(
     "select",
     { "aria-label": "Length", title: "How much to write. It ends with a whole sentence." },
@@ -25,8 +25,8 @@ export class Tools {
   );
   #hasSelection = false;
 
-  /** @param {import("./tab.js").NotebookTab} tab */
-  constructor(tab) {
+  /** @param {import("./tab.js").NotebookTab} tab @param {HTMLElement} versions */
+  constructor(tab, versions) {
     this.tab = tab;
     this.#length.onchange = () => remember("length", this.#length.value);
     this.fill = button("Fill the gap", () => this.#run("fill"), {
@@ -35,7 +35,7 @@ export class Tools {
     this.rewrites = ["Rewrite", "Expand", "Shorten"].map((label) =>
       button(label, () => this.#run(label.toLowerCase())),
     );
-    this.node = box("row wrap writing-tools", this.#instruction, this.rewrites, this.fill, this.#length);
+    this.node = box("row wrap writing-tools", this.#instruction, this.rewrites, this.fill, this.#length, versions);
     this.#instruction.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.isComposing || event.ctrlKey || event.metaKey) return;
       event.preventDefault(); // or the key would follow the focus into the text
@@ -57,7 +57,7 @@ export class Tools {
     const { sheet } = this.tab;
     const [start, end] = sheet.selection;
     this.#hasSelection = start < end;
-    const placeholder = this.#hasSelection ? "How to change the selection, then Enter" : "What happens next (optional)";
+    const placeholder = this.#hasSelection ? "How to change it, then Enter" : "What happens next (optional)";
     if (this.#instruction.placeholder !== placeholder) this.#instruction.placeholder = placeholder;
     const set = (/** @type {HTMLButtonElement | HTMLSelectElement} */ control, /** @type {boolean} */ isShown) => {
       if (control.hidden === isShown) control.hidden = !isShown;

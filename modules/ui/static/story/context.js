@@ -38,7 +38,7 @@ export class ContextPage extends EventTarget {
   #progress = { id: 0, used: 0, cached: 0 };
   #parts = box("stack");
   #cache = element("p");
-  #readsAhead = element("input", { type: "checkbox" });
+  #readsAhead = element("input", { type: "checkbox", checked: true });
 
   /** @param {Story} story */
   constructor(story) {
@@ -73,7 +73,7 @@ export class ContextPage extends EventTarget {
     if (!place || !isShown(root) || document.hidden) return;
     /** @type {any} */
     let view = null;
-    let problem = "Load a model to see its context.";
+    let problem = "The context shows once a model is ready.";
     this.#progress.id = 0;
     try {
       if (session.model?.state === "ready") view = await session.server.ask("context/view", place);

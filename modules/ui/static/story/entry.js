@@ -41,6 +41,7 @@ export class EntryForm {
       group: typedField(session, "Group", 1, "Only one entry of a group is used."),
     };
     this.form = form;
+    this.asleep = element("small", { class: "note" }, "It wakes only if it has a key or is always on.");
     this.fields = fields;
     this.depth = box(
       "pairs",
@@ -53,6 +54,7 @@ export class EntryForm {
       "stack editor",
       fields.name.node,
       fields.keys.node,
+      this.asleep,
       fields.content.node,
       box("row wrap", form.check("enabled", "In use"), form.check("constant", "Always on"), box("grow"), remove),
       box(
@@ -92,6 +94,7 @@ export class EntryForm {
     this.node.hidden = !values;
     for (const [name, { typed }] of Object.entries(this.fields)) typed.show(values && `${book}/${name}/${entry}`);
     this.depth.hidden = values?.position !== AT_DEPTH;
+    this.asleep.hidden = !values?.content || values.constant || values.keys.length > 0;
     if (values) this.form.show(values);
   }
 }

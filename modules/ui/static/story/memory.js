@@ -26,7 +26,7 @@ export class MemoryPage {
     this.refresh = latestOnly(() => this.#refresh());
     this.form = new Form((fields) => this.#ask("change", { fields }));
     this.fields = {
-      memory: typedField(session, "Memory", 3, "Always at the top of the prompt: who is who, and what holds."),
+      memory: typedField(session, "Memory", 3, "Always in the prompt, before the story: who is who, and what holds."),
       summary: typedField(session, "Summary", 2),
       note: typedField(session, "Author's note", 2, "Near the end of the prompt, where it steers most."),
     };
@@ -110,7 +110,7 @@ export class MemoryPage {
     [summarise.disabled, back.hidden] = [!seen?.can_summarise, isBusy || !view?.can_take_back];
     if (view?.progress) this.#progress.value = view.progress;
     else this.#progress.removeAttribute("value");
-    const done = seen?.sight === null ? "The model still sees all of it." : "The summary covers what has fallen out.";
+    const done = seen?.sight === null ? "Up to here, the model sees all of it." : "The summary covers what has fallen out.";
     fill(this.#hint, seen && !seen.can_summarise && !isBusy && done);
     const cut = seen?.parts.filter((/** @type {any} */ each) => each.remark) ?? [];
     fill(

@@ -61,9 +61,8 @@ export class Panel {
    * @param {"chat" | "notebook"} kind
    * @param {import("../core/settings.js").Fields} fields
    * @param {Record<string, HTMLElement>} others the pages after the settings, by their titles
-   * @param {HTMLElement[]} more settings
    */
-  constructor(story, kind, fields, others, more = []) {
+  constructor(story, kind, fields, others) {
     const { session } = story;
     this.node = element("aside", { class: "panel", "aria-label": "Panel" });
     this.settings = new Settings(session, this.node);
@@ -71,7 +70,7 @@ export class Panel {
     const presets = presetBar(session, this.settings, () => `Only for this ${kind}`);
     const rest = button("All settings…", () => session.openTab("Sampler"), { class: "link" });
     const pages = [
-      box("page", presets, controls, more, rest),
+      box("page", presets, controls, rest),
       box("page", dials(story, this.settings), banLists(session, this.settings)),
       ...Object.values(others).map((each) => box("page", each)),
     ];
