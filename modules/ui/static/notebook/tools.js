@@ -15,7 +15,11 @@ const LENGTHS = {
 };
 
 export class Tools {
-  #instruction = element("input", { "aria-label": "Instruction", autocomplete: "off", title: "Select a passage to rewrite, expand or shorten it" });
+  #instruction = element("input", {
+    "aria-label": "Instruction",
+    autocomplete: "off",
+    title: "Select a passage to rewrite, expand or shorten it",
+  });
   #length = element(
     "select",
     { "aria-label": "Length", title: "How much to write. It ends with a whole sentence." },

@@ -110,7 +110,8 @@ export class MemoryPage {
     [summarise.disabled, back.hidden] = [!seen?.can_summarise, isBusy || !view?.can_take_back];
     if (view?.progress) this.#progress.value = view.progress;
     else this.#progress.removeAttribute("value");
-    const done = seen?.sight === null ? "Up to here, the model sees all of it." : "The summary covers what has fallen out.";
+    const done =
+      seen?.sight === null ? "Up to here, the model sees all of it." : "The summary covers what has fallen out.";
     fill(this.#hint, seen && !seen.can_summarise && !isBusy && done);
     const cut = seen?.parts.filter((/** @type {any} */ each) => each.remark) ?? [];
     fill(
