@@ -11,6 +11,7 @@ from pathlib import Path
 
 from modules.errors import TillerError
 from modules.extensions.registry import Edition, find_scripts, installed
+from modules.router.request import Request
 from modules.services import Services, extension_folders
 from modules.workspace.events import Events, Json
 
@@ -60,9 +61,16 @@ class ExtensionCommands:
                 logger.warning("%s", error)
                 return False
             self._problems.pop(name, None)
+            await self._tell_worker()
             await asyncio.to_thread(self._remember, name, is_on)
         self._events.publish("extensions")
         return True
+
+    async def _tell_worker(self) -> None:
+        """It reads a script with the first request that names it, which must come before the next edit."""
+        with contextlib.suppress(TillerError):
+            request = Request([[0]], self._extensions.settings_model(), reads_ahead=True)
+            (await self._services.router.start(request)).cancel()
 
     def _remembered(self) -> list[str]:
         return self._services.preferences.get("extensions", [])
