@@ -140,7 +140,11 @@ def download(name: HubName, hint: str) -> Path:
                     for done in fetch(file, _storage(name) / "blobs" / file.sha256):
                         bar.update(done - bar.n)
                         progress.report(f"Downloading {name.repository}", done / file.size)
-            paths.append(Path(hub.hf_hub_download(name.repository, wanted, revision=name.revision)))
+            paths.append(Path(hub.hf_hub_download(name.repository, wanted, revision=file.revision)))
+        # All files are of the listed commit, even if the branch has moved on since.
+        if file.revision and file.revision != name.revision:
+            _reference(name).parent.mkdir(parents=True, exist_ok=True)
+            _reference(name).write_text(file.revision, encoding="utf-8")
     return paths[-1] if is_gguf(paths[-1]) else paths[-1].parent
 
 
@@ -165,7 +169,11 @@ def _storage(name: HubName) -> Path:
     return Path(hub.constants.HF_HUB_CACHE).resolve() / repo_folder_name(repo_id=name.repository, repo_type="model")
 
 
+def _reference(name: HubName) -> Path:
+    return _storage(name) / "refs" / (name.revision or "main")
+
+
 def _snapshot(name: HubName) -> Path | None:
-    reference = _storage(name) / "refs" / (name.revision or "main")
+    reference = _reference(name)
     commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else name.revision
     return folder if commit and (folder := _storage(name) / "snapshots" / commit).is_dir() else None

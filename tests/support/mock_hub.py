@@ -36,6 +36,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             files += [{"rfilename": "m-F32.gguf", "size": 10**13}] * ("huge" in self.path)
             files = [{"rfilename": name} for name in FILES] if self.server.lists_only_names else files
             self._answer(200, json.dumps({"id": "a/model", "sha": commit, "siblings": files}).encode())
+        elif "/resolve/main/" in self.path:  # the branch has moved on since it was listed
+            self._answer(404, b"", {"X-Error-Code": "EntryNotFound"})
         elif self.command == "HEAD":
             self._answer(200, b"", {"Content-Length": len(content), "ETag": digest, "X-Repo-Commit": commit})
         else:
