@@ -42,7 +42,8 @@ def _stamp(name: str, *inputs: object) -> Path:
 
 
 def _succeeds(*arguments: "str | Path", **environment: str) -> bool:
-    return subprocess.call([PYTHON, "-m", *arguments], env=os.environ | environment) == 0
+    for_llama_cpp = {"SKBUILD_CMAKE_DEFINE": f"CMAKE_PROJECT_ggml_INCLUDE={ROOT / 'modules/loaders/gguf/build.cmake'}"}
+    return subprocess.call([PYTHON, "-m", *arguments], env=for_llama_cpp | os.environ | environment) == 0
 
 
 def _install(extra: str = "") -> bool:

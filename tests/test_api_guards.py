@@ -38,7 +38,7 @@ def raw_request(server, body):
         ({"top_p": float("nan")}, "finite"),
         ({"stop": ["\ud800"]}, "surrogate"),
         ({"stop": ["x"] * 4097}, "4096"),
-        ({"banned_strings": ["x"] * 4097}, "4096"),
+        ({"banned_strings": ["x"] * 100_001}, "100000"),
         ({"n": 17}, "16"),
         ({"logprobs": 21}, "20"),
         ({"logit_bias": {"99999": 1}}, "outside the vocabulary"),

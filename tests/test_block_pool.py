@@ -6,7 +6,7 @@ import pytest
 
 from modules.engine.cache.block_pool import BlockPool
 from modules.engine.cache.checkpoints import BEFORE_PROMPT_END, INTERVAL, MAX_CHECKPOINTS, Checkpoint, least_useful
-from modules.engine.sequence import Sequence
+from modules.engine.sequence import Chunk, Sequence
 from modules.loaders.batch import BLOCK_SIZE
 from modules.text.matcher import common_length
 from tests.support.engines import Feeder
@@ -49,7 +49,7 @@ class Walk:
         end = self.rng.choice([len(sequence.tokens), sequence.num_computed + 1])
         if sequence.num_computed == CONTEXT or not self.cache.reserve(sequence, end):
             return self.leave(sequence)
-        feed = self.cache._feed((sequence, sequence.tokens[sequence.num_computed : end], 0))
+        feed = self.cache._feed(Chunk(sequence, sequence.tokens[sequence.num_computed : end], 0))
         self.feeder.feed((sequence, end, 0))
         assert self.loader.held(feed).tolist() == sequence.tokens[:end], "a sequence sees its own tokens"
 

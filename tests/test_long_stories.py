@@ -295,9 +295,7 @@ def test_a_rewrite_is_shown_first_and_is_one_step(desk):
     book.do("propose", book.state["version"], (10, 28), task, count=2)
     proposal = book.state["proposal"]
     assert book.text == text and not book.state["can_redo"] and proposal["texts"] == ["red fox rose. "] * 2
-    assert proposal["differences"][0] == [
-        ["removed", "The "], ["kept", "red "], ["removed", "sea "], ["added", "fox "], ["kept", "rose. "]
-    ]  # fmt: skip
+    assert proposal["differences"][0] == [["removed", "The red sea "], ["added", "red fox "], ["kept", "rose. "]]
     book.type(0, "Typed. ")
     book.do("propose_again", count=2)
     book.do("decide", 1)

@@ -113,7 +113,7 @@ def test_an_older_tab_overwrites_neither_a_system_prompt_nor_a_character(new_tab
         older.field("Persona").fill("A cook.")
         newer.press("Context", "Show prompt", "Close", "Characters")
         newer.field("Scenario").fill("A storm.")
-        newer.press("Close", "Show prompt", "Close")
+        newer.press("Close", "Show prompt", "Close", "Prompt")
     older.say(script("a"))
     older.expect_notice("Both changes are kept")
     older.press("Characters")
@@ -245,6 +245,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
     tab.upload("Attach", ("tides.pdf", pdf("High tide at six")), ("note.md", "# Café".encode("utf-16")))
     expect(tab.page.locator(".composer .chip")).to_have_count(2)
     tab.say("About the lamp " + script("a"))
+    tab.box.fill("And the lamp?")
     tab.press("Context", "Show prompt")
     for part in ("Be brief.", "whale oil.", "She helps Finn.", "About Finn: A sailor.", "High tide at six", "# Café"):
         expect(tab.page.locator("dialog pre")).to_contain_text(part)
@@ -253,7 +254,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
 def test_what_does_not_fit_is_marked_or_explained(tab):
     tab.upload("Import", chat_of(*[[f"question {number} " * 5, "answer " * 5] for number in range(30)]))
     expect(tab.bodies).to_have_count(40)
-    expect(tab.page.locator(".cut + .message")).to_contain_text("question 18")
+    expect(tab.page.locator(".cut + .message")).to_contain_text("question 21")
     expect(tab.page.locator("#chat .context-status")).to_contain_text("of 2,048 tokens")
     tab.press("Show earlier messages")
     expect(tab.bodies).to_have_count(60)

@@ -72,9 +72,9 @@ def test_sillytavern_preset():
         "ban_eos_token": True,
         "custom_token_bans": [1, 2],
         "banned_strings": ["a shiver"],
-        "logit_bias": {"7": -2},
+        "logit_bias": {"7": -2, "word": 1},
     }
-    assert len(preset.warnings) == 1 and "word" in preset.warnings[0]
+    assert not preset.warnings
 
 
 def test_a_misspelt_key_gets_a_suggestion():

@@ -89,13 +89,19 @@ class Router:
 
     async def load(self, load: Load, template_for: Callable[[str], str | None] = lambda name: None) -> ModelInfo:
         """`template_for` gives the chat template that replaces a model's own, once its name is known."""
-        self._model, self._template_for = None, template_for
+        self._forget_model()
+        self._template_for = template_for
         info = await self._supervisor.load(load)
         await asyncio.to_thread(getattr, self._model, "prompts", None)
         return info
 
     def unload(self, why: str = "The model was unloaded") -> None:
         self._supervisor.unload(why)
+        self._forget_model()
+
+    def _forget_model(self) -> None:
+        if self._model is not None:
+            self._model.check_grammars.close()
         self._model = None
 
     def use_extensions(self, extensions: Extensions) -> None:

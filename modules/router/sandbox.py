@@ -60,6 +60,11 @@ class Sandbox(Generic[Result]):
             raise outcome
         return outcome
 
+    def close(self) -> None:
+        """Ends the process, and any call that is running. A later call starts another."""
+        if child := self._child:
+            child.end()
+
     def _ask(self, child: _Child, arguments: tuple[Any, ...]) -> Result | Exception:
         try:
             usage = psutil.Process(child.process.pid)

@@ -33,7 +33,7 @@ def launches(settings, dtype):
             shape = Shape.of(feeds := [Feed([0] * count, 0, 1, [0, 1])])
             tokens = torch.zeros(count, dtype=torch.long)
             attention = TritonAttention(kv, shape, torch.from_numpy(shape.placed(feeds)), dtype == torch.float16)
-            forward(tokens, tokens, None, attention)
+            forward(tokens, tokens, None, attention, None)
     return [call for call in calls if any(call.function is kernel for kernel in KERNELS)]
 
 
