@@ -19,7 +19,7 @@ from modules.router.reply import Reply
 from modules.router.request import Request
 from modules.store.dials import Passages
 
-VERSION = 1  # of the method, for what is cached
+VERSION = 2  # of the method, for what is cached
 _OPENINGS = (
     "The morning was",
     "She looked at him and",
@@ -40,7 +40,7 @@ _PLAIN = (
     "When he opened the door, she"
 )
 _LONGEST_PASSAGE = 200  # tokens
-_DIVERGENCE = 0.2  # KL a token, at a strength of 1
+_DIVERGENCE = 0.14  # KL a token, at a strength of 1
 
 
 class Words(NamedTuple):
