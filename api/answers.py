@@ -1,29 +1,27 @@
-"""A generation in OpenAI's shapes, whole or streamed."""
+"""A generation as OpenAI's completion or chat completion, whole or streamed."""
 
-import dataclasses
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 
-from api.http import Json
+from api import schemas
+from api.errors import Refusal
+from api.http import Json, encoded
 from api.message_writer import MessageWriter
+from api.report import report
+from modules.errors import GenerationFailed
 from modules.router.generation import Generation, Piece
 from modules.router.token_views import TokenViews
-from modules.sampling import effects
 from modules.services import Reading
 
 
-def settings_report(reading: Reading) -> Json:
-    warnings = {"warnings": reading.warnings} if reading.warnings else {}
-    return {"ignored_settings": [dataclasses.asdict(ignored) for ignored in reading.ignored], **warnings}
-
-
-class Answer(ABC):
+class _Answer(ABC):
     _ID_PREFIX: str
     _OBJECTS: tuple[str, str]  # whole, streamed
 
-    def __init__(self, generation: Generation, reading: Reading) -> None:
+    def __init__(self, generation: Generation, reading: Reading, fields: schemas.Generating) -> None:
         self._generation, self._reading = generation, reading
+        self._usage_apart = bool(fields.stream_options.include_usage)
         self._request = generation.request
         self._views = TokenViews(generation.info.vocabulary)
         self._head = {"id": self._ID_PREFIX + generation.id, "created": int(time.time()), "model": generation.info.name}
@@ -38,15 +36,19 @@ class Answer(ABC):
     def _split(self, piece: Piece) -> Iterator[Piece]:
         yield piece
 
-    def _without_effect(self) -> list[effects.Ignored]:
-        return effects.unused_thinking(self._request.settings, "it applies only to chats")
-
     async def whole(self) -> Json:
         choices = [self._full_choice(piece, streamed=False) for piece in await self._generation.whole()]
         return {**self._head, "object": self._OBJECTS[0], "choices": choices, "usage": self._usage(), **self._report()}
 
-    async def events(self, usage_apart: bool) -> AsyncIterator[list[Json]]:
-        """Those that are ready together come in one list, and leave in one write."""
+    async def stream(self) -> AsyncIterator[bytes]:
+        try:
+            async for events in self._events():
+                yield encoded(events)
+        except GenerationFailed as error:
+            yield encoded([Refusal.of(error).for_openai()])
+        yield b"data: [DONE]\n\n"
+
+    async def _events(self) -> AsyncIterator[list[Json]]:
         head, unfinished = {**self._head, "object": self._OBJECTS[1]}, len(self._generation.replies)
         if openings := [{**head, "choices": [opening]} for opening in self._openings()]:
             yield openings
@@ -56,10 +58,10 @@ class Answer(ABC):
                 event: Json = {**head, "choices": [self._full_choice(piece, streamed=True)]}
                 unfinished -= piece.ending is not None
                 if not unfinished:
-                    event |= self._report() | ({} if usage_apart else {"usage": self._usage()})
+                    event |= self._report() | ({} if self._usage_apart else {"usage": self._usage()})
                 events.append(event)
             yield events
-        if usage_apart:
+        if self._usage_apart:
             yield [{**head, "choices": [], "usage": self._usage()}]
 
     def _full_choice(self, piece: Piece, streamed: bool) -> Json:
@@ -87,25 +89,15 @@ class Answer(ABC):
         }
 
     def _report(self) -> Json:
-        settings = self._request.settings
-        report = {"seed": settings.seed, "settings": settings.model_dump(mode="json", exclude_defaults=True)}
-        prompts = [prepared.prompt for prepared in self._generation.prepared]
-        if tokens := sum(prompt.dropped_tokens for prompt in prompts):
-            report["truncated"] = {"tokens": tokens, "messages": sum(prompt.dropped_messages for prompt in prompts)}
-        moved = [reply.latest.moved_tokens for reply in self._generation.replies]
-        if any(tokens is not None for tokens in moved):
-            report["context_shift"] = {"moved_tokens": sum(tokens or 0 for tokens in moved[:: self._request.n])}
-        ignored = [*self._reading.ignored, *self._without_effect()]
-        warnings = [*self._reading.warnings, *self._generation.prepared[0].warnings]
-        return report | settings_report(Reading(settings, ignored, warnings))
+        return report(self._generation, self._reading)
 
 
-class TextAnswer(Answer):
+class TextAnswer(_Answer):
     _ID_PREFIX, _OBJECTS = "cmpl-", ("text_completion", "text_completion")
 
-    def __init__(self, generation: Generation, reading: Reading, echo: bool) -> None:
-        super().__init__(generation, reading)
-        self._echo = echo
+    def __init__(self, generation: Generation, reading: Reading, fields: schemas.Completion) -> None:
+        super().__init__(generation, reading, fields)
+        self._echo = fields.echo
         self._offsets: dict[int, int] = {}
 
     def _split(self, piece: Piece) -> Iterator[Piece]:
@@ -133,20 +125,18 @@ class TextAnswer(Answer):
         return {"text": text, "logprobs": self._views.text_logprobs(tokens, offset)}
 
 
-class ChatAnswer(Answer):
+class ChatAnswer(_Answer):
     _ID_PREFIX, _OBJECTS = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, generation: Generation, reading: Reading, streams_arguments: bool) -> None:
-        super().__init__(generation, reading)
+    def __init__(self, generation: Generation, reading: Reading, fields: schemas.ChatCompletion) -> None:
+        super().__init__(generation, reading, fields)
         reply = generation.prepared[0].prompt.reply_format
         assert reply is not None
-        self._can_think = reply.syntax.thinking is not None
+        streams_arguments = bool(fields.stream_options.include_argument_deltas)
         self._writers = [MessageWriter(reply, streams_arguments) for _ in generation.replies]
 
-    def _without_effect(self) -> list[effects.Ignored]:
-        if self._can_think or any(writer.reader.has_thought for writer in self._writers):
-            return []
-        return effects.unused_thinking(self._request.settings, "this model does not think")
+    def _report(self) -> Json:
+        return report(self._generation, self._reading, [writer.reader for writer in self._writers])
 
     def _openings(self) -> Iterator[Json]:
         for index in range(len(self._writers)):

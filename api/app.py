@@ -7,10 +7,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from api.access import Access
+from api.embedding_routes import embedding_routes
+from api.errors import handle_error
 from api.guards import Guards
-from api.http import handle_error, json_response
+from api.http import json_response
 from api.internal_routes import generation_routes, model_routes, text_routes
+from api.messages.routes import messages_routes
 from api.openai_routes import openai_routes
+from api.responses.routes import responses_routes
+from api.serving import Serving
 from api.subpath import Subpath
 from modules.errors import TillerError
 from modules.services import Services
@@ -35,8 +40,9 @@ def create_app(services: Services, access: Access) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(services.router.statistics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    app.include_router(openai_routes(services, access.stall_seconds))
-    for routes in (text_routes, generation_routes, model_routes):
+    for dialect in (openai_routes, responses_routes, messages_routes):
+        app.include_router(dialect(Serving(services, access.stall_seconds)))
+    for routes in (embedding_routes, text_routes, generation_routes, model_routes):
         app.include_router(routes(services))
     for name, extension in services.extensions.by_name.items():
         if extension.routes is not None:

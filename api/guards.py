@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.access import Access
-from api.http import refusal
+from api.errors import Refusal
 
 LARGEST_BODY = 16 << 20
 _TOO_LARGE = f"The body is larger than the limit of {LARGEST_BODY >> 20} MB."
@@ -53,20 +53,21 @@ class Guards:
 
         request = Request(scope, counted)
         answer = self._check_source(request) or await self._check_key(request) or self._app
+        answer = answer.response(scope["path"]) if isinstance(answer, Refusal) else answer
         await answer(scope, counted, send)
 
-    def _check_source(self, request: HTTPConnection) -> Response | None:
+    def _check_source(self, request: HTTPConnection) -> Refusal | None:
         host, origin = request.headers.get("host", ""), request.headers.get("origin")
         if self._access.on_loopback and not _is_loopback(host):  # else a hostile name could resolve to this machine
-            return refusal(403, "Only localhost may be the Host; start with --listen to serve others.", "foreign_host")
+            return Refusal(403, "Only localhost may be the Host; start with --listen to serve others.", "foreign_host")
         hosts = (host, request.headers.get("x-forwarded-host") if self._access.subpath else host)
         is_allowed = origin is None or origin.partition("://")[2] in hosts or {origin, "*"} & set(self._access.origins)
         if not is_allowed:
-            return refusal(403, "This web page's Origin is not allowed; add it with --cors-origin.", "foreign_origin")
+            return Refusal(403, "This web page's Origin is not allowed; add it with --cors-origin.", "foreign_origin")
         length = request.headers.get("content-length", "")
-        return refusal(413, _TOO_LARGE, None) if length.isdecimal() and int(length) > LARGEST_BODY else None
+        return Refusal(413, _TOO_LARGE) if length.isdecimal() and int(length) > LARGEST_BODY else None
 
-    async def _check_key(self, request: Request) -> Response | None:
+    async def _check_key(self, request: Request) -> Response | Refusal | None:
         access, path, headers = self._access, request.scope["path"], request.headers
         needs_admin = access.admin_key and path.rstrip("/") in _ADMIN_PATHS
         keys = (access.admin_key,) if needs_admin else (access.api_key, access.admin_key)
@@ -82,7 +83,7 @@ class Guards:
             return None
         if path != "/":
             which = "admin" if needs_admin else "API"
-            return refusal(401, f"Send the {which} key as `Authorization: Bearer KEY`.", "invalid_api_key")
+            return Refusal(401, f"Send the {which} key as `Authorization: Bearer KEY`.", "invalid_api_key")
         return await self._sign_in(request)
 
     async def _sign_in(self, request: Request) -> Response:

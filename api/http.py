@@ -1,9 +1,9 @@
-"""Bodies in and out: strict JSON, OpenAI's error shape, and streams that end with their client."""
+"""Bodies in and out: strict JSON, and streams that end with their client."""
 
 import asyncio
 import json
 import math
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -12,7 +12,7 @@ from sse_starlette.sse import SendTimeoutError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from modules.errors import BadRequest, GenerationFailed, LoadError, Overloaded, Stale, StorageError, Unavailable
+from modules.errors import BadRequest
 from modules.router.generation import Generation
 from modules.store.files import decode_text
 
@@ -20,6 +20,7 @@ Json = dict[str, Any]
 Result = TypeVar("Result")
 
 DEEPEST_JSON = 64
+_SMALL_BODY = 1 << 16
 
 
 def _dump(content: Any) -> bytes:
@@ -30,38 +31,16 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
     return Response(_dump(content), status, headers, "application/json")
 
 
-def _error(status: int, message: str, code: str | None, field: str | None = None) -> Json:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": field, "code": code}}
-
-
-def refusal(status: int, message: str, code: str | None, headers: dict[str, str] | None = None) -> Response:
-    return json_response(_error(status, message, code), status, headers)
-
-
-async def handle_error(_: Request, error: Exception) -> Response:
-    if isinstance(error, BadRequest):
-        return json_response(_error(400, str(error), error.code, error.field), 400)
-    if isinstance(error, HTTPException):
-        return refusal(error.status_code, error.detail, None, dict(error.headers or {}))
-    if isinstance(error, Overloaded):
-        return refusal(429, str(error), "rate_limit_exceeded", {"Retry-After": "1"})
-    if isinstance(error, Unavailable):
-        return refusal(503, str(error), "model_not_ready", {"Retry-After": "5"})
-    if isinstance(error, Stale):
-        return refusal(409, str(error), "stale")
-    if isinstance(error, StorageError):
-        return refusal(422, str(error), "storage")
-    if isinstance(error, LoadError):
-        return refusal(400, str(error), "model_not_loaded")
-    return refusal(500, str(error), "generation_failed", {"x-should-retry": "false"})
-
-
 async def read_body(request: Request) -> Json:
     """Keys are in lower case, and nulls are left out."""
+    data = await request.body()
+    return _parsed(data) if len(data) < _SMALL_BODY else await asyncio.to_thread(_parsed, data)
+
+
+def _parsed(data: bytes) -> Json:
     too_deep = BadRequest("body", f"JSON may nest at most {DEEPEST_JSON} levels deep")
     try:
-        body = json.loads(decode_text(await request.body()).strip() or "{}")
+        body = json.loads(decode_text(data).strip() or "{}")
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -107,19 +86,10 @@ async def unless_disconnected(request: Request, work: Awaitable[Result]) -> Resu
 
 
 class EventStream(EventSourceResponse):
-    def __init__(self, generation: Generation, events: AsyncIterator[list[Json]], stall_seconds: float) -> None:
+    def __init__(self, generation: Generation, events: AsyncIterator[bytes], stall_seconds: float) -> None:
         # At shutdown the server decides how long replies may go on.
-        super().__init__(self._encoded(events), sep="\n", send_timeout=stall_seconds, shutdown_grace_period=math.inf)
+        super().__init__(events, sep="\n", send_timeout=stall_seconds, shutdown_grace_period=math.inf)
         self._generation = generation
-
-    @staticmethod
-    async def _encoded(events: AsyncIterator[list[Json]]) -> AsyncIterator[bytes]:
-        try:
-            async for ready in events:
-                yield b"".join(b"data: " + _dump(event) + b"\n\n" for event in ready)
-        except GenerationFailed as error:
-            yield b"data: " + _dump(_error(500, str(error), "generation_failed")) + b"\n\n"
-        yield b"data: [DONE]\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._generation:
@@ -127,3 +97,11 @@ class EventStream(EventSourceResponse):
                 await super().__call__(scope, receive, send)
             except* SendTimeoutError:
                 pass  # the server closes a connection whose response was left unfinished
+
+
+def encoded(events: Iterable[Json], named: bool = False) -> bytes:
+    """Those that are ready together leave in one write."""
+    return b"".join(
+        (f"event: {event['type']}\n".encode() if named else b"") + b"data: " + _dump(event) + b"\n\n"
+        for event in events
+    )

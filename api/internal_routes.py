@@ -7,8 +7,8 @@ import math
 from fastapi import APIRouter, Request, Response
 
 from api import requests, schemas
-from api.answers import settings_report
 from api.http import json_response, read_body, unless_disconnected
+from api.report import settings_report
 from modules.errors import BadRequest, Unavailable, suggestion
 from modules.router.request import Request as GenerationRequest
 from modules.router.token_views import TokenViews
@@ -42,9 +42,8 @@ def text_routes(services: Services) -> APIRouter:
 
     @routes.post("/chat-prompt", openapi_extra=schemas.documented(schemas.ChatCompletion))
     async def chat_prompt(http: Request) -> Response:
-        _, request, _ = requests.read_chat(services, await read_body(http))
-        prompt = await asyncio.to_thread(router.model.prompts.build, request, request.inputs[0])
-        return json_response({"prompt": prompt.text})
+        _, request, _ = await asyncio.to_thread(requests.read_chat, services, await read_body(http))
+        return json_response({"prompt": (await router.prompt(request)).text})
 
     return routes
 
@@ -56,7 +55,7 @@ def generation_routes(services: Services) -> APIRouter:
     @routes.post("/logits", openapi_extra=schemas.documented(schemas.Logits, settings_model))
     async def logits(http: Request) -> Response:
         fields, others = schemas.split_body(schemas.Logits, await read_body(http), settings_model)
-        settings: Settings = services.read_settings(others, fields.preset).settings
+        settings: Settings = (await asyncio.to_thread(services.read_settings, others, fields.preset)).settings
         request = GenerationRequest([fields.prompt], settings)
         outcome = await unless_disconnected(http, services.what_if.ask(request, shown=fields.top_logits))
         decoder = Decoder(router.model.vocabulary)
@@ -69,18 +68,23 @@ def generation_routes(services: Services) -> APIRouter:
     async def what_if(http: Request) -> Response:
         body = await read_body(http)
         reply = validated(schemas.Position, {"reply_tokens": body.pop("reply_tokens", [])}).reply_tokens
-        _, request, reading = (requests.read_chat if "messages" in body else requests.read_completion)(services, body)
+        read = requests.read_chat if "messages" in body else requests.read_completion
+        _, request, reading = await asyncio.to_thread(read, services, body)
         if len(request.inputs) != 1:
             raise BadRequest("prompt", "should be a single prompt")
         outcome = await unless_disconnected(http, services.what_if.ask(request, reply))
         trace = TokenViews(router.model.vocabulary).trace(outcome.cursor, outcome.token, outcome.trace)
         return json_response(trace | {"used_model": outcome.used_model} | settings_report(reading))
 
+    @routes.get("/health")
+    async def internal_health() -> Response:
+        return json_response({"status": "ok"})
+
     @routes.post("/stop-generation", openapi_extra=schemas.documented(schemas.Stop))
     async def stop_generation(http: Request) -> Response:
         wanted = validated(schemas.Stop, await read_body(http)).id
         for generation in router.generations:
-            if generation.request.origin == "api" if wanted is None else generation.id == wanted.rpartition("-")[2]:
+            if generation.request.origin == "api" if wanted is None else wanted.endswith(generation.id):
                 generation.cancel()
         return json_response("OK")
 

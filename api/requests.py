@@ -1,7 +1,11 @@
 """From a JSON body to the router's request."""
 
+import dataclasses
+
 from api import schemas, tools
 from api.http import Json
+from api.images import RequestImages
+from modules.chat.infill import infill_ends, infill_tokens
 from modules.errors import BadRequest
 from modules.router.request import Input, Request
 from modules.sampling.effects import Ignored
@@ -14,18 +18,37 @@ def read_completion(services: Services, body: Json) -> tuple[schemas.Completion,
         del body["logprobs"]
     fields, others = schemas.split_body(schemas.Completion, body, services.extensions.settings_model)
     scores_prompt = fields.echo and fields.logprobs is not None
-    return fields, *_request(services, fields, others, list(fields.prompt), fields.logprobs, scores_prompt)
+    request, reading = _request(services, fields, others, list(fields.prompt), fields.logprobs, scores_prompt)
+    if fields.suffix and fields.echo:
+        reading.ignored.append(Ignored("suffix", "overridden", "overridden by echo"))
+    elif fields.suffix and infill_tokens(vocabulary := services.router.model.vocabulary):
+        stop = tuple(dict.fromkeys([*request.settings.stop, *infill_ends(vocabulary)]))
+        settings = request.settings.model_copy(update={"stop": stop, "token_healing": False})
+        request = dataclasses.replace(request, settings=settings, suffix=fields.suffix)
+    elif fields.suffix:
+        reading.ignored.append(Ignored("suffix", "unsupported", "this model has no tokens for filling a gap"))
+    return fields, request, reading
 
 
 def read_chat(services: Services, body: Json) -> tuple[schemas.ChatCompletion, Request, Reading]:
     if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
         body = {"top_logprobs": count, **body, "logprobs": count > 0}
     fields, others = schemas.split_body(schemas.ChatCompletion, body, services.extensions.settings_model)
-    chat = tools.chat_from(fields)
+    chat = tools.chat_from(fields, RequestImages(services.router.images))
     if chat.must_call:
         fields.response_format, others["json_schema"] = None, {}
     logprobs = fields.top_logprobs if fields.logprobs or fields.top_logprobs else None
     return fields, *_request(services, fields, others, [chat], logprobs)
+
+
+def read_dialect(services: Services, chat: Json, others: Json, left_out: list[Ignored]) -> tuple[Request, Reading]:
+    """`chat` is what the dialect's own fields mean as a chat completion, with None for what they leave open."""
+    body = others | {name: value for name, value in chat.items() if value is not None}
+    if body.pop("n", 1) != 1:
+        left_out = [*left_out, Ignored("n", "unsupported", "this route gives one reply")]
+    _, request, reading = read_chat(services, body)
+    reading.ignored.extend(left_out)
+    return request, reading
 
 
 def schema_field(body: Json) -> str:

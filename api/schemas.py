@@ -9,29 +9,40 @@ from api.http import Json
 from modules.errors import suggestion
 from modules.loaders.options import LoadOptions, usage
 from modules.sampling.effects import Ignored
-from modules.settings import Settings, validated
+from modules.settings import Settings, lower_case, validated
 
 MOST_CHOICES = 16
 MOST_LOGPROBS = 20
 MOST_PROMPTS = 256
+_ABOUT_MODEL = "Any value means the loaded model, but with --auto-load one of /v1/models is loaded."
 # They came after the first release, so an extension's setting may have had the name first.
-_YIELDING = frozenset({"truncation_step", "context_shift"})
+_YIELDING = frozenset({"truncation_step", "context_shift", "suffix"})
 
+ANY_CASE = BeforeValidator(lower_case)
 Body = TypeVar("Body", bound=BaseModel)
 
 
-def _as_prompts(value: Any) -> Any:
+def as_inputs(value: Any) -> Any:
     is_token_list = isinstance(value, list) and value and isinstance(value[0], int)
     return [value] if isinstance(value, str) or is_token_list else value
 
 
-def _as_text(content: Any) -> Any:
+def _as_content(content: Any) -> Any:
+    """Texts, and images."""
     if not isinstance(content, list):
-        return "" if content is None else content
+        return [] if content is None else [content]
+    parts = []
     for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('only text is supported, as a string or as parts like {"type": "text", "text": "..."}')
-    return "\n".join(part["text"] for part in content)
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "image_url") or not isinstance(value := part.get(kind), str | dict):
+            raise ValueError('should be a string, or parts of the types "text" and "image_url"')
+        parts.append({"url": value} if kind == "image_url" and isinstance(value, str) else value)
+    return parts
+
+
+def as_parts(kind: str) -> BeforeValidator:
+    """A text stands for one part of this type."""
+    return BeforeValidator(lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value or [])
 
 
 def _as_role(role: Any) -> Any:
@@ -85,17 +96,33 @@ class Call(BaseModel):
     function: CalledFunction
 
 
+class ImageUrl(BaseModel):
+    url: str
+
+
 class Message(BaseModel):
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_as_role)]
-    content: Annotated[str, BeforeValidator(_as_text, str | list[Json] | None)] = ""
+    content: Annotated[list[str | ImageUrl], BeforeValidator(_as_content, str | list[Json] | None)] = []
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
 
 
+class Dialect(BaseModel):
+    """A request that is translated to a chat completion, to which its other fields pass as they are."""
+
+    model: Any = Field(None, description=_ABOUT_MODEL)
+    stream: bool = False
+    metadata: Any = None
+
+
+def unsupported_tool(kind: str) -> Ignored:
+    return Ignored("tools", "unsupported", f"Tiller has no {kind} tool, and offers the model only functions")
+
+
 class Generating(BaseModel):
-    model: Any = Field(None, description="Any value means the loaded model.")
+    model: Any = Field(None, description=_ABOUT_MODEL)
     user: Any = None
     preset: str | None = Field(None, description="A preset's name. Explicit fields win over it.")
     stream: bool = False
@@ -115,8 +142,9 @@ class Completion(Generating):
     prompt: Annotated[
         list[_Prompt],
         Field(min_length=1, max_length=MOST_PROMPTS),
-        BeforeValidator(_as_prompts, _Prompt | list[_Prompt]),
+        BeforeValidator(as_inputs, _Prompt | list[_Prompt]),
     ]
+    suffix: str = Field("", description="The text after the gap that the reply fills.")
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
 
@@ -210,7 +238,7 @@ def documented(schema: type[BaseModel], settings: type[Settings] | None = None) 
         if isinstance(node, dict):
             if "$ref" in node:
                 return inlined(definitions[node["$ref"].rpartition("/")[2]])
-            return {key: inlined(value) for key, value in node.items()}
+            return {key: inlined(value) for key, value in node.items() if key != "discriminator"}
         return [inlined(item) for item in node] if isinstance(node, list) else node
 
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(described)}}}}

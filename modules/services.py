@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from modules.auto_load import AutoLoad
+from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER, EncoderCalls
 from modules.engine.messages import Load
 from modules.errors import BadRequest, LoadError, StorageError, Unavailable
 from modules.loaders import files, hub
@@ -17,6 +20,7 @@ from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.options import LoadOptions
 from modules.loaders.siblings import open_draft_model
 from modules.router.dials import CANNOT_STEER
+from modules.router.encoder import Encoder
 from modules.router.router import Router
 from modules.router.what_if import WhatIf
 from modules.sampling import effects
@@ -24,6 +28,7 @@ from modules.settings import Settings, own_value, split_fields, validated
 from modules.store.database import Database
 from modules.store.preferences import Preferences
 from modules.store.presets import Presets
+from modules.store.responses import RecentResponses
 from modules.template_choices import TemplateChoices
 
 logger = logging.getLogger(__name__)
@@ -50,6 +55,8 @@ class Services:
         options: LoadOptions,
         open_model: Callable[[LoadOptions], Loader],
         chat_template: str | None = None,
+        embedder: str = DEFAULT_EMBEDDER,
+        reranker: str = DEFAULT_RERANKER,
     ) -> None:
         self.router, self.data_folder, self.options, self._open_model = router, data_folder, options, open_model
         self.loaded = options
@@ -59,6 +66,10 @@ class Services:
         )
         self.templates = TemplateChoices(lambda: self.preferences, chat_template)
         self.what_if = WhatIf(router)
+        self.auto_load = AutoLoad(router, self.model_names, self._load_by_name)
+        self.responses = RecentResponses()
+        self.embedder = Encoder(EncoderCalls("embedding", embedder, options))
+        self.reranker = Encoder(EncoderCalls("rerank", reranker, options))
 
     @cached_property
     def database(self) -> Database:
@@ -119,6 +130,19 @@ class Services:
             if working is not None and self.router.state == "failed":
                 await self.load(working)
             raise
+
+    async def unload_when_idle(self, seconds: float) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            await asyncio.sleep(min(seconds / 4, 1))
+            idle_since = time.monotonic() - seconds
+            if self.router.last_used < idle_since and not self.router.has_work:
+                self.router.rest()
+            for encoder in (self.embedder, self.reranker):
+                encoder.rest_if_idle(idle_since)
+
+    async def _load_by_name(self, name: str) -> None:
+        await self.switch(await asyncio.to_thread(self.options_for, name))
 
     def _recommended(self) -> Mapping[str, Any]:
         try:

@@ -145,7 +145,7 @@ def test_shipped_extensions(real):
     assert found == [{"phrase": "felt a shiver down her spine", "uses": 3}]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/apps.md"])
 def test_the_examples_in_the_docs_run(real, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples

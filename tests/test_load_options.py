@@ -15,7 +15,7 @@ def test_every_flag_of_the_first_release(tmp_path):
     line = f"--model m --model-dir {tmp_path} --loader GGUF --quantize Int8 --device CUDA:1 --threads 3 --ctx-size 99"
     line += " --parallel 2 --cache-size 0 --gpu-layers -1 --lora l --speculate LOOKUP --draft-model d"
     values = dict(load_options(parsed(f"{line} --trust-remote-code")))
-    assert values.pop("cache_type") == "auto" and values.pop("context_shift") is False
+    assert values.pop("cache_type") == "auto" and values.pop("context_shift") is False and not values.pop("mmproj")
     assert list(values.values()) == [
         *("m", str(tmp_path), "gguf", "int8", "cuda:1", 3, 99),
         *(2, 0, -1, "l", "lookup", "d", True),

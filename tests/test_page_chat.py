@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from modules.store.card_files import parse_card
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, pdf, png_card
 from tests.support.pages import ENDLESS, ask
+from tests.support.pictures import disc
 from tests.support.scripted import script
 from tests.support.servers import wait_until
 
@@ -300,3 +301,22 @@ def test_stopping_gradios_loops_costs_nobody_else_a_frame(tab):
     }"""
     assert tab.page.evaluate(lost) == 0
     test_an_idle_page_draws_no_frames(tab)
+
+
+def test_images_are_attached_pasted_and_dropped_and_reach_the_prompt(tab):
+    tab.upload("Attach", ("red.PNG", disc("red")), ("cut.png", disc("red")[:300]))
+    tab.expect_notice("cut.png: is damaged")
+    for kind, colour in (("paste", "green"), ("drop", "blue")):
+        tab.box.evaluate(
+            """(box, [kind, bytes]) => {
+              const data = new DataTransfer(), Made = kind === "paste" ? ClipboardEvent : DragEvent;
+              data.items.add(new File([new Uint8Array(bytes)], "image.png", { type: "image/png" }));
+              box.dispatchEvent(new Made(kind, { clipboardData: data, dataTransfer: data, bubbles: true }));
+            }""",
+            [kind, list(disc(colour))],
+        )
+    tab.say(script("a"))
+    expect(images := tab.page.locator(".message img")).to_have_count(3)
+    expect(images.last).to_have_js_property("naturalWidth", 320)
+    tab.press("Context", "Show prompt")
+    expect(tab.page.locator("dialog pre")).to_contain_text("[user][image][image][image]@")

@@ -9,8 +9,9 @@ import pytest
 
 from benchmarks.ray_cluster import local_cluster
 from tests.conftest import lacking
+from tests.support.pictures import asking, plain
 from tests.support.scripted import script
-from tests.support.servers import Server, wait_until
+from tests.support.servers import Server, command_line, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -24,19 +25,19 @@ def cluster(tmp_path_factory):
 
 
 def replicas():
-    return [process for process in psutil.Process().children(recursive=True) if "ServeReplica" in _title(process)]
-
-
-def _title(process):
-    try:
-        return " ".join(process.cmdline())
-    except psutil.Error:
-        return ""
+    return [process for process in psutil.Process().children(recursive=True) if "ServeReplica" in command_line(process)]
 
 
 def test_replies_are_those_of_a_local_worker(cluster, scripted):
     fields = {"seed": 3, "dry_multiplier": 0.8, "max_tokens": 30, "logprobs": 2, "n": 5}
     assert cluster.complete("x", **fields)["choices"] == scripted.complete("x", **fields)["choices"]
+
+
+def test_images_and_the_other_dialects(cluster, scripted):
+    fields = {"messages": asking("", plain("red")), "seed": 1, "max_tokens": 9}
+    here, there = (server.http.post("/v1/chat/completions", json=fields).json() for server in (scripted, cluster))
+    assert there["choices"] == here["choices"] and there["usage"]["prompt_tokens"] > 90
+    assert cluster.client.responses.create(model="", input=script("a")).output_text == "a"
 
 
 def test_a_chat_returns_to_its_replica(cluster):

@@ -11,6 +11,7 @@ from modules.text.splices import merge
 from modules.workspace.last_model import last_model
 from modules.workspace.notebooks import Edit
 from tests.support.desk import services_for
+from tests.support.pictures import data_url, disc
 from tests.support.scripted import script, word_id, write_folder
 
 
@@ -165,3 +166,23 @@ def test_a_merge_keeps_what_either_has_added(seed):
         assert sorted(merge(*map(" ".join, (base, theirs, mine))).split()) == sorted(expected)
     assert merge("A\n\nhel", "A\n\nhell", "A\n\nhello") == "A\n\nhello"  # an answer was lost, and it is sent again
     assert merge("One.\nTwo.", "First.\nTwo.", "One.\nTwo.\n\nThree.") == "First.\nTwo.\n\nThree."
+
+
+def test_an_image_is_kept_once_goes_with_an_export_and_is_erased_with_its_last_chat(desk):
+    def stored():
+        return [data for (data,) in desk.services.database.rows("SELECT data FROM images")]
+
+    chat = desk.chats.begin()
+    desk.chats.attach(chat, file := disc("red"), "red.png")
+    desk.bin.empty()
+    desk.say(chat, script("a"))
+    assert len(desk.chats._prompts.sent[chat][1].generation.prepared[0].prompt.images) == 2
+    branch = desk.chats.branch(chat, desk.chats.view(chat)["messages"][0].id)
+    exported = desk.chats.export(chat, "json")[1]
+    assert data_url(file) in desk.chats.export(chat, "md")[1]
+    for deleted, left in ((chat, [file]), (branch, [])):
+        desk.run(desk.chats.delete(deleted))
+        desk.bin.empty()
+        assert stored() == left
+    imported = desk.chats.import_file(exported.encode(), "chat.json")
+    assert stored() == [file] and desk.chats.export(imported, "json")[1] == exported

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from modules.chat.images import Image
+
 Json = dict[str, Any]
 
 
@@ -17,3 +19,4 @@ class Chat:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     must_call: bool = False
     one_call: bool = False
+    images: Mapping[str, Image] = field(default_factory=dict)  # by their marks

@@ -20,6 +20,12 @@ _KNOWN = (
     Infill("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
     Infill("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
 )
+_ENDS = ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<file_sep>", "<|file_separator|>")
+
+
+def infill_ends(vocabulary: Vocabulary) -> list[str]:
+    """What a model may write after the gap, in the place of its end token."""
+    return [name for name in _ENDS if len(vocabulary.encode_inside(name)) == 1]
 
 
 def infill_tokens(vocabulary: Vocabulary) -> Infill | None:

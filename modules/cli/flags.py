@@ -10,6 +10,7 @@ import platformdirs
 from pydantic.fields import FieldInfo
 
 from modules.chat.built_in import built_in_templates
+from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER
 from modules.errors import BadRequest
 from modules.loaders.options import LoadOptions, usage
 from modules.settings import bounds, choices
@@ -107,6 +108,15 @@ def server_parser() -> argparse.ArgumentParser:
         default=60,
         help="drop a client that stops reading (default: 60)",
     )
+    add("--auto-load", action="store_true", help="load the model that a request names, if /v1/models lists it")
+    add(
+        "--idle-unload",
+        metavar="SECONDS",
+        type=whole_number(1, 10**8),
+        help="free a model's memory after so long without a request, and load it again for the next",
+    )
+    add("--embedding-model", metavar="NAME", default=DEFAULT_EMBEDDER, help="for /v1/embeddings (default: %(default)s)")
+    add("--rerank-model", metavar="NAME", default=DEFAULT_RERANKER, help="for /v1/rerank (default: %(default)s)")
     add("--api", action="store_true", help="also serve on port 5000, as text-generation-webui does")
     add("--api-port", type=whole_number(0, 65535), help="also serve on this port")
     add("--api-key", help="the key for the API and the page")

@@ -134,7 +134,9 @@ async def _serve(flags: argparse.Namespace, services: Services, sockets: list[so
         from modules.workspace.workspace import Workspace
 
         last, workspace = last_model(services), Workspace(services)
+    services.auto_load.is_on = flags.auto_load
     loading = asyncio.create_task(_load_first(services, last))
+    resting = flags.idle_unload and asyncio.create_task(services.unload_when_idle(flags.idle_unload))
     await asyncio.sleep(0)  # the worker loads while the API and the page are being built
     try:
         site = await _site(services, workspace, _access(flags))
@@ -159,6 +161,10 @@ async def _serve(flags: argparse.Namespace, services: Services, sockets: list[so
         finally:
             await serving
     finally:
+        if resting:
+            resting.cancel()
+        services.embedder.close()
+        services.reranker.close()
         services.router.unload("The server shut down")
         with contextlib.suppress(TillerError):
             await loading

@@ -53,4 +53,5 @@ def build_services(
     template = named_template(flags.chat_template) if flags.chat_template else None
     connect = _connector(flags, [worker] if worker else [])
     router = Router(connect, extensions, flags.data_dir, flags.parallel, flags.hang_timeout)
-    return Services(router, flags.data_dir, load_options(flags), open_model, template)
+    encoders = (flags.embedding_model, flags.rerank_model) if "embedding_model" in flags else ()  # the server's alone
+    return Services(router, flags.data_dir, load_options(flags), open_model, template, *encoders)

@@ -121,7 +121,7 @@ def conversation(
         turns.append(Turn(0, next_role, lead))
     system = "\n\n".join(part.text for part in top if part.text)
     messages, origins = [{"role": "system", "content": system}] if system else [], []
-    for origin, role, text, _ in turns:
+    for origin, role, text, *_ in turns:
         if messages and messages[-1]["role"] == role:
             messages[-1]["content"] += f"\n\n{text}"
         else:

@@ -9,6 +9,7 @@ from modules.engine.cache.budget import allocate_caches
 from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.group import SequenceGroup
+from modules.engine.images import ImageEncoder
 from modules.engine.messages import Ending, Output, StepOutput, Submit
 from modules.engine.scheduler import Plan, Scheduler
 from modules.engine.sequence import Chunk
@@ -35,7 +36,8 @@ class Engine:
         self.sampler = Sampler(loader.info.vocabulary, self._extensions.stage_kinds)
         loaders = [loader, draft_loader] if draft_loader else [loader]
         self.cache, *draft_cache = allocate_caches(loaders, parallel, cache_megabytes)
-        self.scheduler = Scheduler(self.cache, parallel)
+        self._images = ImageEncoder(loader.vision) if loader.vision else None
+        self.scheduler = Scheduler(self.cache, parallel, self._images)
         draft_model = DraftModel(draft_cache[0], loader.info, self._guessing_chain) if draft_cache else None
         self.speculator = Speculator(loader, speculate, draft_model)
         self._groups: dict[int, SequenceGroup] = {}
@@ -44,9 +46,12 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._refused)
+        return bool(self._groups or self._refused or (self._images and self._images.layouts))
 
     def submit(self, submit: Submit) -> None:
+        if submit.lays_out and self._images:
+            self._images.lay_out(submit.request, submit.lays_out)
+            return
         try:
             if submit.extensions is not None and submit.extensions != self._extensions.editions:
                 self._extensions = self._extensions.changed(submit.extensions)
@@ -75,7 +80,9 @@ class Engine:
             if not is_retry:
                 self.speculator.add_drafts(plans, self.scheduler)
             self._run(plans, when_free)
-        outputs, self._refused = self._refused, []
+        elif self._images:
+            self._images.wait()
+        outputs, self._refused = self._refused + (self._images.finished_layouts() if self._images else []), []
         for plan in plans:
             if output := plan.group.take_output():
                 outputs.append(output)

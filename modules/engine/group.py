@@ -21,11 +21,12 @@ class SequenceGroup:
             Sequence(list(start), tuple(prompt)) if start else Sequence(list(prompt), may_shift=submit.may_shift)
             for prompt in prompts
         ]
+        self.sequences[0].images = submit.images
         if steering := submit.steering:
             for sequence in self.sequences:
                 sequence.control = ControlVector.of(steering.directions, len(sequence.tokens) - steering.prompt_tokens)
             if chain.reporting.trace:
-                self.sequences.append(Sequence(list(prompts[0]), may_shift=submit.may_shift))
+                self.sequences.append(Sequence(list(prompts[0]), may_shift=submit.may_shift, images=submit.images))
         self.sequences[0].tokens += submit.logits_after or ()
         self._prompt_lengths = [len(sequence.tokens) for sequence in self.sequences]
         self.cached_tokens: int | None = None

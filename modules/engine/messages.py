@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from modules.chat.images import Size
 from modules.errors import TillerError
 from modules.extensions.registry import Edition
 from modules.loaders.batch import States
 from modules.loaders.contract import Loader, Logits, ModelInfo
+from modules.loaders.vision import ImageLayout, ImageSpan
 from modules.sampler_hijack import SamplerInput
 from modules.sampling.records import Pass, Record
 
@@ -53,6 +55,8 @@ class Submit:
     steering: Steering | None = None
     state_rows: int = 0  # asks for the mean states of so many of the prompt's last tokens
     extensions: tuple[Edition, ...] | None = None  # the worker takes these up, if it has others
+    images: tuple[ImageSpan, ...] = ()  # in the prompt
+    lays_out: Size | None = None  # asks for nothing but the layout of an image of this size
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,7 @@ class Output:
     model_passes: int = 0
     logits: Logits | None = None
     states: States | None = None
+    layout: ImageLayout | None = None
     ending: Ending | None = None
 
 

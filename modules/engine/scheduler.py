@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from modules.engine.cache.base import KvCache
 from modules.engine.group import SequenceGroup
+from modules.engine.images import ImageEncoder
 from modules.engine.sequence import Chunk
 
 _WORTH_WAITING_FOR = 16  # prompt tokens that another request is about to compute
@@ -26,8 +27,8 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, cache: KvCache, parallel: int) -> None:
-        self._cache, self._parallel = cache, parallel
+    def __init__(self, cache: KvCache, parallel: int, images: ImageEncoder | None = None) -> None:
+        self._cache, self._parallel, self._images = cache, parallel, images
         self.waiting: deque[SequenceGroup] = deque()
         self.running: list[SequenceGroup] = []  # oldest first
         self._background: deque[SequenceGroup] = deque()  # they wait until nobody else does, and then run alone
@@ -127,8 +128,9 @@ class Scheduler:
         ends = []
         for sequence in group.sequences:
             group.note_shift(sequence, self._cache.shift(sequence))
-            ends.append(self._cache.chunk_end(sequence, min(len(sequence.tokens) - 1, sequence.num_computed + budget)))
-            budget -= ends[-1] - sequence.num_computed
+            end = self._cache.chunk_end(sequence, min(len(sequence.tokens) - 1, sequence.num_computed + budget))
+            ends.append(self._images.chunk_end(sequence, end) if self._images else end)
+            budget = max(budget - (ends[-1] - sequence.num_computed), 0)
         samples = all(end == len(sequence.tokens) - 1 for sequence, end in zip(group.sequences, ends, strict=True))
         chunks = []
         for sequence, end in zip(group.sequences, ends, strict=True):

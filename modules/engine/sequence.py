@@ -2,10 +2,13 @@
 
 import sys
 from collections import abc
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 from modules.loaders.batch import ControlVector, Feed, States
+from modules.loaders.vision import Features, ImageSpan
 from modules.text.matcher import common_length
 
 EXACT = sys.maxsize
@@ -19,16 +22,25 @@ class Sequence:
     may_shift: bool = False  # whether it takes keys and values that were computed at another place
     exact_length: int = EXACT  # from here on its cache was moved, or computed after a move
     control: ControlVector | None = None
+    images: tuple[ImageSpan, ...] = ()
+    features: dict[ImageSpan, Future[Features]] = field(default_factory=dict)  # of the tiles that it has come to
 
     @property
     def unsteered_length(self) -> int:
         return self.control.start if self.control else sys.maxsize
 
+    @property
+    def plain_length(self) -> int:
+        """Up to here its tokens alone say what its cache holds."""
+        return min(self.unsteered_length, self.images[0].start) if self.images else self.unsteered_length
+
     def cache_keys(self, start: int, end: int) -> list[int]:
-        """Its tokens. The first steered one carries the vector's digest, which parts the chain of hashes there."""
+        """Its tokens. A tile's first, and the first steered one, carry a digest, which parts the chain of hashes."""
         keys = self.tokens[start:end]
-        if self.control and 0 <= (at := self.control.start - start) < len(keys):
-            keys[at] = ~(keys[at] ^ int.from_bytes(self.control.digest[:8]) >> 1)
+        digests = [(span.start, bytes.fromhex(span.image.digest)) for span in self.images]
+        for place, digest in digests + ([(self.control.start, self.control.digest)] if self.control else []):
+            if 0 <= (at := place - start) < len(keys):
+                keys[at] = ~(keys[at] ^ int.from_bytes(digest[:8]) >> 1)
         return keys
 
     def common_prefix(self, other: "Sequence", limit: int) -> int:
@@ -36,6 +48,9 @@ class Sequence:
         limit = limit if self.may_shift else min(limit, other.exact_length)
         if self.control != other.control:
             limit = min(limit, self.unsteered_length, other.unsteered_length)
+        for spans in zip_longest(self.images, other.images) if self.images != other.images else ():
+            if spans[0] != spans[1]:
+                limit = min(limit, *(span.start for span in spans if span))
         return common_length(self.tokens, other.tokens, limit) if self.source == other.source else 0
 
 
@@ -49,4 +64,9 @@ class Chunk(NamedTuple):
 
     def feed(self, blocks: abc.Sequence[int], slot: int, source_blocks: abc.Sequence[int]) -> Feed:
         own, tokens, rows, states = self
-        return Feed(tokens, own.num_computed, rows, blocks, slot, own.source, source_blocks, own.control, states)
+        place = (own.num_computed, rows, blocks, slot, own.source, source_blocks)
+        start, end = own.num_computed, own.num_computed + len(tokens)
+        features = [
+            (span, each.result()) for span, each in own.features.items() if span.start < end and start < span.end
+        ]
+        return Feed(tokens, *place, own.control, states, own.images, features)

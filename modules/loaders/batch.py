@@ -1,13 +1,15 @@
 """One step's tokens, of all its sequences, in one flat row."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from modules.loaders.vision import Features, ImageSpan, rope_position
 
 Ints = NDArray[np.int64]
 States = NDArray[np.float32]  # [..., layers, hidden]: of the residual stream, after each layer
@@ -44,6 +46,8 @@ class Feed(NamedTuple):
     source_blocks: Sequence[int] = ()  # for a paged loader: room for what it makes of the source when `start` is 0
     control: ControlVector | None = None
     states: States | None = None  # to be filled for the tokens that have logits, in all layers but the last
+    images: Sequence[ImageSpan] = ()  # all of the sequence's
+    features: Sequence[tuple[ImageSpan, Features]] = ()  # of those that these tokens reach
 
     @property
     def end(self) -> int:
@@ -87,6 +91,44 @@ class Batch:
             for span, feed in zip(self.spans, self.feeds, strict=True)
             if feed.states is not None
         ]
+
+    @cached_property
+    def pictured(self) -> list[tuple[slice, Features]]:
+        """Runs of placeholders, and their features."""
+        return [(rows, features[own]) for rows, own, _, features in self._tiles()]
+
+    @cached_property
+    def last_seen(self) -> Ints:
+        """The last position that each token attends to: its own, or the end of a tile that sees all of itself."""
+        last_seen = self.positions.copy()
+        for rows, _, image, _ in self._tiles():
+            if image.tile.is_bidirectional:
+                last_seen[rows] = image.end - 1
+        return last_seen
+
+    @cached_property
+    def rope_positions(self) -> Ints:
+        """`positions`; or, once a tile has rows and columns, [3, tokens] of time, row and column."""
+        if not any(image.tile.columns for feed in self.feeds for image in feed.images):
+            return self.positions
+        positions = np.tile(self.positions, (3, 1))
+        for span, feed in zip(self.spans, self.feeds, strict=True):
+            places = self.positions[span]
+            for image in feed.images:
+                inside, first = (image.start <= places) & (places < image.end), rope_position(feed.images, image.start)
+                row, column = np.divmod(places[inside] - image.start, image.tile.columns)
+                positions[:, span][:, inside] = first + np.stack([0 * row, row, column])
+                positions[:, span][:, places >= image.end] -= image.tile.length - image.tile.advance
+        return positions
+
+    def _tiles(self) -> Iterator[tuple[slice, slice, ImageSpan, Features]]:
+        """Each with its rows in the batch, and which of its own those are."""
+        for span, feed in zip(self.spans, self.feeds, strict=True):
+            for image, features in feed.features:
+                start, end = max(image.start, feed.start), min(image.end, feed.end)
+                if start < end:
+                    rows = slice(span.start + start - feed.start, span.start + end - feed.start)
+                    yield rows, slice(start - image.start, end - image.start), image, features
 
     @cached_property
     def block_tables(self) -> Ints:

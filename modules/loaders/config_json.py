@@ -96,6 +96,8 @@ def spec_from_config(stored: Config) -> ModelSpec | None:
     """None for another family, or for values that a spec cannot express."""
     if stored.get("model_type") == "gemma3":  # it also sees
         stored = {**stored.get("text_config", {}), "model_type": "gemma3_text"}
+    elif stored.get("model_type") in ("idefics3", "smolvlm"):
+        stored = {"model_type": "llama", **stored.get("text_config", {})}
     family = FAMILIES.get(str(stored.get("model_type")))
     if family is None:
         return None

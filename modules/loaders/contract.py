@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modules.loaders.batch import Batch, Feed
+from modules.loaders.vision import Vision
 from modules.text.vocabulary import Vocabulary
 
 Logits = NDArray[np.float32]
@@ -31,6 +32,7 @@ class ModelInfo:
     adapter: str | None = None
     draft_model: str | None = None
     missing_draft_model: str | None = None  # a published one that would make it faster
+    sees: bool = False
 
 
 class CacheSize(NamedTuple):
@@ -49,6 +51,7 @@ class Loader(ABC):
     can_rollback = True  # whether a sequence can be cut back to any length, as drafts need
     can_shift = False  # whether it has `save_kv` and `restore_kv`
     state_shape: tuple[int, int] | None = None  # layers and hidden size, if it takes a feed's `control` and `states`
+    vision: Vision | None = None  # with one, it takes a feed's `images` and `features`
     is_asynchronous = False  # whether it computes elsewhere, and leaves the processor free meanwhile
     mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for
     prefill_chunk = 256  # and in a step that nobody is waiting for

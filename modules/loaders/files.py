@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modules.errors import LoadError, suggestion
 from modules.loaders import hub
-from modules.loaders.layout import gguf_models, is_gguf, only_gguf, weight_files
+from modules.loaders.layout import gguf_models, is_encoder, is_gguf, only_gguf, weight_files
 
 _DEEPEST = 4  # publisher/repository/quantisation/file.gguf
 
@@ -23,7 +23,7 @@ def _models_in(folder: Path, depth: int) -> Iterator[Path]:
         is_checkpoint = (
             depth > 1 and (folder / "config.json").is_file() and (not ggufs or any(folder.glob("*.safetensors")))
         )
-        if is_checkpoint or (depth == 2 and len(ggufs) == 1):
+        if (is_checkpoint and not is_encoder(folder)) or (not is_checkpoint and depth == 2 and len(ggufs) == 1):
             yield folder
         for entry in entries:
             if entry.name in ggufs and (is_checkpoint or depth != 2 or len(ggufs) > 1):

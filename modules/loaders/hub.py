@@ -15,13 +15,14 @@ from huggingface_hub.utils import tqdm, validate_repo_id
 
 from modules import progress
 from modules.errors import LoadError, suggestion
-from modules.loaders.layout import gguf_models, gguf_parts, is_gguf, only_gguf, weight_files
+from modules.loaders.layout import gguf_models, gguf_parts, is_encoder, is_gguf, only_gguf, projector_for, weight_files
 from modules.loaders.transfer import RemoteFile, fetch, is_sha256
 
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = (".json", ".txt", ".model", ".spm", ".jinja", ".py", ".tiktoken")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.model", "adapter_config.json")
+_DEEPER = re.compile(r"additional_chat_templates/|\d+_[A-Za-z]+/")  # the latter are sentence-transformers' modules
 _SITE = r"(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)"
 _REPOSITORY = r"(?P<repository>[^/@:?]+(?:/[^/@:?]+)?)"
 _ADDRESS = rf"{_SITE}{_REPOSITORY}/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/?]+)(?:/(?P<file>[^?]*))?(?:\?.*)?"
@@ -71,13 +72,14 @@ class HubName:
         weights = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
         weights = weights or [name for name in top if name.endswith(".bin") and "model" in name]
         if weights and not (self.file or self.quantisation):
-            templates = [name for name in files if name.startswith("additional_chat_templates/")]
-            return [name for name in top if name.endswith(_SMALL_FILES)] + templates + weights
+            return [name for name in top if name.endswith(_SMALL_FILES)] + list(filter(_DEEPER.match, files)) + weights
         if not (choices := self.ggufs_among(files)):
             ggufs, missing = gguf_models(files), self.file or self.quantisation or "weights that Tiller can load"
             hint = suggestion(self.file, ggufs) or (f"; it has {', '.join(ggufs)}" if ggufs else "")
             raise LoadError(f"{self.repository} has no {missing}{hint}.")
-        return gguf_parts(self.file or only_gguf(choices, self.repository))[::-1]
+        model = self.file or only_gguf(choices, self.repository)
+        projector = projector_for(model, (name for name in files if Path(name).parent == Path(model).parent))
+        return [*filter(None, [projector]), *gguf_parts(model)[::-1]]
 
 
 @contextmanager
@@ -161,7 +163,8 @@ def downloaded_models() -> list[str]:
             stem = entry.repo_id + (f"@{branch}" if branch else "")
             paths = [file.file_path.relative_to(revision.snapshot_path).as_posix() for file in revision.files]
             names += [f"{stem}/{path}" for path in gguf_models(paths)]
-            names += [stem] if cached(HubName(entry.repo_id, branch)) == revision.snapshot_path else []
+            is_whole = cached(HubName(entry.repo_id, branch)) == revision.snapshot_path
+            names += [stem] if is_whole and not is_encoder(revision.snapshot_path) else []
     return sorted(set(names))
 
 

@@ -11,7 +11,7 @@ from modules.errors import LoadError
 
 Shape = tuple[int, ...]
 
-NOT_TEXT = re.compile(r"(vision|audio)_(tower|model|encoder)|visual\.|multi_modal_projector")  # tensors
+NOT_TEXT = re.compile(r"(vision|audio)_(tower|model|encoder)|visual\.|multi_modal_projector|\.connector\.")  # tensors
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -28,6 +28,32 @@ def gguf_parts(first: str) -> list[str]:
 def gguf_models(names: Iterable[str]) -> list[str]:
     """Without vision projectors, and without the later parts of a split file."""
     return [n for n in names if is_gguf(n) and "mmproj" not in Path(n).name.lower() and gguf_parts(n)[:1] == [n]]
+
+
+def projectors(names: Iterable[str]) -> list[str]:
+    """The mmproj files, with one in 16-bit floats first."""
+    found = (name for name in names if is_gguf(name) and "mmproj" in Path(name).name.lower())
+    return sorted(found, key=lambda name: (not re.search(r"(?<!b)f16", name.lower()), name))
+
+
+def projector_for(model: str, names: Iterable[str]) -> str | None:
+    """One that is named after this GGUF model, or after none."""
+
+    def stem(name: str) -> str:
+        noise = r"mmproj|model|\.gguf$|(?<![a-z0-9])(b?fp?\d\d|i?q\d\w*)|[\W_]"
+        return re.sub(noise, "", Path(name).name.lower())
+
+    fitting = [name for name in projectors(names) if stem(model).startswith(stem(name))]
+    return max(fitting, key=lambda name: len(stem(name)), default=None)
+
+
+def is_encoder(model: Path) -> bool:
+    """Whether it embeds or classifies, and so cannot write."""
+    try:
+        architectures = str(read_json(model / "config.json").get("architectures"))
+    except LoadError:
+        return False
+    return (model / "modules.json").is_file() or "ForSequenceClassification" in architectures
 
 
 def only_gguf(names: list[str], place: str) -> str:

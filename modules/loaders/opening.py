@@ -14,6 +14,7 @@ from modules.loaders.contract import Loader
 from modules.loaders.devices import has_cuda, wants_gpu
 from modules.loaders.options import LoadOptions
 from modules.loaders.recommended import recommended_settings
+from modules.loaders.sight import vision_for
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,10 @@ def open_model(options: LoadOptions) -> Loader:
         elif kind != "gguf" and options.cache_type != "auto":
             logger.warning("--cache-type has no effect here; it is for the fused step and llama.cpp")
     target_name = given.resolve().name if is_path else None
-    loader.info = dataclasses.replace(loader.info, path=path, target_name=target_name, adapter=options.lora)
+    loader.vision = vision_for(loader, path, options)
+    loader.info = dataclasses.replace(
+        loader.info, path=path, target_name=target_name, adapter=options.lora, sees=loader.vision is not None
+    )
     return loader
 
 

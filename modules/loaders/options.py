@@ -80,6 +80,8 @@ class LoadOptions(BaseModel):
         -1, "How many of a GGUF file's layers go on the GPU.",
         Usage("as many as fit", label="GPU layers", aliases=("n_gpu_layers",)), ge=-1, le=10_000)
     lora: str | None = _option(None, "A PEFT adapter: a Hugging Face name or a folder.", Usage(first_model_only=True))
+    mmproj: _Folder | None = _option(
+        None, "The file with which a GGUF model sees images.", Usage("one beside it", "FILE", first_model_only=True))
     speculate: Annotated[Speculation, _ANY_CASE] = _option("auto", "How tokens are guessed ahead.")
     draft_model: str | None = _option(
         None, "A small model with the same vocabulary, to guess with; or none.",

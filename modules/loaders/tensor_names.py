@@ -41,7 +41,7 @@ def find_parts(spec: ModelSpec, source: TensorSource) -> dict[str, Part]:
 def _spellings(name: str) -> list[str]:
     """A checkpoint that also sees keeps its decoder further in."""
     inner = name.removeprefix("model.")
-    return [name, inner, f"language_model.{name}", f"model.language_model.{inner}"]
+    return [name, inner, f"language_model.{name}", f"model.language_model.{inner}", f"model.text_model.{inner}"]
 
 
 def _wholes(spec: ModelSpec, name: str, shape: Shape) -> Iterator[tuple[str, Shape, int]]:

@@ -6,8 +6,10 @@ from functools import cached_property, partial
 
 from modules.chat.format import ChatFormat
 from modules.chat.grammar import Grammars, checked_grammars
+from modules.chat.images import Size
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
+from modules.loaders.vision import ImageLayout
 from modules.router.prompts import PromptBuilder
 from modules.router.sandbox import Sandbox
 from modules.text.grammar import GrammarCompiler
@@ -29,6 +31,7 @@ class LoadedModel:
         self.speculations = speculations  # the methods that it can use
         self.can_shift, self.state_shape = can_shift, state_shape
         self.check_grammars: Sandbox[Grammars] = Sandbox(partial(checked_grammars, GrammarCompiler(info.vocabulary)))
+        self.image_layouts: dict[Size, ImageLayout] = {}
         self._chat_template = chat_template
 
     @cached_property
@@ -41,4 +44,4 @@ class LoadedModel:
 
     def prompts_with(self, chat_template: str | None) -> PromptBuilder:
         """None is the model's own template."""
-        return PromptBuilder(self.info, self.extensions, ChatFormat(self.vocabulary, chat_template))
+        return PromptBuilder(self.info, self.extensions, ChatFormat(self.vocabulary, chat_template), self.image_layouts)

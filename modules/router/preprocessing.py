@@ -50,7 +50,10 @@ def _prepare_one(
         raise _too_long("messages" if isinstance(given, Chat) else "prompt", len(tokens) + written, limit)
     is_blank = not given.continues or not given.messages[-1]["content"] if isinstance(given, Chat) else not prompt.text
     start, healed = Cursor(at_start=(is_blank or has_encoder) and grammar is None), list[int]()
-    if settings.token_healing and not (grammar or has_encoder or is_blank or tokens[-1] in model.vocabulary.special):
+    follows_image = bool(prompt.images) and len(tokens) - prompt.images[-1].end <= _MOST_HEALED
+    if settings.token_healing and not (
+        grammar or has_encoder or is_blank or follows_image or tokens[-1] in model.vocabulary.special
+    ):
         healed = _last_word(model.vocabulary, tokens) if request.writes_prose else tokens[-1:]
         start = Cursor(in_prompt=sum(len(model.vocabulary.token_bytes[token]) for token in healed))
         tokens = tokens[: -len(healed)] or model.prompts.blank()

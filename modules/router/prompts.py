@@ -2,15 +2,19 @@
 
 import dataclasses
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from modules.chat import effort
 from modules.chat.chat import Chat
 from modules.chat.format import ChatFormat
+from modules.chat.images import MARK, Size
+from modules.chat.infill import infill_tokens
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
+from modules.loaders.vision import ImageLayout, ImageSpan
+from modules.router.images import UNSEEN, cannot_see, with_tiles
 from modules.router.request import Input, Prompt, Request
 from modules.settings import Settings, own_value
 from modules.text.decoding import Decoder
@@ -20,9 +24,11 @@ _TURN_TOKENS = 4  # about what a template adds to a message
 
 
 class PromptBuilder:
-    def __init__(self, info: ModelInfo, extensions: Extensions, chat_format: ChatFormat) -> None:
+    def __init__(
+        self, info: ModelInfo, extensions: Extensions, chat_format: ChatFormat, layouts: Mapping[Size, ImageLayout]
+    ) -> None:
         self._vocabulary, self._context_size, self._extensions = info.vocabulary, info.context_size, extensions
-        self.chat_format = chat_format
+        self.chat_format, self._info, self._layouts = chat_format, info, layouts
         self._counts: dict[int, int] = {}  # by a text's hash, so that no client's texts are kept
 
     def count(self, text: str) -> int:
@@ -34,11 +40,13 @@ class PromptBuilder:
         return tokens
 
     def build(self, request: Request, given: Input) -> Prompt:
-        """Not yet checked for its length."""
+        """Not yet checked for its length. A chat with images may raise `UnknownSizes`."""
         settings, limit = request.settings, request.length_limit(self._context_size)
         most = request.prompt_limit(self._context_size) - request.spare_tokens if request.truncation_length else None
         step = round((request.truncation_step or 0) * limit)
         if isinstance(given, Chat):
+            if given.images and not self._info.sees:
+                raise cannot_see(self._info.name)
             return self._chat_prompt(self._with_changed_input(given, settings), request, most, step)
         if isinstance(given, str):
             text = self._extensions.change_prompt(self._extensions.change_input(given, settings), settings)
@@ -47,13 +55,31 @@ class PromptBuilder:
             self._vocabulary.check_tokens("prompt", given)
             text, tokens = None, list(given)
         tokens = tokens or self.blank()
-        dropped = 0
+        opening, dropped = len(self._vocabulary.opening) if tokens[0] in self._vocabulary.opening else 0, 0
+        last = len(tokens) - 1
+        if request.suffix:
+            before, after = self._around_gap(request.suffix, most)
+            gap = tokens[opening:] if given else []
+            text, tokens, opening = None, tokens[:opening] + before + gap + after, opening + len(before)
+            last = len(tokens) - len(after)
         if most is not None and len(tokens) > most:
-            opening = len(self._vocabulary.opening) if tokens[0] in self._vocabulary.opening else 0
             step = max(min(step, most), 1)
-            dropped = min(-((most - len(tokens)) // step) * step, len(tokens) - opening - 1)
+            dropped = min(-((most - len(tokens)) // step) * step, last - opening)
             text, tokens = None, tokens[:opening] + tokens[opening + dropped :]
-        return Prompt(tokens, Decoder(self._vocabulary, False).decode(tokens) if text is None else text, dropped)
+        return Prompt(
+            tokens,
+            Decoder(self._vocabulary, False).decode(tokens) if text is None else text,
+            dropped,
+            images=request.images,
+        )
+
+    def _around_gap(self, suffix: str, most: int | None) -> tuple[list[int], list[int]]:
+        """The tokens before and after the text that leads to a gap. Where a prompt is cut, the suffix gets half."""
+        infill, encode = infill_tokens(self._vocabulary), self._vocabulary.encode_inside
+        assert infill is not None
+        return encode(infill.prefix), encode(infill.suffix) + encode(suffix)[: most and most // 2] + encode(
+            infill.middle
+        )
 
     def encode(self, text: str | list[str], settings: Settings) -> list[int]:
         tokens = self._vocabulary.encode_prompt(text, settings.add_bos_token)
@@ -70,6 +96,22 @@ class PromptBuilder:
             if self._vocabulary.token_bytes[word] == b"A":
                 return tokens
         return self.encode(text, request.settings)
+
+    def _encode_parts(self, request: Request, parts: list[str | ImageSpan]) -> tuple[list[int], tuple[ImageSpan, ...]]:
+        vocabulary, spans = self._vocabulary, list[ImageSpan]()
+        texts = list(takewhile(lambda part: isinstance(part, str), parts))
+        tokens = self._encode_for(request, list(map(str, texts)))
+        placeholder = min(vocabulary.special - vocabulary.end_tokens, default=0) if len(texts) < len(parts) else 0
+        for part in parts[len(texts) :]:
+            if isinstance(part, str):
+                tokens += vocabulary.encode_inside(part)
+            else:
+                spans.append(dataclasses.replace(part, start=len(tokens)))
+                tokens += [placeholder] * part.tile.length
+        if spans and spans[-1].end == len(tokens):  # a reply follows a token
+            tokens += vocabulary.encode_inside("\n")
+        vocabulary.check_tokens("prompt", tokens if spans else ())
+        return tokens, tuple(spans)
 
     def blank(self) -> list[int]:
         """A model cannot start from nothing; it starts from the token that separates documents."""
@@ -95,8 +137,9 @@ class PromptBuilder:
             kept = [message for at, message in enumerate(chat.messages) if at >= index or message["role"] == "system"]
             shorter = dataclasses.replace(chat, messages=kept, template_options=options)
             rendered = chat_format.render(shorter, own_value(settings, "split_special_tokens"))
-            tokens = self._encode_for(request, rendered.pieces) or self.blank()
-            return Prompt(tokens, rendered.text, 0, len(chat.messages) - len(kept), rendered.reply)
+            tokens, images = self._encode_parts(request, with_tiles(rendered.pieces, chat.images, self._layouts))
+            text = MARK.sub(UNSEEN, rendered.text)
+            return Prompt(tokens or self.blank(), text, 0, len(chat.messages) - len(kept), rendered.reply, images)
 
         turns = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]
         if most is None or not turns:
@@ -107,9 +150,13 @@ class PromptBuilder:
         whole = without_turns_before(0) if request.counts_dropped else prompt
         return dataclasses.replace(prompt, dropped_tokens=len(whole.tokens) - len(prompt.tokens))
 
+    def _size_of(self, text: str, chat: Chat) -> int:
+        parts = with_tiles([text], chat.images, self._layouts) if "\ufffc" in text else [text]
+        return sum(self.count(part) if isinstance(part, str) else part.tile.length for part in parts)
+
     def _stepped_cuts(self, chat: Chat, turns: list[int], most: int, step: int) -> tuple[list[int], int]:
         """The turns at which the chat may begin, and the likely one. They stay the same as the chat grows."""
-        sizes = [(self.count(message["content"]) + _TURN_TOKENS, message["role"]) for message in chat.messages]
+        sizes = [(self._size_of(message["content"], chat) + _TURN_TOKENS, message["role"]) for message in chat.messages]
         dropped = [0, *accumulate(0 if role == "system" else size for size, role in sizes)]
         excess, cuts = sum(size for size, _ in sizes) - most, [0]
         while step:  # where no whole step is left to drop, half a one may be

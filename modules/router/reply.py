@@ -30,6 +30,7 @@ class Reply:
         self.submit = submit
         self.ready: list[Token] = []
         self.closing_text = ""  # what an extension kept back until the end
+        self.cut_text = ""  # what was taken off its end; it begins with the stop string
         self.ending: Ending | None = None
         self.generated = 0
         self.latest = Output(submit.request)  # it holds the running totals
@@ -88,6 +89,7 @@ class Reply:
         self._held_bytes -= excess
         while excess > 0:
             token, size = self._held.pop()
+            self.cut_text = token.text.encode()[-excess:].decode() + self.cut_text
             if size > excess:
                 token.text = token.text.encode()[: size - excess].decode()
                 self._held.append((token, size - excess))

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modules.chat.chat import Chat
+from modules.chat.images import Size
 from modules.chat.syntax import ReplyFormat
 from modules.engine.messages import Steering
+from modules.loaders.vision import ImageSpan
 from modules.sampler_hijack import SamplerInput
 from modules.sampling.records import Reporting
 from modules.settings import Settings
@@ -33,6 +35,9 @@ class Request:
     state_rows: int = 0  # asks for the mean states of so many of the prompt's last tokens, and scores them
     steering: Steering | None = None  # the router makes it from the dials
     bans: BanTable | None = None  # and this from the bans and their lists
+    suffix: str = ""  # follows the gap that the reply to a text fills; the model must have tokens for that
+    images: tuple[ImageSpan, ...] = ()  # among token ids
+    lays_out: Size | None = None  # asks for no reply, but for the layout of an image of this size
     origin: str = "api"
 
     def length_limit(self, context_size: int) -> int:
@@ -52,6 +57,7 @@ class Prompt:
     dropped_tokens: int = 0
     dropped_messages: int = 0
     reply_format: ReplyFormat | None = None
+    images: tuple[ImageSpan, ...] = ()
 
 
 @dataclass(frozen=True)

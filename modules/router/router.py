@@ -5,27 +5,33 @@ import dataclasses
 import itertools
 import logging
 import secrets
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from modules.chat.chat import Chat
+from modules.chat.images import Size
 from modules.chat.reader import ReplyReader
 from modules.chat.stops import AnswerStops, TextStops
 from modules.engine.messages import Abort, Ending, Load, Ready, StepOutput, Submit
-from modules.errors import Overloaded, Unavailable
+from modules.errors import BadRequest, GenerationFailed, Overloaded, Unavailable
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
+from modules.loaders.vision import ImageLayout
 from modules.progress import Progress
 from modules.router.dials import Dials
 from modules.router.generation import Generation
+from modules.router.images import ImageReader, UnknownSizes
 from modules.router.link import Link, Listener
 from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare
 from modules.router.reply import Reply
-from modules.router.request import Prepared, Request
+from modules.router.request import Prepared, Prompt, Request
 from modules.router.statistics import Statistics
 from modules.router.supervisor import State, Supervisor
+from modules.sampler_hijack import SamplerInput
 from modules.settings import own_value
 from modules.store.ban_lists import BanLists
 from modules.store.dials import SavedDials
@@ -35,6 +41,10 @@ from modules.text.matcher import Matcher
 logger = logging.getLogger(__name__)
 
 MOST_WAITING = 256
+_MOST_LAYOUTS = 4096
+_SWITCHED = "The model was switched; send the request again."
+
+Result = TypeVar("Result")
 
 
 class Router:
@@ -51,12 +61,14 @@ class Router:
         self.extensions, self._parallel = extensions, parallel
         self.dials = Dials(SavedDials(data_folder / "dials"), self.start)
         self.ban_lists = BanLists(data_folder / "bans")
+        self.images = ImageReader()
         self.statistics = Statistics()
         self.progress: Progress | None = None  # of a model that is loading
         self.on_change: Callable[[], None] = lambda: None  # of the state, the progress or the statistics
         self._supervisor = Supervisor(connect, self, hang_seconds)
         self._model: LoadedModel | None = None
         self._template_for: Callable[[str], str | None] = lambda name: None
+        self.last_used = time.monotonic()
         self._refusal: str | None = None
         self._ids = itertools.count()
         self._live: dict[int, tuple[Generation, Reply]] = {}
@@ -104,6 +116,11 @@ class Router:
             self._model.check_grammars.close()
         self._model = None
 
+    def rest(self) -> None:
+        """Frees the worker's memory until the next request."""
+        self._supervisor.rest()
+        self.statistics.note_step(StepOutput([], 0, 0, 0, 0))
+
     def use_extensions(self, extensions: Extensions) -> None:
         """From the next request on."""
         self.extensions.adopt(extensions)
@@ -120,7 +137,10 @@ class Router:
         self._check_queue(request)
         request, prepared = await self.prepare(request, model)
         if model is not self.model:
-            raise Unavailable("The model was switched; send the request again.")
+            raise Unavailable(_SWITCHED)
+        return self._queue(request, prepared, model)
+
+    def _queue(self, request: Request, prepared: list[Prepared], model: LoadedModel) -> Generation:
         self._check_queue(request)
         replies = self._replies(request, prepared, model)
         generation = Generation(request, model.info, prepared, replies, self._on_end)
@@ -130,11 +150,39 @@ class Router:
 
     async def prepare(self, request: Request, model: LoadedModel) -> tuple[Request, list[Prepared]]:
         """The request comes back with its seed, its bans and its dials' vector."""
-        request, prepared = await asyncio.to_thread(self._prepared, request, model)
+        request, prepared = await self.building(self._prepared, request, model)
         if not (request.steering or request.reads_ahead):
             steering = await self.dials.steering(model, own_value(request.settings, "dials"))
             request = dataclasses.replace(request, steering=steering)
         return request, prepared
+
+    async def prompt(self, request: Request) -> Prompt:
+        """Its first, however long it is."""
+        return await self.building(self.model.prompts.build, request, request.inputs[0])
+
+    async def building(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Runs what builds a prompt, in a thread; and again once the worker has laid out its images."""
+        model = self.model
+        while model is self.model:
+            try:
+                return await asyncio.to_thread(function, *arguments)
+            except UnknownSizes as unknown:
+                if len(model.image_layouts) > _MOST_LAYOUTS:
+                    model.image_layouts.clear()
+                for size in unknown.sizes if model is self.model else ():
+                    model.image_layouts[size] = await self._lay_out(size, model)
+        raise Unavailable(_SWITCHED)
+
+    async def _lay_out(self, size: Size, model: LoadedModel) -> ImageLayout:
+        request = Request([()], self.extensions.settings_model(), lays_out=size)
+        with self._queue(request, [Prepared(Prompt([], ""), SamplerInput([]), 0, None, str(size))], model) as asking:
+            try:
+                await asking.whole()
+            except GenerationFailed as error:
+                raise BadRequest("messages", str(error).removeprefix("messages: "), "invalid_image") from None
+        if (layout := asking.replies[0].latest.layout) is None:
+            raise BadRequest("messages", "the request was stopped before its images were read")
+        return layout
 
     def _check_queue(self, request: Request) -> None:
         if len(self._live) + len(request.inputs) * request.n > MOST_WAITING + self._parallel:
@@ -172,6 +220,8 @@ class Router:
                 request.steering,
                 request.state_rows,
                 self.extensions.editions,
+                one.prompt.images,
+                request.lays_out,
             )
             reply_format = one.prompt.reply_format
             finder = (
@@ -184,7 +234,8 @@ class Router:
         ids = [reply.submit.request for reply in generation.replies]
         self._supervisor.send([Abort(request) for request in ids if self._live.pop(request, None)])
         self._outlived_a_worker.difference_update(ids)
-        if not (generation.request.reads_ahead or generation.request.state_rows):
+        self.last_used = time.monotonic()
+        if not (generation.request.reads_ahead or generation.request.state_rows or generation.request.lays_out):
             self.statistics.note_end(generation)
 
     # What the supervisor reports.
@@ -228,7 +279,7 @@ class Router:
         self.on_change()
 
     def on_ready(self, ready: Ready) -> None:
-        info = ready.info
+        info, self.last_used = ready.info, time.monotonic()
         logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
         self._model = self._model or LoadedModel(
             info,

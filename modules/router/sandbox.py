@@ -41,7 +41,7 @@ def _kill(process: BaseProcess) -> None:
 class Sandbox(Generic[Result]):
     """Calls `function`, one call at a time. The process starts with the first call, and ends with this object."""
 
-    def __init__(self, function: Callable[..., Result], cpu_seconds: float = 10, megabytes: int = 2000) -> None:
+    def __init__(self, function: Callable[..., Result], cpu_seconds: float = 10, megabytes: float = 2000) -> None:
         self._function, self._cpu_seconds, self._megabytes = function, cpu_seconds, megabytes
         self._lock = threading.Lock()
         self._child: _Child | None = None

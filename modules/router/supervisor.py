@@ -39,6 +39,7 @@ class Supervisor:
         self.state: State = "empty"
         self.problem: str | None = None
         self._link: Link | None = None
+        self._is_up = False  # a worker that rests or wakes is not, though the state is `ready`
         self._load: Load | None = None
         self._loading: asyncio.Future[ModelInfo] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
@@ -60,13 +61,20 @@ class Supervisor:
         self.state, self.problem = "empty", None
         self._client.on_worker_lost(f"{why} during this reply.", will_restart=False)
 
+    def rest(self) -> None:
+        if self._is_up:
+            logger.info("The model is idle, and is unloaded until the next request")
+            self._close()
+
     def restart_with(self, extensions: tuple[Edition, ...]) -> None:
         """If it ever has to."""
         self._load = self._load and dataclasses.replace(self._load, extensions=extensions)
 
     def send(self, messages: list[Submit | Abort]) -> None:
         """Drops them unless the worker is ready; after a restart the client sends what is still due."""
-        if self._link is not None and self.state == "ready" and messages:
+        if self._link is None and self.state == "ready" and self._load and self._client.has_work:
+            self._link = self._connect(self._load, self._on_news)
+        elif self._link is not None and self._is_up and messages:
             self._link.send(messages)
             if self._watchdog is None:
                 self._last_heard = time.monotonic()
@@ -78,6 +86,7 @@ class Supervisor:
         if self._link is not None:
             self._link.close()
         self._link = self._watchdog = None
+        self._is_up = False
 
     def _watch(self) -> None:
         self._watchdog = None
@@ -96,7 +105,7 @@ class Supervisor:
         elif isinstance(news, Progress):
             self._client.on_progress(news)
         elif isinstance(news, Ready):
-            self.state = "ready"
+            self.state, self._is_up = "ready", True
             self._client.on_ready(news)
             if self._loading is not None and not self._loading.done():
                 self._loading.set_result(news.info)

@@ -11,6 +11,7 @@ from modules.errors import BadRequest, GenerationFailed
 from modules.extensions.registry import Edition
 from modules.loaders.batch import ControlVector
 from modules.loaders.contract import Logits
+from modules.loaders.vision import ImageSpan
 from modules.router.loaded_model import LoadedModel
 from modules.router.request import Prepared, Request
 from modules.router.router import Router
@@ -29,6 +30,7 @@ class _Position:
     prompt: tuple[int, ...]
     reply: tuple[int, ...]
     control: ControlVector | None
+    images: tuple[ImageSpan, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class WhatIf:
         control = ControlVector.of(steered.steering.directions, 0) if steered.steering else None
         prompts = (one.sampler_input.prompt, one.negative_prompt)
         keys = [_Position(tuple(prompt), tuple(reply), control) for prompt in prompts if prompt]
+        keys[0] = dataclasses.replace(keys[0], images=one.prompt.images)
         keys += [dataclasses.replace(keys[0], control=None)] if control else []
         used_model = any(key not in self._logits for key in keys)
         rows = [(await self._logits_at(key, request.origin)).copy() for key in keys]
@@ -78,7 +81,14 @@ class WhatIf:
             return self._logits[position]
         settings = self._router.extensions.settings_model(max_tokens=0)
         steering = Steering(position.control.directions) if position.control else None
-        request = Request([position.prompt], settings, origin=origin, logits_after=position.reply, steering=steering)
+        request = Request(
+            [position.prompt],
+            settings,
+            origin=origin,
+            logits_after=position.reply,
+            steering=steering,
+            images=position.images,
+        )
         with await self._router.start(request) as generation:
             await generation.whole()
         logits = generation.replies[0].latest.logits

@@ -17,6 +17,7 @@ _UNSUPPORTED: Mapping[str, Any] = MappingProxyType(
         **dict.fromkeys(("penalty_alpha", "early_stopping", "skew", "rep_pen_decay", "min_keep", "store"), 0),
         **dict.fromkeys(("max_tokens_second", "prompt_lookup_num_tokens", "speculative_ngram"), 0),
         "suffix": "",
+        "background": 0,
     }
 )
 

@@ -1,5 +1,6 @@
 """Chats as files: Tiller's JSON and Markdown out; Tiller's, text-generation-webui's and SillyTavern's in."""
 
+import base64
 import contextlib
 import json
 import re
@@ -25,6 +26,11 @@ class ChatFile:
     card: dict[str, Any] | None = None
     memory: Memory = field(default_factory=Memory)
     lorebooks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # with their names
+    images: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # by digest: a media type and a file
+
+    def data_url(self, digest: str) -> str:
+        media_type, data = self.images[digest]
+        return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 def to_json(chat: ChatFile) -> str:
@@ -34,6 +40,7 @@ def to_json(chat: ChatFile) -> str:
     extras = {
         "memory": chat.memory.model_dump(exclude={"lorebooks"}, exclude_defaults=True),
         "lorebooks": chat.lorebooks,
+        "images": {digest: chat.data_url(digest) for digest in chat.images},
     }
     content |= {key: value for key, value in extras.items() if value}
     return json.dumps(content | {"messages": messages}, ensure_ascii=False, indent=1)
@@ -45,7 +52,10 @@ def to_markdown(chat: ChatFile, names: dict[str, str]) -> str:
         parts.append(f"**{names[message.role]}**")
         for each in message.attachments:
             fence = max(["``", *re.findall("`+", each.text)], key=len) + "`"
-            parts.append(f"Attached: {each.name}\n\n{fence}\n{each.text}\n{fence}")
+            shown = (
+                f"![]({chat.data_url(each.image)})" if each.image in chat.images else f"{fence}\n{each.text}\n{fence}"
+            )
+            parts.append(f"Attached: {each.name}\n\n{shown}")
         parts.append(message.version.text)
     return "\n\n".join(parts) + "\n"
 
@@ -85,7 +95,9 @@ def _from_tiller(content: dict[str, Any], name: str) -> ChatFile:
     card = dict(content["card"]) if content.get("card") else None
     memory = validated(Memory, (content.get("memory") or {}) | {"lorebooks": []})
     books = [(str(title), dict(book)) for title, book in content.get("lorebooks") or ()]
-    return ChatFile(str(content["title"]), details, messages, card, memory, books)
+    urls = {digest: url.partition(";base64,") for digest, url in (content.get("images") or {}).items()}
+    images = {digest: (head.removeprefix("data:"), base64.b64decode(data)) for digest, (head, _, data) in urls.items()}
+    return ChatFile(str(content["title"]), details, messages, card, memory, books, images)
 
 
 def _with_versions(role: str, text: Any, others: list[Any], shown: Any, **fields: Any) -> Message:

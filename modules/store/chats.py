@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, Field, model_validator
 
 from modules.chat.folding import unfolded
+from modules.chat.images import mark_of
 from modules.errors import Stale
 from modules.store.database import Database
 from modules.store.documents import Document, Documents, Run
+from modules.store.images import Images
 
 
 def is_true(flag: object) -> bool:
@@ -20,6 +22,11 @@ def is_true(flag: object) -> bool:
 class Attachment(BaseModel):
     name: str
     text: str
+    image: str = Field(default="", pattern="^([0-9a-f]{32})?$")  # a digest; then there is no text
+
+    @property
+    def in_prompt(self) -> str:
+        return mark_of(self.image) if self.image else f"Attached file {self.name}:\n{self.text}\n\n"
 
 
 class Version(BaseModel):
@@ -57,14 +64,16 @@ class Turn(NamedTuple):
     role: str
     text: str
     woke_at: dict[str, int] | None = None  # if the model wrote it
+    images: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, message: Message) -> "Turn | None":
         """None if it is hidden."""
-        files = "".join(f"Attached file {each.name}:\n{each.text}\n\n" for each in message.attachments)
+        files = "".join(each.in_prompt for each in message.attachments)
         text = unfolded(message.version.text)[1] if message.role == "assistant" else files + message.version.text
         run = next((each.run for each in (message.version, *reversed(message.versions)) if each.run), None)
-        return None if message.is_hidden else cls(message.id, message.role, text, run.woke_at if run else None)
+        images = tuple(each.image for each in message.attachments if each.image)
+        return None if message.is_hidden else cls(message.id, message.role, text, run.woke_at if run else None, images)
 
 
 class Setup(BaseModel):
@@ -79,6 +88,7 @@ class Chats(Documents):
 
     def __init__(self, database: Database) -> None:
         super().__init__(database)
+        self.images = Images(database)
         self._turn = lru_cache(1 << 14)(lambda number, details: Turn.of(_message(number, details)))
 
     def searchable_text(self, document: Document) -> str:

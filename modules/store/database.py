@@ -77,6 +77,15 @@ MIGRATIONS = (
         deleted INTEGER NOT NULL DEFAULT 0
     );
     """,
+    """
+    CREATE TABLE images (
+        digest TEXT PRIMARY KEY,
+        width INTEGER NOT NULL,
+        height INTEGER NOT NULL,
+        media_type TEXT NOT NULL,
+        data BLOB NOT NULL
+    );
+    """,
 )
 
 

@@ -149,6 +149,10 @@ def erase_deleted(database: Database) -> None:
             database.write(f"DELETE FROM {table} WHERE deleted")
         database.write(f"DELETE FROM characters WHERE deleted AND (id IN {used}) IS NOT TRUE")
         database.write("UPDATE characters SET deleted = 2 WHERE deleted")
+        lists = "SELECT json_extract(details, '$.attachments') AS list FROM messages"
+        lists += " UNION SELECT text FROM drafts WHERE name = ?"
+        shown = f"SELECT json_extract(value, '$.image') FROM ({lists}), json_each(list)"
+        database.write(f"DELETE FROM images WHERE (digest IN ({shown})) IS NOT TRUE", "attachments")
 
 
 def title_from(text: str) -> str:

@@ -60,7 +60,7 @@ class ChatView:
             "thinking": thinking,
             "current": message.current,
             "versions": len(message.versions),
-            "attachments": [attachment.name for attachment in message.attachments],
+            "attachments": [each.model_dump(exclude={"text"}) for each in message.attachments],
             "is_cut": bool(version.run and version.run.is_cut),
             "bans": sum(map(len, version.run.banned.values())) if version.run else 0,
             "has_tokens": bool(version.run and version.run.tokens),

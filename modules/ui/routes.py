@@ -70,4 +70,12 @@ def page_routes(workspace: Workspace) -> APIRouter:
     def picture(id: int) -> Response:
         return Response(workspace.characters.store.picture(id) or b"", media_type="image/png")
 
+    @routes.get("/chat/image")
+    def image(digest: str) -> Response:
+        for found in workspace.chats.store.images.among([digest]):
+            return Response(
+                found.data, media_type=found.media_type, headers={"Cache-Control": "private, max-age=86400"}
+            )
+        return Response(status_code=404)
+
     return routes

@@ -8,9 +8,11 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from modules.chat.image_files import is_image
 from modules.context.chat import greeting, speaker_names, with_names
 from modules.context.macros import Macros
 from modules.errors import BadRequest, Stale
+from modules.router.images import cannot_see
 from modules.services import Services
 from modules.store import chat_files
 from modules.store.attachments import read_attachment
@@ -49,7 +51,7 @@ class ChatCommands(DocumentCommands[Chats]):
                 "character": number and {"id": number, "picture": self._characters.picture_size(number)},
                 "has_earlier": len(messages) > shown,
                 "messages": messages[-shown:],
-                "attachments": [each.name for each in self._attached(id)],
+                "attachments": [each.model_dump(exclude={"text"}) for each in self._attached(id)],
                 "editing": [int(name[5:]) for name in self.store.drafts(id) if name.startswith("edit-")],
             }
 
@@ -95,6 +97,8 @@ class ChatCommands(DocumentCommands[Chats]):
             asked = [Message(role="user", versions=[Version(text=text)], attachments=attached)]
             if not (text.strip() or attached) and not (history and history[-1].role == "user"):
                 raise BadRequest("Message", "write something first")
+            if any(each.image for each in attached) and not (info := self._services.router.model.info).sees:
+                raise BadRequest("Remove the image, or change the model", cannot_see(info.name).problem)
             return history, asked if text.strip() or attached else [], self.store.drafts(id).get("lead", "")
 
         def store() -> None:
@@ -208,19 +212,28 @@ class ChatCommands(DocumentCommands[Chats]):
         return self._changed(chat)
 
     def attach(self, id: int, data: bytes, name: str) -> None:
-        attachment = read_attachment(data, name)
+        image = self._services.router.images.read(data, name) if is_image(data) else None
+        attachment = Attachment(name=name, text="", image=image.digest) if image else read_attachment(data, name)
         with self._transaction():
+            if image:
+                self.store.images.add(image)
             self._set_attached(self.store.get(id).id, [*self._attached(id), attachment])
 
-    def detach(self, id: int, name: str) -> None:
+    def detach(self, id: int, name: str, image: str = "") -> None:
         with self._transaction():
             attached = self._attached(id)
-            first = next((each for each in attached if each.name == name), None)
+            first = next((each for each in attached if (each.name, each.image) == (name, image)), None)
             self._set_attached(id, [each for each in attached if each is not first])
 
     def import_file(self, data: bytes, name: str) -> int:
         chat = chat_files.parse_chat(data, name)
+        read = self._services.router.images.read
+        images = {digest: read(file, f"An image in {name}") for digest, (_, file) in chat.images.items()}
         with self._transaction():
+            for attachment in (each for message in chat.messages for each in message.attachments):
+                if image := images.get(attachment.image):
+                    self.store.images.add(image)
+                    attachment.image = image.digest
             if chat.card:
                 read_character(chat.card, f"The card in {name}")
                 chat.details["character"] = self._characters.add(chat.card)
@@ -242,7 +255,10 @@ class ChatCommands(DocumentCommands[Chats]):
         memory, card = self._memories.get(id), self._characters.card(number)
         used = [each for each in self._lorebooks.listed() if each[0] in memory.lorebooks]
         books = [(name, self._lorebooks.get("lorebook", book)[1].raw) for book, name in used]
-        chat = chat_files.ChatFile(document.title, details, self.store.messages(id), card, memory, books)
+        messages = self.store.messages(id)
+        shown = self.store.images.among(each.image for message in messages for each in message.attachments)
+        images = {image.digest: (image.media_type, image.data) for image in shown}
+        chat = chat_files.ChatFile(document.title, details, messages, card, memory, books, images)
         names = speaker_names(details, self._characters.get(number))
         return f"{chat.title}.{suffix}", chat_files.to_json(chat) if suffix == "json" else chat_files.to_markdown(
             chat, names

@@ -54,7 +54,7 @@ class ContextView:
 
     async def view(self, id: int, cursor: Cursor | None = None, with_prompt: bool = False) -> Json:
         """Looking at it is what starts the reading ahead."""
-        upcoming = await asyncio.to_thread(self.upcoming, id, cursor)
+        upcoming = await self._router.building(self.upcoming, id, cursor)
         view = await asyncio.to_thread(self._described, id, upcoming)
         if view["reads_ahead"] and not self._router.model.info.decoder_start:
             wanted = [replace(each, reads_ahead=True) for each in (upcoming.built.request, upcoming.next_cut) if each]

@@ -54,7 +54,7 @@ class MemoryCommands:
 
     async def summarise(self, id: int, cursor: Cursor | None = None) -> None:
         """Adds what has fallen out since the last time. The user can go on writing meanwhile."""
-        upcoming = await asyncio.to_thread(self._context.upcoming, id, cursor)
+        upcoming = await self._router.building(self._context.upcoming, id, cursor)
         if id in self._tasks:
             raise Stale("The model is summarising this already.")
         self._tasks[id] = asyncio.create_task(self._summarise(id, upcoming.fallen))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from modules.chat.images import MOST_IMAGES
 from modules.chat.infill import infill_tokens
 from modules.context import chat, notebook, tools
 from modules.context.lore import Scene
@@ -83,6 +84,9 @@ class Prompts:
         macros = chat.with_names(Macros(settings.seed, then or time.time(), document), setup, character)
         material = self._material(document, chat.scene(history), macros, settings, character)
         given, parts, origins = chat.conversation(setup, character, history, material, macros, role, lead)
+        if self._router.model.info.sees:
+            latest = [digest for turn in history for digest in turn.images][-MOST_IMAGES:]
+            given = replace(given, images={image.mark: image for image in self._stores.chats.images.among(latest)})
         return Built(page_request(self._router, given, settings), parts, material, macros.time, origins)
 
     def for_notebook(self, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings) -> Built:

@@ -40,6 +40,8 @@ class Driver:
         request = Request([prompt], settings, **(request_options or {}))
         bans = BanTable([phrases_of(settings.bans)]) if settings.bans else None
         request = dataclasses.replace(request, bans=bans)
+        for image in getattr(prompt, "images", {}).values():
+            self._model.image_layouts[image.size] = self.loader.vision.layout(image.size)
         [one], number = prepare(self._model, request), next(self._ids)
         given = (number, dict(settings), one.sampler_input, one.max_tokens, one.negative_prompt, request.score_prompt)
         more = (
@@ -50,7 +52,7 @@ class Driver:
             request.steering,
             request.state_rows,
         )
-        self.engine.submit(Submit(*given, *more))
+        self.engine.submit(Submit(*given, *more, images=one.prompt.images))
         self.results[number] = Result()
         return self.results[number]
 

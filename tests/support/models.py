@@ -16,7 +16,7 @@ from tests.support.servers import MODEL
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
-def _metadata(config, architecture):
+def model_metadata(config, architecture):
     """As llama.cpp's converter writes it."""
     rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
@@ -111,7 +111,7 @@ def write_gguf(path, folder, kind="F32", changes=()):
     config = transformers.AutoConfig.from_pretrained(folder).to_dict()
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     architecture = re.sub("mi[sx]tral", "llama", config["model_type"].removesuffix("_text").replace("_", ""))
-    metadata = {f"{architecture}.{key}": value for key, value in _metadata(config, architecture).items()}
+    metadata = {f"{architecture}.{key}": value for key, value in model_metadata(config, architecture).items()}
     metadata |= {"general.sampling.temp": 0.7, "general.sampling.penalty_repeat": 1.05}
     metadata |= vocabulary_metadata(folder) | dict(changes)
     return write_raw_gguf(path, architecture, metadata, _tensors(folder, config, architecture), kind)

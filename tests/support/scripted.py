@@ -15,9 +15,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from modules.chat.image_files import pixels
 from modules.errors import LoadError
 from modules.loaders.batch import BLOCK_SIZE, Batch, blocks_for
 from modules.loaders.contract import ModelInfo, PagedLoader, SlotLoader
+from modules.loaders.vision import ImageLayout, Tile, Vision
 from modules.text.vocabulary import Vocabulary
 
 BOS, END, FIRST_WORD = 256, 257, 258
@@ -74,6 +76,20 @@ def _plan_in(text):
     return json.loads(found[-1]) if found else None
 
 
+class ScriptedVision(Vision):
+    """Two tiles, whose tokens are the first pixel's colours."""
+
+    def __init__(self):
+        self.encoded = 0
+
+    def layout(self, size):
+        return ImageLayout(("(", "|", ")"), (Tile(3, 3), Tile(90, 90, is_whole=True)))
+
+    def encode(self, image, index):
+        self.encoded += 1
+        return np.array(pixels(image).getpixel((0, 0)) * (30 if index else 1), np.float32)[:, None]
+
+
 class _Scripted:
     """Its cache holds the tokens themselves, at a byte each, so a cache that is mixed up changes the text."""
 
@@ -82,7 +98,9 @@ class _Scripted:
 
     def __init__(self, context_size=8192, sentencepiece=False, cache_tokens=50_000, name="scripted"):
         recommended = {"temperature": 0.25} if name == "opinionated" else {}
-        self.info = ModelInfo(name, "a script", vocabulary(sentencepiece), context_size, recommended=recommended)
+        self.vision = None if name == "blind" else ScriptedVision()
+        facts = {"recommended": recommended, "sees": self.vision is not None}
+        self.info = ModelInfo(name, "a script", vocabulary(sentencepiece), context_size, **facts)
         self.default_cache_bytes = cache_tokens
         self.fed = 0
         self.widest = 0
@@ -98,6 +116,8 @@ class _Scripted:
         rows, delay = [], 0
         self.widest = max(self.widest, len(batch.tokens))
         self.fed += len(batch.tokens)
+        for span, features in batch.pictured:
+            batch.tokens[span] = features[:, 0]
         self._store(batch)
         self.saw_moved = False
         for feed in batch.feeds:
@@ -167,10 +187,10 @@ class ScriptedSlotLoader(_Scripted, SlotLoader):
         self.size, self.slots = size, {}
 
     def _store(self, batch):
-        for feed in batch.feeds:
+        for span, feed in zip(batch.spans, batch.feeds, strict=True):
             cells = self.slots.setdefault(feed.slot, [])
             assert len(cells) == feed.start and feed.slot < self.size.slots
-            cells += [[token] for token in feed.tokens]
+            cells += [[token] for token in batch.tokens[span].tolist()]
         assert len({id(cell) for cells in self.slots.values() for cell in cells}) <= self.size.blocks * BLOCK_SIZE
 
     def held(self, feed):

@@ -25,6 +25,14 @@ def wait_until(condition, seconds=20):
     return result
 
 
+def command_line(process):
+    """Empty once it has ended."""
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
+
+
 class Server:
     def __init__(self, folder, *flags, command=SCRIPTED, page=False, port=0, cwd=ROOT, env=None, waits=True):
         self.folder, self._log = folder, folder / "server.log"
@@ -60,7 +68,7 @@ class Server:
 
     @property
     def children(self):
-        return [child for child in psutil.Process(self.process.pid).children() if "spawn_main" in str(child.cmdline())]
+        return [child for child in psutil.Process(self.process.pid).children() if "spawn_main" in command_line(child)]
 
     @property
     def worker(self):

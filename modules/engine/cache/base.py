@@ -35,7 +35,7 @@ class KvCache(ABC):
         """Sets `num_computed` to as many of its first `reusable` tokens as are here already."""
         if sequence.may_shift and self.loader.can_shift:
             # They are copied out at once, since making room for the sequence may evict them.
-            movable = sequence.tokens[: min(reusable, sequence.unsteered_length)]
+            movable = sequence.tokens[: min(reusable, sequence.plain_length)]
             moves = best_moves(movable, self._prefix_length(sequence, reusable), self._donors())
             with contextlib.suppress(MemoryError):  # it only saves time
                 self._moves[sequence] = [

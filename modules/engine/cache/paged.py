@@ -64,7 +64,7 @@ class PagedCache(KvCache):
         if keep:
             self._remember(sequence)
             self._publish_tail(sequence)
-            self._recent.appendleft(sequence.tokens[: min(sequence.num_computed, sequence.unsteered_length)])
+            self._recent.appendleft(sequence.tokens[: min(sequence.num_computed, sequence.plain_length)])
         table = self._tables.pop(sequence)
         self.pool.release(table.blocks + table.source_blocks)
 

@@ -108,7 +108,7 @@ class SlotCache(KvCache):
 
     def _donors(self) -> Iterator[Feed]:
         for slot in reversed(self._idle):
-            yield Feed(slot.sequence.tokens[: slot.sequence.unsteered_length], 0, 0, slot=slot.number)
+            yield Feed(slot.sequence.tokens[: slot.sequence.plain_length], 0, 0, slot=slot.number)
 
     def _feed(self, chunk: Chunk) -> Feed:
         return chunk.feed((), self._attached[chunk.sequence].number, ())

@@ -205,7 +205,7 @@ def paged_attention(
             own[index] *= np.float32(model.attention_scale)
 
     first_position, window, width = inputs.positions[first_token], model.windows[layer], model.cache_element_bytes
-    length = first_position + inputs.groups[group, 1]
+    length = inputs.last_seen[first_token + inputs.groups[group, 1] - 1] + 1
     first_block, end_block = max(first_position + 1 - window, 0) // BLOCK_SIZE, (length + BLOCK_SIZE - 1) // BLOCK_SIZE
     blocks, tile = inputs.blocks[inputs.feed_indices[first_token]], model.cache_tile
     keys, values_offset = _keys_offset(model, layer, kv_head)
@@ -220,10 +220,10 @@ def paged_attention(
             multiply_panel(tile, (rows, heads_at, heads_stride, panel, size, ahead, out, scores_stride, 0))
         _apply_scales(model, scores, rows, block, blocks[block] + keys)
     for row in range(rows):
-        position = first_position + row // group_size
+        position, last = first_position + row // group_size, inputs.last_seen[first_token + row // group_size]
         if model.attention_cap:
             _soft_cap(scores[row], first_block * BLOCK_SIZE, end_block * BLOCK_SIZE, model.attention_cap)
-        _masked_softmax(scores[row], first_block * BLOCK_SIZE, end_block * BLOCK_SIZE, position + 1 - window, position)
+        _masked_softmax(scores[row], first_block * BLOCK_SIZE, end_block * BLOCK_SIZE, position + 1 - window, last)
     for block in range(first_block, end_block):
         following = blocks[block + 1] if block + 1 < end_block else blocks[first_block] + values_offset
         weights, depth = scores_at + 4 * block * BLOCK_SIZE, min(BLOCK_SIZE, length - block * BLOCK_SIZE)

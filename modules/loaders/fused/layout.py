@@ -38,6 +38,7 @@ class Model(NamedTuple):
 class Inputs(NamedTuple):
     hidden: Floats  # [T, hidden] embeddings at first
     positions: Ints  # [T]
+    last_seen: Ints  # [T] the last position that a token attends to
     cos_sin: Floats  # [T, tables, the rotated part of D] cosines, then sines
     feed_indices: Ints  # [T]
     blocks: Ints  # [feeds, ...] addresses; a block is [layers, kv_heads, keys then values, ...]

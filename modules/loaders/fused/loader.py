@@ -57,8 +57,9 @@ class FusedLoader(PagedLoader):
         for index, (span, _) in enumerate(batch.steered):
             controls[span] = index
         inputs = Inputs(
-            hidden=self.fused.embed(batch.tokens),
+            hidden=self.fused.embed(batch),
             positions=batch.positions,
+            last_seen=batch.last_seen,
             cos_sin=self.cos_sin[batch.positions],  # also refuses a position that the scratch space has no room for
             feed_indices=batch.feed_indices,
             blocks=self._addresses[batch.block_tables],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from modules import progress
-from modules.loaders.batch import Ints
+from modules.loaders.batch import Batch
 from modules.loaders.fused import matmul
 from modules.loaders.fused.layout import Model
 from modules.loaders.fused.matmul import Floats
@@ -71,5 +71,9 @@ class FusedModel:
             cache_tile=tile_address(cache_kind),
         )
 
-    def embed(self, tokens: Ints) -> Floats:
-        return self._embeddings.floats(tokens) * np.float32(self.spec.embedding_scale)
+    def embed(self, batch: Batch) -> Floats:
+        scale = np.float32(self.spec.embedding_scale)
+        hidden = self._embeddings.floats(batch.tokens) * scale
+        for rows, features in batch.pictured:
+            hidden[rows] = features if self.spec.has_post_norms else features * scale  # Gemma scales only its tokens
+        return hidden

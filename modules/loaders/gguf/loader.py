@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,12 @@ from modules.loaders.gguf.offload import (
     fit_layers,
     free_bytes_of,
 )
+from modules.loaders.gguf.vision import MtmdVision
 from modules.loaders.layout import weight_file_bytes
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
 from modules.loaders.spec import KvShape, gguf_trained_length
+from modules.loaders.vision import ImageSpan, rope_position
 
 logger = logging.getLogger(__name__)
 
@@ -45,18 +48,24 @@ def _place(path: Path, options: LoadOptions) -> tuple[Offload, int | None]:
     return fitting if options.gpu_layers < 0 else Offload(min(options.gpu_layers, fitting.of), fitting.of), index
 
 
+def _check(status: int) -> None:
+    if status != 0:
+        raise MemoryError if status in (1, -2) else RuntimeError(f"llama.cpp failed with status {status}")
+
+
 class GgufLoader(SlotLoader):
     shares_prefixes = True
 
     def __init__(self, path: Path, options: LoadOptions) -> None:
         import_extra("gguf", "_logger").set_verbose(False)
         offload, only_gpu = _place(path, options)
-        if offload.layers:
+        self.is_on_gpu = offload.layers > 0
+        if self.is_on_gpu:
             self.mixed_prefill_chunk = self.prefill_chunk = BATCH
         on_cpu = weight_file_bytes(path) * (1 - offload.layers / max(offload.of, 1))
         form = "beside its layers on the GPU" if offload.layers else "as it is"
         check_memory(options.model, on_cpu, form, "a smaller quantisation or a smaller model")
-        self._file = file = GgufFile(path, offload.layers, only_gpu)
+        self.file = file = GgufFile(path, offload.layers, only_gpu)
         self._api = api = file.api
         if api.llama_model_has_encoder(file.model):
             raise LoadError(f"{path.name} is an encoder-decoder model; load its safetensors version instead.")
@@ -72,6 +81,7 @@ class GgufLoader(SlotLoader):
         self._window = api.llama_model_n_swa(file.model) if self.can_rollback else 0
         self._keeps_only_windows = False
         self._fresh_copy: int | None = None
+        self._images: dict[int, Sequence[ImageSpan]] = {}  # by slot; with M-RoPE they decide its positions
         self._threads = options.thread_count
         self._context: Any = None
         self._batch = api.llama_batch_init(BATCH, 0, 1)
@@ -114,7 +124,7 @@ class GgufLoader(SlotLoader):
         # Whole layers can go back any distance, so they stay whole unless windows take less.
         self._keeps_only_windows = 0 < self._window * size.slots < tokens
         parameters.swa_full = not self._keeps_only_windows
-        self._context = api.llama_init_from_model(self._file.model, parameters)
+        self._context = api.llama_init_from_model(self.file.model, parameters)
         if not self._context:
             other = " Or this model cannot have --cache-type q8_0." * (self._cache_type != api.GGML_TYPE_F16)
             raise LoadError(
@@ -127,6 +137,27 @@ class GgufLoader(SlotLoader):
 
     def forward(self, batch: Batch) -> Logits:
         self._give_copy_its_own_window()
+        self._images |= {feed.slot: feed.images for feed in batch.feeds}
+        if not any(feed.images for feed in batch.feeds):
+            return self._forward_text(batch)
+        return self._forward_text(Batch([self._feed_images(feed) for feed in batch.feeds]))
+
+    def _feed_images(self, feed: Feed) -> Feed:
+        """Returns the text after them, at its position for RoPE. No logits are wanted before a prompt's last image."""
+        start = feed.start
+
+        def text_until(end: int) -> Feed:
+            tokens = feed.tokens[start - feed.start : end - feed.start]
+            return Feed(tokens, rope_position(feed.images, start), feed.rows * (end == feed.end), slot=feed.slot)
+
+        for span, features in feed.features:
+            assert isinstance(self.vision, MtmdVision)
+            self._forward_text(Batch([text_until(span.start)]))
+            _check(self.vision.decode(self._context, span, features, rope_position(feed.images, span.start), feed.slot))
+            start = span.end
+        return text_until(feed.end)
+
+    def _forward_text(self, batch: Batch) -> Logits:
         slots = np.array([feed.slot for feed in batch.feeds])[batch.feed_indices]
         wants_logits = np.zeros(len(slots), np.int8)
         wants_logits[batch.logit_rows] = 1
@@ -142,9 +173,7 @@ class GgufLoader(SlotLoader):
             (self._tokens, self._positions, self._slots, self._wants_logits), columns, strict=True
         ):
             field[:count] = column
-        status = self._api.llama_decode(self._context, self._batch)
-        if status != 0:
-            raise MemoryError if status in (1, -2) else RuntimeError(f"llama.cpp failed with status {status}")
+        _check(self._api.llama_decode(self._context, self._batch) if count else 0)
         shape = (int(np.count_nonzero(columns[-1])), len(self.info.vocabulary))
         if shape[0] == 0:
             return np.empty(shape, np.float32)
@@ -153,7 +182,8 @@ class GgufLoader(SlotLoader):
     def truncate(self, slot: int, length: int, state: Any = None) -> int:
         api, partial = self._api, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
         is_restored = state is None or api.llama_state_seq_set_data_ext(self._context, state, len(state), slot, partial)
-        if is_restored and api.llama_memory_seq_rm(self._memory, slot, length, -1) and self._has_window(slot, length):
+        end = rope_position(self._images.get(slot, ()), length)
+        if is_restored and api.llama_memory_seq_rm(self._memory, slot, end, -1) and self._has_window(slot, end):
             return length
         self.release(slot)
         return 0
@@ -169,6 +199,7 @@ class GgufLoader(SlotLoader):
     def copy(self, source: int, target: int) -> None:
         self._give_copy_its_own_window()
         self._api.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        self._images[target] = self._images.get(source, ())
         self._fresh_copy = target if self._keeps_only_windows else None
 
     def save_kv(self, source: Feed) -> tuple[int, ctypes.Array[ctypes.c_uint8]]:
@@ -190,6 +221,7 @@ class GgufLoader(SlotLoader):
 
     def release(self, slot: int) -> None:
         self._api.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        self._images.pop(slot, None)
 
     def _has_window(self, slot: int, length: int) -> bool:
         """What has left the window may have been overwritten."""

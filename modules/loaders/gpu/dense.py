@@ -45,6 +45,8 @@ class DenseForward:
         spec = self._spec
         with torch.cuda.device_of(tokens):
             hidden = self._embeddings(tokens) * self._embedding_scale
+            if tap:
+                tap.before(hidden)
             normed = self._add_norm(hidden, None, 0)
             for index, layer in enumerate(self._layers):
                 query, key, value = self._heads(index, layer.self_attn, normed, positions)

@@ -13,20 +13,21 @@ from modules.loaders.contract import CacheSize, Logits, ModelInfo
 from modules.loaders.gpu.attention import TritonAttention
 from modules.loaders.gpu.graphs import WIDTHS, Action, Capture, Graphs
 from modules.loaders.gpu.inputs import Shape
-from modules.loaders.hf.base import PagedModuleLoader, inference
+from modules.loaders.hf.base import inference
 from modules.loaders.hf.forward import Forward
+from modules.loaders.hf.packed import PackedLoader
 from modules.loaders.hf.tap import Tap
 from modules.loaders.hf.trial import Trial, verdict
 
 logger = logging.getLogger(__name__)
 
 
-class GpuLoader(PagedModuleLoader):
+class GpuLoader(PackedLoader):
     is_asynchronous = True
 
     def __init__(self, module: Any, info: ModelInfo, forward: Forward) -> None:
-        super().__init__(module, info)
-        self._forward, self._method = forward, info.method
+        super().__init__(module, info, forward)
+        self._method = info.method
         self._is_old_card = self._device.type == "cuda" and module.dtype != torch.bfloat16
         self._graphs: Graphs | None = None
         self.graphs_deviation = math.nan  # in their trial
@@ -63,16 +64,17 @@ class GpuLoader(PagedModuleLoader):
         return self.forward_while(batch, lambda: None)
 
     def forward_while(self, batch: Batch, meanwhile: Action) -> Logits:
+        is_plain = not (batch.steered or batch.probed or batch.pictured)
         with inference():
-            logits = (
-                self._graphs.run(batch, meanwhile) if self._graphs and not (batch.steered or batch.probed) else None
-            )
+            logits = self._graphs.run(batch, meanwhile) if self._graphs and is_plain else None
         if logits is None:
             meanwhile()  # Python is the slower one here, so there is no wait to fill
             return super().forward(batch)
         return logits
 
     def _logits(self, batch: Batch) -> torch.Tensor:
+        if batch.pictured or batch.rope_positions.ndim > 1:  # Triton's attention is causal, and knows no M-RoPE
+            return super()._logits(batch)
         shape = Shape.of(batch.feeds)
         array = shape.placed(batch.feeds)
         array[: shape.tokens] = batch.tokens

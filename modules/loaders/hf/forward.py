@@ -71,7 +71,7 @@ class ModuleForward:
         with tapped(self._layers, tap):
             logits: Tensor = self._module(
                 input_ids=tokens[None],
-                position_ids=positions[None],
+                position_ids=positions.unsqueeze(-2),
                 # A tensor would go to the first GPU, and the head may be on another. No module takes an empty one.
                 logits_to_keep=0 if rows is None else rows or [0],
                 use_cache=False,

@@ -23,7 +23,8 @@ class _TorchAttention:
     def __init__(self, kv: PagedKv, batch: Batch, slots: torch.Tensor, max_in_place: int) -> None:
         """Feeds of up to `max_in_place` tokens are left to the CPU's kernel."""
         self.kv, self.slots, self.positions = kv, slots, batch.positions
-        is_short = np.array([len(feed.tokens) <= max_in_place for feed in batch.feeds])
+        self.last_seen = torch.from_numpy(batch.last_seen).to(slots.device)
+        is_short = np.array([len(feed.tokens) <= max_in_place and not feed.features for feed in batch.feeds])
         self.in_place = np.flatnonzero(is_short[batch.feed_indices])
         self.tables = batch.block_tables[batch.feed_indices[self.in_place]]
         self.others = [
@@ -53,19 +54,26 @@ class _TorchAttention:
         for span, pages in self.others:
             first_seen = 0 if window is None else max(pages.length - (span.stop - span.start) + 1 - window, 0)
             keys, values = self.kv.read(layer, pages, first_seen)
-            out[span] = _attend_one(query[span].transpose(0, 1), keys, values, scale, window, cap).transpose(0, 1)
+            own, last_seen = query[span].transpose(0, 1), self.last_seen[span].to(query.device) - first_seen
+            out[span] = _attend_one(own, keys, values, last_seen, scale, window, cap).transpose(0, 1)
         return out
 
 
 def _attend_one(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, window: int | None, cap: float | None
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    last_seen: torch.Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None,
 ) -> torch.Tensor:
     """[heads, tokens, size] each; the queries are the last tokens."""
     heads, count, _ = query.shape
     kv_heads, length, _ = keys.shape
     mask = None
     if count > 1:
-        mask = torch.ones(count, length, dtype=torch.bool, device=query.device).tril(length - count)
+        mask = torch.arange(length, device=query.device) <= last_seen[:, None]
         mask = (mask if window is None else mask.triu(length - count - window + 1)).repeat(heads // kv_heads, 1)
     query = query.reshape(kv_heads, -1, query.shape[2])  # heads that share keys become more rows
     if cap is None:
@@ -87,7 +95,7 @@ class PackedLoader(PagedModuleLoader):
 
     def _logits(self, batch: Batch) -> torch.Tensor:
         attention = _TorchAttention(self._kv, batch, self._tensor(batch.slot_mapping), self._max_in_place)
-        tokens, positions = self._tensor(batch.tokens), self._tensor(batch.positions)
+        tokens, positions = self._tensor(batch.tokens), self._tensor(batch.rope_positions)
         return self._forward(
             tokens, positions, batch.logit_rows.tolist(), attention, Tap.if_needed(batch, self._device)
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,13 +57,16 @@ class SequentialLoader(ModuleLoader, SlotLoader):
             states = None if feed.states is None else feed.states[: max(feed.rows - later, 0)][-size:]
             batch = Batch([feed._replace(tokens=part, start=feed.start + at, rows=0, states=states)])
             with tapped(self._layers, Tap.if_needed(batch, self._device)):
-                parts.append(self._pass(slot, part, feed.rows))
+                parts.append(self._pass(slot, batch, feed.rows))
         self._slots[feed.slot] = slot
         logits = torch.cat(parts)
         return logits[len(logits) - feed.rows :]
 
-    def _pass(self, slot: _Slot, tokens: Sequence[int], rows: int) -> torch.Tensor:
+    def _pass(self, slot: _Slot, batch: Batch, rows: int) -> torch.Tensor:
         arguments: dict[str, Any] = {"logits_to_keep": max(rows, 1)} if self._selects_rows else {}
+        tokens = batch.tokens
+        if batch.rope_positions.ndim > 1:
+            arguments["position_ids"] = self._tensor(batch.rope_positions)[:, None]
         if slot.encoded is None:
             arguments["input_ids"] = self._tensor(tokens)[None]
         else:

@@ -1,4 +1,4 @@
-"""Adds control vectors to the residual stream of transformers' layers, and reads its states."""
+"""Puts images and control vectors into the residual stream of transformers' layers, and reads its states."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,13 +23,22 @@ class Tap:
     def __init__(self, batch: Batch, device: torch.device) -> None:
         self._steered = [(span, torch.tensor(directions, device=device)) for span, directions in batch.steered]
         self._probed = batch.probed
+        self._pictured = [(span, torch.tensor(features, device=device)) for span, features in batch.pictured]
 
     @classmethod
     def if_needed(cls, batch: Batch, device: torch.device) -> "Tap | None":
-        return cls(batch, device) if batch.steered or batch.probed else None
+        return cls(batch, device) if batch.steered or batch.probed or batch.pictured else None
+
+    def before(self, hidden: torch.Tensor) -> None:
+        """Changes the embeddings in place."""
+        for span, features in self._pictured:
+            hidden[span] = features[:, : hidden.shape[1]].to(hidden)
 
     def after(self, layer: int, hidden: torch.Tensor) -> None:
         """Changes `hidden`, which is [tokens, size], in place."""
+        for span, features in self._pictured:
+            if (addition := features[:, (layer + 1) * hidden.shape[1] :][:, : hidden.shape[1]]).numel():
+                hidden[span] += addition.to(hidden)
         for span, directions in self._steered:
             hidden[span] += directions[layer].to(hidden.device)
         for span, states in self._probed:
@@ -45,6 +54,8 @@ def tapped(layers: Sequence[torch.nn.Module], tap: Tap | None) -> Iterator[None]
         tap.after(layer, (output if isinstance(output, torch.Tensor) else output[0])[0])
 
     with ExitStack() as hooks:
+        if tap and layers:
+            hooks.enter_context(layers[0].register_forward_pre_hook(lambda _layer, inputs: tap.before(inputs[0][0])))
         for index, layer in enumerate(layers if tap else ()):
             hooks.enter_context(layer.register_forward_hook(partial(hook, index)))
         yield

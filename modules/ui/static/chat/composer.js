@@ -5,18 +5,23 @@ import { TypedBox } from "../core/typed.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { modelState } from "../widgets/masthead.js";
 import { attempt, notify } from "../widgets/notices.js";
+import { picture } from "./attachments.js";
 
 export class Composer {
   input = element("textarea", { "aria-label": "Message", placeholder: "Write a message", rows: 1 });
   #attachments = box("chips");
   #names = "";
+  /** @type {Promise<unknown> | undefined} */
+  #uploads;
 
   /** @param {import("./tab.js").ChatTab} tab */
   constructor(tab) {
     const { session } = tab;
     this.tab = tab;
     this.typed = new TypedBox(session, this.input);
-    const attach = (/** @type {File[]} */ files) => session.upload("chat/attach", files, { id: tab.id });
+    const attach = (/** @type {File[]} */ files) => {
+      this.#uploads = Promise.all([this.#uploads, session.upload("chat/attach", files, { id: tab.id })]);
+    };
     const thenType = (/** @type {() => unknown} */ action) => () => {
       this.input.focus();
       return action();
@@ -28,7 +33,9 @@ export class Composer {
     );
     const tools = box(
       "tools",
-      iconButton("clip", "Attach", async () => attach(await pickFiles(".txt,.md,.pdf,text/*"))),
+      iconButton("clip", "Attach", async () =>
+        attach(await pickFiles(".txt,.md,.pdf,text/*,.png,.jpg,.jpeg,.webp,.gif,.bmp")),
+      ),
       button(
         "Write my turn",
         thenType(() => tab.command("impersonate")),
@@ -49,6 +56,13 @@ export class Composer {
       event.preventDefault();
       attempt(() => this.send());
     });
+    this.input.addEventListener("paste", (event) => {
+      const { files = [], types = [] } = event.clipboardData ?? {};
+      // Office programs add a picture of the text that was copied.
+      if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+      event.preventDefault();
+      attach([...files]);
+    });
     tab.root.addEventListener(
       "dragover",
       (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault(),
@@ -62,7 +76,10 @@ export class Composer {
 
   async send() {
     const { tab } = this;
-    if (!tab.view) await tab.refresh();
+    const uploads = this.#uploads;
+    this.#uploads = undefined;
+    await uploads;
+    if (uploads || !tab.view) await tab.refresh();
     const isAsked = tab.view.messages.at(-1)?.role === "user";
     if (!this.input.value.trim() && !tab.view.attachments.length && !isAsked) return;
     if (tab.view.writing)
@@ -71,19 +88,21 @@ export class Composer {
     await this.typed.consume((text, base) => tab.command("send", { text, base }, true));
   }
 
-  /** @param {{id: number, attachments: string[], writing: unknown}} view */
+  /** @param {{id: number, attachments: import("./attachments.js").Attachment[], writing: unknown}} view */
   show({ id, attachments, writing }) {
     this.typed.show(`draft/${id}/message`);
     if (!writing && document.activeElement === this.stop) this.input.focus();
     this.stop.hidden = !writing;
     if (this.#names === JSON.stringify(attachments)) return;
     this.#names = JSON.stringify(attachments);
-    const chip = (/** @type {string} */ name) => {
+    const chip = (/** @type {import("./attachments.js").Attachment} */ { name, image }) => {
       const remove = () => {
         this.input.focus();
-        return this.tab.command("detach", { name });
+        return this.tab.command("detach", { name, image });
       };
-      return button(`${name} ×`, remove, { class: "chip", "aria-label": `Remove ${name}` });
+      const node = button(`${name} ×`, remove, { class: "chip", "aria-label": `Remove ${name}` });
+      if (image) node.prepend(picture({ name: "", image }));
+      return node;
     };
     fill(this.#attachments, attachments.map(chip));
   }

@@ -6,12 +6,14 @@ import { TypedBox } from "../core/typed.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { closeAlternatives, openAlternatives } from "../widgets/chart.js";
 import { attempt, notify } from "../widgets/notices.js";
+import { shown } from "./attachments.js";
 import { portrait } from "./characters.js";
 
 /** @typedef {{thinking: string, finished: string, keep: number, rest: string}} Patch */
 /**
  * @typedef {{id: number, role: string, is_hidden: boolean, text: string, html: string, thinking: string,
- *   current: number, versions: number, attachments: string[], has_tokens: boolean, bans: number, is_cut: boolean}} Message
+ *   current: number, versions: number, attachments: import("./attachments.js").Attachment[],
+ *   has_tokens: boolean, bans: number, is_cut: boolean}} Message
  */
 
 /** @param {string} html */
@@ -174,9 +176,8 @@ export class Transcript {
       element("h3", {}, message.role === "assistant" && view.character && portrait({ ...view.character, name }), name),
       box(
         "chips",
-        [...(message.is_hidden ? ["Hidden from the model"] : []), ...message.attachments].map((each) =>
-          element("span", { class: "chip" }, each),
-        ),
+        message.is_hidden && element("span", { class: "chip" }, "Hidden from the model"),
+        message.attachments.map(shown),
       ),
       content,
     );

@@ -1,0 +1,117 @@
+"""A reply as a row of blocks that start, grow and stop, which is how Responses and Messages both see it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from api.http import Json, encoded
+from api.report import report
+from modules.chat.events import Content, Thinking, ToolCall
+from modules.chat.reader import ReplyReader
+from modules.engine.messages import Ending
+from modules.errors import GenerationFailed
+from modules.router.generation import Generation, Piece
+from modules.router.reply import Token
+from modules.router.token_views import TokenViews
+from modules.services import Reading
+
+
+@dataclass
+class Block:
+    kind: Literal["thinking", "text", "call"]
+    index: int
+    id: str
+    name: str = ""  # a call's; its text is its arguments
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+
+
+class BlockAnswer(ABC):
+    """A call is sent once it is complete, because neither dialect can take a broken one back."""
+
+    def __init__(self, generation: Generation, reading: Reading) -> None:
+        reply_format = generation.prepared[0].prompt.reply_format
+        assert reply_format is not None
+        self.generation, self.views = generation, TokenViews(generation.info.vocabulary)
+        self.blocks: list[Block] = []
+        self.ending: Ending | None = None
+        self._reading, self._reader, self._one_call = reading, ReplyReader(reply_format), reply_format.one_call
+        self._tokens: list[Token] = []
+        self._placed = 0  # so many of them are in blocks
+
+    @abstractmethod
+    def opening(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def started(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def grown(self, block: Block, text: str, tokens: list[Token]) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def stopped(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def closing(self, result: Json) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def failed(self, error: GenerationFailed) -> Iterator[Json]: ...
+
+    @abstractmethod
+    async def result(self) -> Json:
+        """The whole reply. It is asked for once."""
+
+    @property
+    def has_called(self) -> bool:
+        return any(block.kind == "call" for block in self.blocks)
+
+    def report(self) -> Json:
+        fields = report(self.generation, self._reading, [self._reader])
+        if self.ending and (self.ending.detail or self.ending.reason == "cancelled"):
+            fields["finish_detail"] = self.ending.detail or "cancelled"
+        if self.generation.request.reporting.trace:
+            fields["trace"] = self.views.traces([*self._tokens, *filter(None, [self.generation.replies[0].end_token])])
+        return fields
+
+    async def whole(self) -> Json:
+        [piece] = await self.generation.whole()
+        list(self._take(piece))
+        return await self.result()
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        yield encoded(self.opening(), named=True)
+        try:
+            async for piece in self.generation.pieces():
+                if events := encoded(self._take(piece), named=True):
+                    yield events
+        except GenerationFailed as error:
+            yield encoded(self.failed(error), named=True)
+        else:
+            yield encoded(self.closing(await self.result()), named=True)
+
+    def _take(self, piece: Piece) -> Iterator[Json]:
+        ending, reader = piece.ending, self._reader
+        self._tokens += piece.tokens
+        for event in reader.finish(piece.text, ending.reason != "stop") if ending else reader.feed(piece.text):
+            if isinstance(event, Thinking | Content) and event.text:
+                yield from self._add("thinking" if isinstance(event, Thinking) else "text", event.text)
+            elif isinstance(event, ToolCall) and not (self._one_call and self.has_called):
+                yield from self._add("call", event.arguments, event.name)
+        if ending:
+            if not self.blocks:
+                yield from self._add("text", "")
+            self.ending = ending
+            yield from self.stopped(self.blocks[-1])
+
+    def _add(self, kind: Literal["thinking", "text", "call"], text: str, name: str = "") -> Iterator[Json]:
+        if kind == "call" or not self.blocks or self.blocks[-1].kind != kind:
+            if self.blocks:
+                yield from self.stopped(self.blocks[-1])
+            self.blocks.append(Block(kind, len(self.blocks), f"{self.generation.id}_{len(self.blocks)}", name))
+            yield from self.started(self.blocks[-1])
+        block, tokens = self.blocks[-1], self._tokens[self._placed :] if kind == "text" else []
+        block.text += text
+        block.tokens += tokens
+        self._placed += len(tokens)
+        yield from self.grown(block, text, tokens)

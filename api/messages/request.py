@@ -1,0 +1,147 @@
+"""A Messages request, and the chat completion that means the same."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from api.http import Json
+from api.schemas import ANY_CASE, Dialect, as_parts, unsupported_tool
+from modules.errors import BadRequest
+from modules.sampling.effects import Ignored
+
+
+class Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Source(BaseModel):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class Attachment(BaseModel):
+    type: Literal["image", "document"]
+    source: Source
+
+
+class ToolUse(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ToolResult(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[list[Annotated[Text | Attachment, Field(discriminator="type")]], as_parts("text")] = []
+    is_error: bool | None = False
+
+
+class Thought(BaseModel):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+_Block = Annotated[Text | Attachment | ToolUse | ToolResult | Thought, Field(discriminator="type")]
+
+
+class Message(BaseModel):
+    role: Annotated[Literal["user", "assistant", "system"], ANY_CASE]
+    content: Annotated[list[_Block], as_parts("text")]
+
+
+class Tool(BaseModel):
+    type: Annotated[str, BeforeValidator(lambda kind: kind or "custom")] = "custom"
+    name: str = Field(min_length=1)
+    description: str | None = None
+    input_schema: Json | None = None
+
+
+class ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = False
+
+
+class Thinking(BaseModel):
+    type: str
+    budget_tokens: int | None = Field(None, ge=0)
+
+
+class Format(BaseModel):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+
+class Output(BaseModel):
+    format: Format | None = None
+    effort: str | None = None
+
+
+class Body(Dialect, BaseModel):
+    messages: list[Message] = Field(min_length=1)
+    system: Annotated[list[Text], as_parts("text")] = []
+    stop_sequences: list[str] | None = None
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: Output = Output()
+
+    def as_chat(self) -> Json:
+        system = [{"role": "system", "content": list(map(_part, self.system))}] if self.system else []
+        choice, thinking, wanted = self.tool_choice, self.thinking, self.output_config.format
+        choices: dict[str, Any] = {"any": "required", "tool": {"function": {"name": choice.name}}}
+        return {
+            "messages": system + [each for message in self.messages for each in _messages(message)],
+            "stop": self.stop_sequences,
+            "tools": [
+                {"function": {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}}
+                for tool in self.tools
+                if tool.type == "custom"
+            ],
+            "tool_choice": choices.get(choice.type, choice.type),
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "enable_thinking": thinking and thinking.type != "disabled",
+            "reasoning_budget": thinking and thinking.budget_tokens,
+            "reasoning_effort": None if thinking and thinking.type == "disabled" else self.output_config.effort,
+            "json_schema": wanted and wanted.schema_,
+        }
+
+    def left_out(self) -> list[Ignored]:
+        return [unsupported_tool(tool.type) for tool in self.tools if tool.type != "custom"]
+
+
+def _part(block: Text | Attachment) -> Json:
+    if isinstance(block, Text):
+        return {"type": "text", "text": block.text}
+    source = block.source
+    if block.type == "image":
+        return {"type": "image_url", "image_url": source.url or f"data:{source.media_type};base64,{source.data}"}
+    if source.type != "text":
+        raise BadRequest("messages", "a document's source should have the type text")
+    return {"type": "text", "text": source.data}
+
+
+def _messages(message: Message) -> Iterator[Json]:
+    blocks = message.content
+    results = [block for block in blocks if isinstance(block, ToolResult)]
+    for result in results:
+        parts = [{"type": "text", "text": "Error:"}] * bool(result.is_error) + list(map(_part, result.content))
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": parts}
+    if len(results) < len(blocks) or not results:
+        calls = [
+            {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+            for block in blocks
+            if isinstance(block, ToolUse)
+        ]
+        yield {
+            "role": message.role,
+            "content": [_part(block) for block in blocks if isinstance(block, Text | Attachment)],
+            "reasoning_content": "".join(block.thinking for block in blocks if isinstance(block, Thought)) or None,
+            "tool_calls": calls or None,
+        }

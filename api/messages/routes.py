@@ -1,0 +1,49 @@
+"""The routes that Anthropic's clients use."""
+
+import asyncio
+from functools import partial
+from types import MappingProxyType
+
+from fastapi import APIRouter, Request, Response
+
+from api import requests, schemas
+from api.http import Json, json_response, read_body
+from api.messages.answer import MessageAnswer
+from api.messages.request import Body
+from api.serving import Serving, Translation, renaming
+from modules.services import Services
+
+_FIELD_NAMES = MappingProxyType(
+    {
+        "stop": "stop_sequences",
+        "json_schema": "output_config",
+        "reasoning_effort": "output_config",
+        "reasoning_budget": "thinking",
+    }
+)
+
+
+def _translation(services: Services, given: Json) -> Translation:
+    body, others = schemas.split_body(Body, given, services.extensions.settings_model)
+    names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if theirs in given}
+    with renaming(names):
+        request, reading = requests.read_dialect(services, body.as_chat(), others, body.left_out())
+    return Translation(request, body.stream, partial(MessageAnswer, reading=reading), names)
+
+
+def messages_routes(serving: Serving) -> APIRouter:
+    routes, services = APIRouter(prefix="/v1/messages"), serving.services
+
+    @routes.post("", openapi_extra=schemas.documented(Body, services.extensions.settings_model))
+    async def create_message(http: Request) -> Response:
+        return await serving.respond(http, _translation)
+
+    @routes.post("/count_tokens", openapi_extra=schemas.documented(Body))
+    async def count_tokens(http: Request) -> Response:
+        body = await read_body(http)
+        async with services.auto_load.turn(body.get("model")):
+            translation = await asyncio.to_thread(_translation, services, body)
+            prompt = await services.router.prompt(translation.request)
+        return json_response({"input_tokens": len(prompt.tokens)})
+
+    return routes

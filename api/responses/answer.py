@@ -1,0 +1,126 @@
+"""A generation as a response, or as its events."""
+
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from types import MappingProxyType
+
+from api.blocks import Block, BlockAnswer
+from api.http import Json
+from modules.errors import GenerationFailed
+from modules.router.generation import Generation
+from modules.router.reply import Token
+from modules.services import Reading
+
+# For each kind of block: its id's prefix, and the name of its text in events.
+_NAMES = MappingProxyType(
+    {"thinking": ("rs", "reasoning_text"), "text": ("msg", "output_text"), "call": ("fc", "function_call_arguments")}
+)
+
+
+class ResponseAnswer(BlockAnswer):
+    def __init__(
+        self, generation: Generation, reading: Reading, echoed: Json, keep: Callable[[Json], Awaitable[None]]
+    ) -> None:
+        """`echoed` are the request's fields that a response repeats."""
+        super().__init__(generation, reading)
+        settings = generation.request.settings
+        self._keep, self._numbers = keep, itertools.count()
+        self._head = echoed | {
+            "id": f"resp_{generation.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": generation.info.name,
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+        }
+
+    def opening(self) -> Iterator[Json]:
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._head | {"status": "in_progress", "output": []})
+
+    def started(self, block: Block) -> Iterator[Json]:
+        yield self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
+        if block.kind != "call":
+            yield self._about(block, "content_part.added", part=self._part(block))
+
+    def grown(self, block: Block, text: str, tokens: list[Token]) -> Iterator[Json]:
+        yield self._about(block, f"{_NAMES[block.kind][1]}.delta", delta=text, **self._logprobs(block, tokens))
+
+    def stopped(self, block: Block) -> Iterator[Json]:
+        done = f"{_NAMES[block.kind][1]}.done"
+        if block.kind == "call":
+            yield self._about(block, done, name=block.name, arguments=block.text)
+        else:
+            yield self._about(block, done, text=block.text, **self._logprobs(block, block.tokens))
+            yield self._about(block, "content_part.done", part=self._part(block))
+        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+
+    def closing(self, result: Json) -> Iterator[Json]:
+        yield self._event(result["status"], response=result)
+
+    def failed(self, error: GenerationFailed) -> Iterator[Json]:
+        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        yield self._event("failed", response=self._head | failure | {"output": list(map(self._item, self.blocks))})
+
+    async def result(self) -> Json:
+        usage, tokenizer = self.generation.usage, self.generation.info.vocabulary.tokenizer
+        thought = sum(len(tokenizer.encode(block.text)) for block in self.blocks if block.kind == "thinking")
+        response = self._head | {
+            "status": "incomplete" if self._is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
+            "output": list(map(self._item, self.blocks)),
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": min(thought, usage.completion_tokens)},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+            **self.report(),
+        }
+        await self._keep(response)
+        return response
+
+    @property
+    def _is_cut(self) -> bool:
+        return self.ending is not None and self.ending.reason == "length"
+
+    def _event(self, kind: str, /, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _about(self, block: Block, kind: str, /, **fields: object) -> Json:
+        part = {} if block.kind == "call" else {"content_index": 0}
+        return self._event(kind, item_id=_id(block), output_index=block.index, **part, **fields)
+
+    def _logprobs(self, block: Block, tokens: list[Token]) -> Json:
+        is_wanted = self.generation.request.reporting.logprobs is not None
+        return (
+            {"logprobs": self.views.chat_logprobs(tokens)["content"] if is_wanted else []}
+            if block.kind == "text"
+            else {}
+        )
+
+    def _part(self, block: Block) -> Json:
+        annotations: Json = {"annotations": []} if block.kind == "text" else {}
+        return {"type": _NAMES[block.kind][1], "text": block.text} | annotations | self._logprobs(block, block.tokens)
+
+    def _item(self, block: Block, status: str = "completed") -> Json:
+        is_cut = self._is_cut and block is self.blocks[-1] and block.kind != "call"
+        item = {"id": _id(block), "status": "incomplete" if is_cut else status}
+        content = [] if status == "in_progress" else [self._part(block)]
+        if block.kind == "thinking":
+            return item | {"type": "reasoning", "summary": [], "content": content}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": content}
+        return item | {
+            "type": "function_call",
+            "call_id": f"call_{block.id}",
+            "name": block.name,
+            "arguments": block.text,
+        }
+
+
+def _id(block: Block) -> str:
+    return f"{_NAMES[block.kind][0]}_{block.id}"

@@ -1,0 +1,85 @@
+"""The routes of the Responses API."""
+
+import asyncio
+from functools import partial
+from types import MappingProxyType
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from api import requests, schemas
+from api.http import Json, json_response
+from api.responses.answer import ResponseAnswer
+from api.responses.request import Body
+from api.serving import Serving, Translation, renaming
+from modules.errors import BadRequest
+from modules.services import Services
+from modules.store.responses import RecentResponses
+
+_FIELD_NAMES = MappingProxyType(
+    {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "json_schema": "text",
+        "response_format": "text",
+        "reasoning_effort": "reasoning",
+    }
+)
+_ECHOED = ("instructions", "previous_response_id", "store", "max_output_tokens", "parallel_tool_calls", "truncation")
+_FORGOTTEN = "was not found; Tiller keeps only the latest responses, and only until it stops"
+
+
+def _items(body: Body, recent: RecentResponses) -> list[Json]:
+    """The whole conversation."""
+    items = recent.conversation(body.previous_response_id) if body.previous_response_id else []
+    if items is None:
+        raise BadRequest("previous_response_id", _FORGOTTEN, "previous_response_not_found")
+    for given in body.input:
+        name = str(given.get("id"))[:100]
+        if (item := recent.item(name) if given.get("type") == "item_reference" else given) is None:
+            raise BadRequest("input", f"the item {name!r} {_FORGOTTEN}")
+        items.append(item)
+    return items
+
+
+def _translation(services: Services, given: Json) -> Translation:
+    body, others = schemas.split_body(Body, given, services.extensions.settings_model)
+    items = _items(body, services.responses)
+    names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if ours not in given}
+    with renaming(names):
+        request, reading = requests.read_dialect(services, body.as_chat(items), others, body.left_out())
+
+    async def keep(response: Json) -> None:
+        if body.store:
+            await asyncio.to_thread(services.responses.add, response, items)
+
+    defaults = {
+        "tools": [],
+        "tool_choice": "auto",
+        "text": {"format": {"type": "text"}},
+        "reasoning": {},
+        "metadata": {},
+    }
+    echoed = body.model_dump(include={*_ECHOED}) | {name: given.get(name, usual) for name, usual in defaults.items()}
+    return Translation(request, body.stream, partial(ResponseAnswer, reading=reading, echoed=echoed, keep=keep), names)
+
+
+def responses_routes(serving: Serving) -> APIRouter:
+    routes, services = APIRouter(prefix="/v1/responses"), serving.services
+
+    @routes.post("", openapi_extra=schemas.documented(Body, services.extensions.settings_model))
+    async def create_response(http: Request) -> Response:
+        return await serving.respond(http, _translation)
+
+    @routes.get("/{name}")
+    def retrieve_response(name: str) -> Response:
+        if (response := services.responses.response(name)) is None:
+            raise HTTPException(404, f"This response {_FORGOTTEN}.")
+        return Response(response, media_type="application/json")
+
+    @routes.delete("/{name}")
+    def delete_response(name: str) -> Response:
+        if not services.responses.delete(name):
+            raise HTTPException(404, f"This response {_FORGOTTEN}.")
+        return json_response({"id": name, "object": "response", "deleted": True})
+
+    return routes

@@ -1,0 +1,62 @@
+"""The way from a body to its answer, which is the same in every dialect."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fastapi import Request as HttpRequest
+from fastapi import Response
+
+from api.http import EventStream, Json, json_response, read_body, unless_disconnected
+from modules.errors import BadRequest
+from modules.router.generation import Generation
+from modules.router.request import Request
+from modules.services import Services
+
+
+class Answer(Protocol):
+    async def whole(self) -> Json: ...
+
+    def stream(self) -> AsyncIterator[bytes]: ...
+
+
+@dataclass(frozen=True)
+class Translation:
+    request: Request
+    is_streamed: bool
+    answer: Callable[[Generation], Answer]
+    field_names: Mapping[str, str] = field(default_factory=dict)  # the body's, where the request's are others
+
+
+Translator = Callable[[Services, Json], Translation]
+
+
+@contextmanager
+def renaming(field_names: Mapping[str, str]) -> Iterator[None]:
+    """So that an error names a field that the client sent."""
+    try:
+        yield
+    except BadRequest as error:
+        raise BadRequest(field_names.get(error.field, error.field), error.problem, error.code) from None
+
+
+@dataclass(frozen=True)
+class Serving:
+    services: Services
+    stall_seconds: float
+
+    async def respond(self, http: HttpRequest, translate: Translator) -> Response:
+        translation, generation = await unless_disconnected(http, self._start(await read_body(http), translate))
+        answer = translation.answer(generation)
+        if translation.is_streamed:
+            return EventStream(generation, answer.stream(), self.stall_seconds)
+        with generation:
+            return json_response(await unless_disconnected(http, answer.whole()))
+
+    async def _start(self, body: Json, translate: Translator) -> tuple[Translation, Generation]:
+        async with self.services.auto_load.turn(body.get("model")):
+            translation = await asyncio.to_thread(translate, self.services, body)
+            with renaming(translation.field_names):
+                return translation, await self.services.router.start(translation.request)

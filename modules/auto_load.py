@@ -1,0 +1,75 @@
+"""Loads the model that a request names, when its turn comes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from modules.errors import Overloaded
+from modules.router.router import MOST_WAITING, Router
+
+_POLL_SECONDS = 0.02
+
+
+@dataclass(eq=False)
+class _Turn:
+    """All the requests that wait for one model."""
+
+    requests: int = 0
+    comes: asyncio.Task[None] = field(init=False)
+
+
+class AutoLoad:
+    """Turns are taken in the order in which they began, so no client starves another."""
+
+    def __init__(
+        self, router: Router, listed: Callable[[], Awaitable[list[str]]], load: Callable[[str], Awaitable[object]]
+    ) -> None:
+        self.is_on = False
+        self._router, self._listed, self._load = router, listed, load
+        self._waiting: dict[str | None, _Turn] = {}  # None is for whichever is loaded
+        self._begun: list[_Turn] = []  # their requests are on their way to the router
+        self._in_order = asyncio.Lock()
+
+    async def names(self) -> list[str]:
+        return await self._listed() if self.is_on else []
+
+    @asynccontextmanager
+    async def turn(self, wanted: object) -> AsyncIterator[None]:
+        """The model stays for as long as the block lasts, and then until its replies have ended."""
+        if not self.is_on:
+            yield
+            return
+        name = wanted if isinstance(wanted, str) and (self._has(wanted) or wanted in await self.names()) else None
+        if sum(turn.requests for turn in self._waiting.values()) >= MOST_WAITING:
+            raise Overloaded(
+                f"The limit of {MOST_WAITING} requests that wait for a model is reached; try again shortly."
+            )
+        if (turn := self._waiting.get(name)) is None:
+            turn = self._waiting[name] = _Turn()
+            turn.comes = asyncio.create_task(self._come(name, turn))
+            turn.comes.add_done_callback(lambda task: task.cancelled() or task.exception())  # all may have left
+        turn.requests += 1
+        try:
+            await asyncio.shield(turn.comes)
+            yield
+        finally:
+            turn.requests -= 1
+
+    def _has(self, name: str) -> bool:
+        return self._router.state in ("ready", "restarting") and self._router.model.info.name == name
+
+    def _must_wait(self, name: str | None) -> bool:
+        self._begun = [turn for turn in self._begun if turn.requests]
+        is_in_use = bool(self._begun) or self._router.is_answering
+        return self._router.state == "loading" or (is_in_use and name is not None and not self._has(name))
+
+    async def _come(self, name: str | None, turn: _Turn) -> None:
+        async with self._in_order:
+            try:
+                while self._must_wait(name) and turn.requests:
+                    await asyncio.sleep(_POLL_SECONDS)
+                if name is not None and turn.requests and not self._has(name):
+                    await self._load(name)
+            finally:
+                self._begun.append(self._waiting.pop(name))

@@ -1,0 +1,1 @@
+"""Embedders and rerankers. Each runs in a process of its own."""

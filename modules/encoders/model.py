@@ -1,0 +1,152 @@
+"""Runs a sentence-transformers embedder or cross-encoder on the CPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from modules.encoders.calls import Job, Kind
+from modules.encoders.heads import Heads, activation, optional_json
+from modules.errors import BadRequest, LoadError
+from modules.loaders.files import locate
+from modules.loaders.options import LoadOptions
+
+Tokens = dict[str, list[int]]  # one text's ids, and their types if the model has any
+
+MOST_TOKENS = 300_000  # in a request
+_CHARACTERS_A_TOKEN = 64  # a longer text is not even tokenised
+_BATCH_TOKENS = 512  # more would leave the processor's cache
+_NICENESS = 10
+
+
+class EncoderModel(ABC):
+    def __init__(self, folder: Path, model_class: Any, options: LoadOptions) -> None:
+        trust = {"trust_remote_code": options.trust_remote_code}
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+        self._module = model_class.from_pretrained(folder, dtype=torch.float32, **trust).eval()
+        own = optional_json(folder / "sentence_bert_config.json")
+        self._general = optional_json(folder / "config_sentence_transformers.json")
+        self._prompt = (self._general.get("prompts") or {}).get(self._general.get("default_prompt_name"), "")
+        self._lowers = own.get("do_lower_case", False)
+        positions = getattr(self._module.config, "max_position_embeddings", None) or MOST_TOKENS
+        self._longest = own.get("max_seq_length") or min(self._tokenizer.model_max_length, positions)
+        self._thread_count = options.thread_count
+
+    @abstractmethod
+    def _outputs(self, inputs: dict[str, torch.Tensor], dimensions: int | None) -> torch.Tensor: ...
+
+    def tokenise(self, job: Job) -> list[Tokens]:
+        """Raises `BadRequest` for all that is wrong with the job."""
+        query = None if job.query is None else self._text("query", job.query, job.truncates)
+        encoded, total = [], 0
+        for first in range(0, len(job.texts), 128):
+            part = enumerate(job.texts[first : first + 128], first)
+            texts = [self._text(f"{job.field}.{index}", text, job.truncates) for index, text in part]
+            given = [[self._prompt + text for text in texts]] if query is None else [[query] * len(texts), texts]
+            limit = self._longest if job.truncates else None
+            columns = self._tokenizer(*given, truncation=job.truncates, max_length=limit, return_attention_mask=False)
+            for index, row in enumerate(zip(*columns.values(), strict=True), first):
+                encoded.append(tokens := dict(zip(columns, row, strict=True)))
+                if (length := len(tokens["input_ids"])) > self._longest:
+                    raise self._too_long(f"{job.field}.{index}", f"{length} tokens{' with the query' * bool(query)}")
+                if (total := total + length) > MOST_TOKENS:
+                    raise BadRequest(job.field, f"has more than the limit of {MOST_TOKENS} tokens; send it in parts")
+        return encoded
+
+    def _text(self, field: str, given: str | list[int], truncates: bool) -> str:
+        most = self._longest * _CHARACTERS_A_TOKEN
+        if len(given) > most and not truncates:
+            raise self._too_long(field, f"{len(given)} {'characters' if isinstance(given, str) else 'tokens'}")
+        if isinstance(given, list) and not 0 <= min(given) <= max(given) < len(self._tokenizer):
+            raise BadRequest(field, "has token ids that are not this model's; send text")
+        text = given[:most] if isinstance(given, str) else self._tokenizer.decode(given[:most], True)
+        return text.lower() if self._lowers else text
+
+    def _too_long(self, field: str, size: str) -> BadRequest:
+        problem = f"has {size}, and this model takes {self._longest} tokens; shorten it or set truncate"
+        return BadRequest(field, problem, "context_length_exceeded")
+
+    def run(self, texts: list[Tokens], dimensions: int | None) -> NDArray[np.float32]:
+        """The longest come first. Small batches side by side are faster than large ones on all cores."""
+        batches = list(_batches(texts))
+        lanes = min(len(batches), self._thread_count)
+        with ThreadPoolExecutor(lanes, initializer=_use_threads, initargs=(self._thread_count // lanes,)) as threads:
+            return np.concatenate(list(threads.map(self._run_batch, batches, [dimensions] * len(batches))))
+
+    def _run_batch(self, texts: list[Tokens], dimensions: int | None) -> NDArray[np.float32]:
+        width, pad = len(texts[0]["input_ids"]), self._tokenizer.pad_token_id or 0
+        rows = [{**text, "attention_mask": [1] * len(text["input_ids"])} for text in texts]
+        inputs = {
+            name: torch.tensor([row[name] + [pad * (name == "input_ids")] * (width - len(row[name])) for row in rows])
+            for name in rows[0]
+        }
+        with torch.inference_mode():
+            return self._outputs(inputs, dimensions).numpy()
+
+
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # a thread's first use of torch would undo the next line
+    torch.set_num_threads(count)
+
+
+def _batches(texts: list[Tokens]) -> Iterator[list[Tokens]]:
+    start = 0
+    while start < len(texts):
+        end = start + max(_BATCH_TOKENS // max(len(texts[start]["input_ids"]), 1), 1)
+        yield texts[start:end]
+        start = end
+
+
+class Embedder(EncoderModel):
+    def __init__(self, folder: Path, options: LoadOptions) -> None:
+        super().__init__(folder, transformers.AutoModel, options)
+        self._heads = Heads(folder, "".join(self._module.config.architectures or ()).endswith("ForCausalLM"))
+        self._module = self._module.get_encoder() if self._module.config.is_encoder_decoder else self._module
+        self._unpooled = 0
+        if self._prompt and not self._heads.pools_prompt:
+            tokens = self._tokenizer(self._prompt)["input_ids"]
+            self._unpooled = len(tokens) - (tokens[-1] in self._tokenizer.all_special_ids)
+        self._size = self._run_batch([{"input_ids": [0]}], None).shape[1]
+
+    def tokenise(self, job: Job) -> list[Tokens]:
+        if (job.dimensions or 0) > self._size:
+            raise BadRequest("dimensions", f"this model has only {self._size}")
+        return super().tokenise(job)
+
+    def _outputs(self, inputs: dict[str, torch.Tensor], dimensions: int | None) -> torch.Tensor:
+        states, mask = self._module(**inputs)[0], inputs["attention_mask"]
+        mask[:, : self._unpooled] = 0
+        vectors = self._heads(states, mask)[:, :dimensions]
+        return torch.nn.functional.normalize(vectors) if self._heads.normalises else vectors
+
+
+class Reranker(EncoderModel):
+    def __init__(self, folder: Path, options: LoadOptions) -> None:
+        config = optional_json(folder / "config.json")
+        is_classifier = "".join(config.get("architectures") or ()).endswith("ForSequenceClassification")
+        if not is_classifier or len(config.get("id2label", "01")) != 1:
+            raise LoadError(f"--rerank-model needs a cross-encoder that gives one score, and {folder} holds none.")
+        super().__init__(folder, transformers.AutoModelForSequenceClassification, options)
+        named = self._general.get("activation_fn") or config.get("sentence_transformers", {}).get("activation_fn")
+        self._activation = activation(named or config.get("sbert_ce_default_activation_function") or "Sigmoid")
+
+    def _outputs(self, inputs: dict[str, torch.Tensor], dimensions: int | None) -> torch.Tensor:
+        return self._activation(self._module(**inputs).logits[:, 0])
+
+
+def open_encoder(kind: Kind, name: str, options: LoadOptions) -> EncoderModel:
+    """From here on the process yields to the model that writes."""
+    psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", max(psutil.Process().nice(), _NICENESS)))
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    folder = locate(name, options.model_dir)
+    if not folder.is_dir():
+        raise LoadError(f"--{kind}-model takes a model in transformers' layout, not a GGUF file such as {name}.")
+    return (Embedder if kind == "embedding" else Reranker)(folder, options)

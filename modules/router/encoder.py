@@ -1,0 +1,60 @@
+"""Shares an embedder's or a reranker's process between requests."""
+
+import asyncio
+import math
+import time
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modules.encoders.calls import EncoderCalls, Job
+from modules.errors import GenerationFailed, Overloaded, TillerError
+from modules.router.router import MOST_WAITING
+from modules.router.sandbox import Sandbox, SandboxFailed
+
+_TURN_TOKENS = 8192  # after so many, the next request has its turn
+
+
+class Encoder:
+    """The model is loaded at its first use."""
+
+    def __init__(self, calls: EncoderCalls) -> None:
+        self.name = calls.name
+        self._process: Sandbox[Any] = Sandbox(calls, math.inf, math.inf)
+        self._turn, self._requests, self._last_used = asyncio.Lock(), 0, time.monotonic()
+
+    async def encode(self, job: Job) -> tuple[NDArray[np.float32], int]:
+        """A vector or a score for each text, and the number of tokens."""
+        if self._requests >= MOST_WAITING:
+            raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
+        self._requests += 1
+        try:
+            texts = await self._call("tokenise", job)
+            lengths = np.array([len(text["input_ids"]) for text in texts])
+            order = np.argsort(-lengths, kind="stable")  # so that little is padding
+            turns = np.split(order, np.flatnonzero(np.diff(lengths[order].cumsum() // _TURN_TOKENS)) + 1)
+            parts = [await self._call("run", [texts[index] for index in turn], job.dimensions) for turn in turns]
+            return np.concatenate(parts)[np.argsort(order)], int(lengths.sum())
+        finally:
+            self._requests, self._last_used = self._requests - 1, time.monotonic()
+
+    def rest_if_idle(self, since: float) -> None:
+        if not self._requests and self._last_used < since:
+            self.close()
+
+    def close(self) -> None:
+        self._process.close()
+
+    async def _call(self, *arguments: Any) -> Any:
+        async with self._turn:
+            try:
+                return await asyncio.to_thread(self._process, *arguments)
+            except TillerError:
+                raise
+            except SandboxFailed as error:
+                raise GenerationFailed(
+                    f"The process of {self.name} {error}. The next request starts it again."
+                ) from None
+            except Exception as error:
+                raise GenerationFailed(f"{self.name} failed: {type(error).__name__}: {error}") from None

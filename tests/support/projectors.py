@@ -1,0 +1,68 @@
+"""A tiny model that sees, as a GGUF file and its mmproj."""
+
+import re
+
+import gguf
+import numpy as np
+
+from modules.loaders.files import locate
+from tests.support.models import model_metadata, vocabulary_metadata, write_raw_gguf
+from tests.support.pictures import ADDED_TOKENS
+from tests.support.servers import MODEL
+
+
+def _decoder(model, architecture):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 6)
+    for name, tensor in [
+        *model.model.language_model.named_parameters("model"),
+        ("lm_head.weight", model.lm_head.weight),
+    ]:
+        is_offset = architecture == "gemma3" and "norm" in name
+        yield names.get_name(name, (".weight", ".bias")), tensor.detach().numpy() + is_offset
+
+
+def _encoder(model):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3)
+    for name, tensor in model.model.named_parameters():
+        values = tensor.detach().numpy() + ("soft_emb_norm" in name)
+        name = re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name).replace(
+            "_weight", ".weight"
+        )
+        if name.endswith("patch_embed.proj.weight"):  # one for each of two frames
+            yield from (("v.patch_embd.weight", values[:, :, 0]), ("v.patch_embd.weight.1", values[:, :, 1]))
+        elif ".qkv." in name:
+            for letter, part in zip("qkv", np.split(values, 3), strict=True):
+                yield names.get_name(name.replace("qkv", letter), (".weight", ".bias")), part
+        elif not re.search(r"language_model|\.head\.", name):
+            yield names.get_name(name, (".weight", ".bias")), values
+
+
+def write_seeing_gguf(folder, model, processor):
+    text, vision = model.config.text_config.to_dict(), model.config.vision_config
+    architecture = model.config.model_type.replace("_", "")
+    metadata = model_metadata(text, architecture)
+    metadata["rope.dimension_sections"] = None if architecture == "gemma3" else [12, 10, 10, 0]
+    metadata = {f"{architecture}.{key}": value for key, value in metadata.items()} | vocabulary_metadata(locate(MODEL))
+    tokens = metadata["tokenizer.ggml.tokens"]
+    added = [*ADDED_TOKENS, *(f"<unused{n}>" for n in range(text["vocab_size"] - len(tokens) - len(ADDED_TOKENS)))]
+    tokens += added
+    metadata["tokenizer.ggml.token_type"] += [3] * len(added)
+    own = {
+        "projection_dim": text["hidden_size"],
+        "image_size": getattr(vision, "image_size", 560),
+        "patch_size": vision.patch_size,
+        "embedding_length": 32,
+        "feed_forward_length": 48 if architecture == "gemma3" else 128,
+        "block_count": 1 if architecture == "gemma3" else 2,
+        "attention.head_count": 2,
+        "attention.layer_norm_epsilon": 1e-6,
+        "image_mean": list(processor.image_mean),
+        "image_std": list(processor.image_std),
+        "projector.scale_factor": 2 if architecture == "gemma3" else None,
+    }
+    clip = {f"clip.vision.{key}": value for key, value in own.items()} | {"clip.has_vision_encoder": True}
+    clip["clip.projector_type"] = "gemma3" if architecture == "gemma3" else "qwen2vl_merger"
+    write_raw_gguf(
+        folder / "mmproj-F32.gguf", "clip", clip | {"clip.use_gelu": architecture == "gemma3"}, _encoder(model)
+    )
+    return write_raw_gguf(folder / "tiny.gguf", architecture, metadata, _decoder(model, architecture))
