@@ -46,13 +46,27 @@ def _succeeds(*arguments: "str | Path", **environment: str) -> bool:
     return subprocess.call([PYTHON, "-m", *arguments], env=for_llama_cpp | os.environ | environment) == 0
 
 
+def _pip_setting(name: str) -> bool:
+    """Whether pip has been told so. uv would not know."""
+    listed = subprocess.run([PYTHON, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
+    return f".{name}=" in listed
+
+
+def _torch_pin() -> str:
+    return next(line for line in REQUIREMENTS.read_text(encoding="utf-8").splitlines() if line.startswith("torch=="))
+
+
 def _install(extra: str = "") -> bool:
     """Installs the app's packages, or one of pyproject.toml's extras. False if that was done before."""
     stamp = _stamp(f"installed-{extra or 'app'}", REQUIREMENTS.read_bytes(), _packages(extra))
     if stamp.exists():
         return False
-    print(f"Installing {f'the {extra} packages' if extra else 'packages'}; this can take several minutes", flush=True)
-    if not _succeeds("pip", "install", "-r", REQUIREMENTS, *_packages(extra)):
+    print(f"Installing {f'the {extra} packages' if extra else 'packages'}; this can take some minutes", flush=True)
+    wanted = ("install", "-r", str(REQUIREMENTS), *_packages(extra))
+    # uv is several times as fast. pip keeps its builds of llama.cpp, and may know a torch that is nearer.
+    first = ("pip", "install", "--quiet", "--no-compile", "uv", *[_torch_pin()] * _pip_setting("find-links"))
+    may_use_uv = extra != "gguf" and not _pip_setting("index-url") and _succeeds(*first)
+    if not (may_use_uv and _succeeds("uv", "pip", *wanted, "--python", PYTHON)) and not _succeeds("pip", *wanted):
         advice = " The gguf packages need a C++ compiler." if extra == "gguf" else ""
         sys.exit(f"Error: the installation failed; pip's message is above.{advice}")
     stamp.touch()
@@ -61,15 +75,19 @@ def _install(extra: str = "") -> bool:
 
 def _install_torch(build: str) -> None:
     """pip's own choice is for the CPU on Windows, and for the newest drivers on Linux."""
-    pin = next(line for line in REQUIREMENTS.read_text(encoding="utf-8").splitlines() if line.startswith("torch=="))
+    pin = _torch_pin()
     if (stamp := _stamp("torch", pin, build)).exists():
         return
-    print(f"Installing torch for this card ({build}); this can take several minutes", flush=True)
+    print(f"Installing torch for this machine ({build}); this can take several minutes", flush=True)
     with_uv = ("uv", "pip", "install", "--python", PYTHON, "--torch-backend", build, f"{pin}+{build}")
     if _succeeds("pip", "install", "uv") and _succeeds(*with_uv):
         stamp.touch()
-    else:
+    elif build != "cpu":
         print("The card may stay idle: its torch could not be installed (see above). The next start tries again.")
+
+
+def _chooses_first_torch() -> bool:
+    return not (next(ENVIRONMENT.glob("installed-app-*"), None) or any(map(_pip_setting, ("index-url", "find-links"))))
 
 
 def _build_llama_cpp(backend: str, cuda_compiler: str, tries_again: bool) -> None:
@@ -95,6 +113,8 @@ def _set_up(arguments: "list[str]") -> None:
     gpu = GpuSetup() if "--device cpu" in " ".join(arguments).lower().replace("=", " ") else plan_setup()
     if gpu.torch_build:
         _install_torch(gpu.torch_build)
+    elif sys.platform == "linux" and gpu == GpuSetup() and _chooses_first_torch():
+        _install_torch("cpu")  # the usual one brings 3 GB of CUDA
     _install()
     if gpu.llama_backend:
         _build_llama_cpp(gpu.llama_backend, gpu.cuda_compiler, arguments[:1] == ["install"] and "gguf" in arguments)

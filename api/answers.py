@@ -1,12 +1,13 @@
 """A generation as OpenAI's completion or chat completion, whole or streamed."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 
 from api import schemas
 from api.errors import Refusal
-from api.http import Json, encoded
+from api.http import Json, encoded, off_the_loop
 from api.message_writer import MessageWriter
 from api.report import report
 from modules.errors import GenerationFailed
@@ -37,32 +38,32 @@ class _Answer(ABC):
         yield piece
 
     async def whole(self) -> Json:
-        choices = [self._full_choice(piece, streamed=False) for piece in await self._generation.whole()]
+        pieces = await self._generation.whole()
+        choices = await asyncio.to_thread(lambda: [self._full_choice(piece, streamed=False) for piece in pieces])
         return {**self._head, "object": self._OBJECTS[0], "choices": choices, "usage": self._usage(), **self._report()}
 
     async def stream(self) -> AsyncIterator[bytes]:
-        try:
-            async for events in self._events():
-                yield encoded(events)
-        except GenerationFailed as error:
-            yield encoded([Refusal.of(error).for_openai()])
-        yield b"data: [DONE]\n\n"
-
-    async def _events(self) -> AsyncIterator[list[Json]]:
         head, unfinished = {**self._head, "object": self._OBJECTS[1]}, len(self._generation.replies)
-        if openings := [{**head, "choices": [opening]} for opening in self._openings()]:
-            yield openings
-        async for buffered in self._generation.pieces():
-            events = []
+
+        def events(buffered: Piece) -> Iterator[Json]:
+            nonlocal unfinished
             for piece in self._split(buffered):
                 event: Json = {**head, "choices": [self._full_choice(piece, streamed=True)]}
                 unfinished -= piece.ending is not None
                 if not unfinished:
                     event |= self._report() | ({} if self._usage_apart else {"usage": self._usage()})
-                events.append(event)
-            yield events
-        if self._usage_apart:
-            yield [{**head, "choices": [], "usage": self._usage()}]
+                yield event
+
+        if openings := encoded({**head, "choices": [opening]} for opening in self._openings()):
+            yield openings
+        try:
+            async for buffered in self._generation.pieces():
+                yield await off_the_loop(buffered.is_large or self._request.score_prompt, encoded, events(buffered))
+            if self._usage_apart:
+                yield encoded([{**head, "choices": [], "usage": self._usage()}])
+        except GenerationFailed as error:
+            yield encoded([Refusal.of(error).for_openai()])
+        yield b"data: [DONE]\n\n"
 
     def _full_choice(self, piece: Piece, streamed: bool) -> Json:
         choice: Json = {"index": piece.choice, "logprobs": None, "finish_reason": None}

@@ -1,11 +1,12 @@
 """A reply as a row of blocks that start, grow and stop, which is how Responses and Messages both see it."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from api.http import Json, encoded
+from api.http import Json, encoded, off_the_loop
 from api.report import report
 from modules.chat.events import Content, Thinking, ToolCall
 from modules.chat.reader import ReplyReader
@@ -76,19 +77,19 @@ class BlockAnswer(ABC):
 
     async def whole(self) -> Json:
         [piece] = await self.generation.whole()
-        list(self._take(piece))
+        await asyncio.to_thread(list, self._take(piece))
         return await self.result()
 
     async def stream(self) -> AsyncIterator[bytes]:
         yield encoded(self.opening(), named=True)
         try:
             async for piece in self.generation.pieces():
-                if events := encoded(self._take(piece), named=True):
+                if events := await off_the_loop(piece.is_large, encoded, self._take(piece), True):
                     yield events
         except GenerationFailed as error:
             yield encoded(self.failed(error), named=True)
         else:
-            yield encoded(self.closing(await self.result()), named=True)
+            yield await asyncio.to_thread(encoded, self.closing(await self.result()), True)
 
     def _take(self, piece: Piece) -> Iterator[Json]:
         ending, reader = piece.ending, self._reader

@@ -17,7 +17,7 @@ from modules.encoders.calls import Job
 from modules.errors import BadRequest
 from modules.sampling.effects import Ignored
 from modules.services import Services
-from modules.settings import validated
+from modules.settings import Many, validated
 
 MOST_INPUTS = 2048
 _OWN_TOKENS = "Token ids were read as this model's own. If they are another tokenizer's, send text."
@@ -29,13 +29,13 @@ class _Encoding(BaseModel):
     truncate: bool = Field(False, description="Cuts a text that is too long, in the place of refusing it.")
 
 
-_Input = StrictStr | list[StrictInt]
+_Input = StrictStr | Many[StrictInt]
 _Body = TypeVar("_Body", bound=_Encoding)
 
 
 class Embeddings(_Encoding):
     input: Annotated[
-        list[_Input],
+        Many[_Input],
         Field(min_length=1, max_length=MOST_INPUTS),
         BeforeValidator(schemas.as_inputs, _Input | list[_Input]),
     ]
@@ -49,7 +49,7 @@ def _as_text(document: Any) -> Any:
 
 class Rerank(_Encoding):
     query: str
-    documents: list[Annotated[str, BeforeValidator(_as_text, str | Json)]] = Field(min_length=1, max_length=MOST_INPUTS)
+    documents: Many[Annotated[str, BeforeValidator(_as_text, str | Json)]] = Field(min_length=1, max_length=MOST_INPUTS)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
 

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import math
-from collections.abc import AsyncIterator, Awaitable, Iterable
+import operator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 from fastapi import Request, Response
 from sse_starlette import EventSourceResponse
 from sse_starlette.sse import SendTimeoutError
@@ -20,33 +22,45 @@ Json = dict[str, Any]
 Result = TypeVar("Result")
 
 DEEPEST_JSON = 64
+MOST_VALUES, MOST_FIELDS = 1_000_000, 1000
 _SMALL_BODY = 1 << 16
 
 
 def _dump(content: Any) -> bytes:
-    return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
+    """A part that is given as a function is made only now. That saves memory, and lets other threads run."""
+    return json.dumps(content, allow_nan=False, separators=(",", ":"), default=operator.call).encode()
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(_dump(content), status, headers, "application/json")
 
 
+async def off_the_loop(is_large: bool, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Small work is done sooner than a thread wakes."""
+    return await asyncio.to_thread(work, *arguments) if is_large else work(*arguments)
+
+
 async def read_body(request: Request) -> Json:
     """Keys are in lower case, and nulls are left out."""
     data = await request.body()
-    return _parsed(data) if len(data) < _SMALL_BODY else await asyncio.to_thread(_parsed, data)
+    return await off_the_loop(len(data) > _SMALL_BODY, _parsed, data)
 
 
 def _parsed(data: bytes) -> Json:
     too_deep = BadRequest("body", f"JSON may nest at most {DEEPEST_JSON} levels deep")
     try:
-        body = json.loads(decode_text(data).strip() or "{}")
+        text = decode_text(data).strip() or "{}"
+        if len(text) > MOST_VALUES // 2 and _value_count(text) > MOST_VALUES:
+            raise BadRequest("body", f"has more than the limit of {MOST_VALUES:,} values")
+        body = json.loads(text)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise BadRequest("body", f"is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise BadRequest("body", "should be a JSON object")
+    if len(body) > MOST_FIELDS:
+        raise BadRequest("body", f"has more than the limit of {MOST_FIELDS} fields")
     for name, value in body.items():
         level, depth = [name, value], 1
         while level:
@@ -58,6 +72,17 @@ def _parsed(data: bytes) -> Json:
                 inner for item in containers for inner in ([*item, *item.values()] if isinstance(item, dict) else item)
             ]
     return {name.strip().lower(): value for name, value in body.items() if value is not None}
+
+
+def _value_count(text: str) -> int:
+    """Without parsing, which holds up all threads. A list or an object takes most memory, and so counts four times."""
+    count, is_inside = 0, False
+    plain = np.frombuffer(text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    for part in np.array_split(plain, len(plain) // _SMALL_BODY + 1):
+        inside = np.logical_xor.accumulate(part == ord('"')) ^ is_inside
+        signs, is_inside = np.bincount(part[~inside], minlength=256), inside[-1]
+        count += int(signs[ord(",")] + signs[ord(":")] + 3 * (signs[ord("[")] + signs[ord("{")]))
+    return count
 
 
 def _check_values(field: str, values: list[Any]) -> None:

@@ -35,7 +35,7 @@ def text_routes(services: Services) -> APIRouter:
 
     @routes.post("/decode", openapi_extra=schemas.documented(schemas.Tokens))
     async def decode(http: Request) -> Response:
-        body = validated(schemas.Tokens, await read_body(http))
+        body = await asyncio.to_thread(validated, schemas.Tokens, await read_body(http))
         router.model.vocabulary.check_tokens("tokens", body.tokens)
         decoder = Decoder(router.model.vocabulary, body.skip_special_tokens)
         return json_response({"text": await asyncio.to_thread(decoder.decode, body.tokens)})
@@ -54,7 +54,9 @@ def generation_routes(services: Services) -> APIRouter:
 
     @routes.post("/logits", openapi_extra=schemas.documented(schemas.Logits, settings_model))
     async def logits(http: Request) -> Response:
-        fields, others = schemas.split_body(schemas.Logits, await read_body(http), settings_model)
+        fields, others = await asyncio.to_thread(
+            schemas.split_body, schemas.Logits, await read_body(http), settings_model
+        )
         settings: Settings = (await asyncio.to_thread(services.read_settings, others, fields.preset)).settings
         request = GenerationRequest([fields.prompt], settings)
         outcome = await unless_disconnected(http, services.what_if.ask(request, shown=fields.top_logits))
@@ -121,7 +123,7 @@ def model_routes(services: Services) -> APIRouter:
 
     @routes.post("/unload")
     async def model_unload() -> Response:
-        services.router.unload()
+        await services.router.unload()
         return json_response("OK")
 
     return routes

@@ -9,11 +9,14 @@ from api.http import Json
 from modules.errors import suggestion
 from modules.loaders.options import LoadOptions, usage
 from modules.sampling.effects import Ignored
-from modules.settings import Settings, lower_case, validated
+from modules.settings import Many, Settings, lower_case, validated
 
 MOST_CHOICES = 16
 MOST_LOGPROBS = 20
 MOST_PROMPTS = 256
+MOST_MESSAGES = 20_000
+MOST_TOOLS = 1024
+LONGEST_COUNTED = 2_000_000  # characters
 _ABOUT_MODEL = "Any value means the loaded model, but with --auto-load one of /v1/models is loaded."
 # They came after the first release, so an extension's setting may have had the name first.
 _YIELDING = frozenset({"truncation_step", "context_shift", "suffix"})
@@ -77,7 +80,7 @@ class Tool(BaseModel):
 
 class Allowance(BaseModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Tool]
+    tools: Many[Tool]
 
 
 class AllowedTools(BaseModel):
@@ -102,10 +105,10 @@ class ImageUrl(BaseModel):
 
 class Message(BaseModel):
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_as_role)]
-    content: Annotated[list[str | ImageUrl], BeforeValidator(_as_content, str | list[Json] | None)] = []
+    content: Annotated[Many[str | ImageUrl], BeforeValidator(_as_content, str | list[Json] | None)] = []
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: Many[Call] | None = None
     tool_call_id: str | None = None
 
 
@@ -135,12 +138,12 @@ class Generating(BaseModel):
     context_shift: bool | None = Field(None, description="Moves cached text to where it now stands. It is not exact.")
 
 
-_Prompt = StrictStr | list[StrictInt]
+_Prompt = StrictStr | Many[StrictInt]
 
 
 class Completion(Generating):
     prompt: Annotated[
-        list[_Prompt],
+        Many[_Prompt],
         Field(min_length=1, max_length=MOST_PROMPTS),
         BeforeValidator(as_inputs, _Prompt | list[_Prompt]),
     ]
@@ -150,10 +153,10 @@ class Completion(Generating):
 
 
 class ChatCompletion(Generating):
-    messages: list[Message] = Field(min_length=1)
+    messages: Many[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    tools: list[Tool] = []
+    tools: Many[Tool] = Field([], max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     continue_final_message: bool | None = Field(
@@ -168,7 +171,7 @@ class Position(BaseModel):
 
     model: Any = None
     preset: str | None = None
-    reply_tokens: list[StrictInt] = []
+    reply_tokens: Many[StrictInt] = []
 
 
 class Logits(BaseModel):
@@ -180,12 +183,12 @@ class Logits(BaseModel):
 
 
 class Text(BaseModel):
-    text: str
+    text: str = Field(max_length=LONGEST_COUNTED)
     add_bos_token: bool = True
 
 
 class Tokens(BaseModel):
-    tokens: list[StrictInt]
+    tokens: Many[StrictInt]
     skip_special_tokens: bool = True
 
 

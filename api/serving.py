@@ -53,7 +53,7 @@ class Serving:
         if translation.is_streamed:
             return EventStream(generation, answer.stream(), self.stall_seconds)
         with generation:
-            return json_response(await unless_disconnected(http, answer.whole()))
+            return await asyncio.to_thread(json_response, await unless_disconnected(http, answer.whole()))
 
     async def _start(self, body: Json, translate: Translator) -> tuple[Translation, Generation]:
         async with self.services.auto_load.turn(body.get("model")):

@@ -10,7 +10,13 @@ from modules.chat.chat import Chat
 from tests.support.engines import Driver
 from tests.support.scripted import ScriptedLoader
 
-_REPLY = {"max_tokens": 200, "ignore_eos": True, "dry_multiplier": 0.8, "repetition_penalty": 1.1, "speculate": "off"}
+_REPLY = {
+    "max_tokens": 200,
+    "ban_eos_token": True,
+    "dry_multiplier": 0.8,
+    "repetition_penalty": 1.1,
+    "speculate": "off",
+}
 
 
 def _measure(prompt: Any, fields: dict[str, Any]) -> tuple[float, int]:

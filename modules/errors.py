@@ -31,6 +31,10 @@ class GenerationFailed(TillerError):
     """A request that was accepted could not be finished."""
 
 
+class TooCostly(BadRequest, GenerationFailed):
+    """A request passed a limit that only running it could show."""
+
+
 class StorageError(TillerError):
     """A user's file could not be read or written."""
 

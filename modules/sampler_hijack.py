@@ -3,8 +3,10 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from modules.sampling import rng, rules, stages
 from modules.sampling.bans import PhraseBans
 from modules.sampling.chain import Chain
 from modules.sampling.chat_rules import CallGrammar, ReplyFollower, ThinkingBudget
-from modules.sampling.grammar import Grammar
+from modules.sampling.grammar import Grammar, GrammarBudget
 from modules.sampling.processor import LogitsProcessor, SamplerContext
 from modules.sampling.records import Reporting
 from modules.sampling.steering import Steering
@@ -44,6 +46,7 @@ class SamplerInput:
     preceding: str = ""  # the end of a text that the reply is part of, for bans
     begins_in_word: bool = False
     bans: BanTable | None = None
+    grammar_budget: GrammarBudget = field(default_factory=GrammarBudget)
 
     @property
     def marks(self) -> frozenset[int]:
@@ -61,7 +64,15 @@ class Sampler:
         self._vocabulary, self._kinds = vocabulary, kinds
         self._all_ids = np.arange(len(vocabulary), dtype=np.int32)
         self._grammars = GrammarCompiler(vocabulary)
+        # A request's replies share these.
         self._compiled = lru_cache(4)(StringFinder.compiled)
+        self._stops = lru_cache(4)(lambda strings: Matcher(map(str.encode, strings)))
+
+    def compile(self, given: SamplerInput) -> list[Future[Any]]:
+        """Begins with its grammars, in a thread. Once they are done, `chain` is quick."""
+        return [
+            self._grammars.compiled(source, given.marks) for source in (given.grammar, given.call_grammar) if source
+        ]
 
     def chain(self, settings: Settings, sampler_input: SamplerInput) -> Chain:
         return self._chain(settings, sampler_input, self._kinds)
@@ -104,14 +115,13 @@ class Sampler:
                 first.deepest = -math.log(second.share)
         chain.listeners.extend(parts.listeners)
         if follower or settings.stop:
-            chain.stops = follower or TextMatcher(Matcher(map(str.encode, settings.stop)), decoder, sampler_input.start)
+            chain.stops = follower or TextMatcher(self._stops(tuple(settings.stop)), decoder, sampler_input.start)
             chain.listeners.append(chain.stops)
         return chain
 
-    @staticmethod
-    def _follower(settings: Settings, given: SamplerInput, decoder: Decoder) -> ReplyFollower | None:
+    def _follower(self, settings: Settings, given: SamplerInput, decoder: Decoder) -> ReplyFollower | None:
         if given.reply_format and (settings.stop or given.call_grammar or given.thinking_budget is not None):
-            return ReplyFollower(given.reply_format, Matcher(map(str.encode, settings.stop)), decoder, given.start)
+            return ReplyFollower(given.reply_format, self._stops(tuple(settings.stop)), decoder, given.start)
         return None
 
     def _chat_rules(self, given: SamplerInput, follower: ReplyFollower) -> Iterator[tuple[str, LogitsProcessor]]:
@@ -120,13 +130,18 @@ class Sampler:
             yield "reasoning_budget", ThinkingBudget(given.thinking_budget, follower, spell)
         if given.call_grammar is not None:
             compile_ = partial(self._grammars.matcher, given.call_grammar, given.marks)
-            yield "tool_calls", CallGrammar(compile_, follower, spell)
+            yield "tool_calls", CallGrammar(compile_, follower, spell, given.grammar_budget)
 
     def _token_rules(
         self, settings: Settings, sampler_input: SamplerInput, context: SamplerContext
     ) -> Iterator[tuple[str, LogitsProcessor]]:
         if sampler_input.grammar is not None:
-            yield "grammar", Grammar(self._grammars.matcher(sampler_input.grammar, sampler_input.marks))
+            yield (
+                "grammar",
+                Grammar(
+                    self._grammars.matcher(sampler_input.grammar, sampler_input.marks), sampler_input.grammar_budget
+                ),
+            )
         if sampler_input.healed:
             yield "token_healing", rules.TokenHealing(context, sampler_input.healed, self._vocabulary.special)
         by_id = {token: bias for token, bias in settings.logit_bias.items() if isinstance(token, int)}

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
 from modules.errors import BadRequest
@@ -14,7 +22,11 @@ from modules.errors import BadRequest
 MAX_STRINGS = 4096
 MAX_BANS = 100_000
 MAX_DIALS = 8
+_LONGEST_PACKED = 1_000_000
+LONGEST_BREAKER = 256
 Model = TypeVar("Model", bound=BaseModel)
+_Item = TypeVar("_Item")
+Many = Annotated[list[_Item], Field(fail_fast=True)]  # a million wrong items would each get an error of their own
 
 
 @dataclass(frozen=True)
@@ -77,14 +89,27 @@ def _few_texts(biases: dict[int | str, float]) -> dict[int | str, float]:
     return biases
 
 
+def _short_breakers(breakers: tuple[str, ...]) -> tuple[str, ...]:
+    if any(len(breaker) > LONGEST_BREAKER for breaker in breakers):
+        raise ValueError(f"each may have at most {LONGEST_BREAKER} characters")
+    return breakers
+
+
 def _one_or_many(value: Any) -> Any:
     items = [value] if isinstance(value, str) else value
     return [item for item in items if item != ""] if isinstance(items, list | tuple) else items
 
 
+def _packed(text: str) -> str:
+    """A list or an object that was sent as a text."""
+    if len(text) > _LONGEST_PACKED:
+        raise ValueError(f"as a text it may have at most {_LONGEST_PACKED:,} characters")
+    return text.strip()
+
+
 def _quoted_list(value: Any) -> Any:
     if isinstance(value, str):
-        text = value.strip()
+        text = _packed(value)
         try:
             value = json.loads(text if text.startswith("[") else f"[{text.rstrip(',')}]", strict=False)
         except ValueError:
@@ -94,14 +119,14 @@ def _quoted_list(value: Any) -> Any:
 
 def _separated(value: Any) -> Any:
     if isinstance(value, str):
-        return [part.strip() for part in re.split(r"[,\n]", value.strip("[] \r\n")) if part.strip()]
+        return [part.strip() for part in re.split(r"[,\n]", _packed(value).strip("[] \r\n")) if part.strip()]
     return [value] if isinstance(value, int) else value
 
 
 def _json_text(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return json.loads(value) if value.strip() else {}
+    return json.loads(text) if (text := _packed(value)) else {}
 
 
 def lower_case(value: Any) -> Any:
@@ -118,12 +143,17 @@ Text = Annotated[str, AfterValidator(_encodable)]
 _Strings = Annotated[tuple[Text, ...], Field(max_length=MAX_STRINGS)]
 _Phrases = Annotated[_Strings, BeforeValidator(_one_or_many)]
 _Bans = Annotated[
-    tuple[str, ...], Field(max_length=MAX_BANS), BeforeValidator(_one_or_many), AfterValidator(_all_encodable)
+    tuple[str, ...],
+    Field(max_length=MAX_BANS, fail_fast=True),
+    BeforeValidator(_one_or_many),
+    AfterValidator(_all_encodable),
 ]
 _ListNames = Annotated[tuple[Text, ...], Field(max_length=64), BeforeValidator(_one_or_many)]
-_Breakers = Annotated[_Strings, BeforeValidator(_quoted_list)]
-_Names = Annotated[tuple[Annotated[Text, BeforeValidator(lower_case)], ...], BeforeValidator(_separated)]
-_TokenIds = Annotated[tuple[int, ...], BeforeValidator(_separated)]
+_Breakers = Annotated[_Strings, BeforeValidator(_quoted_list), AfterValidator(_short_breakers)]
+_Names = Annotated[
+    tuple[Annotated[Text, BeforeValidator(lower_case)], ...], Field(max_length=MAX_STRINGS), BeforeValidator(_separated)
+]
+_TokenIds = Annotated[tuple[int, ...], Field(fail_fast=True), BeforeValidator(_separated)]
 _Biases = Annotated[
     dict[Annotated[int | Text, Field(union_mode="left_to_right")], Annotated[float, Field(ge=-1e6, le=1e6)]],
     BeforeValidator(_json_text),
@@ -314,7 +344,7 @@ class Settings(BaseModel):
         "model", "Text", "Whether logprobs are the model's own or those after the last stage.")
 
     speculate: _Speculation | None = _setting(
-        None, "Speed", "How tokens are guessed ahead; it never changes the text. Unset, --speculate decides.")
+        None, "Speed", "How tokens are guessed ahead; on the fused step the text is the same. Unset: --speculate.")
     speculate_block: int = _setting(
         3, "Speed", "The block of gs-jacobi and hybrid; for draft, one more than the tokens guessed.",
         ge=1, le=256, slider=(1, 16, 1))

@@ -9,7 +9,7 @@ import pytest
 from modules.errors import BadRequest, StorageError
 from modules.sampling.records import Reporting
 from modules.store.ban_lists import BanLists
-from modules.text.ban_lines import BanTable, phrases_of
+from modules.text.ban_lines import BanTable, phrases_of, quoted
 from modules.text.ban_scanner import BanScanner, Scan
 from tests.support.engines import Driver, random_settings
 from tests.support.scripted import ScriptedLoader, script
@@ -158,3 +158,10 @@ def test_a_bias_for_text(real):
     assert real.text(prompt, logit_bias={" Zephyrine": 50}, **greedy).startswith(" Zephyrine")
     kept = real.text("The Empire State Building is in New", logit_bias={"New York": -100, "New Year": -100}, **greedy)
     assert not kept.startswith(" York")
+
+
+@pytest.mark.parametrize("line", ["(his|her breath", "suddenly ~ often", r"\bash\b"])
+def test_a_likely_slip_is_named_unless_it_is_quoted(line):
+    with pytest.raises(ValueError, match="double quotes"):
+        phrases_of([line])
+    assert phrases_of([quoted(line)]) == {line: 0}

@@ -87,7 +87,9 @@ def test_start_installs_for_the_card_once_and_goes_on_after_a_failed_build(machi
         return log.read_text()
 
     machine((8.6, 1), driver="550.54", nvcc="12.4")
-    assert re.search(r"cu126 torch==[\d.]+\+cu126\n.*requirements.txt\n-DGGML_CUDA=on .*llama-cpp", commands())
+    assert re.search(
+        r"cu126 torch==[\d.]+\+cu126\n.*requirements.txt.*\n-DGGML_CUDA=on .*llama-cpp", commands(), re.DOTALL
+    )
     assert commands() == "" and capsys.readouterr().out.count("will stay idle for GGUF files") == 2
     (tmp_path / "mended").touch()
     assert "-DGGML_CUDA=on" in commands("install", "gguf") and commands() == ""

@@ -60,6 +60,10 @@ def test_a_list_of_bans_outlasts_a_preset_and_shows_what_it_took_back(tab):
     tab.press("Edit Beasts")
     tab.field("One ban on each line").fill("wolf\n*")
     expect(tab.page.locator("dialog")).to_contain_text("line 2 (*): it would ban everything")
+    tab.press("Close")
+    tab.expect_notice("Not saved")
+    tab.press("Edit Beasts")
+    expect(tab.field("One ban on each line")).to_have_value("wolf\n*")
     tab.field("One ban on each line").fill("wolf\nred * rose")
     tab.press("Close", "Settings")
     tab.field("Preset").select_option("Deterministic")
@@ -106,3 +110,10 @@ def test_an_extension_is_turned_on_edited_reloaded_and_remembered(new_tab, tmp_p
         assert ending() == "another"
         assert ask(server, "extension/turn", name="mine", is_on=False)
         assert ending() is None and server.http.get("/extensions/mine/word").status_code == 404
+
+
+def test_the_sampler_tab_stays_with_its_document_over_a_reload(tab):
+    tab.new_notebook("Once")
+    tab.open("Sampler")
+    tab.page.reload()
+    expect(tab.field("Only for “Untitled”").or_(tab.field("Only for “Once”"))).to_be_enabled()

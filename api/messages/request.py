@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from api.http import Json
-from api.schemas import ANY_CASE, Dialect, as_parts, unsupported_tool
+from api.schemas import ANY_CASE, MOST_MESSAGES, Dialect, as_parts, unsupported_tool
 from modules.errors import BadRequest
 from modules.sampling.effects import Ignored
+from modules.settings import Many
 
 
 class Text(BaseModel):
@@ -38,7 +39,7 @@ class ToolUse(BaseModel):
 class ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[Text | Attachment, Field(discriminator="type")]], as_parts("text")] = []
+    content: Annotated[Many[Annotated[Text | Attachment, Field(discriminator="type")]], as_parts("text")] = []
     is_error: bool | None = False
 
 
@@ -52,7 +53,7 @@ _Block = Annotated[Text | Attachment | ToolUse | ToolResult | Thought, Field(dis
 
 class Message(BaseModel):
     role: Annotated[Literal["user", "assistant", "system"], ANY_CASE]
-    content: Annotated[list[_Block], as_parts("text")]
+    content: Annotated[Many[_Block], as_parts("text")]
 
 
 class Tool(BaseModel):
@@ -84,10 +85,10 @@ class Output(BaseModel):
 
 
 class Body(Dialect, BaseModel):
-    messages: list[Message] = Field(min_length=1)
-    system: Annotated[list[Text], as_parts("text")] = []
-    stop_sequences: list[str] | None = None
-    tools: list[Tool] = []
+    messages: Many[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    system: Annotated[Many[Text], as_parts("text")] = []
+    stop_sequences: Many[str] | None = None
+    tools: Many[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: Output = Output()

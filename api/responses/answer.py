@@ -1,5 +1,6 @@
 """A generation as a response, or as its events."""
 
+import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -7,7 +8,7 @@ from types import MappingProxyType
 
 from api.blocks import Block, BlockAnswer
 from api.http import Json
-from modules.errors import GenerationFailed
+from modules.errors import BadRequest, GenerationFailed
 from modules.router.generation import Generation
 from modules.router.reply import Token
 from modules.services import Reading
@@ -61,12 +62,14 @@ class ResponseAnswer(BlockAnswer):
         yield self._event(result["status"], response=result)
 
     def failed(self, error: GenerationFailed) -> Iterator[Json]:
-        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = "invalid_prompt" if isinstance(error, BadRequest) else "server_error"
+        failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
         yield self._event("failed", response=self._head | failure | {"output": list(map(self._item, self.blocks))})
 
     async def result(self) -> Json:
         usage, tokenizer = self.generation.usage, self.generation.info.vocabulary.tokenizer
-        thought = sum(len(tokenizer.encode(block.text)) for block in self.blocks if block.kind == "thinking")
+        thinking = "".join(block.text for block in self.blocks if block.kind == "thinking")
+        thought = len(await asyncio.to_thread(tokenizer.encode, thinking))
         response = self._head | {
             "status": "incomplete" if self._is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,

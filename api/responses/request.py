@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from api.http import Json
-from api.schemas import ANY_CASE, MOST_LOGPROBS, Dialect, as_parts, unsupported_tool
+from api.schemas import ANY_CASE, MOST_LOGPROBS, MOST_MESSAGES, Dialect, as_parts, unsupported_tool
 from modules.errors import BadRequest
 from modules.sampling.effects import Ignored
-from modules.settings import validated
+from modules.settings import Many, validated
 
 
 class Part(BaseModel):
@@ -19,7 +19,7 @@ class Part(BaseModel):
     image_url: str | None = None
 
 
-_Parts = Annotated[list[Part], as_parts("input_text")]
+_Parts = Annotated[Many[Part], as_parts("input_text")]
 
 
 class Message(BaseModel):
@@ -48,7 +48,9 @@ class Thought(BaseModel):
 
 
 class Items(BaseModel):
-    input: list[Annotated[Message | Call | CallOutput | Thought, Field(discriminator="type")]] = Field(min_length=1)
+    input: Many[Annotated[Message | Call | CallOutput | Thought, Field(discriminator="type")]] = Field(
+        min_length=1, max_length=MOST_MESSAGES
+    )
 
 
 class Tool(BaseModel):
@@ -60,7 +62,7 @@ class Tool(BaseModel):
 
 class ToolChoice(Tool):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Tool] = []
+    tools: Many[Tool] = []
 
 
 class Format(BaseModel):
@@ -82,18 +84,18 @@ def _as_items(value: Any) -> Any:
 
 
 class Body(Dialect, BaseModel):
-    input: Annotated[list[Json], BeforeValidator(_as_items, str | list[Json])] = []
+    input: Annotated[Many[Json], BeforeValidator(_as_items, str | list[Json])] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: int | None = None
-    tools: list[Tool] = []
+    tools: Many[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
     truncation: Literal["auto", "disabled"] = "disabled"
-    include: list[str] = []
+    include: Many[str] = []
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     prompt_cache_key: Any = Field(None, description="Prompts are cached without it.")
 

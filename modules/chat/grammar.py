@@ -36,6 +36,12 @@ class Grammars:
     warnings: tuple[str, ...] = ()
 
 
+def load_tokenizers(compiler: GrammarCompiler, _: object, reply: ReplyFormat | None) -> None:
+    """That time and memory are no grammar's fault."""
+    for marks in {frozenset[int](), reply.marks if reply else frozenset()}:
+        compiler.check("regex", grammar_source("regex", "a"), marks)
+
+
 def checked_grammars(compiler: GrammarCompiler, setting: tuple[str, Any] | None, reply: ReplyFormat | None) -> Grammars:
     """`setting` is a grammar setting's name and value. A hostile grammar can crash the process that calls this."""
     reply, answer, warnings = reply or ReplyFormat(), None, list[str]()

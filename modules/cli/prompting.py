@@ -53,4 +53,4 @@ async def loaded(services: Services) -> AsyncIterator[None]:
         await services.load(services.options)
         yield
     finally:
-        services.router.unload()
+        await services.router.unload()

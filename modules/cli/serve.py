@@ -10,7 +10,9 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import webbrowser
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,7 @@ from modules.cli.flags import server_parser
 from modules.cli.wiring import Builder
 from modules.errors import TillerError
 from modules.loaders.options import LoadOptions
+from modules.router.router import MOST_WAITING
 from modules.services import Services
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 30
+_SWITCH_SECONDS = 0.001  # the event loop waits so long for a busy thread, several times for each token
 
 
 class _Server(uvicorn.Server):
@@ -53,7 +57,7 @@ class _Server(uvicorn.Server):
         while router.is_answering and self._patience > 0:
             await asyncio.sleep(0.1)
             self._patience -= 0.1
-        router.unload("The server shut down")
+        await router.unload("The server shut down")
         if self._workspace:
             await self._workspace.close()
         await super().shutdown(sockets)
@@ -128,6 +132,9 @@ async def _site(services: Services, workspace: "Workspace | None", access: Acces
 
 
 async def _serve(flags: argparse.Namespace, services: Services, sockets: list[socket.socket]) -> None:
+    # A request may keep its thread waiting for a sandbox, so no small number of them is enough.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MOST_WAITING))
+    sys.setswitchinterval(_SWITCH_SECONDS)
     workspace, last = None, None
     if not flags.nowebui:
         from modules.workspace.last_model import last_model
@@ -165,6 +172,6 @@ async def _serve(flags: argparse.Namespace, services: Services, sockets: list[so
             resting.cancel()
         services.embedder.close()
         services.reranker.close()
-        services.router.unload("The server shut down")
+        await services.router.unload("The server shut down")
         with contextlib.suppress(TillerError):
             await loading

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import ray
 from ray import serve
@@ -42,27 +43,32 @@ def join(cluster: Cluster) -> None:
     serve.start(proxy_location="Disabled")
 
 
+def _delete_application() -> None:
+    with contextlib.suppress(Exception):  # the cluster may be gone
+        serve.delete(_APPLICATION)
+
+
 class RayLink:
     def __init__(self, cluster: Cluster, load: Load, listener: Listener) -> None:
         self._cluster, self._listener, self._capacity = cluster, listener, cluster.replicas * load.parallel
         self._handle: Any = None
         self._calls: dict[int, asyncio.Task[None]] = {}
+        self._shares: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
         self._cache = (0, 0)
         self._starting = asyncio.create_task(self._start(load))
 
     def send(self, messages: list[Submit | Abort]) -> None:
         for message in messages:
             if isinstance(message, Submit):
-                self._calls[message.request] = asyncio.create_task(self._call(message))
+                self._calls[message.request] = asyncio.create_task(self._call_in_turn(message))
             elif call := self._calls.pop(message.request, None):
                 call.cancel()
                 self._report([])
 
-    def close(self) -> None:
+    def close(self) -> asyncio.Future[None]:
         for task in (self._starting, *self._calls.values()):
             task.cancel()
-        with contextlib.suppress(Exception):  # the cluster may be gone
-            serve.delete(_APPLICATION)
+        return asyncio.get_running_loop().run_in_executor(None, _delete_application)
 
     async def _start(self, load: Load) -> None:
         cluster = self._cluster
@@ -82,6 +88,11 @@ class RayLink:
             self._listener(await self._handle.loaded.remote())
         except Exception as error:
             self._listener(LoadFailed(LoadError(f"Ray could not start the replicas: {error}")))
+
+    async def _call_in_turn(self, submit: Submit) -> None:
+        """Ray's queue is first come, first served, so no request may take every place."""
+        async with self._shares.setdefault(submit.owner, asyncio.Semaphore(max(self._capacity - 1, 1))):
+            await self._call(submit)
 
     async def _call(self, submit: Submit) -> None:
         stream = self._handle.options(stream=True, multiplexed_model_id=submit.conversation).generate.remote(submit)

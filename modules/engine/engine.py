@@ -1,7 +1,10 @@
 """The one generation loop: schedule, run, record."""
 
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -10,6 +13,7 @@ from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.group import SequenceGroup
 from modules.engine.images import ImageEncoder
+from modules.engine.intake import Arrival, Intake
 from modules.engine.messages import Ending, Output, StepOutput, Submit
 from modules.engine.scheduler import Plan, Scheduler
 from modules.engine.sequence import Chunk
@@ -19,6 +23,8 @@ from modules.loaders.contract import Loader, Logits
 from modules.sampler_hijack import Sampler
 from modules.sampling.chain import Chain
 from modules.settings import Settings
+
+_PATIENCE = 0.02  # seconds that a step with nothing to do waits for an image or a grammar
 
 
 class Engine:
@@ -40,48 +46,61 @@ class Engine:
         self.scheduler = Scheduler(self.cache, parallel, self._images)
         draft_model = DraftModel(draft_cache[0], loader.info, self._guessing_chain) if draft_cache else None
         self.speculator = Speculator(loader, speculate, draft_model)
+        self._intake = Intake(most_alive=parallel)
         self._groups: dict[int, SequenceGroup] = {}
         self._refused: list[Output] = []
         self._suspects: list[SequenceGroup] = []  # they shared a pass that failed, so each tries one alone
 
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._refused or (self._images and self._images.layouts))
+        return bool(self._groups or self._refused or len(self._intake) or (self._images and self._images.layouts))
 
     def submit(self, submit: Submit) -> None:
         if submit.lays_out and self._images:
             self._images.lay_out(submit.request, submit.lays_out)
             return
-        try:
+        with self._refusing(submit):
             if submit.extensions is not None and submit.extensions != self._extensions.editions:
                 self._extensions = self._extensions.changed(submit.extensions)
                 self.sampler = Sampler(self._loader.info.vocabulary, self._extensions.stage_kinds)
-            settings = self._settings(submit)
-            chain = self.sampler.chain(settings, submit.sampler_input)
-            group = SequenceGroup(
-                submit, chain, self._loader.info, self.speculator.drafter_for(settings, chain, submit.max_tokens)
+            self._intake.add(
+                Arrival(submit, self._settings(submit), self.sampler, self.sampler.compile(submit.sampler_input))
             )
+
+    def _take_in(self) -> None:
+        for submit, settings, sampler, _ in self._intake.due(Counter(g.submit.owner for g in self._groups.values())):
+            with self._refusing(submit):
+                chain = sampler.chain(settings, submit.sampler_input)
+                drafter = self.speculator.drafter_for(settings, chain, submit.max_tokens)
+                self._groups[submit.request] = group = SequenceGroup(submit, chain, self._loader.info, drafter)
+                self.scheduler.add(group)
+
+    @contextmanager
+    def _refusing(self, submit: Submit) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             self._refused.append(Output(submit.request, ending=Ending.from_error(error)))
-            return
-        self._groups[submit.request] = group
-        self.scheduler.add(group)
 
     def abort(self, request: int) -> None:
         if group := self._groups.pop(request, None):
             self.speculator.forget(group)
             self.scheduler.remove(group, keep_cache=not (group.ending and group.ending.reason == "error"))
+        else:
+            self._intake.drop(request)
 
     def step(self, when_free: Callable[[], None] = lambda: None) -> StepOutput:
         """`when_free` is called while a GPU computes, and before the sampling."""
+        if len(self._intake):
+            self._take_in()
         is_retry = bool(self._suspects)
         plans = self._isolate(self.scheduler.schedule())
         if plans:
             if not is_retry:
                 self.speculator.add_drafts(plans, self.scheduler)
             self._run(plans, when_free)
-        elif self._images:
-            self._images.wait()
+        else:
+            wait(self._intake.compiling + (self._images.unfinished if self._images else []), _PATIENCE, FIRST_COMPLETED)
         outputs, self._refused = self._refused + (self._images.finished_layouts() if self._images else []), []
         for plan in plans:
             if output := plan.group.take_output():
@@ -90,7 +109,8 @@ class Engine:
                     self.abort(output.request)
         scheduler, pool = self.scheduler, self.cache.pool
         running = 0 if scheduler.is_idle else len(scheduler.running)
-        return StepOutput(outputs, running, len(scheduler.waiting), pool.used * BLOCK_SIZE, pool.size * BLOCK_SIZE)
+        waiting = len(scheduler.waiting) + len(self._intake)
+        return StepOutput(outputs, running, waiting, pool.used * BLOCK_SIZE, pool.size * BLOCK_SIZE)
 
     def _settings(self, submit: Submit) -> Settings:
         return self._extensions.settings_model.model_construct(**submit.settings)

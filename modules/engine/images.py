@@ -1,6 +1,6 @@
 """Encodes images beside the loop, so that no running reply waits for them, and remembers the latest."""
 
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from modules.engine.sequence import Sequence
 from modules.loaders.vision import Features, ImageLayout, ImageSpan, Vision
 
 _REMEMBERED_TOKENS = 8192
-_PATIENCE = 0.02  # seconds, after which the worker looks for new requests
 
 
 class ImageEncoder:
@@ -18,7 +17,7 @@ class ImageEncoder:
         self._vision, self._thread = vision, ThreadPoolExecutor(1, "images")
         self._tiles: dict[ImageSpan, Future[Features]] = {}  # least recently used first
         self.layouts: dict[int, Future[ImageLayout]] = {}  # by request
-        self._unfinished: list[Future[Any]] = []
+        self._started: list[Future[Any]] = []
 
     def lay_out(self, request: int, size: Size) -> None:
         self.layouts[request] = self._start(self._vision.layout, size)
@@ -43,10 +42,9 @@ class ImageEncoder:
                 end = max(end, span.end) if span.tile.is_whole else end
         return end
 
-    def wait(self) -> None:
-        """For a step that has nothing else to do."""
-        wait(self._unfinished, _PATIENCE, "FIRST_COMPLETED")
-        self._unfinished = [future for future in self._unfinished if not future.done()]
+    @property
+    def unfinished(self) -> list[Future[Any]]:
+        return [future for future in self._started if not future.done()]
 
     def _features(self, span: ImageSpan) -> Future[Features]:
         key = replace(span, start=0)
@@ -59,5 +57,5 @@ class ImageEncoder:
         return future
 
     def _start(self, *call: Any) -> Future[Any]:
-        self._unfinished = [*(each for each in self._unfinished if not each.done()), self._thread.submit(*call)]
-        return self._unfinished[-1]
+        self._started = [*self.unfinished, self._thread.submit(*call)]
+        return self._started[-1]

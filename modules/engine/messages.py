@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from modules.chat.images import Size
-from modules.errors import TillerError
+from modules.errors import GenerationFailed, TillerError, TooCostly
 from modules.extensions.registry import Edition
 from modules.loaders.batch import States
 from modules.loaders.contract import Loader, Logits, ModelInfo
@@ -56,6 +56,8 @@ class Submit:
     state_rows: int = 0  # asks for the mean states of so many of the prompt's last tokens
     extensions: tuple[Edition, ...] | None = None  # the worker takes these up, if it has others
     images: tuple[ImageSpan, ...] = ()  # in the prompt
+    owner: int = -1  # the same for all replies to one request, which share its turn
+    is_urgent: bool = False  # somebody at the page waits for it
     lays_out: Size | None = None  # asks for nothing but the layout of an image of this size
 
 
@@ -81,15 +83,21 @@ class LoadFailed:
 class Ending:
     reason: Literal["stop", "length", "cancelled", "error"]
     detail: str | None = None
+    field: str | None = None  # of the request, if an error is its fault
 
     @classmethod
     def from_error(cls, error: Exception) -> "Ending":
+        if isinstance(error, TooCostly):
+            return cls("error", error.problem, error.field)
         if isinstance(error, TillerError):
             return cls("error", str(error))
         if isinstance(error, MemoryError):
             return cls("error", _OUT_OF_MEMORY)
         logger.error("A request failed", exc_info=error)
         return cls("error", f"Generation failed: {type(error).__name__}: {error}")
+
+    def as_error(self) -> GenerationFailed:
+        return GenerationFailed(self.detail) if self.field is None else TooCostly(self.field, str(self.detail))
 
 
 @dataclass(slots=True)

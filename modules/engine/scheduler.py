@@ -1,12 +1,12 @@
 """Decides who runs, and which tokens each of them feeds in this step."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from modules.engine.cache.base import KvCache
 from modules.engine.group import SequenceGroup
 from modules.engine.images import ImageEncoder
-from modules.engine.sequence import Chunk
+from modules.engine.sequence import Chunk, Sequence
 
 _WORTH_WAITING_FOR = 16  # prompt tokens that another request is about to compute
 _BACKGROUND_SHARE = 4  # of a mixed chunk: a request may have to wait for one such step
@@ -26,7 +26,14 @@ class Plan:
         self.chunks = [Chunk(own, tokens + draft, rows + len(draft)) for own, tokens, rows, _ in self.chunks]
 
 
+def _standing(group: SequenceGroup, places: Counter[int]) -> tuple[bool, int]:
+    """The lower, the sooner its turn."""
+    return not group.submit.is_urgent, places[group.submit.owner]
+
+
 class Scheduler:
+    """Shares places and prompt tokens between requests, however many replies each has."""
+
     def __init__(self, cache: KvCache, parallel: int, images: ImageEncoder | None = None) -> None:
         self._cache, self._parallel, self._images = cache, parallel, images
         self.waiting: deque[SequenceGroup] = deque()
@@ -50,24 +57,39 @@ class Scheduler:
     def schedule(self) -> list[Plan]:
         if self._background and not (self.running or self.waiting):
             self.waiting.append(self._background.popleft())
-        served = 0
-        while served < len(self.running):
-            if self.reserve(self.running[served]):
-                served += 1
-            else:
-                self._preempt(self.running[-1])
+        for group in list(self.running):
+            while group in self.running and not self.reserve(group):
+                self._preempt(self._best_served(self._places()))
         self._admit()
         loader = self._cache.loader
         somebody_waits = len(self.running) > 1 and any(group.chain.reply for group in self.running)
         budget = loader.mixed_prefill_chunk if somebody_waits else loader.prefill_chunk
         if self.is_idle:
             budget = loader.mixed_prefill_chunk // _BACKGROUND_SHARE
-        plans = []
+        shares, plans = self._shares(budget), []
         for group in self.running:
-            plan, budget = self._plan(group, budget)
+            plan, shares[group.submit.owner] = self._plan(group, shares[group.submit.owner])
             if plan.chunks:
                 plans.append(plan)
         return plans
+
+    def _shares(self, budget: int) -> Counter[int]:
+        """Of a step's prompt tokens, by request. They are equal, but the page's come first and none goes unused."""
+        wanted, shares = Counter[tuple[bool, int]](), Counter[int]()
+        for group in self.running:
+            if unread := sum(map(self._readable, group.sequences)):
+                wanted[group.submit.is_urgent, group.submit.owner] += unread
+        for is_urgent in (True, False) if wanted else ():
+            peers = sorted((count, owner) for (urgent, owner), count in wanted.items() if urgent == is_urgent)
+            for served, (count, owner) in enumerate(peers):
+                shares[owner] = min(count, -(-budget // (len(peers) - served)))
+                budget -= shares[owner]
+        return shares
+
+    def _readable(self, sequence: Sequence) -> int:
+        """One that waits for an image needs no more than it takes to look again."""
+        is_waiting = not all(future.done() for future in sequence.features.values())
+        return 1 if is_waiting else len(sequence.tokens) - 1 - sequence.num_computed
 
     def reserve(self, group: SequenceGroup, draft_tokens: int = 0) -> bool:
         for sequence in group.sequences:  # noqa: SIM110 (a generator costs more than the usual answer)
@@ -84,25 +106,42 @@ class Scheduler:
             (self._background if group.submit.is_background else self.waiting).remove(group)
 
     def _preempt(self, group: SequenceGroup) -> None:
-        """The cache is full. The reply goes on later, and computes again what has been evicted by then."""
-        assert len(self.running) > 1, "the cache has room for any one request"
+        """The reply goes on later, and computes again what has been evicted by then."""
         self.remove(group, keep_cache=True)
         self.waiting.appendleft(group)
 
+    def _places(self) -> Counter[int]:
+        return Counter(group.submit.owner for group in self.running)
+
+    def _best_served(self, places: Counter[int]) -> SequenceGroup:
+        """The newest reply to the request with the most places; the page's only if there is no other."""
+        return max(reversed(self.running), key=lambda group: _standing(group, places))
+
     def _admit(self) -> None:
-        for group in list(self.waiting):
-            if len(self.running) >= self._parallel:
+        """A request gives a place up to the page, and to one that has two fewer."""
+        passed: set[int] = set()
+        while candidates := [group for group in self.waiting if group.submit.owner not in passed]:
+            places = self._places()
+            group = min(candidates, key=lambda each: _standing(each, places))
+            (is_lowly, held), richest = _standing(group, places), self._best_served(places) if self.running else None
+            yielding = richest if richest and _standing(richest, places) > (is_lowly, held + 1) else None
+            if len(self.running) >= self._parallel and not yielding:
                 break
             if self._prefix_is_coming(group):
+                passed.add(group.submit.owner)
                 continue
             reusable = {sequence: group.first_needed_row(sequence) for sequence in group.sequences}
-            if self.running and not self._cache.fits(reusable):
-                break
+            if len(self.running) >= self._parallel or (self.running and not self._cache.fits(reusable)):
+                if not yielding:
+                    break
+                self._preempt(yielding)
+                continue
             self.waiting.remove(group)
             self.running.append(group)
             for sequence, length in reusable.items():
                 self._cache.attach(sequence, length)
             if not self.reserve(group):
+                assert len(self.running) > 1, "the cache has room for any one request"
                 self._preempt(group)
                 break
             if group.cached_tokens is None:
@@ -115,7 +154,8 @@ class Scheduler:
         """This is how `n` choices, or requests with one long system prompt, compute it once."""
         sequence = group.sequences[0]
         reusable = group.first_needed_row(sequence)
-        others = (other.sequences[0] for other in self.running)
+        # Waiting for another's long prompt would cost the page its lead.
+        others = (other.sequences[0] for other in self.running if other.submit.is_urgent >= group.submit.is_urgent)
         return any(
             sequence.common_prefix(other, reusable) >= other.num_computed + _WORTH_WAITING_FOR for other in others
         )

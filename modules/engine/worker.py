@@ -10,6 +10,7 @@ from modules.engine.messages import Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
 from modules.extensions.registry import Extensions
 from modules.logs import configure_logging
+from modules.native.kernel_cache import mend_kernel_cache
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +29,14 @@ def main(inbox: Connection, outbox: Connection) -> None:
 def _load(load: Load, outbox: Connection) -> Engine | None:
     try:
         with progress.forwarding(outbox.send):
+            mend_kernel_cache()
             loader = load.open_model()
             draft_loader = load.open_draft_model(loader) if load.open_draft_model else None
             progress.report("Warming up")
             extensions = Extensions().changed(load.extensions)
             engine = Engine(loader, load.parallel, extensions, load.speculate, draft_loader, load.cache_megabytes)
             engine.sampler.warm_up()
+            mend_kernel_cache()  # seals what has just been compiled
     except TillerError as error:
         outbox.send(LoadFailed(error))
     except Exception as error:
@@ -72,3 +75,4 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
             send()
         if not engine.busy:
             engine.cache.check_integrity()  # a restart is better than replies from a confused cache
+            assert engine.cache.pool.available == engine.cache.pool.size, "nothing is held"

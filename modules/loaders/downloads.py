@@ -10,11 +10,6 @@ from modules.loaders.layout import is_gguf
 from modules.loaders.transfer import fetch
 
 
-def gguf_choices(name: HubName) -> list[str]:
-    with explaining_hub_errors(name.repository):
-        return name.ggufs_among(list(remote_files(name)))
-
-
 class Download:
     """Runs in a thread of its own from the moment it is made."""
 

@@ -48,7 +48,7 @@ class KvShape(NamedTuple):
         kv_heads, interval = by_layer(value("attention.head_count_kv", heads)), value("full_attention_interval", 1)
         usual_size = value("embedding_length") // max([1, *heads])
         sizes = value("attention.key_length", usual_size) + value("attention.value_length", usual_size)
-        return cls(1, sum(kv_heads[interval - 1 :: interval]), sizes // 2)
+        return cls(1, sum(kv_heads[interval - 1 :: interval or 1]), sizes // 2)
 
     def token_bytes(self, element_bytes: float) -> int:
         return int(2 * self.layers * self.heads * self.head_size * element_bytes)

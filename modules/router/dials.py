@@ -44,7 +44,7 @@ class Dials:
         if isinstance(recipe, np.ndarray):
             if len(recipe) > shape[0] or recipe.shape[1] != shape[1]:
                 sizes = f"{len(recipe)} layers of {recipe.shape[1]}, and this one has {shape[0]} of {shape[1]}"
-                raise BadRequest("dials", f"{dial.name} is for a model with {sizes}")
+                raise BadRequest("dials", f"{dial.name} is for a model with {sizes}; set its strength to 0")
             return np.pad(recipe, ((0, shape[0] - len(recipe)), (0, 0)))
         if (key := (model, recipe)) not in self._made:
             async with self._making:

@@ -1,7 +1,6 @@
 """Shares an embedder's or a reranker's process between requests."""
 
 import asyncio
-import math
 import time
 from typing import Any
 
@@ -21,7 +20,7 @@ class Encoder:
 
     def __init__(self, calls: EncoderCalls) -> None:
         self.name = calls.name
-        self._process: Sandbox[Any] = Sandbox(calls, math.inf, math.inf)
+        self._process: Sandbox[Any] = Sandbox(calls)
         self._turn, self._requests, self._last_used = asyncio.Lock(), 0, time.monotonic()
 
     async def encode(self, job: Job) -> tuple[NDArray[np.float32], int]:

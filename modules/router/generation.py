@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from modules.engine.messages import Ending
-from modules.errors import GenerationFailed
 from modules.loaders.contract import ModelInfo
 from modules.router.reply import Reply, Token
 from modules.router.request import Prepared, Request
 
 _EVENT_INTERVAL = 1 / 60
+_FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Piece:
     text: str
     tokens: list[Token]
     ending: Ending | None
+
+    @property
+    def is_large(self) -> bool:
+        """Whether writing it out may take milliseconds. The last one repeats the request's settings."""
+        return len(self.tokens) > _FEW_TOKENS or self.ending is not None
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,7 @@ class Generation:
                         del unfinished[choice]
                     yield piece
                 if reply.ending and reply.ending.reason == "error" and not reply.ready:
-                    raise GenerationFailed(reply.ending.detail)
+                    raise reply.ending.as_error()
 
     async def whole(self) -> list[Piece]:
         """One piece for each choice."""
@@ -118,7 +123,7 @@ class Generation:
             await self._news.wait()
             self._news.clear()
         if failure := self._failure():
-            raise GenerationFailed(failure.detail)
+            raise failure.as_error()
         return [piece for choice, reply in enumerate(self.replies) for piece in self._drain(choice, reply, 0)]
 
     def _failure(self) -> Ending | None:

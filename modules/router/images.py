@@ -21,7 +21,7 @@ class ImageReader:
     """A chat's images come again with each turn, so it remembers the latest."""
 
     def __init__(self) -> None:
-        self._sandbox = Sandbox(read_image, megabytes=1500)
+        self._sandbox = Sandbox(read_image, cpu_seconds=10, megabytes=1500)
         latest: LRUCache[bytes, Image] = LRUCache(_REMEMBERED_BYTES, lambda image: len(image.data) + 4096)
         self._read = cached(latest, lambda data: hashlib.sha256(data).digest(), threading.Lock())(
             self._sandbox.__call__

@@ -30,8 +30,8 @@ class Link(Protocol):
     def send(self, messages: list[Submit | Abort]) -> None:
         """Never blocks."""
 
-    def close(self) -> None:
-        """Returns when the worker's memory is free."""
+    def close(self) -> asyncio.Future[None]:
+        """Never blocks. The future is done when the worker's memory is free."""
 
 
 class ProcessLink:
@@ -46,8 +46,12 @@ class ProcessLink:
     def send(self, messages: list[Submit | Abort]) -> None:
         self._sender.submit(self._to_worker.send, messages)
 
-    def close(self) -> None:
+    def close(self) -> asyncio.Future[None]:
         self._closed = True
+        self._process.kill()
+        return self._loop.run_in_executor(None, self._reap)
+
+    def _reap(self) -> None:
         self._worker.kill()
         self._sender.shutdown(cancel_futures=True)
         self._to_worker.close()
@@ -58,15 +62,13 @@ class ProcessLink:
                 while True:
                     self._loop.call_soon_threadsafe(self._deliver, self._from_worker.recv())
             except (EOFError, OSError):
-                self._loop.call_soon_threadsafe(self._report_exit)
+                self._loop.call_soon_threadsafe(self._deliver, self._exit())
 
     def _deliver(self, news: News) -> None:
         if not self._closed:
             self._listener(news)
 
-    def _report_exit(self) -> None:
+    def _exit(self) -> Lost:
         self._process.join(1)
         code = self._process.exitcode
-        self._deliver(
-            Lost("it was killed, perhaps for lack of memory" if code == -9 else f"it exited with code {code}")
-        )
+        return Lost("it was killed, perhaps for lack of memory" if code == -9 else f"it exited with code {code}")

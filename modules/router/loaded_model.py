@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 from modules.chat.format import ChatFormat
-from modules.chat.grammar import Grammars, checked_grammars
+from modules.chat.grammar import Grammars, checked_grammars, load_tokenizers
 from modules.chat.images import Size
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
@@ -15,6 +15,8 @@ from modules.router.sandbox import Sandbox
 from modules.text.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)
+
+_GRAMMAR_SECONDS, _GRAMMAR_MEGABYTES = 0.8, 120
 
 
 class LoadedModel:
@@ -30,7 +32,13 @@ class LoadedModel:
         self.info, self.vocabulary, self.extensions = info, info.vocabulary, extensions
         self.speculations = speculations  # the methods that it can use
         self.can_shift, self.state_shape = can_shift, state_shape
-        self.check_grammars: Sandbox[Grammars] = Sandbox(partial(checked_grammars, GrammarCompiler(info.vocabulary)))
+        compiler = GrammarCompiler(info.vocabulary)
+        self.check_grammars: Sandbox[Grammars] = Sandbox(
+            partial(checked_grammars, compiler),
+            _GRAMMAR_SECONDS,
+            _GRAMMAR_MEGABYTES,
+            partial(load_tokenizers, compiler),
+        )
         self.image_layouts: dict[Size, ImageLayout] = {}
         self._chat_template = chat_template
 

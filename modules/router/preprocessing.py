@@ -1,44 +1,64 @@
 """From a request to what the worker gets. Nothing that fails here is ever queued."""
 
 import hashlib
+from typing import NamedTuple
 
 from modules.chat.chat import Chat
 from modules.chat.effort import thinking_budget
 from modules.chat.grammar import Grammars
-from modules.errors import BadRequest
 from modules.loaders.batch import BLOCK_SIZE
+from modules.router.lengths import too_long
 from modules.router.loaded_model import LoadedModel
 from modules.router.request import Input, Prepared, Prompt, Request
-from modules.router.validation import check_request, checked_grammars
+from modules.router.validation import check_request, checked_grammars, most_reported_tokens, too_much_to_report
 from modules.sampler_hijack import SamplerInput
+from modules.sampling.grammar import GrammarBudget
 from modules.settings import own_value
 from modules.text.ban_lines import LONGEST_PHRASE
 from modules.text.decoding import Cursor
+from modules.text.grammar import GRAMMAR_SETTINGS
 from modules.text.vocabulary import Vocabulary
 
 _MOST_HEALED = 4
 _CANNOT_SHIFT = "context_shift has no effect: this model's cache cannot be moved."
 
 
+class _Shared(NamedTuple):
+    """What all of a request's inputs have in common."""
+
+    grammars: Grammars
+    grammar_budget: GrammarBudget
+    negative_prompt: list[int] | None
+    most_tokens: int  # in a reply, for the sake of its logprobs and traces
+
+
 def prepare(model: LoadedModel, request: Request) -> list[Prepared]:
     """One for each of its inputs. It may take seconds, so it runs in a thread."""
     check_request(model, request)
     settings, negative = request.settings, None
-    prompts = [model.prompts.build(request, given) for given in request.inputs]
-    grammars = checked_grammars(model, settings, prompts[0].reply_format)  # a chat is its request's only input
+    built = [(given, _fitting_prompt(model, request, given)) for given in request.inputs]
+    reply_format = built[0][1].reply_format  # a chat is its request's only input
+    grammars = checked_grammars(model, settings, reply_format)
     if settings.guidance_scale != 1:
+        model.prompts.check_length("negative_prompt", [settings.negative_prompt], model.info.context_size)
         negative = model.prompts.encode(settings.negative_prompt, settings) or model.prompts.blank()
         if len(negative) >= model.info.context_size:
-            raise _too_long("negative_prompt", len(negative), model.info.context_size)
-    return [
-        _prepare_one(model, request, given, prompt, grammars, negative)
-        for given, prompt in zip(request.inputs, prompts, strict=True)
-    ]
+            raise too_long("negative_prompt", len(negative), model.info.context_size)
+    budget = GrammarBudget(next((name for name in GRAMMAR_SETTINGS if getattr(settings, name)), "tools"))
+    most_tokens = most_reported_tokens(request, sum(len(prompt.tokens) for _, prompt in built))
+    shared = _Shared(grammars, budget, negative, most_tokens)
+    return [_prepare_one(model, request, given, prompt, shared) for given, prompt in built]
 
 
-def _prepare_one(
-    model: LoadedModel, request: Request, given: Input, prompt: Prompt, grammars: Grammars, negative: list[int] | None
-) -> Prepared:
+def _fitting_prompt(model: LoadedModel, request: Request, given: Input) -> Prompt:
+    prompt, limit = model.prompts.build(request, given), request.length_limit(model.info.context_size)
+    if len(prompt.tokens) > limit and len(request.inputs) > 1:  # before the others are tokenised
+        raise too_long("prompt", len(prompt.tokens), limit)
+    return prompt
+
+
+def _prepare_one(model: LoadedModel, request: Request, given: Input, prompt: Prompt, shared: _Shared) -> Prepared:
+    grammars, grammar_budget, negative, most_tokens = shared
     settings, grammar = request.settings, grammars.reply
     limit = request.length_limit(model.info.context_size)
     if negative and request.reporting.trace and own_value(settings, "dials") and model.state_shape:
@@ -47,7 +67,7 @@ def _prepare_one(
     room = limit - (len(model.info.decoder_start) if has_encoder else max(len(tokens), len(negative or ())))
     written = len(request.logits_after or ())
     if len(tokens) > limit or room - written < (settings.max_tokens != 0):
-        raise _too_long("messages" if isinstance(given, Chat) else "prompt", len(tokens) + written, limit)
+        raise too_long("messages" if isinstance(given, Chat) else "prompt", len(tokens) + written, limit)
     is_blank = not given.continues or not given.messages[-1]["content"] if isinstance(given, Chat) else not prompt.text
     start, healed = Cursor(at_start=(is_blank or has_encoder) and grammar is None), list[int]()
     follows_image = bool(prompt.images) and len(tokens) - prompt.images[-1].end <= _MOST_HEALED
@@ -73,8 +93,11 @@ def _prepare_one(
         preceding=before[-reach:] if reach else "",
         begins_in_word=before[-1:].isalnum(),
         bans=request.bans,
+        grammar_budget=grammar_budget,
     )
-    max_tokens = room if settings.max_tokens is None else min(settings.max_tokens, room)
+    max_tokens = min(room, most_tokens if settings.max_tokens is None else settings.max_tokens)
+    if max_tokens > most_tokens:
+        raise too_much_to_report(request)
     max_tokens = 0 if request.reads_ahead else max_tokens
     warnings = grammars.warnings + (_CANNOT_SHIFT,) * (request.context_shift and not model.can_shift)
     return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens), warnings)
@@ -95,8 +118,3 @@ def _conversation(given: Input, tokens: list[int]) -> str:
         (message for message in given.messages if message["role"] == "user") if isinstance(given, Chat) else iter(())
     )
     return hashlib.blake2b(ascii(next(questions, tokens[:32])).encode(), digest_size=8).hexdigest()
-
-
-def _too_long(field: str, length: int, limit: int) -> BadRequest:
-    problem = f"{length} tokens leave no room for a reply in a context of {limit}; shorten it or set truncation_length"
-    return BadRequest(field, problem, "context_length_exceeded")

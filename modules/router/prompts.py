@@ -15,11 +15,14 @@ from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.loaders.vision import ImageLayout, ImageSpan
 from modules.router.images import UNSEEN, cannot_see, with_tiles
+from modules.router.lengths import HUGE, Overflow, overflow, too_long
 from modules.router.request import Input, Prompt, Request
 from modules.settings import Settings, own_value
 from modules.text.decoding import Decoder
 
+MOST_COUNTED = 1 << 18  # tokens, where a text is only counted or shown
 _COUNTED_TEXTS = 1 << 14
+_LONG_TOKEN = 8  # characters
 _TURN_TOKENS = 4  # about what a template adds to a message
 
 
@@ -36,20 +39,34 @@ class PromptBuilder:
         if (tokens := self._counts.get(key := hash(text))) is None:
             if len(self._counts) >= _COUNTED_TEXTS:
                 self._counts.clear()
-            tokens = self._counts[key] = len(self._vocabulary.tokenizer.encode(text))
+            excess = self._overflow(text, self._context_size)
+            tokens = self._counts[key] = excess.tokens if excess else len(self._vocabulary.tokenizer.encode(text))
         return tokens
 
-    def build(self, request: Request, given: Input) -> Prompt:
-        """Not yet checked for its length. A chat with images may raise `UnknownSizes`."""
+    def check_length(self, field: str, texts: Sequence[str], limit: int) -> None:
+        """Refuses only what is far too long to be worth tokenising."""
+        if sum(map(len, texts)) > HUGE and (excess := self._overflow("".join(texts), limit)):
+            raise too_long(field, f"about {excess.tokens}", limit)
+
+    def _overflow(self, text: str, limit: int) -> Overflow | None:
+        return overflow(text, limit, self._vocabulary.tokenizer.encode)
+
+    def build(self, request: Request, given: Input, longest: int = 0) -> Prompt:
+        """It may still be somewhat longer than the context, or than `longest`. Images may raise `UnknownSizes`."""
         settings, limit = request.settings, request.length_limit(self._context_size)
         most = request.prompt_limit(self._context_size) - request.spare_tokens if request.truncation_length else None
         step = round((request.truncation_step or 0) * limit)
+        longest, skipped = limit if request.truncation_length else max(limit, longest), 0
         if isinstance(given, Chat):
             if given.images and not self._info.sees:
                 raise cannot_see(self._info.name)
-            return self._chat_prompt(self._with_changed_input(given, settings), request, most, step)
+            return self._chat_prompt(self._with_changed_input(given, settings), request, most, step, longest)
         if isinstance(given, str):
             text = self._extensions.change_prompt(self._extensions.change_input(given, settings), settings)
+            if most is None:
+                self.check_length("prompt", [text, request.suffix], longest)
+            elif excess := self._overflow(text, longest):
+                text, skipped = text[excess.tail :], excess.tokens_before
             tokens = self._encode_for(request, text)
         else:
             self._vocabulary.check_tokens("prompt", given)
@@ -69,7 +86,7 @@ class PromptBuilder:
         return Prompt(
             tokens,
             Decoder(self._vocabulary, False).decode(tokens) if text is None else text,
-            dropped,
+            skipped + dropped,
             images=request.images,
         )
 
@@ -77,9 +94,9 @@ class PromptBuilder:
         """The tokens before and after the text that leads to a gap. Where a prompt is cut, the suffix gets half."""
         infill, encode = infill_tokens(self._vocabulary), self._vocabulary.encode_inside
         assert infill is not None
-        return encode(infill.prefix), encode(infill.suffix) + encode(suffix)[: most and most // 2] + encode(
-            infill.middle
-        )
+        return encode(infill.prefix), encode(infill.suffix) + encode(suffix[: most and most * _LONG_TOKEN])[
+            : most and most // 2
+        ] + encode(infill.middle)
 
     def encode(self, text: str | list[str], settings: Settings) -> list[int]:
         tokens = self._vocabulary.encode_prompt(text, settings.add_bos_token)
@@ -128,27 +145,36 @@ class PromptBuilder:
         ]
         return dataclasses.replace(chat, messages=self._extensions.change_prompt(messages, settings))
 
-    def _chat_prompt(self, chat: Chat, request: Request, most: int | None, step: int) -> Prompt:
+    def _chat_prompt(self, chat: Chat, request: Request, most: int | None, step: int, longest: int) -> Prompt:
         settings, chat_format = request.settings, self.chat_format.for_chat(chat)
         options = effort.template_options(chat_format, settings) | dict(chat.template_options)
 
         @cache
-        def without_turns_before(index: int) -> Prompt:
+        def without_turns_before(index: int) -> Prompt | Overflow:
             kept = [message for at, message in enumerate(chat.messages) if at >= index or message["role"] == "system"]
+            # A template may leave out what the assistant thought, but nothing else.
+            if excess := self._overflow(
+                "".join(each["content"] for each in kept if each["role"] != "assistant"), longest
+            ):
+                return excess
             shorter = dataclasses.replace(chat, messages=kept, template_options=options)
             rendered = chat_format.render(shorter, own_value(settings, "split_special_tokens"))
+            if excess := self._overflow(rendered.text, longest):
+                return excess
             tokens, images = self._encode_parts(request, with_tiles(rendered.pieces, chat.images, self._layouts))
             text = MARK.sub(UNSEEN, rendered.text)
             return Prompt(tokens or self.blank(), text, 0, len(chat.messages) - len(kept), rendered.reply, images)
 
-        turns = [at for at, message in enumerate(chat.messages) if message["role"] == "user"]
-        if most is None or not turns:
-            return without_turns_before(0)
-        cuts, guess = self._stepped_cuts(chat, turns, most, step) if step else ([0, *turns], 0)
-        first = _first_that_fits(cuts, guess, lambda at: len(without_turns_before(at).tokens) <= most)
-        prompt = without_turns_before(first)
-        whole = without_turns_before(0) if request.counts_dropped else prompt
-        return dataclasses.replace(prompt, dropped_tokens=len(whole.tokens) - len(prompt.tokens))
+        def length(index: int) -> int:
+            return found.tokens if isinstance(found := without_turns_before(index), Overflow) else len(found.tokens)
+
+        turns, first = [at for at, message in enumerate(chat.messages) if message["role"] == "user"], 0
+        if most is not None and turns:
+            cuts, guess = self._stepped_cuts(chat, turns, most, step) if step else ([0, *turns], 0)
+            first = _first_that_fits(cuts, guess, lambda at: length(at) <= most)
+        if isinstance(prompt := without_turns_before(first), Overflow):
+            raise too_long("messages", f"about {prompt.tokens}", longest)
+        return dataclasses.replace(prompt, dropped_tokens=length(0) - length(first) if request.counts_dropped else 0)
 
     def _size_of(self, text: str, chat: Chat) -> int:
         parts = with_tiles([text], chat.images, self._layouts) if "\ufffc" in text else [text]

@@ -27,6 +27,7 @@ from modules.router.images import ImageReader, UnknownSizes
 from modules.router.link import Link, Listener
 from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare
+from modules.router.prompts import MOST_COUNTED
 from modules.router.reply import Reply
 from modules.router.request import Prepared, Prompt, Request
 from modules.router.statistics import Statistics
@@ -107,9 +108,11 @@ class Router:
         await asyncio.to_thread(getattr, self._model, "prompts", None)
         return info
 
-    def unload(self, why: str = "The model was unloaded") -> None:
+    async def unload(self, why: str = "The model was unloaded") -> None:
+        """Returns when its memory is free."""
         self._supervisor.unload(why)
         self._forget_model()
+        await self._supervisor.freed()
 
     def _forget_model(self) -> None:
         if self._model is not None:
@@ -136,13 +139,15 @@ class Router:
         model = self.model
         self._check_queue(request)
         request, prepared = await self.prepare(request, model)
+        replies = await asyncio.to_thread(self._replies, request, prepared, model)
         if model is not self.model:
             raise Unavailable(_SWITCHED)
-        return self._queue(request, prepared, model)
+        return self._queue(request, prepared, replies, model)
 
-    def _queue(self, request: Request, prepared: list[Prepared], model: LoadedModel) -> Generation:
+    def _queue(
+        self, request: Request, prepared: list[Prepared], replies: list[Reply], model: LoadedModel
+    ) -> Generation:
         self._check_queue(request)
-        replies = self._replies(request, prepared, model)
         generation = Generation(request, model.info, prepared, replies, self._on_end)
         self._live.update({reply.submit.request: (generation, reply) for reply in replies})
         self._supervisor.send([reply.submit for reply in replies])
@@ -157,8 +162,8 @@ class Router:
         return request, prepared
 
     async def prompt(self, request: Request) -> Prompt:
-        """Its first, however long it is."""
-        return await self.building(self.model.prompts.build, request, request.inputs[0])
+        """Its first, even if it is far too long for the context."""
+        return await self.building(self.model.prompts.build, request, request.inputs[0], MOST_COUNTED)
 
     async def building(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Runs what builds a prompt, in a thread; and again once the worker has laid out its images."""
@@ -175,7 +180,8 @@ class Router:
 
     async def _lay_out(self, size: Size, model: LoadedModel) -> ImageLayout:
         request = Request([()], self.extensions.settings_model(), lays_out=size)
-        with self._queue(request, [Prepared(Prompt([], ""), SamplerInput([]), 0, None, str(size))], model) as asking:
+        prepared = [Prepared(Prompt([], ""), SamplerInput([]), 0, None, str(size))]
+        with self._queue(request, prepared, self._replies(request, prepared, model), model) as asking:
             try:
                 await asking.whole()
             except GenerationFailed as error:
@@ -185,7 +191,9 @@ class Router:
         return layout
 
     def _check_queue(self, request: Request) -> None:
-        if len(self._live) + len(request.inputs) * request.n > MOST_WAITING + self._parallel:
+        """Others' many choices keep no single reply out, and nothing keeps the page out."""
+        count, most = len(request.inputs) * request.n, MOST_WAITING + self._parallel
+        if len(self._live) + count > most and request.origin != "page" and (count > 1 or len(self.generations) >= most):
             raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
 
     def _prepared(self, request: Request, model: LoadedModel) -> tuple[Request, list[Prepared]]:
@@ -202,12 +210,12 @@ class Router:
         decoder = Decoder(model.vocabulary, settings.skip_special_tokens, prepared[0].sampler_input.marks)
         stops = Matcher(stop.encode() for stop in settings.stop)
         fields = dict(settings) | ({"bans": ()} if own_value(settings, "bans") else {})  # the table has them
-        replies = []
+        replies: list[Reply] = []
         for one, choice in itertools.product(prepared, range(request.n)):
             sampler_input = dataclasses.replace(one.sampler_input, choice=choice)
             scores = request.score_prompt and choice == 0
             submit = Submit(
-                next(self._ids),
+                number := next(self._ids),
                 fields,
                 sampler_input,
                 one.max_tokens,
@@ -221,6 +229,8 @@ class Router:
                 request.state_rows,
                 self.extensions.editions,
                 one.prompt.images,
+                replies[0].submit.request if replies else number,
+                request.origin == "page",
                 request.lays_out,
             )
             reply_format = one.prompt.reply_format

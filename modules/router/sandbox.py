@@ -1,7 +1,9 @@
 """Runs native code on users' input in a process of its own, so that a crash or a runaway costs only that call."""
 
 import contextlib
+import math
 import multiprocessing
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from modules.processes import become_child
 
 Result = TypeVar("Result")
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.01
 
 
 class SandboxFailed(Exception):
@@ -23,69 +25,80 @@ class SandboxFailed(Exception):
 
 
 class _Child:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], setup: Callable[..., object] | None) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(function, theirs), name="tiller-sandbox", daemon=True)
+        self.process = context.Process(target=_serve, args=(theirs,), name="tiller-sandbox", daemon=True)
         self.process.start()
         self.end = weakref.finalize(self, _kill, self.process)
         theirs.close()
-        self.pipe.recv()  # its start counts against no call
+        self.pipe.send((function, setup))
 
 
 def _kill(process: BaseProcess) -> None:
     process.kill()
-    process.join()
+    if not sys.is_finalizing():  # giving its memory back takes a while
+        threading.Thread(target=process.join, daemon=True).start()
 
 
 class Sandbox(Generic[Result]):
     """Calls `function`, one call at a time. The process starts with the first call, and ends with this object."""
 
-    def __init__(self, function: Callable[..., Result], cpu_seconds: float = 10, megabytes: float = 2000) -> None:
-        self._function, self._cpu_seconds, self._megabytes = function, cpu_seconds, megabytes
+    def __init__(
+        self,
+        function: Callable[..., Result],
+        cpu_seconds: float = math.inf,
+        megabytes: float = math.inf,
+        setup: Callable[..., object] | None = None,
+    ) -> None:
+        """The limits are on what a call adds. `setup` gets its arguments first, and has none."""
+        self._function, self._cpu_seconds, self._megabytes, self._setup = function, cpu_seconds, megabytes, setup
         self._lock = threading.Lock()
         self._child: _Child | None = None
 
     def __call__(self, *arguments: Any) -> Result:
         """Raises what the function raised, or `SandboxFailed`."""
         with self._lock:
-            if self._child is None or not self._child.process.is_alive():
-                self._child = _Child(self._function)
             try:
-                outcome = self._ask(self._child, arguments)
-            except SandboxFailed:
-                self._child.end()
-                raise
+                if (child := self._child) is None or not child.process.is_alive():
+                    child = self._child = _Child(self._function, self._setup)
+                outcome = self._ask(child, arguments)
+            except (EOFError, OSError, psutil.Error):
+                self.close()
+                raise SandboxFailed("crashed") from None
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
     def close(self) -> None:
         """Ends the process, and any call that is running. A later call starts another."""
-        if child := self._child:
+        child, self._child = self._child, None
+        if child:
             child.end()
 
     def _ask(self, child: _Child, arguments: tuple[Any, ...]) -> Result | Exception:
-        try:
-            usage = psutil.Process(child.process.pid)
-            before = sum(usage.cpu_times()[:2])
-            child.pipe.send(arguments)
-            while not child.pipe.poll(_POLL_SECONDS):
-                if sum(usage.cpu_times()[:2]) - before > self._cpu_seconds:
-                    raise SandboxFailed(f"took more than {self._cpu_seconds:g} seconds")
-                if usage.memory_info().rss > self._megabytes * 1e6:
-                    raise SandboxFailed(f"took more than {self._megabytes} MB")
-            return child.pipe.recv()
-        except (EOFError, OSError, psutil.Error):
-            raise SandboxFailed("crashed") from None
+        usage = psutil.Process(child.process.pid)
+        child.pipe.send(arguments)
+        seconds, size = child.pipe.recv()
+        while not child.pipe.poll(_POLL_SECONDS if math.isfinite(self._cpu_seconds) else None):
+            if sum(usage.cpu_times()[:2]) - seconds > self._cpu_seconds:
+                self.close()
+                raise SandboxFailed(f"took more than {self._cpu_seconds:g} seconds")
+            if usage.memory_info().rss - size > self._megabytes * 1e6:
+                self.close()
+                raise SandboxFailed(f"took more than {self._megabytes} MB")
+        return child.pipe.recv()
 
 
-def _serve(function: Callable[..., Any], pipe: Connection) -> None:
+def _serve(pipe: Connection) -> None:
     become_child()
     with contextlib.suppress(EOFError, OSError):
-        pipe.send("ready")
+        (function, setup), usage = pipe.recv(), psutil.Process()
         while True:
             arguments = pipe.recv()
+            if setup is not None:
+                setup(*arguments)
+            pipe.send((sum(usage.cpu_times()[:2]), usage.memory_info().rss))
             try:
                 outcome = function(*arguments)
             except Exception as error:

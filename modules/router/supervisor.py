@@ -39,6 +39,8 @@ class Supervisor:
         self.state: State = "empty"
         self.problem: str | None = None
         self._link: Link | None = None
+        self._closing: asyncio.Future[None] | None = None  # of the last worker
+        self._opening: asyncio.Task[None] | None = None  # of the next, which waits for that
         self._is_up = False  # a worker that rests or wakes is not, though the state is `ready`
         self._load: Load | None = None
         self._loading: asyncio.Future[ModelInfo] | None = None
@@ -51,8 +53,12 @@ class Supervisor:
         self.unload("The model was switched")
         self.state, self._load, self._restarts = "loading", load, []
         self._loading = asyncio.get_running_loop().create_future()
-        self._link = self._connect(load, self._on_news)
+        self._open()
         return await asyncio.shield(self._loading)
+
+    async def freed(self) -> None:
+        if self._closing is not None:
+            await asyncio.shield(self._closing)
 
     def unload(self, why: str) -> None:
         self._close()
@@ -72,20 +78,33 @@ class Supervisor:
 
     def send(self, messages: list[Submit | Abort]) -> None:
         """Drops them unless the worker is ready; after a restart the client sends what is still due."""
-        if self._link is None and self.state == "ready" and self._load and self._client.has_work:
-            self._link = self._connect(self._load, self._on_news)
+        if not (self._link or self._opening) and self.state == "ready" and self._client.has_work:
+            self._open()
         elif self._link is not None and self._is_up and messages:
             self._link.send(messages)
             if self._watchdog is None:
                 self._last_heard = time.monotonic()
                 self._watch()
 
+    def _open(self) -> None:
+        async def when_freed() -> None:
+            await self.freed()
+            self._open()
+
+        if self._closing is not None and not self._closing.done():
+            self._opening = asyncio.create_task(when_freed())
+        else:
+            assert self._load is not None
+            self._link, self._opening = self._connect(self._load, self._on_news), None
+
     def _close(self) -> None:
+        if self._opening is not None:
+            self._opening.cancel()
         if self._watchdog is not None:
             self._watchdog.cancel()
         if self._link is not None:
-            self._link.close()
-        self._link = self._watchdog = None
+            self._closing = self._link.close()
+        self._link = self._watchdog = self._opening = None
         self._is_up = False
 
     def _watch(self) -> None:
@@ -130,8 +149,7 @@ class Supervisor:
         self._close()
         self.state = "restarting"
         self._client.on_worker_lost(f"The model's worker stopped: {why}. It is restarting.", will_restart=True)
-        assert self._load is not None
-        self._link = self._connect(self._load, self._on_news)
+        self._open()
 
     def _fail(self, error: TillerError) -> None:
         self._close()

@@ -1,7 +1,11 @@
-"""Logprobs and traces as JSON. Each token is spelt as it would read at its place."""
+"""Logprobs and traces as JSON. Each token is spelt as it would read at its place.
+
+In the lists for a whole reply, each token's part is a function that makes it, so that all need not exist at once.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from modules.router.reply import Token
@@ -27,12 +31,11 @@ class TokenViews:
             data = self._decoder.visible_bytes(cursor, token)
             return {"token": self._decoder.label(cursor, token), "logprob": _finite(logprob), "bytes": list(data)}
 
-        content = [
-            entry(token.cursor, token.id, token.record.logprob)
-            | {"top_logprobs": [entry(token.cursor, *scored) for scored in token.record.alternatives]}
-            for token in tokens
-            if token.record
-        ]
+        def whole(cursor: Cursor, record: Record) -> Json:
+            alternatives = [entry(cursor, *scored) for scored in record.alternatives]
+            return entry(cursor, record.token, record.logprob) | {"top_logprobs": alternatives}
+
+        content = [partial(whole, token.cursor, token.record) for token in tokens if token.record]
         return {"content": content, "refusal": None}
 
     def text_logprobs(self, tokens: Sequence[Token], offset: int) -> Json:
@@ -43,7 +46,7 @@ class TokenViews:
         return {
             "tokens": [self._decoder.label(token.cursor, token.id) for token in tokens],
             "token_logprobs": [token.record and _finite(token.record.logprob) for token in tokens],
-            "top_logprobs": [token.record and self._by_text(token.cursor, token.record) for token in tokens],
+            "top_logprobs": [token.record and partial(self._by_text, token.cursor, token.record) for token in tokens],
             "text_offset": offsets,
         }
 
@@ -65,8 +68,10 @@ class TokenViews:
             cursor = after
         return tokens
 
-    def traces(self, tokens: Sequence[Token]) -> list[Json]:
-        return [self.trace(token.cursor, token.id, token.record.trace or []) for token in tokens if token.record]
+    def traces(self, tokens: Sequence[Token]) -> list[Callable[[], Json]]:
+        return [
+            partial(self.trace, token.cursor, token.id, token.record.trace or []) for token in tokens if token.record
+        ]
 
     def trace(self, cursor: Cursor, chosen: int, stages: Sequence[StageTrace]) -> Json:
         def named(token: int, **facts: object) -> Json:

@@ -1,6 +1,7 @@
 """The checks on a request's settings that depend on the loaded model."""
 
 import dataclasses
+import sys
 
 from modules.chat.grammar import Grammars
 from modules.chat.syntax import ReplyFormat
@@ -11,6 +12,24 @@ from modules.router.sandbox import SandboxFailed
 from modules.sampling import stages
 from modules.settings import Settings
 from modules.text.grammar import GRAMMAR_SETTINGS
+
+_MOST_REPORTED = 4_000_000  # logprobs in the answer to one request
+_TRACE_SIZE = 100  # a token's trace counts as so many
+
+
+def most_reported_tokens(request: Request, prompt_tokens: int) -> int:
+    """How long each reply may be, for what is reported about its tokens."""
+    logprobs, replies = request.reporting.logprobs, len(request.inputs) * request.n
+    size = (0 if logprobs is None else logprobs + 1) + _TRACE_SIZE * request.reporting.trace
+    scored = request.score_prompt * prompt_tokens * request.n * ((logprobs or 0) + 1)
+    if scored >= _MOST_REPORTED:
+        raise too_much_to_report(request)
+    return (_MOST_REPORTED - scored) // (size * replies) if size else sys.maxsize
+
+
+def too_much_to_report(request: Request) -> BadRequest:
+    limit = f"the limit is {_MOST_REPORTED:,} logprobs, and a token's trace counts as {_TRACE_SIZE}"
+    return BadRequest("trace" if request.reporting.trace else "logprobs", f"{limit}; lower max_tokens or n")
 
 
 def check_request(model: LoadedModel, request: Request) -> None:

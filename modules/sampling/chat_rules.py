@@ -10,7 +10,7 @@ from modules.chat.reader import ReplyReader
 from modules.chat.stops import AnswerStops
 from modules.chat.syntax import ReplyFormat
 from modules.sampling.candidates import SamplerCandidates
-from modules.sampling.grammar import apply_mask
+from modules.sampling.grammar import GrammarBudget, apply_mask
 from modules.sampling.processor import LogitsProcessor
 from modules.text.decoding import Cursor, Decoder
 from modules.text.matcher import Matcher
@@ -80,9 +80,13 @@ class CallGrammar(LogitsProcessor):
     """Holds the reply to a grammar from each opening of calls to their close, and leaves it free elsewhere."""
 
     def __init__(
-        self, compile_: Callable[[], llguidance.LLMatcher], follower: ReplyFollower, spell: Callable[[bytes], list[int]]
+        self,
+        compile_: Callable[[], llguidance.LLMatcher],
+        follower: ReplyFollower,
+        spell: Callable[[bytes], list[int]],
+        budget: GrammarBudget,
     ) -> None:
-        self._compile, self._follower, self._spell = compile_, follower, spell
+        self._compile, self._follower, self._spell, self._budget = compile_, follower, spell, budget
         self._matcher: llguidance.LLMatcher | None = None
         self._opened_at, self._consumed = -1, b""
 
@@ -96,4 +100,4 @@ class CallGrammar(LogitsProcessor):
         self._matcher.consume_tokens(self._spell(data[len(self._consumed) :]))
         self._consumed = data
         if not self._matcher.is_error():  # the text that opened the call may be beyond saving, and then stays text
-            apply_mask(self._matcher, candidates)
+            apply_mask(self._matcher, candidates, self._budget)

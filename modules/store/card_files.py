@@ -4,16 +4,21 @@ import base64
 import contextlib
 import io
 import json
+import struct
 import zipfile
+import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from PIL import Image, ImageOps, PngImagePlugin
 
+from modules.chat.image_files import MOST_PIXELS
 from modules.errors import StorageError
 from modules.store import files
 from modules.store.characters import Card, fields_of, in_step, read_character
 
 _LARGEST_SIDE = 1536
+_PNG = b"\x89PNG\r\n\x1a\n"
 _REQUIRED = ("name", "description", "personality", "scenario", "first_mes", "mes_example")
 
 
@@ -45,7 +50,8 @@ def _unpacked(data: bytes, name: str) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             is_small = sum(each.file_size for each in archive.infolist()) <= files.LARGEST_FILE
-            members = {each.filename: archive.read(each) for each in archive.infolist() if is_small}
+            # A member may unpack to more than it says.
+            members = {e.filename: archive.open(e).read(e.file_size + 1) for e in archive.infolist() if is_small}
     except Exception as error:  # zipfile lets its codecs' errors through
         raise StorageError(f"{name} is a damaged CHARX file: {error}") from None
     if not is_small:
@@ -71,13 +77,31 @@ def _icon(card: Card, members: dict[str, bytes]) -> bytes | None:
     return None
 
 
+def _chunks(png: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each one's type and content. Pillow would decode the pixels to get at the texts behind them."""
+    at = len(_PNG)
+    while png[at + 4 : at + 8] != b"IEND":
+        length, kind = struct.unpack_from(">I4s", png, at)
+        yield kind, png[at + 8 : at + 8 + length]
+        at += length + 12
+
+
+def _is_card(kind: bytes, content: bytes) -> bool:
+    return kind in (b"tEXt", b"zTXt", b"iTXt") and content.lower().startswith((b"chara\0", b"ccv3\0"))
+
+
 def _embedded_card(data: bytes, name: str) -> bytes:
     try:
-        texts = {key.lower(): text for key, text in Image.open(io.BytesIO(data), formats=["PNG"]).text.items()}  # type: ignore[attr-defined]
-        encoded = texts.get("ccv3") or texts.get("chara")
-        card = base64.b64decode(encoded + "==") if encoded else None
-    except Exception as error:  # Pillow has no one error for a damaged file
-        raise StorageError(f"{name} is a damaged PNG: {error}") from None
+        texts = {}
+        for kind, content in (chunk for chunk in _chunks(data) if _is_card(*chunk)):
+            key, _, text = content.partition(b"\0")
+            is_packed = kind == b"zTXt" or (kind == b"iTXt" and text[0])
+            text = text[2:].split(b"\0", 2)[2] if kind == b"iTXt" else text[is_packed:]
+            texts[key.lower()] = zlib.decompressobj().decompress(text, files.LARGEST_FILE) if is_packed else text
+        encoded = texts.get(b"ccv3") or texts.get(b"chara")
+        card = base64.b64decode(encoded + b"==") if encoded else None
+    except (struct.error, zlib.error, ValueError, IndexError):
+        raise StorageError(f"{name} is a damaged PNG, or is cut short.") from None
     if card is None:
         raise StorageError(f"{name} is a picture with no character card in it.")
     return card
@@ -100,10 +124,15 @@ def to_json(card: Card) -> str:
 
 
 def to_png(card: Card, picture: bytes | None) -> bytes:
-    info, encoded = PngImagePlugin.PngInfo(), base64.b64encode(json.dumps(_exported(card)).encode()).decode()
-    for key in ("chara", "ccv3") if card.get("spec") == "chara_card_v3" else ("chara",):
-        info.add_text(key, encoded)
-    return _png(Image.open(io.BytesIO(picture)) if picture else Image.new("RGB", (400, 600), "#0f766e"), info)
+    encoded = base64.b64encode(json.dumps(_exported(card)).encode())
+    keys = (b"chara", b"ccv3") if card.get("spec") == "chara_card_v3" else (b"chara",)
+    head, *rest = (
+        each for each in _chunks(picture or _png(Image.new("RGB", (400, 600), "#0f766e"))) if not _is_card(*each)
+    )
+    (output := io.BytesIO()).write(_PNG)
+    for chunk in (head, *((b"tEXt", key + b"\0" + encoded) for key in keys), *rest, (b"IEND", b"")):
+        PngImagePlugin.putchunk(output, *chunk)
+    return output.getvalue()
 
 
 def to_charx(card: Card, archive: bytes) -> bytes:
@@ -116,14 +145,19 @@ def to_charx(card: Card, archive: bytes) -> bytes:
 
 
 def read_picture(data: bytes, name: str) -> bytes:
+    """Decoders can crash, so this belongs in a sandbox, as does `parse_card`."""
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "WEBP", "GIF", "AVIF"]))
+        image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "WEBP", "GIF", "AVIF"])
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
         image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-        return _png(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-    except Exception:  # as above
+        return _png(ImageOps.exif_transpose(image).convert("RGBA" if image.has_transparency_data else "RGB"))
+    except Image.DecompressionBombError:
+        raise StorageError(f"{name} has more than the limit of {MOST_PIXELS:,} pixels.") from None
+    except Exception:  # Pillow has no one error for a damaged file
         raise StorageError(f"{name} is not a whole PNG, JPEG, WebP, GIF or AVIF picture.") from None
 
 
-def _png(image: Image.Image, info: PngImagePlugin.PngInfo | None = None) -> bytes:
-    image.save(output := io.BytesIO(), "PNG", pnginfo=info)
+def _png(image: Image.Image) -> bytes:
+    image.save(output := io.BytesIO(), "PNG")
     return output.getvalue()

@@ -132,6 +132,17 @@ class Chats(Documents):
         statement = "UPDATE messages SET text = ?, details = ? WHERE id = ?"
         self.database.write(statement, message.version.text, message.model_dump_json(), message.id)
 
+    def save_version(self, number: int, index: int, version: Version, keeps_empty: bool) -> None:
+        """Versions that were added to the message meanwhile stay."""
+        with self.database.transaction():
+            for row in self.database.rows("SELECT id, details FROM messages WHERE id = ?", number):
+                message = _message(*row)
+                message.versions[index : index + 1] = [version]
+                if not (version.text or keeps_empty) and len(message.versions) > 1:
+                    del message.versions[index]
+                    message.current = max(message.current - (message.current >= index), 0)
+                self.save(message)
+
     def set_message_deleted(self, chat: int, message: int, deleted: bool) -> None:
         self.database.write("UPDATE messages SET deleted = ? WHERE chat = ? AND id = ?", deleted, chat, message)
 

@@ -1,6 +1,7 @@
 """The Responses API's latest responses, each with the conversation that it ends. They are in memory alone."""
 
 import json
+import operator
 import threading
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ class RecentResponses:
         self._lock = threading.Lock()
 
     def add(self, response: Json, inputs: list[Json]) -> None:
-        entry = _Entry(json.dumps(response).encode(), json.dumps(inputs).encode())
+        entry = _Entry(json.dumps(response, default=operator.call).encode(), json.dumps(inputs).encode())
         if entry.size() <= MOST_BYTES:
             with self._lock:
                 self._entries[response["id"]] = entry

@@ -25,9 +25,17 @@ def plain(text: str) -> str:
 def quoted(phrase: str, chance: float = 0) -> str:
     """The line for a phrase in which no sign has a meaning."""
     phrase = " ".join(phrase.split())
-    return (f'"{phrase}"' if re.search(r'^[#"“/]|[*|~]', phrase) else phrase) + (
+    return (f'"{phrase}"' if re.search(r'^[#"“/]|[*|~\\]', phrase) else phrase) + (
         f" ~ {chance:.6f}".rstrip("0") * bool(chance)
     )
+
+
+def _likely_slip(line: str) -> str | None:
+    if "|" in line and "|" in _CHOICE.sub("", line):
+        return "choices go in brackets, as in (his|her)"
+    if "~" in line and re.search(r" ~ [^ ]+$", line):
+        return "after ~ comes a chance, such as 0.2"
+    return "words are whole without \\b, and regular expressions do not work here" if "\\b" in line else None
 
 
 def _forms(line: str) -> Iterator[tuple[str, float]]:
@@ -46,6 +54,8 @@ def _forms(line: str) -> Iterator[tuple[str, float]]:
         raise ValueError("regular expressions do not work here; write a pattern like: not *, but")
     if line[0] == '"' and (inside := re.fullmatch(r'"(.*)",?', line)):
         yield inside[1].strip(), chance
+    elif problem := _likely_slip(line):
+        raise ValueError(f"{problem}; to ban these very signs, put the line in double quotes")
     elif "*" not in line and "|" not in line:
         yield line, chance
     else:

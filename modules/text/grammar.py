@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +23,8 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer = functools.lru_cache(4)(self._new_tokenizer)
+        self.tokenizer = functools.lru_cache(4)(self._new_tokenizer)
+        self._thread, self.compiled = ThreadPoolExecutor(1), functools.lru_cache(16)(self._start_compiling)
         self.speller = functools.lru_cache(4)(functools.partial(_Tokens, vocabulary))
 
     def __reduce__(self) -> tuple[type, tuple[Vocabulary]]:
@@ -34,20 +35,25 @@ class GrammarCompiler:
 
         A hostile grammar can crash the process that calls this.
         """
-        matcher = self.matcher(source, marks, _CHECK_STACK_BYTES)
-        matcher.compute_bitmask()
+        with ThreadPoolExecutor(1) as thread:
+            threading.stack_size(_CHECK_STACK_BYTES)
+            matcher = thread.submit(self._compile, source, marks).result()
         if matcher.is_error():
             raise BadRequest(field, matcher.get_error()[:1000])
         return source
 
-    def matcher(
-        self, source: str, marks: frozenset[int] = frozenset(), stack_bytes: int = _STACK_BYTES
-    ) -> llguidance.LLMatcher:
+    def matcher(self, source: str, marks: frozenset[int] = frozenset()) -> llguidance.LLMatcher:
         """For a source that has passed `check`."""
-        tokenizer = self._tokenizer(marks)
-        with ThreadPoolExecutor(1) as thread:
-            threading.stack_size(stack_bytes)  # Python sets it only for all threads that start from now on
-            return thread.submit(llguidance.LLMatcher, tokenizer, source, log_level=0).result()
+        return self.compiled(source, marks).result().deep_copy()
+
+    def _start_compiling(self, source: str, marks: frozenset[int]) -> Future[llguidance.LLMatcher]:
+        threading.stack_size(_STACK_BYTES)  # Python sets it only for all threads that start from now on
+        return self._thread.submit(self._compile, source, marks)
+
+    def _compile(self, source: str, marks: frozenset[int]) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self.tokenizer(marks), source, log_level=0)
+        matcher.compute_bitmask()
+        return matcher
 
     def _new_tokenizer(self, marks: frozenset[int]) -> llguidance.LLTokenizer:
         ends = sorted(self._vocabulary.end_tokens) or None

@@ -12,6 +12,8 @@ from pydantic_core import from_json, to_json
 
 from modules.errors import BadRequest
 
+_LONGEST_NAME = 60  # characters, which with a suffix fit any file system
+
 
 def _caller(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
     """A plain function runs in a thread, so that the event loop never waits for it."""
@@ -49,5 +51,6 @@ def add_download(routes: APIRouter, path: str, function: Callable[..., tuple[str
     @routes.get(path)
     async def download(request: Request) -> Response:
         name, content = await call(dict(request.query_params))
-        disposition = f"attachment; filename*=UTF-8''{quote(name, safe='')}"
+        stem, _, suffix = name.rpartition(".")
+        disposition = f"attachment; filename*=UTF-8''{quote(f'{stem[:_LONGEST_NAME]}.{suffix}', safe='')}"
         return Response(content, media_type="application/octet-stream", headers={"Content-Disposition": disposition})

@@ -11,12 +11,14 @@ from modules.store.database import Database
 from modules.store.preferences import Preferences
 from modules.workspace.events import Events, Json
 from modules.workspace.lorebooks import unused_report
+from modules.workspace.uploads import Uploads
 
 _STARTERS = Path(__file__).with_name("starters")
 
 
 class CharacterCommands:
-    def __init__(self, database: Database, events: Events) -> None:
+    def __init__(self, database: Database, events: Events, uploads: Uploads) -> None:
+        self._uploads = uploads
         self.store, self._database, self._events = Characters(database), database, events
 
     def listed(self) -> list[Json]:
@@ -58,11 +60,11 @@ class CharacterCommands:
         self._changed(id)
 
     def set_picture(self, id: int, data: bytes, name: str) -> None:
-        self.store.set_picture(id, card_files.read_picture(data, name))
+        self.store.set_picture(id, self._uploads.read(card_files.read_picture, data, name))
         self._changed(id)
 
     def import_file(self, data: bytes, name: str) -> Json:
-        file = card_files.parse_card(data, name)
+        file = self._uploads.read(card_files.parse_card, data, name)
         character = read_character(file.card)
         texts = [value for _, value in character if isinstance(value, str)] + character.alternate_greetings
         unused = unused_report(name, character.book, unread_fields(file.card), texts)

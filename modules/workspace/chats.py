@@ -25,6 +25,7 @@ from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Completion, Jobs, Written
 from modules.workspace.prompts import Prompts, Stores
 from modules.workspace.settings import SettingsBook
+from modules.workspace.uploads import Uploads
 
 UNTITLED = "New chat"
 _SAVE_INTERVAL = 0.5  # a message is stored with all its versions, so less often than it is shown
@@ -33,11 +34,18 @@ _Attachments = TypeAdapter(list[Attachment])
 
 class ChatCommands(DocumentCommands[Chats]):
     def __init__(
-        self, stores: Stores, services: Services, events: Events, jobs: Jobs, settings: SettingsBook, prompts: Prompts
+        self,
+        stores: Stores,
+        services: Services,
+        events: Events,
+        jobs: Jobs,
+        settings: SettingsBook,
+        prompts: Prompts,
+        uploads: Uploads,
     ) -> None:
         super().__init__(stores.chats, services, events, jobs, settings)
         self._characters, self._memories, self._lorebooks = stores.characters, stores.memories, stores.lorebooks
-        self._prompts = prompts
+        self._prompts, self._uploads = prompts, uploads
 
     def view(self, id: int, shown: int = 40) -> Json:
         with self._transaction():
@@ -114,7 +122,11 @@ class ChatCommands(DocumentCommands[Chats]):
             history, asked, lead = await asyncio.to_thread(prepare)
             reply = Message(role="assistant", versions=[Version(text=lead)])
             await self._write_into(
-                id, reply, await self._complete(id, [*history, *filter(None, map(Turn.of, asked))], lead), store
+                id,
+                revision,
+                reply,
+                await self._complete(id, [*history, *filter(None, map(Turn.of, asked))], lead),
+                store,
             )
 
     async def regenerate(self, id: int, revision: int, message: int, lead: str | None = None) -> None:
@@ -123,12 +135,12 @@ class ChatCommands(DocumentCommands[Chats]):
             lead = drafts.get("lead", "") if lead is None else lead
             own.versions.append(Version(text=lead))
             own.current = len(own.versions) - 1
-            await self._write_into(id, own, await self._complete(id, history, lead, own.role))
+            await self._write_into(id, revision, own, await self._complete(id, history, lead, own.role))
 
     async def extend(self, id: int, revision: int, message: int) -> None:
         async with self._jobs.turn(id):
             own, history, _ = await asyncio.to_thread(self._with_history, id, revision, message)
-            await self._write_into(id, own, await self._complete(id, history, own.version.text, own.role))
+            await self._write_into(id, revision, own, await self._complete(id, history, own.version.text, own.role))
 
     async def impersonate(self, id: int) -> None:
         """Goes on with the draft, around whatever the user types meanwhile."""
@@ -155,12 +167,18 @@ class ChatCommands(DocumentCommands[Chats]):
         return await prompts.start(chat, built, lead)
 
     async def _write_into(
-        self, chat: int, message: Message, completion: Completion, also: Callable[[], None] = lambda: None
+        self,
+        chat: int,
+        revision: int,
+        message: Message,
+        completion: Completion,
+        also: Callable[[], None] = lambda: None,
     ) -> None:
         saved_at = time.monotonic()
 
         def store() -> list[int]:
             with self._transaction():
+                self.store.get(chat, revision)  # again, since another server may share the database
                 also()
                 self.store.save(message)
                 self.store.touch(chat)
@@ -168,12 +186,9 @@ class ChatCommands(DocumentCommands[Chats]):
 
         def save(written: list[Written], is_last: bool) -> None:
             nonlocal saved_at
-            message.versions[message.current] = Version(text=written[0].text, run=written[0].run)
-            if is_last and not written[0].text and len(message.versions) > 1:
-                del message.versions[message.current]
-                message.current = max(message.current - 1, 0)
             if is_last or time.monotonic() - saved_at >= _SAVE_INTERVAL:
-                self.store.save(message)
+                version = Version(text=written[0].text, run=written[0].run)
+                self.store.save_version(message.id, message.current, version, keeps_empty=not is_last)
                 saved_at = time.monotonic()
 
         await self._jobs.start(chat, "chat", [completion], store, save)
@@ -213,7 +228,11 @@ class ChatCommands(DocumentCommands[Chats]):
 
     def attach(self, id: int, data: bytes, name: str) -> None:
         image = self._services.router.images.read(data, name) if is_image(data) else None
-        attachment = Attachment(name=name, text="", image=image.digest) if image else read_attachment(data, name)
+        attachment = (
+            Attachment(name=name, text="", image=image.digest)
+            if image
+            else self._uploads.read(read_attachment, data, name)
+        )
         with self._transaction():
             if image:
                 self.store.images.add(image)

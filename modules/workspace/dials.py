@@ -102,7 +102,7 @@ class DialCommands:
         dial, model = validated(Dial, {"toward": toward, "away_from": away_from, "name": name}), self._router.model
         directions = await self._router.dials.directions(model, dial)
         data = await asyncio.to_thread(control_vector_file, directions, model.info.name)
-        return f"{name or f'{toward}-{away_from}'}.gguf", data
+        return f"{name or ', not '.join(filter(None, (toward or 'plain', away_from)))}.gguf", data
 
     async def compare(self, id: int, dial: Dial, cursor: Cursor | None = None) -> list[str]:
         """What the model would write next at -1, 0 and +1, with one seed."""

@@ -69,7 +69,8 @@ class ModelCommands:
             "chosen": self._services.loaded.model or (info and info.name),
             "problem": router.problem,
             "progress": router.progress,
-            "how": info and f"{info.method}; context of {info.context_size}",
+            "how": info and f"{info.method}; context of {info.context_size}{'; it sees images' * info.sees}",
+            "sees": info and info.sees,
             "draft_model": info and info.draft_model,
             "missing_draft_model": info and info.missing_draft_model,
             "download": download
@@ -131,7 +132,7 @@ class ModelCommands:
         return f"Its context is {info.context_size}, the most that it is made for." if is_cut else None
 
     async def unload(self) -> None:
-        self._router.unload()
+        await self._router.unload()
 
     async def download(self, name: str) -> None:
         if (on_hub := HubName.parse(name)) is None:

@@ -27,6 +27,7 @@ from modules.workspace.prompts import Prompts, Stores
 from modules.workspace.settings import SettingsBook
 from modules.workspace.templates import TemplateCommands
 from modules.workspace.typed import TypedFields
+from modules.workspace.uploads import Uploads
 from modules.workspace.writing import Writing
 
 
@@ -36,12 +37,12 @@ class Workspace:
         self.services, self.events = services, Events()
         self.jobs = Jobs(self.events)
         self.settings = SettingsBook(services, self.events)
-        self.characters = CharacterCommands(services.database, self.events)
+        self.characters = CharacterCommands(services.database, self.events, uploads := Uploads())
         database, shared = services.database, (services, self.events, self.jobs, self.settings)
         lorebooks = Lorebooks(database, self.characters.store)
         stores = Stores(Chats(database), Notebooks(database), self.characters.store, lorebooks, Memories(database))
         prompts = Prompts(services.router, stores, self.settings)
-        self.chats = ChatCommands(stores, *shared, prompts)
+        self.chats = ChatCommands(stores, *shared, prompts, uploads)
         self.notebooks = NotebookCommands(stores.notebooks, *shared)
         self.writing = Writing(services.router, self.events, self.jobs, self.settings, prompts, self.notebooks)
         self.context = ContextView(services, self.events, stores, prompts, self.chats, self.notebooks)

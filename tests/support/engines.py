@@ -35,7 +35,7 @@ class Driver:
         self._ids = itertools.count()
         self.results = {}
 
-    def submit(self, prompt, request_options=None, **fields):
+    def submit(self, prompt, request_options=None, owner=None, **fields):
         settings: Settings = self._extensions.settings_model(**{"seed": 0, **fields})
         request = Request([prompt], settings, **(request_options or {}))
         bans = BanTable([phrases_of(settings.bans)]) if settings.bans else None
@@ -52,7 +52,15 @@ class Driver:
             request.steering,
             request.state_rows,
         )
-        self.engine.submit(Submit(*given, *more, images=one.prompt.images))
+        self.engine.submit(
+            Submit(
+                *given,
+                *more,
+                images=one.prompt.images,
+                owner=number if owner is None else owner,
+                is_urgent=request.origin == "page",
+            )
+        )
         self.results[number] = Result()
         return self.results[number]
 

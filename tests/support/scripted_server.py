@@ -1,9 +1,13 @@
-"""The real command, with the scripted model as its only loader."""
+"""The real command, with the scripted model as its only loader, and an event loop that tells when it is blocked."""
 
 import sys
 
 if __name__ == "__main__":
+    import asyncio
+
     from modules.cli.main import run
     from tests.support.scripted import open_scripted
+    from tests.support.watched_loop import WatchedPolicy
 
+    asyncio.set_event_loop_policy(WatchedPolicy())
     sys.exit(run(sys.argv[1:], open_scripted))

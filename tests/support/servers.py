@@ -11,6 +11,8 @@ import httpx
 import openai
 import psutil
 
+from tests.support.watched_loop import BLOCKED
+
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL = (sys.executable, str(ROOT / "server.py"))
@@ -61,6 +63,8 @@ class Server:
             self.process.wait(15)
         finally:
             self.process.kill()
+        serving = self.log.partition(" Ready: ")[2]
+        assert BLOCKED not in serving, serving[serving.find(BLOCKED) :][:3000]
 
     @property
     def log(self):

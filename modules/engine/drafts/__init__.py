@@ -1,1 +1,1 @@
-"""Guesses at the next tokens, for the step to verify. A guess never changes the text."""
+"""Guesses at the next tokens, for the step to verify."""

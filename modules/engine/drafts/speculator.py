@@ -26,6 +26,7 @@ class Speculator:
         self._loader, self._default = loader, default
         self._draft_model = draft_model
         self._stats = DraftStats()
+        self._share = 1  # the most guesses for one reply in this step
         self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by the number of sequences in the step
         possible = get_args(Speculation) if loader.can_rollback else ("auto", "off")
         self.methods: tuple[str, ...] = tuple(method for method in possible if method != "draft" or draft_model)
@@ -53,6 +54,10 @@ class Speculator:
             self._draft_model.forget(group)
 
     def add_drafts(self, plans: list[Plan], scheduler: Scheduler) -> None:
+        is_shared = len({plan.group.submit.owner for plan in plans}) > 1  # then a wide step would hold others up
+        self._share = max(
+            (self._loader.mixed_prefill_chunk if is_shared else self._loader.prefill_chunk) // len(plans), 1
+        )
         drafts: dict[SequenceGroup, list[int]] = {}
         drafters: dict[SequenceGroup, AutoDrafter] = {}
         for plan in plans:
@@ -61,7 +66,7 @@ class Speculator:
                 group.drafter.model_tokens = 0
                 drafters[group] = group.drafter
             elif group.drafter is not None and plan.samples:
-                drafts[group] = group.drafter.propose(self._limit(group, len(plans)))
+                drafts[group] = group.drafter.propose(self._limit(group))
         if drafters and self._is_decoding(plans):
             drafts |= self._best_drafts(drafters, plans, sum(map(len, drafts.values())))
         drafts |= self._model_drafts([plan.group for plan in plans if plan.samples])
@@ -82,8 +87,8 @@ class Speculator:
             for sequence, tokens, *_ in plan.chunks
         )
 
-    def _limit(self, group: SequenceGroup, sharing: int) -> int:
-        return min(group.room - 1, max(self._loader.prefill_chunk // sharing, 1))
+    def _limit(self, group: SequenceGroup) -> int:
+        return min(group.room - 1, self._share)
 
     def _best_drafts(
         self, drafters: dict[SequenceGroup, AutoDrafter], plans: list[Plan], other_drafts: int
@@ -91,7 +96,7 @@ class Speculator:
         """Takes guesses, likeliest first, up to the width with the most expected tokens a second."""
         sequences = sum(len(plan.chunks) for plan in plans)
         costs, width = self._costs[sequences], sequences + other_drafts
-        offers = {group: drafter.offer(self._limit(group, len(plans))) for group, drafter in drafters.items()}
+        offers = {group: drafter.offer(self._limit(group)) for group, drafter in drafters.items()}
         if not costs.knows(width):
             return {}
         best_rate, lengths = self._best_lengths(
@@ -128,7 +133,7 @@ class Speculator:
     def _model_drafts(self, groups: list[SequenceGroup]) -> dict[SequenceGroup, list[int]]:
         if self._draft_model is None:
             return {}
-        counts = {s: min(s.drafter.model_tokens, self._limit(s, len(groups))) for s in groups if s.drafter}
+        counts = {s: min(s.drafter.model_tokens, self._limit(s)) for s in groups if s.drafter}
         try:
             return self._draft_model.propose({group: count for group, count in counts.items() if count > 0})
         except Exception:

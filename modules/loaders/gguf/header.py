@@ -18,6 +18,12 @@ Metadata = dict[str, Any]
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_SIZES = (
+    *((name, 4096) for name in ("block_count", "full_attention_interval")),
+    *((f"attention.{name}", 2**20) for name in ("head_count", "head_count_kv", "key_length", "value_length")),
+    *((name, 2**32) for name in ("embedding_length", "context_length", "rope.scaling.original_context_length")),
+    ("rope.scaling.factor", 1e9),
+)
 
 
 class Unsupported(Exception):
@@ -54,6 +60,16 @@ class _Reader:
         return list(self.numbers(f"{count}{_NUMBERS[kind]}"))
 
 
+def _checked(path: Path, metadata: Metadata) -> Metadata:
+    """The sizes that are computed with, whatever the architecture."""
+    for name, most in _SIZES:
+        value = metadata.get(key := f"{metadata.get('general.architecture')}.{name}", 1)
+        values = value if isinstance(value, list) and "head_count" in name else [value]
+        if not all(isinstance(each, type(most) | int) and 0 <= each <= most for each in values):
+            raise damaged(path, f"{key[-80:]} should be a number from 0 to {most}")
+    return metadata
+
+
 @contextmanager
 def _header(path: Path) -> Iterator[tuple[Metadata, _Reader, int]]:
     """The metadata, a reader at the first tensor's description, and the number of tensors."""
@@ -63,7 +79,7 @@ def _header(path: Path) -> Iterator[tuple[Metadata, _Reader, int]]:
             magic, version, tensors, entries = reader.numbers("4sIQQ")
             if magic != b"GGUF" or version not in (2, 3):
                 raise LoadError(f"{path} is not a GGUF file of version 2 or 3.")
-            yield {reader.string(): reader.value() for _ in range(entries)}, reader, tensors
+            yield _checked(path, {reader.string(): reader.value() for _ in range(entries)}), reader, tensors
     except OSError as error:
         raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
     except (struct.error, ValueError, KeyError, OverflowError):

@@ -5,11 +5,12 @@ import { TypedBox } from "../core/typed.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { modelState } from "../widgets/masthead.js";
 import { attempt, notify } from "../widgets/notices.js";
-import { picture } from "./attachments.js";
+import { shown } from "./attachments.js";
 
 export class Composer {
   input = element("textarea", { "aria-label": "Message", placeholder: "Write a message", rows: 1 });
   #attachments = box("chips");
+  #blindness = element("small", { class: "note", role: "status" });
   #names = "";
   /** @type {Promise<unknown> | undefined} */
   #uploads;
@@ -50,7 +51,8 @@ export class Composer {
       ),
     );
     const card = box("composer", this.#attachments, this.input, tools);
-    this.node = box("under", modelState(session), card);
+    this.node = box("under", modelState(session), this.#blindness, card);
+    session.addEventListener("model", () => this.#warnOfBlindness());
     this.input.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
@@ -74,6 +76,15 @@ export class Composer {
     });
   }
 
+  #warnOfBlindness() {
+    const { view, session } = this.tab;
+    /** @type {{attachments: import("./attachments.js").Attachment[]}[]} */
+    const holders = view ? [view, ...view.messages] : [];
+    const isBlind =
+      session.model?.sees === false && holders.some((each) => each.attachments.some(({ image }) => image));
+    fill(this.#blindness, isBlind && "This model cannot see the images here. SmolVLM, Gemma 3 and Qwen-VL can.");
+  }
+
   async send() {
     const { tab } = this;
     const uploads = this.#uploads;
@@ -93,6 +104,7 @@ export class Composer {
     this.typed.show(`draft/${id}/message`);
     if (!writing && document.activeElement === this.stop) this.input.focus();
     this.stop.hidden = !writing;
+    this.#warnOfBlindness();
     if (this.#names === JSON.stringify(attachments)) return;
     this.#names = JSON.stringify(attachments);
     const chip = (/** @type {import("./attachments.js").Attachment} */ { name, image }) => {
@@ -100,9 +112,8 @@ export class Composer {
         this.input.focus();
         return this.tab.command("detach", { name, image });
       };
-      const node = button(`${name} ×`, remove, { class: "chip", "aria-label": `Remove ${name}` });
-      if (image) node.prepend(picture({ name: "", image }));
-      return node;
+      const node = button(image ? "×" : `${name} ×`, remove, { class: "chip", "aria-label": `Remove ${name}` });
+      return image ? box("row", shown({ name, image }), node) : node;
     };
     fill(this.#attachments, attachments.map(chip));
   }

@@ -3,7 +3,7 @@
 import { NotebookSync } from "../notebook/sync.js";
 import { attempt, quietly } from "../widgets/notices.js";
 import { all } from "./dom.js";
-import { ABANDONED_AFTER, Journal } from "./journal.js";
+import { ABANDONED_AFTER, Journal, recall, remember } from "./journal.js";
 import { isOffline } from "./server.js";
 import { latestOnly } from "./timing.js";
 
@@ -12,7 +12,8 @@ import { latestOnly } from "./timing.js";
 export class Session extends EventTarget {
   journal = new Journal();
   /** The chat or notebook that was looked at last, which the Sampler tab is about. */
-  document = { id: 0, title: "" };
+  /** @type {{id: number, title: string}} */
+  document = recall("document") ?? { id: 0, title: "" };
   /** @type {TokenPlace | null} */
   token = null;
   /** @type {any} the model's status */
@@ -37,6 +38,7 @@ export class Session extends EventTarget {
   /** @template {"document" | "token" | "model"} Name @param {Name} name @param {this[Name]} value */
   select(name, value) {
     this[name] = value;
+    if (name === "document") remember(name, { id: this.document.id, title: this.document.title }, false);
     this.dispatchEvent(new Event(name));
   }
 

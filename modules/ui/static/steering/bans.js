@@ -1,6 +1,7 @@
 // The lists of bans: a tick for each, and an editor.
 
 import { box, Children, download, element, fill, isShown, labelled, pickFiles, whenShown } from "../core/dom.js";
+import { recall, remember } from "../core/journal.js";
 import { address } from "../core/server.js";
 import { afterPause, latestOnly } from "../core/timing.js";
 import { button, menu } from "../widgets/buttons.js";
@@ -20,8 +21,9 @@ const EXAMPLES = [
 /** It saves as the user types. @param {Session} session @param {string} name */
 async function edit({ server, savers }, name) {
   let stored = await server.ask("bans/text", { name });
+  const draft = `bans/${name}`; // what has a mistake in it stays in the browser
   const [input, state] = [
-    element("textarea", { class: "code", rows: 14 }, stored),
+    element("textarea", { class: "code", rows: 14 }, recall(draft) || stored),
     element("small", { role: "status" }),
   ];
   const save = latestOnly(async () => {
@@ -33,6 +35,7 @@ async function edit({ server, savers }, name) {
     } catch (error) {
       fill(state, `Not saved: ${error instanceof Error ? error.message : error}`);
     }
+    remember(draft, text === stored ? "" : text);
     state.classList.toggle("note", text !== stored);
   });
   input.oninput = afterPause(save, 500);
@@ -42,6 +45,7 @@ async function edit({ server, savers }, name) {
     const node = dialog(name, content);
     node.classList.add("large");
     savers.add(save);
+    if (input.value !== stored) save();
     input.focus();
     node.addEventListener("close", async () => {
       await save();
