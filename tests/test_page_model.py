@@ -25,14 +25,14 @@ def test_finding_downloading_loading_and_failing(new_tab, tmp_path):
         expect(found.first).to_contain_text("Fits")
         tab.field("Search Hugging Face").fill("https://huggingface.co/huge/model")
         tab.press("Search", "https://huggingface.co/huge/model")
-        rows = ["Q4.*4 MBFits", "Q8.*4 MBFits", "Q4_K_M.*8 MBFits", "F32.*10000.0 GBToo large"]
+        rows = ["Q4.*8 MBFits", "Q8.*8 MBFits", "Q4_K_M.*8 MBFits", "F32.*10000.0 GBToo large"]  # two have an mmproj
         expect(found).to_have_text(list(map(re.compile, rows)))
         tab.field("Search Hugging Face").fill("model")
         tab.press("Search")
         expect(found).to_have_text(["a/model1,234 downloads"])
         tab.press("a/model", "Download Q8")
-        expect(tab.page.locator("#download")).to_contain_text("of 4 MB")
-        wait_until(lambda: (tmp_path / "models/a/model/q8.gguf.part").stat().st_size)
+        expect(tab.page.locator("#download")).to_contain_text("of 8 MB")
+        wait_until(lambda: (tmp_path / "models/a/model/mmproj-q8.gguf.part").stat().st_size)
         tab.press("Cancel download")
         expect(tab.page.locator("#download")).to_contain_text("Cancelled")
         tab.press("Download Q8")

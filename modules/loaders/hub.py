@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,9 +77,13 @@ class HubName:
             ggufs, missing = gguf_models(files), self.file or self.quantisation or "weights that Tiller can load"
             hint = suggestion(self.file, ggufs) or (f"; it has {', '.join(ggufs)}" if ggufs else "")
             raise LoadError(f"{self.repository} has no {missing}{hint}.")
-        model = self.file or only_gguf(choices, self.repository)
-        projector = projector_for(model, (name for name in files if Path(name).parent == Path(model).parent))
-        return [*filter(None, [projector]), *gguf_parts(model)[::-1]]
+        return gguf_files(self.file or only_gguf(choices, self.repository), files)
+
+
+def gguf_files(model: str, files: Iterable[str]) -> list[str]:
+    """All that is downloaded for it, with its first part last."""
+    projector = projector_for(model, (name for name in files if Path(name).parent == Path(model).parent))
+    return [*filter(None, [projector]), *gguf_parts(model)[::-1]]
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from huggingface_hub.utils import build_hf_headers
 
 from modules.errors import BadRequest, LoadError
 from modules.loaders.cards import DriverError, find_cards
-from modules.loaders.hub import HubName, explaining_hub_errors, remote_files
-from modules.loaders.layout import gguf_parts, is_gguf
+from modules.loaders.hub import HubName, explaining_hub_errors, gguf_files, remote_files
+from modules.loaders.layout import is_gguf
 from modules.workspace.events import Json
 
 _SUGGESTED = (  # with the size of the download in GB
@@ -79,7 +79,7 @@ def downloads_of(name: str) -> list[Json]:
     stem, fit = on_hub.repository + (f"@{on_hub.revision}" if on_hub.revision else ""), _fitting()
     with explaining_hub_errors(on_hub.repository):
         files = remote_files(on_hub)
-        choices = {f"{stem}/{first}": gguf_parts(first) for first in on_hub.ggufs_among(list(files))}
+        choices = {f"{stem}/{first}": gguf_files(first, files) for first in on_hub.ggufs_among(list(files))}
         if not choices or (name.strip() == stem and any(file.endswith(".safetensors") for file in files)):
             choices[stem] = on_hub.wanted_files(list(files))
         sizes = {
