@@ -63,10 +63,12 @@ def _install(extra: str = "") -> bool:
         return False
     print(f"Installing {f'the {extra} packages' if extra else 'packages'}; this can take some minutes", flush=True)
     wanted = ("install", "-r", str(REQUIREMENTS), *_packages(extra))
+    bytecode = "--compile" if sys.dont_write_bytecode else "--no-compile"  # else Python keeps just what is imported
     # uv is several times as fast. pip keeps its builds of llama.cpp, and may know a torch that is nearer.
-    first = ("pip", "install", "--quiet", "--no-compile", "uv", *[_torch_pin()] * _pip_setting("find-links"))
+    first = ("pip", "install", "--quiet", bytecode, "uv", *[_torch_pin()] * _pip_setting("find-links"))
     may_use_uv = extra != "gguf" and not _pip_setting("index-url") and _succeeds(*first)
-    if not (may_use_uv and _succeeds("uv", "pip", *wanted, "--python", PYTHON)) and not _succeeds("pip", *wanted):
+    with_uv = ("uv", "pip", *wanted, bytecode, "--python", str(PYTHON))
+    if not (may_use_uv and _succeeds(*with_uv)) and not _succeeds("pip", *wanted):
         advice = " The gguf packages need a C++ compiler." if extra == "gguf" else ""
         sys.exit(f"Error: the installation failed; pip's message is above.{advice}")
     stamp.touch()

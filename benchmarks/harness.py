@@ -20,14 +20,18 @@ ROOT = Path(__file__).parents[1]
 Body = dict[str, Any]
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @contextlib.contextmanager
 def serving(command: Sequence[object], port_flag: str) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen([*map(str, command), port_flag, str(port)], stdout=log, stderr=log, cwd=ROOT)
         try:
-            while not _is_ready(port):
+            while not is_ready(port):
                 if process.poll() is not None:
                     log.seek(0)
                     sys.exit(f"{command[0]} did not start:\n{log.read().decode()[-2000:]}")
@@ -38,7 +42,7 @@ def serving(command: Sequence[object], port_flag: str) -> Iterator[int]:
             process.wait()
 
 
-def _is_ready(port: int) -> bool:
+def is_ready(port: int) -> bool:
     """httpx would take more of a core for each look than a starting server can spare."""
     try:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
