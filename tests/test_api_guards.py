@@ -171,6 +171,7 @@ def test_schemathesis_finds_no_server_error(tmp_path):
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"]
         command += ["--checks", "not_a_server_error", "--max-examples", "40", "--phases", "fuzzing"]
         command += ["--exclude-path-regex", "load$", "--suppress-health-check", "all"]
+        command += ["--request-timeout", "120"]  # the first request to an encoder loads it
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
         assert result.returncode == 0, result.stdout[-4000:]
         assert server.metric('tokens_total{kind="prompt"}') > 0 and "Traceback" not in server.log

@@ -68,4 +68,4 @@ def test_chat_notebook_sampler_and_model(firefox, site, new_tab):
     window.press("Sampler")
     window.expect("#setting-max_tokens :is(input, textarea)", "3")
     window.press("Model")
-    window.expect("#status > p", "a script; context of 2048")
+    window.expect("#status > p", "a script; context of 2048; it sees images")

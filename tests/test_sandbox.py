@@ -23,7 +23,10 @@ def chain_of_terminals(length):
     return f'%llguidance {{}}\nstart: R0\n{links}R{length}: "b"'
 
 
-TOOL = {"type": "function", "function": {"name": "deep", "parameters": chain_of_refs(5000)}}
+# Terse, or the prompt that lists the tool would be refused first, for its length.
+ARRAYS = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2500)} | {"2500": {}}
+DEEP = {"$defs": ARRAYS, "type": "object", "properties": {"a": {"$ref": "#/$defs/0"}}}
+TOOL = {"type": "function", "function": {"name": "deep", "parameters": DEEP}}
 CRASHING = [
     ("/v1/completions", "json_schema", {"prompt": "x", "json_schema": chain_of_refs(1500)}),
     ("/v1/completions", "grammar_string", {"prompt": "x", "grammar_string": chain_of_terminals(60_000)}),

@@ -1,6 +1,7 @@
 """An event loop that prints where it was when one of its turns took too long."""
 
 import asyncio
+import contextlib
 import selectors
 import signal
 import sys
@@ -11,31 +12,43 @@ from pathlib import Path
 
 BLOCKED = "The event loop was blocked"
 _LONGEST = 0.25
-_SCHEDULING = Path("/proc/thread-self/schedstat")
 
 
-def _now():
-    """Without the time that the thread has waited for a core, which is other tests' doing."""
-    return time.monotonic() - (int(_SCHEDULING.read_bytes().split()[1]) / 1e9 if _SCHEDULING.exists() else 0)
+def _waits():
+    """How long each thread has waited for a core, which is other tests' doing. The loop may wait for any of them."""
+    waits = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError, IndexError):
+            waits[path] = int(path.read_bytes().split()[1]) / 1e9
+    return waits
 
 
 class _Selector(selectors.DefaultSelector):
     def __init__(self):
         super().__init__()
-        self._began, self._place = _now(), ""
+        self._began = self._looked = time.monotonic()
+        self._waits, self._place = _waits(), ""
         signal.signal(signal.SIGALRM, self._note_place)
 
     def _note_place(self, _, frame):
         self._place = "".join(traceback.format_stack(frame)[-12:])
 
+    def close(self):
+        signal.setitimer(signal.ITIMER_REAL, 0)  # it would kill a process that is slow to end
+        super().close()
+
     def select(self, timeout=None):
         signal.setitimer(signal.ITIMER_REAL, 0)
-        if (seconds := _now() - self._began) > _LONGEST:
+        if (seconds := time.monotonic() - self._began) > _LONGEST:
+            seconds -= sum(wait - self._waits.get(thread, 0) for thread, wait in _waits().items())
+        if seconds > _LONGEST:
             print(f"{BLOCKED} for {seconds:.2f} s at\n{self._place}", file=sys.stderr, flush=True)
         try:
             return super().select(timeout)
         finally:
-            self._began = _now()
+            if time.monotonic() - self._looked > _LONGEST / 2:
+                self._waits, self._looked = _waits(), time.monotonic()
+            self._began = time.monotonic()
             signal.setitimer(signal.ITIMER_REAL, _LONGEST * 0.8)
 
 

@@ -9,7 +9,6 @@ import torch
 from modules.loaders.batch import Batch
 from modules.loaders.contract import ModelInfo
 from modules.loaders.hf.base import PagedModuleLoader
-from modules.loaders.hf.cpu_attention import paged_attention
 from modules.loaders.hf.forward import Forward
 from modules.loaders.hf.paged_kv import PagedKv, Pages
 from modules.loaders.hf.tap import Tap
@@ -46,6 +45,8 @@ class _TorchAttention:
         self.kv.write(layer, self.slots, key.transpose(0, 1), value.transpose(0, 1))
         out = query.new_empty(*query.shape[:2], value.shape[2])
         if len(self.in_place):
+            from modules.loaders.hf.cpu_attention import paged_attention  # a GPU needs none of the CPU's kernels
+
             queries, stored_keys, stored_values = (
                 tensor.numpy() for tensor in (query.contiguous(), *self.kv.stored(layer))
             )
