@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 DEEPEST_JSON = 64
 MOST_VALUES, MOST_FIELDS = 1_000_000, 1000
 _SMALL_BODY = 1 << 16
+_WEIGHTS = {",": 1, ":": 1, "[": 3, "{": 3}  # a list or an object takes most memory, and so counts four times
 
 
 def _dump(content: Any) -> bytes:
@@ -50,7 +51,8 @@ def _parsed(data: bytes) -> Json:
     too_deep = BadRequest("body", f"JSON may nest at most {DEEPEST_JSON} levels deep")
     try:
         text = decode_text(data).strip() or "{}"
-        if len(text) > MOST_VALUES // 2 and _value_count(text) > MOST_VALUES:
+        at_most = sum(text.count(sign) * weight for sign, weight in _WEIGHTS.items())  # with those inside texts
+        if at_most > MOST_VALUES and _value_count(text) > MOST_VALUES:
             raise BadRequest("body", f"has more than the limit of {MOST_VALUES:,} values")
         body = json.loads(text)
     except RecursionError:
@@ -75,13 +77,13 @@ def _parsed(data: bytes) -> Json:
 
 
 def _value_count(text: str) -> int:
-    """Without parsing, which holds up all threads. A list or an object takes most memory, and so counts four times."""
+    """Without parsing, which holds up all threads."""
     count, is_inside = 0, False
     plain = np.frombuffer(text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     for part in np.array_split(plain, len(plain) // _SMALL_BODY + 1):
         inside = np.logical_xor.accumulate(part == ord('"')) ^ is_inside
         signs, is_inside = np.bincount(part[~inside], minlength=256), inside[-1]
-        count += int(signs[ord(",")] + signs[ord(":")] + 3 * (signs[ord("[")] + signs[ord("{")]))
+        count += sum(int(signs[ord(sign)]) * weight for sign, weight in _WEIGHTS.items())
     return count
 
 

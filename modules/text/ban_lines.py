@@ -90,7 +90,9 @@ class BanTable:
     def __init__(self, lists: Iterable[dict[str, float]]) -> None:
         chances: dict[str, float] = {}
         for each in lists:
-            chances |= each | {phrase: min(chances[phrase], each[phrase]) for phrase in chances.keys() & each.keys()}
+            least = {phrase: min(chances[phrase], each[phrase]) for phrase in chances.keys() & each.keys()}
+            chances |= each
+            chances |= least
         patterns = sum(LETTERS in phrase or WORDS in phrase for phrase in chances)
         for count, most, what in ((len(chances), MOST_PHRASES, "phrases"), (patterns, MOST_PATTERNS, "with a star")):
             if count > most:
