@@ -74,5 +74,4 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
         if step.running < crowd or any(output.ending or output.model_passes <= 1 for output in step.outputs):
             send()
         if not engine.busy:
-            engine.cache.check_integrity()  # a restart is better than replies from a confused cache
-            assert engine.cache.pool.available == engine.cache.pool.size, "nothing is held"
+            engine.cache.check_integrity(is_idle=True)  # a restart is better than replies from a confused cache

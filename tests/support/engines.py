@@ -71,7 +71,7 @@ class Driver:
             result.records += output.records
             result.prompt_records += output.prompt_records
             result.last = output
-        self.engine.cache.check_integrity()
+        self.engine.cache.check_integrity(is_idle=not self.engine.busy)
 
     def finish(self):
         for _ in range(200_000):

@@ -65,6 +65,7 @@ class Server:
             self.process.kill()
         serving = self.log.partition(" Ready: ")[2]
         assert BLOCKED not in serving, serving[serving.find(BLOCKED) :][:3000]
+        assert "\nAssertionError" not in serving, serving[-3000:]  # a restart of the worker would hide it
 
     @property
     def log(self):

@@ -92,7 +92,8 @@ class KvCache(ABC):
         """Forgets what no attached sequence needs. False if there was nothing."""
 
     @abstractmethod
-    def check_integrity(self) -> None: ...
+    def check_integrity(self, is_idle: bool = False) -> None:
+        """With no request left, only what is remembered may hold blocks."""
 
     @abstractmethod
     def _attach(self, sequence: Sequence, reusable: int) -> None: ...

@@ -71,7 +71,8 @@ class PagedCache(KvCache):
     def evict_all(self) -> bool:
         return self.pool.evict_all()
 
-    def check_integrity(self) -> None:
+    def check_integrity(self, is_idle: bool = False) -> None:
+        assert not (is_idle and self._tables), "nothing is held"
         tables = self._tables.values()
         self.pool.check_integrity([block for table in tables for block in table.blocks + table.source_blocks])
         for sequence, table in self._tables.items():

@@ -96,7 +96,8 @@ class SlotCache(KvCache):
             self._free(self._idle.pop())
         return had_any
 
-    def check_integrity(self) -> None:
+    def check_integrity(self, is_idle: bool = False) -> None:
+        assert not (is_idle and self._attached), "nothing is held"
         slots = self._slots
         self.pool.check_integrity([block for slot in slots for block in slot.blocks])
         self._checkpoint_pool.check_integrity([each.block for slot in slots for each in slot.checkpoints])
