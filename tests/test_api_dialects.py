@@ -23,7 +23,12 @@ from tests.support.servers import REAL, Server, wait_until
 CALL = ("<tool", "_call>", '{"name": "add", ', '"arguments": {"x": 1}}', "</tool_call>")
 THINKS_AND_CALLS = script("<think>", "red", "</think>", "tea ", *CALL)
 SCHEMA = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
-CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,  # or a small model adds fields until its tokens run out
+}
 
 
 class City(BaseModel):
@@ -101,7 +106,8 @@ def test_structured_output(real):
     parsed = real.client.responses.parse(model="", input=question, text_format=City, temperature=0).output_parsed
     assert isinstance(parsed, City)
     wanted = {"format": {"type": "json_schema", "schema": CITY}}
-    assert "city" in json.loads(message_from(real, False, messages=question, output_config=wanted).content[0].text)
+    message = message_from(real, False, messages=question, output_config=wanted, extra_body={"temperature": 0})
+    assert json.loads(message.content[0].text) in ({"city": "Oslo"}, {"city": "Rome"})
 
 
 def test_a_responses_events_come_in_order_and_fit_the_clients_types(scripted):

@@ -56,7 +56,7 @@ def test_copying_is_drafted(real):
 
 def test_sillytavern(real):
     body = json.loads((ROOT / "tests/cases/sillytavern-request.json").read_text())
-    reply = Completion.model_validate(real.complete(**body))
+    reply = Completion.model_validate(real.complete(**body | {"seed": 1}))
     assert reply.choices[0].text.strip() and "Traveller:" not in reply.choices[0].text
     assert {entry["setting"] for entry in reply.ignored_settings} == {"api_type", "api_server", "legacy_api", "num_ctx"}
     [token] = real.complete(
@@ -135,10 +135,10 @@ def test_echo_scores_the_prompt_as_generating_would(real):
 
 def test_shipped_extensions(real):
     text = real.text(
-        "Once upon a time", avoid_letter="e", max_tokens=20, min_tokens=20, sampler_priority=["avoid_letter"]
+        "Once upon a time", avoid_letter="e", max_tokens=20, min_tokens=20, sampler_priority=["avoid_letter"], seed=1
     )
     assert len(text) > 20 and "e" not in text.lower()
-    assert real.text("one two", shout=True, echo=True, max_tokens=5).isupper()
+    assert real.text("one two", shout=True, echo=True, max_tokens=5, seed=1).isupper()
     assert real.http.get("/extensions/example/hello").json() == {"hello": "world"}
     texts = [f"{name} felt a shiver down her spine. It was in the end." for name in ("Ann", "Bea", "Cat")]
     found = real.http.post("/extensions/cliche_finder/find", json={"texts": texts}).json()

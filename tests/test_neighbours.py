@@ -140,7 +140,7 @@ def test_commas_in_a_text_are_no_values(scripted):
 
 
 def test_a_grammar_that_is_costly_at_every_token_gets_a_400(real):
-    body = {"prompt": "Once", "grammar_string": COSTLY_GRAMMAR, "max_tokens": 2000, "ignore_eos": True}
+    body = {"prompt": "Once", "grammar_string": COSTLY_GRAMMAR, "max_tokens": 2000, "ignore_eos": True, "seed": 1}
     response = real.http.post("/v1/completions", json=body)
     assert response.status_code == 400 and "budget" in response.text
     assert response.json()["error"]["param"] == "grammar_string"

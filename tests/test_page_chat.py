@@ -214,7 +214,7 @@ def test_import_search_rename_export_and_the_bin(tab, site):
     tab.page.locator("#chat-list li button").click()
     expect(tab.bodies).to_have_count(4)
     tab.press("More about this chat", "Delete chat", "Bin", "Empty the bin", "Erase for good")
-    expect(tab.page.locator("dialog")).to_contain_text("The bin is empty")
+    expect(tab.dialog).to_contain_text("The bin is empty")
 
 
 def test_characters_persona_attachments_and_the_exact_prompt(tab):
@@ -249,7 +249,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
     tab.box.fill("And the lamp?")
     tab.press("Context", "Show prompt")
     for part in ("Be brief.", "whale oil.", "She helps Finn.", "About Finn: A sailor.", "High tide at six", "# Café"):
-        expect(tab.page.locator("dialog pre")).to_contain_text(part)
+        expect(tab.dialog.locator("pre")).to_contain_text(part)
 
 
 def test_what_does_not_fit_is_marked_or_explained(tab):
@@ -319,4 +319,4 @@ def test_images_are_attached_pasted_and_dropped_and_reach_the_prompt(tab):
     expect(images := tab.page.locator(".message img")).to_have_count(3)
     expect(images.last).to_have_js_property("naturalWidth", 320)
     tab.press("Context", "Show prompt")
-    expect(tab.page.locator("dialog pre")).to_contain_text("[user][image][image][image]@")
+    expect(tab.dialog.locator("pre")).to_contain_text("[user][image][image][image]@")

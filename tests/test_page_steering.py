@@ -59,7 +59,7 @@ def test_a_list_of_bans_outlasts_a_preset_and_shows_what_it_took_back(tab):
     expect(tab.field("Beasts")).to_be_checked()
     tab.press("Edit Beasts")
     tab.field("One ban on each line").fill("wolf\n*")
-    expect(tab.page.locator("dialog")).to_contain_text("line 2 (*): it would ban everything")
+    expect(tab.dialog).to_contain_text("line 2 (*): it would ban everything")
     tab.press("Close")
     tab.expect_notice("Not saved")
     tab.press("Edit Beasts")

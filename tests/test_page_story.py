@@ -50,7 +50,7 @@ def test_a_card_has_its_own_lorebook(tab):
     tab.press("Close", "Chat with character")
     expect(tab.bodies).to_have_text(["Mind the step."])
     tab.press("Context", "Show prompt")
-    expect(tab.page.locator("dialog pre")).to_contain_text("The tide is out.")
+    expect(tab.dialog.locator("pre")).to_contain_text("The tide is out.")
 
 
 def test_a_long_notebook_shows_its_sight_and_is_summarised(tab):

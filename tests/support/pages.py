@@ -28,6 +28,11 @@ class Tab:
         self.page.reload()
         self.wait_until_ready()
 
+    @property
+    def dialog(self):
+        """The one on top. A closed one stays in the document until the next frame."""
+        return self.page.get_by_role("dialog").last
+
     def field(self, label):
         return self.page.get_by_label(label, exact=True).locator("visible=true").first
 
