@@ -112,6 +112,17 @@ def test_100_000_phrases(scripted, setting):
     assert scripted.http.post("/v1/completions", json={"prompt": "a", setting: ["a"] * 100_001}).status_code == 400
 
 
+def test_repeats_count_toward_the_limit(scripted):
+    body = {"prompt": "a", "bans": ["(a|b|c|d)" * 4] * 100_000}
+    error = scripted.http.post("/v1/completions", json=body).json()["error"]
+    assert error["param"] == "bans" and "line 782 passes the limit of 200,000" in error["message"]
+
+
+def test_the_strictest_of_a_phrases_repeats_holds():
+    table = BanTable([phrases_of(["oak ~ 0.5", "ash ~ 0.5", "Oak ~ 0.25", '""']), phrases_of(["ash", "oak ~ 0.75"])])
+    assert [(table[index], table.chances[index]) for index in range(len(table))] == [("ash", 0), ("oak", 0.25)]
+
+
 def test_a_list_is_a_file_that_requests_name(scripted):
     (scripted.folder / "bans").mkdir()
     prompt = script(rows=[{" fox": 0.9, " rose": 0.09, " more": 0.01}])
@@ -134,7 +145,7 @@ def test_a_list_is_a_file_that_requests_name(scripted):
 def test_other_apps_lists(tmp_path, content, expected):
     lists = BanLists(tmp_path)
     name = lists.import_file(json.dumps(content).encode("utf-16"), "Slop.JSON")
-    assert phrases_of(lists.text(name).split("\n")) == expected
+    assert dict(phrases_of(lists.text(name).split("\n"))) == expected
     assert lists.table((), [name]) is lists.table((), ["slop"])
 
 
@@ -164,4 +175,4 @@ def test_a_bias_for_text(real):
 def test_a_likely_slip_is_named_unless_it_is_quoted(line):
     with pytest.raises(ValueError, match="double quotes"):
         phrases_of([line])
-    assert phrases_of([quoted(line)]) == {line: 0}
+    assert phrases_of([quoted(line)]) == [(line, 0)]

@@ -9,7 +9,7 @@ from typing import Any
 from modules.errors import BadRequest, StorageError
 from modules.store import files
 from modules.store.named_files import NamedFiles
-from modules.text.ban_lines import BanTable, phrases_of, quoted
+from modules.text.ban_lines import Ban, BanTable, phrases_of, quoted
 
 FORMAT_VERSION = 1
 _VERSION_MARK = "# tiller_bans:"
@@ -46,7 +46,7 @@ def _json_lines(content: Any, name: str) -> Iterator[str]:
                 raise StorageError(f"{name} should hold phrases, or phrases with a number each, not {str(item)[:60]}.")
 
 
-def _checked(text: str, name: str) -> dict[str, float]:
+def _checked(text: str, name: str) -> list[Ban]:
     try:
         BanTable([phrases := phrases_of(text.split("\n"))])
     except ValueError as error:

@@ -16,6 +16,8 @@ _CHOICE = re.compile(r"\(([^()|]*\|[^()]*)\)")
 _LONE_STAR = re.compile(r"(?<![\w*])\*+(?![\w*])")
 _PLAIN = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', LETTERS: "\ufffd", WORDS: "\ufffd"})
 
+Ban = tuple[str, float]  # a phrase, and the chance that it is let through
+
 
 def plain(text: str) -> str:
     """As phrases and replies are compared."""
@@ -38,8 +40,8 @@ def _likely_slip(line: str) -> str | None:
     return "words are whole without \\b, and regular expressions do not work here" if "\\b" in line else None
 
 
-def _forms(line: str) -> Iterator[tuple[str, float]]:
-    """Each phrase that it stands for, with the chance that it is let through."""
+def _forms(line: str) -> Iterator[Ban]:
+    """Each phrase that it stands for."""
     line, chance = " ".join(plain(line).split()), 0.0
     if "~" in line and (soft := _SOFT.search(line)):
         chance = float(soft[1].replace(",", ".")) / (100 if soft[2] else 1) if soft[1] else _USUAL_CHANCE
@@ -69,37 +71,34 @@ def _forms(line: str) -> Iterator[tuple[str, float]]:
             yield phrase, chance
 
 
-def phrases_of(lines: Iterable[str]) -> dict[str, float]:
-    """A `ValueError` names the line that is wrong."""
-    phrases: dict[str, float] = {}
+def phrases_of(lines: Iterable[str]) -> list[Ban]:
+    """A `ValueError` names the line that is wrong. Repeats count toward the limit, since they cost as much."""
+    phrases: list[Ban] = []
     for number, line in enumerate(lines, 1):
         try:
-            for phrase, chance in _forms(line):
-                phrases[phrase] = min(chance, phrases.get(phrase, 1))
+            phrases += [ban for ban in _forms(line) if ban[0]]
         except ValueError as error:
             raise ValueError(f"line {number} ({line.strip()[:40]}): {error}") from None
         if len(phrases) > MOST_PHRASES:
             raise ValueError(f"line {number} passes the limit of {MOST_PHRASES:,} phrases")
-    phrases.pop("", None)
     return phrases
 
 
 class BanTable:
     """All phrases lie in one string, so that it reaches a worker as one copy and needs no work there."""
 
-    def __init__(self, lists: Iterable[dict[str, float]]) -> None:
-        chances: dict[str, float] = {}
-        for each in lists:
-            least = {phrase: min(chances[phrase], each[phrase]) for phrase in chances.keys() & each.keys()}
-            chances |= each
-            chances |= least
-        patterns = sum(LETTERS in phrase or WORDS in phrase for phrase in chances)
-        for count, most, what in ((len(chances), MOST_PHRASES, "phrases"), (patterns, MOST_PATTERNS, "with a star")):
+    def __init__(self, lists: Iterable[list[Ban]]) -> None:
+        phrases: list[str] = []
+        self.chances = array("f")
+        for phrase, chance in sorted(itertools.chain.from_iterable(lists)):
+            if not phrases or phrase != phrases[-1]:  # of its repeats, the strictest comes first
+                phrases.append(phrase)
+                self.chances.append(chance)
+        patterns = sum(LETTERS in phrase or WORDS in phrase for phrase in phrases)
+        for count, most, what in ((len(phrases), MOST_PHRASES, "phrases"), (patterns, MOST_PATTERNS, "with a star")):
             if count > most:
                 raise ValueError(f"{count:,} {what} are more than the limit of {most:,}")
-        phrases = sorted(chances)
         self._text, self._starts = "".join(phrases), array("i", itertools.accumulate(map(len, phrases), initial=0))
-        self.chances = array("f", map(chances.__getitem__, phrases))
 
     def __len__(self) -> int:
         return len(self.chances)
