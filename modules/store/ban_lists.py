@@ -9,7 +9,7 @@ from typing import Any
 from modules.errors import BadRequest, StorageError
 from modules.store import files
 from modules.store.named_files import NamedFiles
-from modules.text.ban_lines import Ban, BanTable, phrases_of, quoted
+from modules.text.ban_lines import Ban, BanTable, check_limits, phrases_of, quoted
 
 FORMAT_VERSION = 1
 _VERSION_MARK = "# tiller_bans:"
@@ -48,7 +48,7 @@ def _json_lines(content: Any, name: str) -> Iterator[str]:
 
 def _checked(text: str, name: str) -> list[Ban]:
     try:
-        BanTable([phrases := phrases_of(text.split("\n"))])
+        check_limits([phrases := phrases_of(text.split("\n"))])
     except ValueError as error:
         raise StorageError(f"{name}: {error}") from None
     return phrases

@@ -5,7 +5,7 @@ import math
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 LETTERS, WORDS = "\x01", "\x02"  # stand for a star in a word, and for one alone. They sort before all text.
 MOST_PHRASES, MOST_PATTERNS, LONGEST_PHRASE = 200_000, 2000, 200
@@ -84,20 +84,25 @@ def phrases_of(lines: Iterable[str]) -> list[Ban]:
     return phrases
 
 
+def check_limits(lists: Iterable[list[Ban]]) -> None:
+    phrases = {phrase for each in lists for phrase, _ in each}
+    patterns = sum(LETTERS in phrase or WORDS in phrase for phrase in phrases)
+    for count, most, what in ((len(phrases), MOST_PHRASES, "phrases"), (patterns, MOST_PATTERNS, "with a star")):
+        if count > most:
+            raise ValueError(f"{count:,} {what} are more than the limit of {most:,}")
+
+
 class BanTable:
     """All phrases lie in one string, so that it reaches a worker as one copy and needs no work there."""
 
-    def __init__(self, lists: Iterable[list[Ban]]) -> None:
+    def __init__(self, lists: Sequence[list[Ban]]) -> None:
+        check_limits(lists)
         phrases: list[str] = []
         self.chances = array("f")
         for phrase, chance in sorted(itertools.chain.from_iterable(lists)):
             if not phrases or phrase != phrases[-1]:  # of its repeats, the strictest comes first
                 phrases.append(phrase)
                 self.chances.append(chance)
-        patterns = sum(LETTERS in phrase or WORDS in phrase for phrase in phrases)
-        for count, most, what in ((len(phrases), MOST_PHRASES, "phrases"), (patterns, MOST_PATTERNS, "with a star")):
-            if count > most:
-                raise ValueError(f"{count:,} {what} are more than the limit of {most:,}")
         self._text, self._starts = "".join(phrases), array("i", itertools.accumulate(map(len, phrases), initial=0))
 
     def __len__(self) -> int:
