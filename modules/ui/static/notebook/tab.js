@@ -1,7 +1,7 @@
 // The Notebook tab.
 
-import { box, Children, element, fill, isShown, whenShown } from "../core/dom.js";
-import { count, tint } from "../core/format.js";
+import { box, element, fill, isShown, whenShown } from "../core/dom.js";
+import { count } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
 import { isStale } from "../core/server.js";
 import { difference } from "../core/splices.js";
@@ -10,14 +10,16 @@ import { ContextPage } from "../story/context.js";
 import { LorebookEditor } from "../story/lorebooks.js";
 import { MemoryPage } from "../story/memory.js";
 import { button, iconButton, menu } from "../widgets/buttons.js";
-import { closeAlternatives, forgetToken, openAlternatives } from "../widgets/chart.js";
+import { closeAlternatives, forgetToken } from "../widgets/chart.js";
 import { DocumentList } from "../widgets/documents.js";
 import { Frame } from "../widgets/frame.js";
 import { modelState } from "../widgets/masthead.js";
 import { attempt, notify, quietly } from "../widgets/notices.js";
 import { Panel } from "../widgets/panel.js";
+import { Continuation } from "./continuation.js";
 import { Finder } from "./finder.js";
 import { History } from "./history.js";
+import { Marks } from "./marks.js";
 import { Proposal } from "./proposal.js";
 import { Sheet } from "./sheet.js";
 import { NotebookSync } from "./sync.js";
@@ -34,10 +36,6 @@ export class NotebookTab {
   #follows = false;
   /** @type {Promise<unknown>} */
   #commands = Promise.resolve();
-  #siblings = new Children(
-    element("div", { id: "continuations", role: "group", "aria-label": "Versions of the last continuation" }),
-  );
-  #banned = element("p", { id: "banned" });
   #facts = element("span", { id: "words" });
   #saved = element("span", { id: "saved" });
   #count = element(
@@ -45,7 +43,6 @@ export class NotebookTab {
     { "aria-label": "Versions at once", title: "Versions at once" },
     [1, 2, 3, 4].map((value) => element("option", { value }, `${value}×`)),
   );
-  #colours = element("input", { type: "checkbox", checked: recall("colours") });
 
   /** @param {HTMLElement} root @param {import("../core/session.js").Session} session @param {import("../core/settings.js").Fields} fields */
   constructor(root, session, fields) {
@@ -59,7 +56,9 @@ export class NotebookTab {
       saveSoon();
     });
     this.#text = this.#newSync(0);
-    this.mark = latestOnly(() => this.#mark());
+    this.marks = new Marks(this);
+    this.mark = latestOnly(() => this.marks.draw());
+    this.continuation = new Continuation(this);
     this.countSoon = soon(() => this.#drawFacts(), 500);
     this.finder = new Finder(this.sheet, () => quietly(this.mark));
     this.history = new History(this);
@@ -94,23 +93,18 @@ export class NotebookTab {
       iconButton("find", "Find and replace", () => this.finder.open()),
       menu("More about this notebook", () => this.#menu()),
     ];
-    const colours = element(
-      "label",
-      {
-        class: "check",
-        title: "The stronger the colour, the less likely the token was. Click one for its alternatives.",
-      },
-      this.#colours,
-      "Colours",
-    );
     const under = box(
       "under",
       modelState(session),
       this.proposal.node,
-      this.#siblings.parent,
-      this.#banned,
+      this.continuation.nodes,
       this.tools.node,
-      box("tools", box("facts", this.#facts, this.#saved, this.context.status), colours, Object.values(writers)),
+      box(
+        "tools",
+        box("facts", this.#facts, this.#saved, this.context.status),
+        this.marks.node,
+        Object.values(writers),
+      ),
     );
     this.frame = new Frame(root, {
       list: this.list.node,
@@ -133,10 +127,6 @@ export class NotebookTab {
     server.on("online notebook", ({ id }) => this.id && (id ?? this.id) === this.id && quietly(() => this.#catchUp()));
     server.on("wrote", (event) => event.id === this.id && this.#grow(event));
     whenShown(root, () => this.state && session.select("document", { id: this.id, title: this.state.title }));
-    this.#colours.addEventListener("change", () => {
-      remember("colours", this.#colours.checked);
-      quietly(this.mark);
-    });
     sheet.input.addEventListener("selectionchange", () => {
       this.tools.show(Boolean(this.state?.writing));
       this.context.measureSoon();
@@ -149,7 +139,6 @@ export class NotebookTab {
       top = sheet.node.scrollTop;
       closeAlternatives();
     });
-    sheet.node.addEventListener("click", (event) => attempt(() => this.#showAlternatives(event)));
     sheet.input.addEventListener("beforeinput", (event) => {
       if (!event.inputType.startsWith("history")) return;
       event.preventDefault();
@@ -169,7 +158,7 @@ export class NotebookTab {
     if (key === "Escape")
       return this.state?.writing && !document.querySelector(":popover-open") && (() => this.#command("stop"));
     if (altKey)
-      return code === "KeyA" && !ctrlKey && target === this.sheet.input && (() => this.#showAlternatives(null));
+      return code === "KeyA" && !ctrlKey && target === this.sheet.input && (() => this.marks.showAlternatives(null));
     const isElsewhere = target !== this.sheet.input && target instanceof Element && target.matches("input, textarea");
     const history = { z: () => this.go(shiftKey ? "redo" : "undo"), y: () => this.go("redo") };
     const actions = { enter: () => this.tools.generate(), f: () => this.finder.open(), ...(!isElsewhere && history) };
@@ -269,8 +258,8 @@ export class NotebookTab {
     this.root.classList.toggle("writing", Boolean(state.writing));
     [undo.disabled, redo.disabled, retry.disabled] = [!state.can_undo, !state.can_redo, !state.run];
     [stop.hidden, generate.hidden] = [!state.writing, Boolean(state.writing)];
-    this.#drawSiblings();
-    this.#drawBanned();
+    this.continuation.drawSiblings();
+    this.continuation.drawBanned();
     this.tools.show(Boolean(state.writing));
     this.proposal.show(state.proposal, Boolean(state.writing));
     this.context.measureSoon();
@@ -284,31 +273,6 @@ export class NotebookTab {
   #drawFacts() {
     const words = this.sheet.words();
     fill(this.#facts, `${count(words)} ${words === 1 ? "word" : "words"}`);
-  }
-
-  /** What bans took back from the last continuation. Each leads to its place. */
-  #drawBanned() {
-    /** @type {[number, string[]][]} */
-    const banned = this.state.banned;
-    const show = (/** @type {number} */ place) => {
-      this.sheet.input.focus({ preventScroll: true });
-      this.sheet.select(place);
-      this.sheet.reveal(place);
-    };
-    const links = banned.flatMap(([place, texts]) =>
-      texts.map((text) => button(element("del", {}, text.trim()), () => show(place), { class: "link" })),
-    );
-    fill(this.#banned, links.length > 0 && [element("small", {}, "Bans took back"), ...links]);
-  }
-
-  #drawSiblings() {
-    /** @type {{siblings: [number, string][], version: number[]}} */
-    const { siblings, version } = this.state;
-    const card = (/** @type {number} */ id, /** @type {string} */ text) =>
-      button(text.trim() || "(nothing)", () => this.go(id), { "aria-current": id === version[0] || null });
-    const shown =
-      siblings.length > 1 ? siblings.map(([id, text]) => /** @type {const} */ ([id, text.slice(0, 400)])) : [];
-    this.#siblings.draw(shown.map(([id, text]) => [id, [text, id === version[0]], () => card(id, text)]));
   }
 
   /** Where the current continuation ends. */
@@ -329,64 +293,22 @@ export class NotebookTab {
     if (!splice || !this.#text.grow([version[0], lengths[writing.indexOf(version[0])]], splice))
       return quietly(() => this.#catchUp());
     for (const sibling of siblings) sibling[1] += added(sibling[0]);
-    this.#drawSiblings();
+    this.continuation.drawSiblings();
     if (this.#follows) this.sheet.reveal(this.#spanEnd());
     this.countSoon();
   }
 
-  async #mark() {
-    const [{ sheet, id }, found] = [this, this.tools.marks() ?? this.finder.marks()];
-    if (found || !this.#colours.checked || !id) {
-      sheet.marks = found ?? [];
-      return;
-    }
-    if (this.state?.writing) return;
-    const { version, marks } = await this.session.server.ask("notebook/marks", { id });
-    if (id !== this.id || this.#text.unsaved || String(version) !== String(this.#text.version)) return;
-    sheet.marks = marks.map((/** @type {number[]} */ [start, end, target, index, share]) => ({
-      start,
-      end,
-      style: tint(share),
-      token: { target, index },
-    }));
+  /** Whether the sheet holds exactly this stored version. @param {number} id @param {number[]} version */
+  shows(id, version) {
+    return id === this.id && !this.#text.unsaved && String(version) === String(this.#text.version);
   }
 
-  /** Of the token under the pointer, or else at the cursor. @param {MouseEvent | null} click */
-  #showAlternatives(click) {
-    const [{ sheet, id }, [cursor, end]] = [this, this.sheet.selection];
-    const isUnder = (/** @type {number} */ place) => {
-      const at = sheet.rectangle(place);
-      return (
-        !click ||
-        (at &&
-          at.left <= click.clientX &&
-          click.clientX <= at.right &&
-          Math.abs(click.clientY - (at.top + at.bottom) / 2) < at.height)
-      );
-    };
-    const markAt = (/** @type {number} */ place) => sheet.marks.find((mark) => mark.start <= place && place < mark.end);
-    const mark = [cursor, cursor - 1].filter(isUnder).map(markAt).find(Boolean);
-    if (!mark?.token || cursor !== end) return;
-    const { target: node, index } = mark.token;
-    const where = {
-      within: this.root,
-      at: () => sheet.rectangle(Math.min(mark.start + 1, mark.end - 1)),
-      takesFocus: !click,
-    };
-    return openAlternatives(
-      this.session,
-      { kind: "notebook", id, ...mark.token },
-      where,
-      async ({ id: token, probability }) => {
-        const losesMore = node !== this.state.version[0];
-        await this.#write("fork", () => ({ node, index, token, probability }));
-        if (losesMore)
-          notify("The text is back at that point. What came later is kept in History.", [
-            "Undo",
-            () => this.go("undo"),
-          ]);
-      },
-    );
+  /** Goes on from another token. @param {{node: number, index: number, token: number, probability?: number}} choice */
+  async fork(choice) {
+    const losesMore = choice.node !== this.state.version[0];
+    await this.#write("fork", () => choice);
+    if (losesMore)
+      notify("The text is back at that point. What came later is kept in History.", ["Undo", () => this.go("undo")]);
   }
 
   /** @returns {import("../story/context.js").Place | null} */
