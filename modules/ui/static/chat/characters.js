@@ -1,6 +1,6 @@
 // The characters, and their editor. Each field saves itself.
 
-import { arrange, box, Children, download, element, fill, pickFiles } from "../core/dom.js";
+import { arrange, box, Children, download, element, fill, offerFocus, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
 import { latestOnly } from "../core/timing.js";
 import { typedField } from "../core/typed.js";
@@ -60,9 +60,8 @@ class Characters {
     const name = this.#field("name", "Name", 1);
     const create = async () => {
       await this.#choose(await ask("create"));
-      name.typed.input.focus();
       await name.typed.pull();
-      name.typed.input.select();
+      if (offerFocus(name.typed.input)) name.typed.input.select();
     };
     const importCards = async () =>
       this.#choose(

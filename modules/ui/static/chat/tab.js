@@ -1,6 +1,6 @@
 // The Chat tab. The server holds the chat; this shows it and asks for changes.
 
-import { box, fill, isShown, whenShown } from "../core/dom.js";
+import { box, fill, isShown, offerFocus, whenShown } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
 import { isStale } from "../core/server.js";
 import { latestOnly } from "../core/timing.js";
@@ -126,7 +126,7 @@ export class ChatTab {
   /** @param {number | null} character */
   async begin(character = null) {
     await this.open(await this.#inTurn(() => this.session.server.ask("chat/begin", { character })));
-    this.composer.input.focus();
+    offerFocus(this.composer.input);
   }
 
   showEarlier() {

@@ -108,6 +108,16 @@ export function whenShown(node, action) {
 /** @param {HTMLElement} node */
 export const isShown = (node) => node.getClientRects().length > 0;
 
+/**
+ * For after a wait, in which the user may have begun to type elsewhere. Returns whether it moved the focus.
+ * @param {HTMLElement} input @param {FocusOptions} [options]
+ */
+export function offerFocus(input, options) {
+  const isFree = !document.activeElement?.matches("input, textarea, select");
+  if (isFree) input.focus(options);
+  return isFree;
+}
+
 /** @param {string} href */
 export const download = (href, name = "") => element("a", { href, download: name }).click();
 

@@ -1,6 +1,6 @@
 // The Notebook tab.
 
-import { box, element, fill, isShown, whenShown } from "../core/dom.js";
+import { box, element, fill, isShown, offerFocus, whenShown } from "../core/dom.js";
 import { count } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
 import { isStale } from "../core/server.js";
@@ -181,7 +181,7 @@ export class NotebookTab {
   async open(id) {
     const { sheet } = this;
     this.frame.uncover();
-    if (id === this.id) return sheet.input.focus({ preventScroll: true });
+    if (id === this.id) return offerFocus(sheet.input, { preventScroll: true });
     forgetToken(this.session, "notebook");
     if (this.id) {
       this.#rememberCursor();
@@ -194,7 +194,7 @@ export class NotebookTab {
     this.panel.settings.show(id);
     this.memory.show(id);
     sheet.markSight(null);
-    if (isShown(this.root)) sheet.input.focus({ preventScroll: true });
+    if (isShown(this.root)) offerFocus(sheet.input, { preventScroll: true });
 
     const wasTyped = Boolean(this.#text.unsaved);
     await this.#catchUp();

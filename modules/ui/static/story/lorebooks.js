@@ -1,6 +1,6 @@
 // The editor of lorebooks, both those that stand alone and a card's own.
 
-import { box, Children, download, element, fill, pickFiles } from "../core/dom.js";
+import { box, Children, download, element, fill, offerFocus, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
 import { latestOnly } from "../core/timing.js";
 import { button, icon, menu } from "../widgets/buttons.js";
@@ -96,7 +96,7 @@ export class LorebookEditor {
     [this.#entry, this.#search.value] = [await this.#ask("add", fields), ""];
     await this.refresh();
     this.#list.parent.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });
-    this.entry.fields.name.typed.input.focus();
+    offerFocus(this.entry.fields.name.typed.input);
   }
 
   async #remove() {
