@@ -1,8 +1,6 @@
 """The lists of bans: which are on, and what they hold."""
 
-from modules.errors import BadRequest
 from modules.services import Services
-from modules.settings import own_value
 from modules.workspace.events import Events, Json
 from modules.workspace.settings import SettingsBook
 
@@ -21,8 +19,6 @@ class BanCommands:
         ]
 
     def turn(self, id: int, name: str, is_on: bool) -> None:
-        if not self._settings.is_built_in("ban_lists"):
-            raise BadRequest("ban_lists", "an extension has a setting of this name")
         if is_on:  # a list that cannot be used says so now
             self._lists.table((), [*self._used(id).values(), name])
         with self._transaction():
@@ -55,4 +51,4 @@ class BanCommands:
         return f"{name}.txt", self._lists.text(name)
 
     def _used(self, document: int) -> dict[str, str]:
-        return {name.casefold(): name for name in own_value(self._settings.settings(document), "ban_lists")}
+        return {name.casefold(): name for name in self._settings.settings(document).ban_lists}
