@@ -50,7 +50,7 @@ async def read_body(request: Request) -> Json:
 def _parsed(data: bytes) -> Json:
     too_deep = BadRequest("body", f"JSON may nest at most {DEEPEST_JSON} levels deep")
     try:
-        text = decode_text(data).strip() or "{}"
+        text = decode_text(data, "body").text.strip() or "{}"
         at_most = sum(text.count(sign) * weight for sign, weight in _WEIGHTS.items())  # with those inside texts
         if at_most > MOST_VALUES and _value_count(text) > MOST_VALUES:
             raise BadRequest("body", f"has more than the limit of {MOST_VALUES:,} values")

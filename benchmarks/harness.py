@@ -64,10 +64,10 @@ def tiller(*flags: object, root: Path = ROOT) -> contextlib.AbstractContextManag
     return tiller_with_page("--nowebui", *flags, root=root)
 
 
-def imported(port: int, kind: str, text: str) -> Any:
-    """Into the page, as a file."""
+def imported(port: int, kind: str, text: str) -> int:
+    """Into the page, as a file. Returns its id."""
     address = f"http://127.0.0.1:{port}/ui/{kind}/import_file?name=a"
-    return httpx.post(address, content=text, timeout=None, trust_env=False).raise_for_status().json()
+    return httpx.post(address, content=text, timeout=None, trust_env=False).raise_for_status().json()["id"]
 
 
 def post(port: int, path: str, body: Body) -> Any:

@@ -154,7 +154,7 @@ def building(port: int, patterns: int) -> None:
     paragraphs, book = manuscript(100_000, 500, patterns)
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}/ui", trust_env=False, timeout=None)
     post(port, "/ui/context/set_reads_ahead", {"is_on": False})
-    lorebook = imported(port, "lorebook", json.dumps(book))["id"]
+    lorebook = imported(port, "lorebook", json.dumps(book))
     notebook = imported(port, "notebook", "\n\n".join(paragraphs))
     chat = imported(port, "chat", json.dumps({"internal": list(zip(paragraphs[::2], paragraphs[1::2], strict=False))}))
 

@@ -118,9 +118,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--limit", type=int, help="use only the first lines")
     flags = parser.parse_args()
-    pairs = [line.split("\t") for line in decode_text(flags.file.read_bytes()).split("\n") if line.strip()][
-        : flags.limit
-    ]
+    pairs = [
+        line.split("\t")
+        for line in decode_text(flags.file.read_bytes(), flags.file.name).text.split("\n")
+        if line.strip()
+    ][: flags.limit]
     if any(len(pair) != 2 for pair in pairs) or "off" not in (flags.methods or ["off"]):
         parser.error(f"each line of {flags.file} needs exactly one tab, and --methods must include off")
     for threads in flags.threads:

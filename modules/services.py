@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from modules.auto_load import AutoLoad
+from modules.data_folder.folder import EXTENSIONS, DataFolder
+from modules.data_folder.opening import open_database
 from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER, EncoderCalls
 from modules.engine.messages import Load
 from modules.errors import BadRequest, LoadError, StorageError, Unavailable
@@ -37,7 +39,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def extension_folders(data_folder: Path) -> list[Path]:
-    return [ROOT / "extensions", data_folder / "extensions"]
+    return [ROOT / "extensions", data_folder / EXTENSIONS]
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Services:
         embedder: str = DEFAULT_EMBEDDER,
         reranker: str = DEFAULT_RERANKER,
     ) -> None:
-        self.router, self.data_folder, self.options, self._open_model = router, data_folder, options, open_model
+        self.router, self.options, self._open_model = router, options, open_model
+        self.folder = DataFolder(data_folder)
         self.loaded = options
         self.extensions = router.extensions
         self.presets = Presets(
@@ -73,7 +76,11 @@ class Services:
 
     @cached_property
     def database(self) -> Database:
-        return Database(self.data_folder / "tiller.db")
+        return open_database(self.folder)
+
+    def close_database(self) -> None:
+        if "database" in vars(self):
+            self.database.close()
 
     @property
     def preferences(self) -> Preferences:
@@ -95,6 +102,10 @@ class Services:
         with contextlib.suppress(Unavailable):
             if any(dial.strength for dial in own_value(settings, "dials")) and not self.router.model.state_shape:
                 ignored.append(effects.Ignored("dials", "unsupported", CANNOT_STEER))
+        warnings += self.router.ban_lists.warnings(settings.ban_lists)
+        warnings += self.router.dials.saved.warnings(
+            dial.name for dial in settings.dials if dial.name and dial.strength
+        )
         return Reading(settings, ignored, warnings)
 
     async def model_names(self) -> list[str]:

@@ -29,9 +29,12 @@ def named_template(name: str) -> str:
         if plain(name) not in by_name:
             raise BadRequest("--chat-template", f"{name} is no file, and none of auto, {', '.join(built_in)}")
         return by_name[plain(name)]
-    source: object = files.decode_text(files.read_bytes(path))
+    text, warnings = files.decode_text(files.read_bytes(path), path.name)
+    for warning in warnings:
+        logger.warning("%s", warning)
+    source: object = text
     if path.suffix.lower() in (".json", ".yaml", ".yml"):  # a tokenizer's config, or text-generation-webui's file
-        content = files.parse_data(str(source), path.name)
+        content = files.parse_data(text, path.name)
         source = (
             content.get("chat_template") or content.get("instruction_template") if isinstance(content, dict) else ""
         )

@@ -4,10 +4,13 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import closing
 
 import pytest
 
 from benchmarks.browsing import find_chromium, open_browser
+from modules.data_folder.folder import DataFolder
+from modules.data_folder.opening import open_database
 from modules.loaders.devices import has_cuda
 from modules.loaders.files import locate
 from tests.support.servers import MODEL, REAL, ROOT, Server
@@ -31,6 +34,12 @@ def lacking(what):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_cuda():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def database(tmp_path):
+    with closing(open_database(DataFolder(tmp_path))) as database:
+        yield database
 
 
 @pytest.fixture(scope="session")

@@ -144,7 +144,7 @@ def test_a_list_is_a_file_that_requests_name(scripted):
 )
 def test_other_apps_lists(tmp_path, content, expected):
     lists = BanLists(tmp_path)
-    name = lists.import_file(json.dumps(content).encode("utf-16"), "Slop.JSON")
+    name, _ = lists.import_file(json.dumps(content).encode("utf-16"), "Slop.JSON")
     assert dict(phrases_of(lists.text(name).split("\n"))) == expected
     assert lists.table((), [name]) is lists.table((), ["slop"])
 

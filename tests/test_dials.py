@@ -141,7 +141,7 @@ def test_llama_cpp_adds_an_exported_vector_at_the_same_layers(tmp_path, as_gguf,
 def test_files_of_dials(tmp_path):
     saved, passages = SavedDials(tmp_path), Passages(toward=("é",), away_from=("b",))
     theirs = "\ufeff" + json.dumps({"Toward": ["é"], "AWAY_FROM": [" b "], "tiller_dial": "1"}, indent=1)
-    assert saved.import_file(theirs.replace("\n", "\r\n").encode("utf-16"), "A.json") == "A"
+    assert saved.import_file(theirs.replace("\n", "\r\n").encode("utf-16"), "A.json") == ("A", [])
     assert saved.save("a", passages) == "a 2" and saved.read("a") == saved.read("A 2") == passages
     good = control_vector_file(np.ones((3, 8), np.float32), "m")
     damaged = {"cut.gguf": good[:-40], "empty.gguf": b"", "new.json": b'{"tiller_dial": 2}', "list.json": b"[]"}

@@ -28,7 +28,7 @@ class Book:
     """A notebook on the desk."""
 
     def __init__(self, desk, text):
-        self.desk, self.id = desk, desk.notebooks.import_file(text.encode(), "a.txt")
+        self.desk, self.id = desk, desk.notebooks.import_file(text.encode(), "a.txt")["id"]
 
     @property
     def state(self):
@@ -70,7 +70,7 @@ def use_book(desk, document, *entries):
 
 def long_chat(desk, turns, seed=0):
     pairs = [[f"Question {n}, {seed}?", f"Answer {n} " + "and so on " * 5] for n in range(turns)]
-    return desk.chats.import_file(json.dumps({"internal": pairs}).encode(), "a.json")
+    return desk.chat_files.import_file(json.dumps({"internal": pairs}).encode(), "a.json")["id"]
 
 
 def read_ahead(desk, document, cursor=None):
@@ -207,13 +207,13 @@ def test_memory_and_lorebooks_go_with_a_branch_and_an_export(desk):
     book = use_book(desk, chat, {"constant": True, "content": "Also kept."})
     branch, exported = (
         desk.chats.branch(chat, desk.chats.view(chat)["messages"][-1].id),
-        desk.chats.export(chat, "json"),
+        desk.chat_files.export(chat, "json"),
     )
     assert "Also kept.\n\nKept." in desk.run(desk.context.view(branch, with_prompt=True))["prompt"]
     desk.lorebooks.delete(book)
     assert "Also" not in desk.run(desk.context.view(branch, with_prompt=True))["prompt"]
     desk.bin.empty()
-    copy = desk.chats.import_file(exported[1].encode(), "a.json")
+    copy = desk.chat_files.import_file(exported[1], "a.json")["id"]
     assert "Also kept.\n\nKept." in desk.run(desk.context.view(copy, with_prompt=True))["prompt"]
 
 

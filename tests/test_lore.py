@@ -15,10 +15,12 @@ from modules.context.macros import Macros
 from modules.context.memory import gather
 from modules.errors import BadRequest, StorageError
 from modules.store import card_files
-from modules.store.characters import read_character
+from modules.store.cards import read_character
+from modules.store.characters import Characters
 from modules.store.chats import Setup, Turn
 from modules.store.lore import Lorebook, join_keys, split_keys
 from modules.store.lore_files import parse_book, to_world_info, unused_fields
+from modules.store.lorebooks import Lorebooks
 from modules.store.memory import Memory
 from tests.support.cards import ORLA, png_card, world_info
 
@@ -213,7 +215,7 @@ def test_macros():
 def test_a_world_info_file_comes_back_whole_and_says_what_is_not_used():
     entry = {"key": ["a"], "vectorized": True, "content": "@@is_greeting 1\nx", "position": 7, "mine": {"b": 1}}
     raw = world_info(entry, {"characterFilter": {"isExclude": False, "names": []}}) | {"originalData": {"c": 2}}
-    book = Lorebook(parse_book(json.dumps(raw).encode("utf-16"), "a.json"))
+    book = Lorebook(parse_book(json.dumps(raw).encode("utf-16"), "a.json")[0])
     assert json.loads(to_world_info(book)) == raw
     *fields, problem = unused_fields(book)
     assert fields == ["originalData", "vectorized", "mine", "@@is_greeting"] and problem.startswith("“a”, position: ")
@@ -235,15 +237,23 @@ def test_what_is_no_lorebook_is_named(data):
         parse_book(data, "theirs.json")
 
 
-def test_editing_keeps_the_files_own_spelling():
-    in_card, in_file = Lorebook(as_in_a_card(world_info({}, {}))), Lorebook(world_info({}, {"enabled": True}))
-    for book in (in_card, in_file):
+@pytest.fixture
+def books(database):
+    return Lorebooks(database, Characters(database))
+
+
+def test_editing_keeps_the_files_own_spelling(books):
+    card = books._characters.add({"data": ORLA["data"] | {"character_book": as_in_a_card(world_info({}, {}))}})
+    both = [("card", card), ("lorebook", books.add("A", world_info({}, {"enabled": True})))]
+    for book in (books.entries(*each) for each in both):
         book.remove("0")
         book.edit("1", {"enabled": False, "position": 4, "keys": "a, b", "order": "7", "sticky": 2})
         book.edit(book.add(), {"content": "new"})
         with pytest.raises(BadRequest, match="depth"):
             book.edit("1", {"depth": -1})
-    assert Lorebook(in_card.raw).entries == Lorebook(in_file.raw).entries
+    in_card, in_file = (Lorebook(books.raw(*each)) for each in both)
+    assert in_card.entries == in_file.entries == books.get(*both[0]).entries and len(in_card.entries) == 2
+    assert books._characters.card(card)["data"]["character_book"] == in_card.raw
     own, theirs = in_card.raw["entries"][0], in_file.raw["entries"]["1"]
     assert (own["position"], own["extensions"]["position"], own["insertion_order"]) == ("after_char", 4, 7)
     assert (theirs["disable"], theirs["enabled"], theirs["key"]) == (True, False, ["a", "b"])
@@ -255,7 +265,7 @@ def test_a_charx_file_keeps_its_assets():
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for path, data in (members | {"assets/song.ogg": b"la"}).items():
             archive.writestr(path, data)
-    card, picture, kept = card_files.parse_card(b"\xff\xd8 a JPEG in front" + packed.getvalue(), "a.charx")
+    card, picture, kept, _ = card_files.parse_card(b"\xff\xd8 a JPEG in front" + packed.getvalue(), "a.charx")
     card["data"]["name"] = "Maren"
     again = card_files.to_charx(card, kept)
     assert card_files.parse_card(again, "b.charx")[:2] == (card, picture) and picture.startswith(b"\x89PNG")
@@ -266,9 +276,9 @@ def test_a_charx_file_keeps_its_assets():
         card_files.parse_card(bomb.getvalue(), "a.charx")
 
 
-def test_keys_with_commas_and_a_deleted_entry_come_back_as_they_were():
+def test_keys_with_commas_and_a_deleted_entry_come_back_as_they_were(books):
     keys = ["a, b", "/c{1,2}/i", "d"]
     assert split_keys(join_keys(keys)) == keys
-    book = Lorebook(world_info({"content": "a"}, {"content": "b"}, {"content": "c"}))
-    before = json.dumps(book.raw)
-    assert book.add(book.remove("1")) == "1" and json.dumps(book.raw) == before
+    raw = world_info({"content": "a"}, {"content": "b"}, {"content": "c"})
+    book = books.entries("lorebook", number := books.add("A", raw))
+    assert book.add(book.remove("1")) == "1" and json.dumps(books.raw("lorebook", number)) == json.dumps(raw)

@@ -115,7 +115,7 @@ def test_two_repositories_with_one_file_name(tmp_path):
 def test_a_link_names_its_model_and_the_file_recommends_settings(gguf_file, tmp_path):
     (tmp_path / "nice.gguf").symlink_to(gguf_file)
     info = open_model(LoadOptions(model=str(tmp_path / "nice.gguf"), ctx_size=64)).info
-    assert (info.name, info.target_name) == ("nice.gguf", gguf_file.name)
+    assert info.name == "nice.gguf"
     assert info.recommended == {"temperature": 0.7, "repetition_penalty": 1.05}
 
 

@@ -186,7 +186,7 @@ def test_a_pattern_that_would_unroll_to_gigabytes_is_text(key):
 
 
 def test_another_server_on_the_same_database_loses_no_edit(desk, monkeypatch):
-    other, chat = Chats(Database(desk.services.data_folder / "tiller.db")), desk.chats.begin()
+    other, chat = Chats(Database(desk.services.folder.database)), desk.chats.begin()
     reply = desk.say(chat, script("a", "b", "c", delay=0.2)).id
 
     def edit(text):

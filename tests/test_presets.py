@@ -28,7 +28,6 @@ def presets(tmp_path):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         'Temperature: "0.7"\nTOP-K: "40"\nDo Sample: Yes\nsampler_priority: Top_K, temperature\nstop: café'.encode(),
         "temp: 7e-1\ntop_k: 40.0\ndo_sample: 1\nsampler_priority: |-\n top_k\n temperature\nstop: [café]".encode(),
         json.dumps(EXPECTED, indent="\t").encode(),

@@ -2,6 +2,7 @@ import io
 import json
 import random
 import sqlite3
+from contextlib import closing
 from functools import reduce
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 from PIL import Image
 
 from modules.context.chat import speaker_names
+from modules.data_folder.folder import DataFolder
+from modules.data_folder.opening import open_database
 from modules.errors import StorageError
 from modules.settings import Settings
 from modules.store import card_files, chat_files
@@ -16,21 +19,20 @@ from modules.store.attachments import read_attachment
 from modules.store.card_files import parse_card
 from modules.store.characters import Characters
 from modules.store.chats import Attachment, Chats, Message, Turn, Version
-from modules.store.database import MIGRATIONS, Database
 from modules.store.memory import Memories
+from modules.store.migrations import MIGRATIONS
 from modules.store.notebooks import Notebooks
 from modules.store.notebooks import Version as NotebookVersion
 from modules.store.presets import parse_preset
-from modules.store.search import search
+from modules.store.search import SearchIndex
 from modules.text.splices import Splice
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
 
 FORMATS = Path(__file__).parent / "formats"
 
 
-@pytest.fixture
-def database(tmp_path):
-    return Database(tmp_path / "tiller.db")
+def search(documents, words, limit):
+    return SearchIndex(documents).search(words, limit)
 
 
 def said(role, text):
@@ -49,7 +51,7 @@ def said(role, text):
     ids=["v2", "v1", "png", "v3 png", "yaml"],
 )
 def test_cards_open_with_their_greeting_and_lose_no_field(database, data):
-    card, picture, _ = parse_card(data, "card")
+    card, picture, *_ = parse_card(data, "card")
     characters = Characters(database)
     number = characters.add(card, picture)
     character = characters.get(number)
@@ -106,7 +108,7 @@ def test_other_apps_chats_and_a_round_trip():
             ("user", ["Any boats?"], 0),
             ("assistant", ["No.", "Not tonight."], 1),
         ]
-        assert chat_files.parse_chat(chat_files.to_json(chat).encode(), "b.json").messages == chat.messages
+        assert chat_files.parse_chat(chat_files.to_json(chat), "b.json").messages == chat.messages
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -182,29 +184,28 @@ def test_an_edited_card_is_exported_whole(database):
 def test_a_full_disk_is_explained_and_harms_nothing(database):
     chats = Chats(database)
     chat = chats.create_with("kept", {}, [said("user", "hello")])
-    database.rows("PRAGMA max_page_count = 1")
+    database.write("PRAGMA max_page_count = 1")
     with pytest.raises(StorageError, match="disk is full"):
         chats.create_with("lost", {}, [said("user", "x" * 100_000)])
     assert chats.newest() == [(chat, "kept")] and chats.messages(chat)[0].version.text == "hello"
 
 
 def test_a_newer_or_damaged_database_is_left_alone(tmp_path):
-    with sqlite3.connect(tmp_path / "new.db") as connection:
+    with closing(sqlite3.connect(path := tmp_path / "tiller.db")) as connection:
         connection.execute("PRAGMA user_version = 99")
-    (tmp_path / "bad.db").write_bytes(b"not a database" * 100)
-    for name, words in (("new.db", "newer Tiller"), ("bad.db", "not a database")):
-        before = (tmp_path / name).read_bytes()
+    for content, words in ((path.read_bytes(), "newer Tiller"), (b"not a database" * 100, "not a database")):
+        path.write_bytes(content)
         with pytest.raises(StorageError, match=words):
-            Database(tmp_path / name)
-        assert (tmp_path / name).read_bytes() == before
+            open_database(DataFolder(tmp_path))
+        assert path.read_bytes() == content
 
 
 def test_what_version_1_stored_still_opens(tmp_path):
     """The files in tests/formats were written by the first release. Never change them."""
-    with sqlite3.connect(tmp_path / "old.db") as connection:
+    with sqlite3.connect(tmp_path / "tiller.db") as connection:
         connection.executescript((FORMATS / "database-1.sql").read_text(encoding="utf-8"))
         before = list(connection.iterdump())
-    database = Database(tmp_path / "old.db")
+    database = open_database(DataFolder(tmp_path))
     chats, notebooks = Chats(database), Notebooks(database)
     [(chat, _)], [(notebook, _)] = chats.newest(), notebooks.newest()
     exported = chat_files.parse_chat((FORMATS / "chat-1.json").read_bytes(), "chat-1.json")
@@ -212,22 +213,20 @@ def test_what_version_1_stored_still_opens(tmp_path):
         assert [message.version.text for message in messages] == ["Mind the step.", "Any boats?", "No."]
         assert messages[2].version.run.settings["seed"] == 7 and messages[1].attachments[0].text == "six"
     assert Characters(database).card(chats.get(chat).details["character"]) == exported.card == ORLA
-    assert notebooks.all_texts() == ["The sun rose"] and notebooks.tree(notebook).nodes[2].run.tokens == [
-        (5, " rose", -0.5)
-    ]
+    assert notebooks.all_texts() == ["The sun rose"] and notebooks.node(notebook, 2).run.tokens == [(5, " rose", -0.5)]
     assert database.rows("SELECT scope, fields FROM settings") == [(0, '{"temperature": 0.8}')]
     assert search(chats, "nay six", 1) and search(notebooks, "rose", 1)
-    with sqlite3.connect(tmp_path / "old-version-1.db") as backup:
+    with sqlite3.connect(tmp_path / "tiller-version-1.db") as backup:
         assert list(backup.iterdump()) == before and backup.execute("PRAGMA user_version").fetchone() == (1,)
     preset = parse_preset((FORMATS / "preset-1.yaml").read_bytes(), "preset-1.yaml", Settings)
     assert (preset.fields, preset.warnings) == ({"temperature": 0.8, "banned_strings": ["café"]}, [])
 
 
 def test_a_database_of_version_2_gains_memory(tmp_path):
-    with sqlite3.connect(tmp_path / "old.db") as connection:
+    with sqlite3.connect(tmp_path / "tiller.db") as connection:
         connection.executescript((FORMATS / "database-1.sql").read_text(encoding="utf-8"))
         connection.executescript(f"{MIGRATIONS[1]}; PRAGMA user_version = 2")
-    database = Database(tmp_path / "old.db")
+    database = open_database(DataFolder(tmp_path))
     [(chat, _)] = Chats(database).newest()
     Memories(database).change(chat, note="Rain.")
     assert Memories(database).get(chat).note == "Rain." and len(Chats(database).messages(chat)) == 3

@@ -61,7 +61,10 @@ def test_a_chats_own_settings_go_with_its_branches_and_exports(desk):
     desk.settings.set_own(chat, True)
     desk.settings.change(chat, {"max_tokens": 1})
     reply = desk.say(chat, script("red", " fox"))
-    copies = desk.chats.branch(chat, reply.id), desk.chats.import_file(desk.chats.export(chat, "json")[1].encode(), "a")
+    copies = (
+        desk.chats.branch(chat, reply.id),
+        desk.chat_files.import_file(desk.chat_files.export(chat, "json")[1], "a")["id"],
+    )
     desk.settings.set_own(chat, False)
     assert reply.version.text == "red" and [desk.settings.settings(n).max_tokens for n in (chat, *copies)] == [
         None,
@@ -100,7 +103,7 @@ def test_an_edit_is_stored_once_and_only_on_the_latest_version(desk):
 
 def test_undo_after_a_jump_brings_back_the_text_as_it_was(desk):
     prompt = script(rows=[{"a": 0.999, "b": 0.001}])
-    notebook = desk.notebooks.import_file(prompt.encode(), "a.txt")
+    notebook = desk.notebooks.import_file(prompt.encode(), "a.txt")["id"]
     desk.finish(desk.writing.generate(notebook, desk.run(desk.notebooks.sync(notebook))["version"], 999), notebook)
     written = desk.run(desk.notebooks.sync(notebook))["version"]
     desk.run(desk.notebooks.sync(notebook, written, [Edit(id="a", start=999, removed=0, text=" and mine")]))
@@ -113,7 +116,7 @@ def test_undo_after_a_jump_brings_back_the_text_as_it_was(desk):
 
 
 def test_a_continuation_from_an_older_version_begins_where_its_cursor_is_now(desk):
-    notebook, prompt = desk.notebooks.import_file(f"{script('red')} end".encode(), "a.txt"), script("red")
+    notebook, prompt = desk.notebooks.import_file(f"{script('red')} end".encode(), "a.txt")["id"], script("red")
     seen = desk.run(desk.notebooks.sync(notebook))["version"]
     desk.run(desk.notebooks.sync(notebook, seen, [Edit(id="a", start=0, removed=0, text="New. ")]))
     desk.finish(desk.writing.generate(notebook, seen, len(prompt)), notebook)
@@ -132,7 +135,7 @@ def test_emptying_the_bin_erases_all_but_a_character_that_a_chat_uses(desk):
     desk.bin.empty()
     assert desk.bin.listed() == desk.characters.listed() == [] and desk.characters.store.card(unused) is None
     assert desk.chats.view(kept)["names"]["assistant"] == "Maren Voss"
-    assert "unmistakable" not in "".join(desk.services.database._connection.iterdump())
+    assert "unmistakable" not in "".join(desk.services.database._writer.iterdump())
 
 
 def test_the_last_model_comes_back_unless_a_flag_is_about_another(tmp_path):
@@ -178,11 +181,11 @@ def test_an_image_is_kept_once_goes_with_an_export_and_is_erased_with_its_last_c
     desk.say(chat, script("a"))
     assert len(desk.chats._prompts.sent[chat][1].generation.prepared[0].prompt.images) == 2
     branch = desk.chats.branch(chat, desk.chats.view(chat)["messages"][0].id)
-    exported = desk.chats.export(chat, "json")[1]
-    assert data_url(file) in desk.chats.export(chat, "md")[1]
+    exported = desk.chat_files.export(chat, "json")[1]
+    assert data_url(file).encode() in desk.chat_files.export(chat, "md")[1]
     for deleted, left in ((chat, [file]), (branch, [])):
         desk.run(desk.chats.delete(deleted))
         desk.bin.empty()
         assert stored() == left
-    imported = desk.chats.import_file(exported.encode(), "chat.json")
-    assert stored() == [file] and desk.chats.export(imported, "json")[1] == exported
+    imported = desk.chat_files.import_file(exported, "chat.json")["id"]
+    assert stored() == [file] and desk.chat_files.export(imported, "json")[1] == exported

@@ -25,7 +25,7 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
-def _path(text: str) -> Path:
+def path_flag(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
@@ -82,19 +82,22 @@ def parser_for(command: str, description: str, add_help: bool = True) -> argpars
     return parser
 
 
-def add_data_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("data").add_argument
+def add_data_folder_flag(add: Callable[..., object]) -> None:
     add(
         "--data-dir",
-        type=_path,
+        type=path_flag,
         default=platformdirs.user_data_path("tiller", appauthor=False),
         help="default: %(default)s",
     )
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    add_data_folder_flag(add := parser.add_argument_group("data").add_argument)
     add("--extensions", nargs="+", default=[], metavar="NAME", help="extensions to turn on")
 
 
 def server_parser() -> argparse.ArgumentParser:
-    parser = parser_for("", "Serves the page and the API. Other commands: generate, graph.")
+    parser = parser_for("", "Serves the page and the API. Other commands: generate, graph, backup, restore.")
     add = parser.add_argument_group("server").add_argument
     add("--listen-port", type=whole_number(0, 65535), default=7860, help="default: 7860")
     add("--no-browser", action="store_true", help="do not open the page")

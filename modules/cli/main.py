@@ -18,6 +18,10 @@ def run(arguments: list[str], opener: "Opener | None" = None) -> int:
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
     collect_less_often()
     try:
+        if arguments[:1] in (["backup"], ["restore"]):  # These need no worker.
+            from modules.cli.backups import backup_command, restore_command
+
+            return (backup_command if arguments[0] == "backup" else restore_command)(arguments[1:])
         return _run_command(arguments, opener, WorkerProcess())
     except TillerError as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -14,6 +14,8 @@ from modules.router.request import Input
 from modules.services import Services
 from modules.store.files import decode_text, read_bytes
 
+logger = logging.getLogger(__name__)
+
 
 def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
@@ -29,7 +31,10 @@ def read_prompt(flags: argparse.Namespace) -> Input:
     elif flags.file is None and flags.prompt is None and sys.stdin.isatty():
         raise BadRequest("prompt", "give it as an argument, with --file or on standard input")
     else:
-        text = decode_text(read_bytes(flags.file) if flags.file else sys.stdin.buffer.read())
+        data = read_bytes(flags.file) if flags.file else sys.stdin.buffer.read()
+        text, warnings = decode_text(data, flags.file.name if flags.file else "Standard input")
+        for warning in warnings:
+            logger.warning("%s", warning)
     return Chat([{"role": "user", "content": text}]) if flags.chat else text
 
 
@@ -54,3 +59,4 @@ async def loaded(services: Services) -> AsyncIterator[None]:
         yield
     finally:
         await services.router.unload()
+        services.close_database()

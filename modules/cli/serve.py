@@ -22,10 +22,13 @@ from api.access import Access
 from api.protocol import BoundedProtocol
 from modules.cli.flags import server_parser
 from modules.cli.wiring import Builder
+from modules.data_folder.folder import DataFolder
+from modules.data_folder.opening import set_aside_if_damaged
 from modules.errors import TillerError
 from modules.loaders.options import LoadOptions
 from modules.router.router import MOST_WAITING
 from modules.services import Services
+from modules.store.erasure import erase_unfinished
 
 if TYPE_CHECKING:
     from api.site import Site
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 30
+_ELSEWHERE = "Another Tiller has this data folder's page, at {}. This one serves only the API."
 _SWITCH_SECONDS = 0.001  # the event loop waits so long for a busy thread, several times for each token
 
 
@@ -63,7 +67,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _bind(host: str, port: int, flag: str) -> socket.socket:
+def _bind(host: str, port: int, flag: str, folder: DataFolder) -> socket.socket:
     # With the protocol named, asyncio turns off Nagle's delay on each connection.
     listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     if os.name == "posix":
@@ -73,7 +77,8 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
         listener.listen(2048)
     except OSError as error:
         problem = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
-        raise TillerError(f"Port {port} {problem}; choose another with {flag}.") from None
+        page = f" Tiller is running already, and its page is at {other}." if (other := folder.page_address()) else ""
+        raise TillerError(f"Port {port} {problem}; choose another with {flag}.{page}") from None
     return listener
 
 
@@ -88,12 +93,27 @@ def _access(flags: argparse.Namespace) -> Access:
 
 def serve(arguments: list[str], build: Builder) -> int:
     flags = server_parser().parse_args(arguments)
-    host = "0.0.0.0" if flags.listen else "127.0.0.1"
-    sockets = [_bind(host, flags.listen_port, "--listen-port")]
+    host, folder = "0.0.0.0" if flags.listen else "127.0.0.1", DataFolder(flags.data_dir)
+    sockets = [_bind(host, flags.listen_port, "--listen-port", folder)]
     api_port = 5000 if flags.api and flags.api_port is None else flags.api_port
     if api_port is not None and api_port != sockets[0].getsockname()[1]:
-        sockets.append(_bind(host, api_port, "--api-port"))
-    asyncio.run(_serve(flags, build(flags), sockets))
+        sockets.append(_bind(host, api_port, "--api-port", folder))
+    address = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
+    # Two pages on one folder would not see each other's changes, and would write over them.
+    other_page = None if flags.nowebui else folder.claim_page(address + flags.subpath)
+    if has_page := not (flags.nowebui or other_page):
+        set_aside_if_damaged(folder)
+    services = build(flags)
+    try:
+        if has_page:
+            erase_unfinished(services.database)
+        asyncio.run(_serve(flags, services, sockets, address, other_page))
+    finally:
+        services.close_database()
+    if has_page:
+        from modules.workspace.upkeep import snapshot_at_stop
+
+        snapshot_at_stop(folder)
     return 0
 
 
@@ -110,13 +130,18 @@ async def _load_first(services: Services, last: LoadOptions | None) -> None:
     await services.load(services.options)
 
 
-async def _site(services: Services, workspace: "Workspace | None", access: Access) -> "Site":
+async def _site(services: Services, workspace: "Workspace | None", access: Access, other_page: str | None) -> "Site":
+    from fastapi.responses import PlainTextResponse
+
     from api.app import create_app
     from api.site import Site
 
     site = Site()
     if workspace is None:
-        await site.replace(create_app(services, access))
+        app = create_app(services, access)
+        if other_page:
+            app.get("/", include_in_schema=False)(lambda: PlainTextResponse(_ELSEWHERE.format(other_page)))
+        await site.replace(app)
         return site
     from modules.ui.page import with_page
     from modules.ui.routes import page_routes
@@ -131,7 +156,9 @@ async def _site(services: Services, workspace: "Workspace | None", access: Acces
     return site
 
 
-async def _serve(flags: argparse.Namespace, services: Services, sockets: list[socket.socket]) -> None:
+async def _serve(
+    flags: argparse.Namespace, services: Services, sockets: list[socket.socket], address: str, other_page: str | None
+) -> None:
     # A request may keep its thread waiting for a sandbox, so no small number of them is enough.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MOST_WAITING))
     sys.setswitchinterval(_SWITCH_SECONDS)
@@ -140,22 +167,25 @@ async def _serve(flags: argparse.Namespace, services: Services, sockets: list[so
         from modules.workspace.last_model import last_model
         from modules.workspace.workspace import Workspace
 
-        last, workspace = last_model(services), Workspace(services)
+        last, workspace = last_model(services), None if other_page else Workspace(services)
+    if other_page:
+        logger.warning(_ELSEWHERE.format(other_page))
     services.auto_load.is_on = flags.auto_load
     loading = asyncio.create_task(_load_first(services, last))
     resting = flags.idle_unload and asyncio.create_task(services.unload_when_idle(flags.idle_unload))
     await asyncio.sleep(0)  # the worker loads while the API and the page are being built
     try:
-        site = await _site(services, workspace, _access(flags))
+        site = await _site(services, workspace, _access(flags), other_page)
         gc.freeze()
         options: dict[str, Any] = {"log_level": "warning", "access_log": False, "ws": "none", "lifespan": "off"}
         config = uvicorn.Config(site, http=BoundedProtocol, timeout_graceful_shutdown=2, **options)
         server = _Server(config, services, workspace)
-        address = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
         logger.info("Listening on %s; loading the model (the first start also compiles for a minute)", address)
         serving = asyncio.create_task(server.serve(sockets))
-        if workspace and not flags.no_browser:  # at once, since the page shows how far the loading is
-            asyncio.get_running_loop().run_in_executor(None, webbrowser.open, address + flags.subpath)
+        if workspace:
+            workspace.start_upkeep()
+        if not (flags.nowebui or flags.no_browser):  # at once, since the page shows how far the loading is
+            asyncio.get_running_loop().run_in_executor(None, webbrowser.open, other_page or address + flags.subpath)
         try:
             await asyncio.wait((loading, serving), return_when=asyncio.FIRST_COMPLETED)
             if loading.done() and loading.exception() and services.router.state == "failed":

@@ -10,7 +10,7 @@ from modules.context.lore import Scene
 from modules.context.macros import Macros
 from modules.context.memory import MEMORY, Material, Part
 from modules.store import lore
-from modules.store.characters import Character
+from modules.store.cards import Character
 from modules.store.chats import Message, Setup, Turn, Version
 
 _OPENING = "[The conversation begins.]"  # many templates refuse a chat that the assistant starts
@@ -26,6 +26,14 @@ def imported_character(details: Mapping[str, Any]) -> Character | None:
     """Another app's chat names its character, but does not bring the card."""
     name = details["imported"].get("character_name") if isinstance(details.get("imported"), dict) else None
     return None if name in (None, "", "unused") else Character(name=str(name))
+
+
+def played_speaker(history: Sequence[Turn], character: Character | None, asked: str) -> Character | None:
+    """Whom the model plays in an imported chat. Its header may name somebody who never speaks, such as the group."""
+    speakers = [turn.speaker for turn in history if turn.role == "assistant" and turn.speaker]
+    if asked or (speakers and not (character and character.name in speakers)):
+        return Character(name=asked or speakers[0])
+    return character
 
 
 def speaker_names(details: Mapping[str, Any], character: Character | None) -> dict[str, str]:
@@ -95,6 +103,21 @@ def _late(character: Character | None, material: Material, macros: Macros, next_
     return sorted(parts, key=lambda part: -part.depth)
 
 
+def _as_heard(history: Sequence[Turn], character: Character | None, user_name: str) -> list[Turn]:
+    """In an imported group chat the model plays one character. What the others say comes to it under their names."""
+
+    def is_own(turn: Turn) -> bool:
+        return turn.role == "assistant" and (character is None or turn.speaker in ("", character.name))
+
+    users = {turn.speaker for turn in history if turn.role == "user" and turn.speaker}
+    if len(users) < 2 and all(is_own(turn) for turn in history if turn.role == "assistant"):
+        return list(history)
+    return [
+        turn if is_own(turn) else turn._replace(role="user", text=f"{turn.speaker or user_name or 'User'}: {turn.text}")
+        for turn in history
+    ]
+
+
 def conversation(
     setup: Setup,
     character: Character | None,
@@ -106,7 +129,7 @@ def conversation(
 ) -> Conversation:
     """With a `lead`, or for the user's turn, the last message is the one to be continued."""
     top, late = _top(setup, character, material, macros), _late(character, material, macros, next_role)
-    turns = list(history)
+    turns = _as_heard(history, character, setup.user_name)
     for part in (part for part in reversed(late) if part.text):  # the deepest last, so that the others' places hold
         place = max(len(history) - part.depth, 0)
         origin = history[place].id if place < len(history) else 0

@@ -56,6 +56,7 @@ class Waking:
 
     def __post_init__(self) -> None:
         self._started, self._spent = time.monotonic(), Counter[str]()
+        self._told: dict[str, Woken] = {}  # by their texts, with the spacing evened out
         self._added = ""  # the entries that may wake others
         self._haystacks: dict[int, Haystack] = {}
 
@@ -138,12 +139,15 @@ class Waking:
             each.tokens, is_new = self.count(each.text), each.id not in self.woke_at
             if is_new and entry.uses_probability and self._rng(each.id).random() * 100 >= entry.probability:
                 each.left_out = f"it missed its chance of {entry.probability:g}%"
+            elif first := self._told.get(words := " ".join(each.text.split())):
+                each.left_out = f"“{first.entry.title}” has the same text"
             elif self._spent.total() + each.tokens > self.budget:
                 each.left_out = f"its {each.tokens} tokens do not fit what is left of lore's budget of {self.budget}"
             elif 0 < (own := each.source.options.token_budget) < self._spent[each.book] + each.tokens:
                 each.left_out = f"its {each.tokens} tokens do not fit what is left of its book's budget of {own}"
             else:
                 self._spent[each.book] += each.tokens
+                self._told |= {words: each} if words else {}
                 if is_new and (entry.sticky or entry.cooldown):
                     self.woke_at[each.id] = self.scene.length
 

@@ -27,7 +27,6 @@ class ModelInfo:
     decoder_start: tuple[int, ...] = ()  # only an encoder-decoder model has one
     pad_token: int = 0
     recommended: Mapping[str, Any] = field(default_factory=dict)  # its makers' settings
-    target_name: str | None = None  # of the file that a link leads to, which is how older runs name the model
     path: Path | None = None
     adapter: str | None = None
     draft_model: str | None = None

@@ -48,11 +48,8 @@ def open_model(options: LoadOptions) -> Loader:
             quick_start.save(loader, path, options)
         elif kind != "gguf" and options.cache_type != "auto":
             logger.warning("--cache-type has no effect here; it is for the fused step and llama.cpp")
-    target_name = given.resolve().name if is_path else None
     loader.vision = vision_for(loader, path, options)
-    loader.info = dataclasses.replace(
-        loader.info, path=path, target_name=target_name, adapter=options.lora, sees=loader.vision is not None
-    )
+    loader.info = dataclasses.replace(loader.info, path=path, adapter=options.lora, sees=loader.vision is not None)
     return loader
 
 

@@ -15,8 +15,8 @@ def read_attachment(data: bytes, name: str) -> Attachment:
             text = "\n\n".join(page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages)
         except Exception as error:  # pypdf has no one error for a damaged file
             raise StorageError(f"{name} is a damaged or locked PDF: {error}") from None
-    elif "\x00" in (text := decode_text(data)):
-        raise StorageError(f"{name} is not text, Markdown, PDF, or a PNG, JPEG, WebP, GIF or BMP image.")
+    else:
+        text = decode_text(data, name).text
     if not text.strip():
         raise StorageError(f"{name} holds no text. A scanned PDF needs OCR first.")
     return Attachment(name=name, text=text.encode(errors="replace").decode().strip())

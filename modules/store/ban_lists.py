@@ -8,7 +8,7 @@ from typing import Any
 
 from modules.errors import BadRequest, StorageError
 from modules.store import files
-from modules.store.named_files import NamedFiles
+from modules.store.named_files import Imported, NamedFiles
 from modules.text.ban_lines import Ban, BanTable, check_limits, phrases_of, quoted
 
 FORMAT_VERSION = 1
@@ -18,11 +18,8 @@ _NUMBER = re.compile(r"\s*\d+(\.\d*)?(e[+-]?\d+)?\s*", re.IGNORECASE)
 _Stamp = tuple[Path, int, int]
 
 
-def _text_of(data: bytes, name: str) -> str:
+def _lines_of(text: str, name: str) -> str:
     """Without the line that gives its version."""
-    text = files.decode_text(data)
-    if "\0" in text:
-        raise StorageError(f"{name} is not text or JSON.")
     if name.lower().endswith(".json"):
         return "".join(f"{line}\n" for line in _json_lines(files.parse_json(text, name), name))
     if not text.startswith(_VERSION_MARK):
@@ -60,8 +57,7 @@ class BanLists(NamedFiles):
         self._compiled = lru_cache(4)(self._compile)
 
     def text(self, name: str) -> str:
-        path = self.path(name)
-        return _text_of(files.read_bytes(path), path.name)
+        return _lines_of(self.decoded(name).text, self.path(name).name)
 
     def create(self, name: str, text: str = "") -> str:
         return self.add(name, ".txt", f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
@@ -70,10 +66,11 @@ class BanLists(NamedFiles):
         _checked(text, name)
         self.replace(name, f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
 
-    def import_file(self, data: bytes, file_name: str) -> str:
-        if not _checked(text := _text_of(data, file_name), file_name):
+    def import_file(self, data: bytes, file_name: str) -> Imported:
+        decoded = files.decode_text(data, file_name)
+        if not _checked(text := _lines_of(decoded.text, file_name), file_name):
             raise StorageError(f"{file_name} holds no phrases.")
-        return self.create(Path(file_name).stem, text)
+        return Imported(self.create(Path(file_name).stem, text), decoded.warnings)
 
     def table(self, lines: Sequence[str], names: Sequence[str]) -> BanTable | None:
         """Of a request's own bans and its lists. It is compiled once, until a file changes."""

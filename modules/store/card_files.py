@@ -7,7 +7,8 @@ import json
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from PIL import Image, ImageOps, PngImagePlugin
@@ -15,7 +16,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from modules.chat.image_files import MOST_PIXELS
 from modules.errors import StorageError
 from modules.store import files
-from modules.store.characters import Card, fields_of, in_step, read_character
+from modules.store.cards import Card, fields_of, in_step, named, read_character
 
 _LARGEST_SIDE = 1536
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -26,24 +27,26 @@ class CardFile(NamedTuple):
     card: Card
     picture: bytes | None = None
     archive: bytes | None = None
+    warnings: Sequence[str] = ()
 
 
 def parse_card(data: bytes, name: str) -> CardFile:
     if data.startswith(b"\x89PNG"):
-        return CardFile(_parsed(_embedded_card(data, name), name), data)
+        return _parsed(_embedded_card(data, name), name)._replace(picture=data)
     if data.startswith((b"PK\x03\x04", b"PK\x05\x06")) or zipfile.is_zipfile(io.BytesIO(data)):  # or behind a JPEG
         members = _unpacked(data, name)
-        card = _parsed(members[_card_member(members, name)], name)
-        return CardFile(card, _icon(card, members), data)
-    return CardFile(_parsed(data, name))
+        file = _parsed(members[_card_member(members, name)], name)
+        return file._replace(picture=_icon(file.card, members), archive=data)
+    return _parsed(data, name)
 
 
-def _parsed(data: bytes, name: str) -> Card:
-    card = files.parse_data(files.decode_text(data), name)
+def _parsed(data: bytes, name: str) -> CardFile:
+    text, warnings = files.decode_text(data, name)
+    card = files.parse_data(text, name)
     if not isinstance(card, dict):
         raise StorageError(f"{name} is not a character card: it holds no fields.")
-    read_character(card, name)
-    return card
+    read_character(card := named(card, PurePath(name).stem.strip() or "Unnamed"), name)
+    return CardFile(card, warnings=warnings)
 
 
 def _unpacked(data: bytes, name: str) -> dict[str, bytes]:

@@ -1,94 +1,14 @@
-"""Characters. A card is stored whole, as it came; `Character` is the part of it that Tiller reads."""
+"""The stored characters. The entries of a card's lorebook have rows of their own."""
 
 import json
-from functools import cached_property, lru_cache
-from typing import Annotated, Any
+from functools import lru_cache
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-
-from modules.errors import BadRequest, Stale, StorageError
-from modules.settings import validated
-from modules.store.database import Database
-from modules.store.files import holds_something
-from modules.store.lore import Lorebook, LoreEntry, key_for
-
-Card = dict[str, Any]
-
-
-def _also(*names: str) -> Any:
-    return Field("", validation_alias=AliasChoices(*names))
-
-
-class _Lenient(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tidied(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {key.strip().lower(): value for key, value in fields.items() if value not in (None, "")}
-
-
-class Character(_Lenient):
-    name: str = Field(validation_alias=AliasChoices("name", "char_name"))
-    nickname: str = ""
-    description: str = _also("description", "context", "char_persona")
-    personality: str = ""
-    scenario: str = _also("scenario", "world_scenario")
-    first_mes: str = _also("first_mes", "greeting", "char_greeting")
-    mes_example: str = _also("mes_example", "example_dialogue")
-    alternate_greetings: Annotated[list[str], BeforeValidator(lambda g: [g] if isinstance(g, str) else g)] = []
-    system_prompt: str = ""
-    post_history_instructions: str = ""
-    creator_notes: Annotated[str, BeforeValidator(str)] = _also("creator_notes", "creatorcomment")
-    character_book: Any = None
-    extensions: Any = None
-
-    @cached_property
-    def book(self) -> Lorebook:
-        return Lorebook(self.character_book)
-
-    @cached_property
-    def depth_prompt(self) -> LoreEntry | None:
-        """A note of the card's own, which stands some messages from the end."""
-        extensions = self.extensions if isinstance(self.extensions, dict) else {}
-        if not isinstance(note := extensions.get(key_for("depth_prompt", extensions)), dict):
-            return None
-        [entry] = Lorebook({"entries": [note | {"content": note.get(key_for("prompt", note))}]}).entries.values()
-        return entry if entry.content.strip() else None
-
-
-def fields_of(card: Card) -> Card:
-    """V2 and V3 cards keep them under `data`."""
-    return next((value for key, value in card.items() if key.lower() == "data" and isinstance(value, dict)), card)
-
-
-def read_character(card: Card, name: str = "The card") -> Character:
-    try:
-        return validated(Character, fields_of(card))
-    except BadRequest as error:
-        raise StorageError(f"{name} is not a character card: {error}") from None
-
-
-def _keys_for(name: str, fields: Card) -> list[str]:
-    spellings = getattr(Character.model_fields[name].validation_alias, "choices", [name])
-    return [key for key in fields if key.strip().lower() in spellings]
-
-
-def unread_fields(card: Card) -> list[str]:
-    fields, extensions = fields_of(card), read_character(card).extensions
-    known = {key for name in Character.model_fields for key in _keys_for(name, fields)} | {"spec", "spec_version"}
-    others = {key: value for key, value in fields.items() if key not in known}
-    others |= extensions if isinstance(extensions, dict) else {}
-    return [key for key, value in others.items() if key.lower() != "depth_prompt" and holds_something(value)]
-
-
-def in_step(card: Card) -> Card:
-    """A V2 or V3 card may repeat its fields at the top, for older apps."""
-    fields = fields_of(card)
-    own = {name: fields[keys[0]] for name in Character.model_fields if (keys := _keys_for(name, fields))}
-    return card if fields is card else card | {key: own[name] for name in own for key in _keys_for(name, card)}
+from modules.errors import Stale
+from modules.store.cards import Card, Character, in_step, join_card, read_character, split_card, with_fields
+from modules.store.database import NEW_UID, UNFINISHED, Database
+from modules.store.erasure import discarded_on_failure
+from modules.store.lore_entries import LoreEntries
 
 
 class Characters:
@@ -102,12 +22,21 @@ class Characters:
         return sorted(found, key=lambda entry: entry[1].name.casefold())
 
     def card(self, number: int | None) -> Card | None:
-        rows = self._database.rows("SELECT card FROM characters WHERE id = ?", number)
-        return json.loads(rows[0][0]) if rows else None
+        """The whole card, with its lorebook."""
+        with self._database.reading():
+            text = self._stored(number)
+            return join_card(json.loads(text), self._entries(number).raw()) if number and text else None
 
     def get(self, number: int | None) -> Character | None:
+        """Its `character_book` has no entries; `Lorebooks` has those."""
+        return self._read(text) if (text := self._stored(number)) else None
+
+    def _stored(self, number: int | None) -> str | None:
         rows = self._database.rows("SELECT card FROM characters WHERE id = ?", number)
-        return self._read(rows[0][0]) if rows else None
+        return rows[0][0] if rows else None
+
+    def _entries(self, number: int) -> LoreEntries:
+        return LoreEntries(self._database, "card", number)
 
     def archive(self, number: int) -> bytes | None:
         """The CHARX file that it came in, which holds its other assets."""
@@ -127,23 +56,32 @@ class Characters:
 
     def add(self, card: Card, picture: bytes | None = None, archive: bytes | None = None) -> int:
         """A card that is here already is not added twice."""
-        statement = "SELECT id FROM characters WHERE card = ?1 AND (?2 IS NULL OR picture = ?2) AND NOT deleted"
-        same = self._database.rows(f"{statement} AND (?3 IS NULL OR archive = ?3)", json.dumps(card), picture, archive)
-        return same[0][0] if same else self.add_another(card, picture, archive)
+        split = split_card(card)
+        statement = (
+            "SELECT id FROM characters WHERE card = ?1 AND (?2 IS NULL OR picture = ?2)"
+            " AND (?3 IS NULL OR archive = ?3) AND NOT deleted"
+        )
+        for (number,) in self._database.rows(statement, json.dumps(split.rest), picture, archive):
+            if self._entries(number).are(split.entries):
+                return number
+        return self.add_another(card, picture, archive)
 
     def add_another(self, card: Card, picture: bytes | None = None, archive: bytes | None = None) -> int:
-        read_character(card)
-        statement = "INSERT INTO characters (card, picture, archive) VALUES (?, ?, ?)"
-        return self._database.write(statement, json.dumps(card), picture, archive)
+        read_character((split := split_card(card)).rest)
+        statement = f"INSERT INTO characters (card, picture, archive, deleted, uid) VALUES (?, ?, ?, ?, {NEW_UID})"
+        number = self._database.write(statement, json.dumps(split.rest), picture, archive, UNFINISHED)
+        with discarded_on_failure(self._database, "characters", number):
+            self._entries(number).create(split)
+            self.set_deleted(number, False)
+        return number
 
     def edit(self, number: int, **changes: Any) -> None:
         """Other fields of the card stay as they are."""
-        if (card := self.card(number)) is None:
-            raise Stale("This character has been deleted.")
-        for name, value in changes.items():
-            fields_of(card).update(dict.fromkeys(_keys_for(name, fields_of(card)) or [name], value))
-        read_character(card)
-        self._database.write("UPDATE characters SET card = ? WHERE id = ?", json.dumps(in_step(card)), number)
+        with self._database.transaction():
+            if (text := self._stored(number)) is None:
+                raise Stale("This character has been deleted.")
+            read_character(card := with_fields(json.loads(text), changes))
+            self._database.write("UPDATE characters SET card = ? WHERE id = ?", json.dumps(in_step(card)), number)
 
     def set_picture(self, number: int, picture: bytes | None) -> None:
         self._database.write("UPDATE characters SET picture = ? WHERE id = ?", picture, number)

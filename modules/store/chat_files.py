@@ -1,10 +1,10 @@
 """Chats as files: Tiller's JSON and Markdown out; Tiller's, text-generation-webui's and SillyTavern's in."""
 
 import base64
-import contextlib
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -16,26 +16,31 @@ from modules.store.memory import Memory
 
 FORMAT_VERSION = 1
 _NO_USER_TURN = "<|BEGIN-VISIBLE-CHAT|>"
+_SILLYTAVERN_NOTE_DEPTH = 4
+# What shapes SillyTavern's prompt, in a chat's metadata or a message's `extra`, and does not shape Tiller's.
+_SILLYTAVERN_UNUSED = ("scenario", "system_prompt", "mes_example", "world_info", "variables")
+_SILLYTAVERN_UNUSED_EXTRAS = ("memory", "file", "files", "image", "media")
 
 
 @dataclass(frozen=True)
 class ChatFile:
     title: str
     details: dict[str, Any]
-    messages: list[Message]
+    messages: Iterable[Message]  # An export reads them one by one.
     card: dict[str, Any] | None = None
     memory: Memory = field(default_factory=Memory)
     lorebooks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # with their names
     images: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # by digest: a media type and a file
+    warnings: Sequence[str] = ()  # about what could not be read or is not used
 
     def data_url(self, digest: str) -> str:
         media_type, data = self.images[digest]
         return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
-def to_json(chat: ChatFile) -> str:
+def to_json(chat: ChatFile) -> bytes:
+    """Each message has a line of its own."""
     details = {key: value for key, value in chat.details.items() if key != "character"}  # an id means nothing elsewhere
-    messages = [message.model_dump(mode="json", exclude_defaults=True) for message in chat.messages]
     content = {"tiller_chat": FORMAT_VERSION, "title": chat.title, "details": details, "card": chat.card}
     extras = {
         "memory": chat.memory.model_dump(exclude={"lorebooks"}, exclude_defaults=True),
@@ -43,13 +48,15 @@ def to_json(chat: ChatFile) -> str:
         "images": {digest: chat.data_url(digest) for digest in chat.images},
     }
     content |= {key: value for key, value in extras.items() if value}
-    return json.dumps(content | {"messages": messages}, ensure_ascii=False, indent=1)
+    head = json.dumps(content, ensure_ascii=False, indent=1).removesuffix("\n}").encode()
+    messages = b",\n".join(message.model_dump_json(exclude_defaults=True).encode() for message in chat.messages)
+    return b"".join([head, b',\n "messages": [\n', messages, b"\n]}\n"])
 
 
-def to_markdown(chat: ChatFile, names: dict[str, str]) -> str:
+def to_markdown(chat: ChatFile, names: dict[str, str]) -> bytes:
     parts = [f"# {chat.title}"]
     for message in chat.messages:
-        parts.append(f"**{names[message.role]}**")
+        parts.append(f"**{message.speaker or names[message.role]}**")
         for each in message.attachments:
             fence = max(["``", *re.findall("`+", each.text)], key=len) + "`"
             shown = (
@@ -57,11 +64,17 @@ def to_markdown(chat: ChatFile, names: dict[str, str]) -> str:
             )
             parts.append(f"Attached: {each.name}\n\n{shown}")
         parts.append(message.version.text)
-    return "\n\n".join(parts) + "\n"
+    return b"\n\n".join(part.encode() for part in parts) + b"\n"
 
 
 def parse_chat(data: bytes, name: str) -> ChatFile:
-    text, title = files.decode_text(data).strip(), PurePath(name).stem
+    text, warnings = files.decode_text(data, name)
+    chat = _parsed(text.strip(), name)
+    return replace(chat, warnings=[*warnings, *(f"{name}: {each}" for each in chat.warnings)])
+
+
+def _parsed(text: str, name: str) -> ChatFile:
+    title = PurePath(name).stem
     if not text:
         raise StorageError(f"{name} is empty.")
     try:
@@ -146,8 +159,24 @@ def _from_sillytavern(entries: list[dict[str, Any]], title: str) -> ChatFile:
     if header.get("character_name") in (None, "", "unused"):  # newer versions name the speaker only in each message
         header["character_name"] = next((m.imported.get("name") for m in messages if m.role == "assistant"), None)
     user_name = next((message.imported.get("name") for message in messages if message.role == "user"), None)
-    details, memory = {"user_name": str(user_name or ""), "imported": header}, Memory()
-    with contextlib.suppress(BadRequest, KeyError, TypeError):  # most have no author's note
-        note = header["chat_metadata"]
-        memory = validated(Memory, {"note": note["note_prompt"], "note_depth": note.get("note_depth", 4)})
-    return ChatFile(title, details, messages, memory=memory if memory.note else Memory())
+    metadata = given if isinstance(given := header.get("chat_metadata"), dict) else {}
+    memory, warnings = _authors_note(metadata)
+    extras = [extra for message in messages if isinstance(extra := message.imported.get("extra"), dict)]
+    unused = [key for key in _SILLYTAVERN_UNUSED if files.holds_something(metadata.get(key))]
+    unused += [f"extra.{key}" for key in _SILLYTAVERN_UNUSED_EXTRAS if any(extra.get(key) for extra in extras)]
+    warnings += [f"kept and exported again, but not used: {', '.join(unused)}."] if unused else []
+    details = {"user_name": str(user_name or ""), "imported": header}
+    return ChatFile(title, details, messages, memory=memory, warnings=warnings)
+
+
+def _authors_note(metadata: dict[str, Any]) -> tuple[Memory, list[str]]:
+    """A wrong depth does not cost the note."""
+    if (note := metadata.get("note_prompt")) in (None, ""):
+        return Memory(), []
+    usual = Memory(note=str(note), note_depth=_SILLYTAVERN_NOTE_DEPTH)
+    if (depth := metadata.get("note_depth")) in (None, ""):
+        return usual, []
+    try:
+        return validated(Memory, {"note": usual.note, "note_depth": depth}), []
+    except BadRequest as error:
+        return usual, [f"{error}. The author's note is kept, at a depth of {usual.note_depth}."]

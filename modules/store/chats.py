@@ -1,6 +1,7 @@
 """Chats: a list of messages, each with its versions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -9,9 +10,14 @@ from pydantic import BaseModel, Field, model_validator
 from modules.chat.folding import unfolded
 from modules.chat.images import mark_of
 from modules.errors import Stale
-from modules.store.database import Database
+from modules.store.database import NEW_UID, UNFINISHED, Database
 from modules.store.documents import Document, Documents, Run
+from modules.store.erasure import discarded_on_failure
 from modules.store.images import Images
+
+_INSERT = f"INSERT INTO messages (chat, role, text, details, uid) VALUES (?, ?, ?, ?, {NEW_UID})"
+
+MessageRow = tuple[str, str, str]  # a message as it is stored: its role, the text that it shows, and its JSON
 
 
 def is_true(flag: object) -> bool:
@@ -56,6 +62,16 @@ class Message(BaseModel):
         """From the model. This is how SillyTavern marks it."""
         return self.role == "system" or is_true(self.imported.get("is_system"))
 
+    @property
+    def speaker(self) -> str:
+        """Its name in the app that it was imported from, where a chat may have several characters."""
+        name = self.imported.get("name")
+        return name.strip() if isinstance(name, str) else ""
+
+    @property
+    def row(self) -> MessageRow:
+        return self.role, self.version.text, self.model_dump_json()
+
 
 class Turn(NamedTuple):
     """What a prompt needs of a message."""
@@ -65,6 +81,7 @@ class Turn(NamedTuple):
     text: str
     woke_at: dict[str, int] | None = None  # if the model wrote it
     images: tuple[str, ...] = ()
+    speaker: str = ""
 
     @classmethod
     def of(cls, message: Message) -> "Turn | None":
@@ -73,7 +90,8 @@ class Turn(NamedTuple):
         text = unfolded(message.version.text)[1] if message.role == "assistant" else files + message.version.text
         run = next((each.run for each in (message.version, *reversed(message.versions)) if each.run), None)
         images = tuple(each.image for each in message.attachments if each.image)
-        return None if message.is_hidden else cls(message.id, message.role, text, run.woke_at if run else None, images)
+        woke_at = run.woke_at if run else None
+        return None if message.is_hidden else cls(message.id, message.role, text, woke_at, images, message.speaker)
 
 
 class Setup(BaseModel):
@@ -91,10 +109,27 @@ class Chats(Documents):
         self.images = Images(database)
         self._turn = lru_cache(1 << 14)(lambda number, details: Turn.of(_message(number, details)))
 
-    def searchable_text(self, document: Document) -> str:
-        messages = self.messages(document.id)
-        attached = [f"{each.name} {each.text}" for message in messages for each in message.attachments]
-        return " · ".join([version.text for message in messages for version in message.versions] + attached)
+    def searchable_texts(self, document: Document) -> Iterator[str]:
+        # SQLite picks the texts out, which is many times as fast as reading each token of each run.
+        for path, text in (
+            ("$.versions", "json_extract(value, '$.text')"),
+            ("$.attachments", "json_extract(value, '$.name') || ' ' || json_extract(value, '$.text')"),
+        ):
+            statement = f"SELECT {text} FROM messages, json_each(details, ?) WHERE chat = ? AND NOT deleted"
+            yield from (found for (found,) in self.database.rows(statement, path, document.id))
+
+    @contextmanager
+    def importing(self, title: str, rows: Iterable[MessageRow]) -> Iterator[int]:
+        """Adds a chat of any length without holding up other saves. It stays hidden until `reveal` is called."""
+        chat = self.create(title, {}, UNFINISHED)
+        with discarded_on_failure(self.database, "documents", chat):
+            self.database.write_in_batches(_INSERT, ((chat, *row) for row in rows))
+            yield chat
+
+    def reveal(self, chat: int, details: dict[str, Any]) -> None:
+        with self.database.transaction():
+            self.set_deleted(chat, False)
+            self.note(chat, **details)
 
     def create_with(self, title: str, details: dict[str, Any], messages: Iterable[Message]) -> int:
         with self.database.transaction():
@@ -108,6 +143,17 @@ class Chats(Documents):
             "SELECT id, details FROM messages WHERE chat = ? AND NOT deleted ORDER BY id DESC LIMIT ?", chat, last
         )
         return [_message(*row) for row in reversed(rows)]
+
+    def rows(self, chat: int, up_to: int | None = None) -> list[MessageRow]:
+        statement = "SELECT role, text, details FROM messages WHERE chat = ? AND NOT deleted AND id <= coalesce(?, id)"
+        return self.database.rows(f"{statement} ORDER BY id", chat, up_to)
+
+    def image_digests(self, chat: int) -> list[str]:
+        statement = (
+            "SELECT json_extract(value, '$.image') FROM messages, json_each(details, '$.attachments')"
+            " WHERE chat = ? AND NOT deleted ORDER BY messages.id"
+        )
+        return [digest for (digest,) in self.database.rows(statement, chat) if digest]
 
     def turns(self, chat: int, before: int | None = None) -> list[Turn]:
         """They are read for each few keystrokes, so only new ones are parsed."""
@@ -125,8 +171,7 @@ class Chats(Documents):
         return _message(*rows[0])
 
     def add(self, chat: int, message: Message) -> None:
-        statement = "INSERT INTO messages (chat, role, text, details) VALUES (?, ?, ?, ?)"
-        message.id = self.database.write(statement, chat, message.role, message.version.text, message.model_dump_json())
+        message.id = self.database.write(_INSERT, chat, *message.row)
 
     def save(self, message: Message) -> None:
         statement = "UPDATE messages SET text = ?, details = ? WHERE id = ?"

@@ -1,139 +1,188 @@
-"""The SQLite file that holds chats, notebooks, characters, lorebooks and preferences."""
+"""Transactions on the SQLite file that holds chats, notebooks, characters, lorebooks and preferences.
 
+There is one writer at a time. Readers have connections of their own, so they neither wait for it nor hold it up.
+"""
+
+import contextlib
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from modules.errors import StorageError
 
-# The file's user_version counts how many of these have run. Add new ones; never change an old one.
-MIGRATIONS = (
-    """
-    CREATE TABLE preferences (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-    CREATE TABLE characters (id INTEGER PRIMARY KEY AUTOINCREMENT, card TEXT NOT NULL, picture BLOB);
-    CREATE TABLE documents (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        kind TEXT NOT NULL,
-        title TEXT NOT NULL,
-        details TEXT NOT NULL,
-        revision INTEGER NOT NULL DEFAULT 0,
-        updated REAL NOT NULL,
-        deleted INTEGER NOT NULL DEFAULT 0
-    );
-    CREATE TABLE messages (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        chat INTEGER NOT NULL REFERENCES documents,
-        role TEXT NOT NULL,
-        text TEXT NOT NULL,
-        details TEXT NOT NULL
-    );
-    CREATE INDEX messages_by_chat ON messages (chat, id);
-    CREATE TABLE nodes (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        notebook INTEGER NOT NULL REFERENCES documents,
-        parent INTEGER NOT NULL,
-        start INTEGER NOT NULL,
-        removed INTEGER NOT NULL,
-        text TEXT NOT NULL,
-        run TEXT
-    );
-    CREATE INDEX nodes_by_notebook ON nodes (notebook, id);
-    """,
-    """
-    ALTER TABLE documents ADD COLUMN is_blank INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE documents ADD COLUMN is_indexed INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE messages ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE characters ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
-    CREATE INDEX nodes_by_parent ON nodes (notebook, parent);
-    CREATE TABLE drafts (
-        chat INTEGER NOT NULL REFERENCES documents,
-        name TEXT NOT NULL,
-        text TEXT NOT NULL,
-        PRIMARY KEY (chat, name)
-    );
-    CREATE TABLE settings (scope INTEGER PRIMARY KEY, fields TEXT NOT NULL, preset TEXT, revision INTEGER NOT NULL);
-    INSERT INTO settings SELECT 0, value, NULL, 1 FROM preferences WHERE key = 'settings';
-    DELETE FROM preferences WHERE key = 'settings';
-    CREATE VIRTUAL TABLE search USING fts5 (title, body, tokenize = 'unicode61 remove_diacritics 2');
-    CREATE TRIGGER renamed AFTER UPDATE OF title, details ON documents
-        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.id; END;
-    CREATE TRIGGER message_added AFTER INSERT ON messages
-        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.chat; END;
-    CREATE TRIGGER message_changed AFTER UPDATE ON messages
-        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.chat; END;
-    CREATE TRIGGER node_changed AFTER UPDATE ON nodes
-        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.notebook AND is_indexed; END;
-    """,
-    """
-    ALTER TABLE characters ADD COLUMN archive BLOB;
-    CREATE TABLE memories (document INTEGER PRIMARY KEY REFERENCES documents, fields TEXT NOT NULL);
-    CREATE TABLE lorebooks (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        name TEXT NOT NULL,
-        book TEXT NOT NULL,
-        deleted INTEGER NOT NULL DEFAULT 0
-    );
-    """,
-    """
-    CREATE TABLE images (
-        digest TEXT PRIMARY KEY,
-        width INTEGER NOT NULL,
-        height INTEGER NOT NULL,
-        media_type TEXT NOT NULL,
-        data BLOB NOT NULL
-    );
-    """,
-)
+NEW_UID = "random() & 0x7fffffffffffffff"  # SQL for the uid of a new row
+UNFINISHED = -1  # in the column `deleted`, while a long import is still adding the row's parts
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 200, 1 << 18
+_CHECKPOINT_SECONDS = 1.0
+
+
+def connect(path: Path | str) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=60, check_same_thread=False, isolation_level=None)
+    connection.execute("PRAGMA secure_delete = ON")
+    return connection
+
+
+def is_damage(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns the errors of SQLite and of the system into a message for the user."""
+    try:
+        yield
+    except (sqlite3.Error, OSError, OverflowError, UnicodeError) as error:
+        advice = "Start Tiller again: its page offers the last good snapshot."
+        advice = advice if is_damage(error) else "What it held before is unchanged."
+        raise StorageError(f"{path} could not be used: {error}. {advice}") from None
+
+
+class _ThreadState(threading.local):
+    connection: sqlite3.Connection | None = None  # of the transaction that this thread is in
+    after_commit: list[Callable[[], object]] | None = None  # None unless that transaction writes
 
 
 class Database:
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.RLock()
-        with self._explained():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._connection = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
-            version = self._connection.execute("PRAGMA user_version").fetchone()[0]
-            if version > len(MIGRATIONS):
-                raise StorageError(f"{path} was written by a newer Tiller; upgrade to open it.")
-            if 0 < version < len(MIGRATIONS):
-                self._back_up(path.with_name(f"{path.stem}-version-{version}{path.suffix}"))
-            self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-            for number, script in enumerate(MIGRATIONS[version:], version + 1):
-                self._connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+        """The file must be up to date; `opening.open_database` sees to that."""
+        self.path, self._thread = path, _ThreadState()
+        self._turnstile, self._write_lock = threading.Lock(), threading.Lock()
+        self._idle_readers: list[sqlite3.Connection] = []
+        self._next_checkpoint: threading.Timer | None = None
+        with explained(path):
+            self._writer = connect(path)
+            self._writer.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                "PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 16000000"
+            )
 
-    def _back_up(self, target: Path) -> None:
-        """An earlier backup stays, since it may hold what has been deleted since."""
-        if not target.exists():
-            with closing(sqlite3.connect(unfinished := target.with_suffix(".part"))) as copy:
-                self._connection.backup(copy)
-            unfinished.replace(target)
+    @contextmanager
+    def without_writers(self) -> Iterator[None]:
+        """Keeps this process's other threads from writing."""
+        # The thread that waits holds the turnstile, so one that writes in a loop cannot take the lock twice in a row.
+        with self._turnstile:
+            self._write_lock.acquire()
+        try:
+            yield
+        finally:
+            self._write_lock.release()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All of it is stored, or none. It may be nested."""
-        with self._lock, self._explained():
-            if self._connection.in_transaction:
+        """All of it is stored, or none. It may be nested. Every save waits for it, so it must be short."""
+        thread, outer = self._thread, self._thread.connection
+        if outer is self._writer:
+            yield
+            return
+        with self.without_writers(), explained(self.path):
+            self._writer.execute("BEGIN IMMEDIATE")
+            callbacks: list[Callable[[], object]] = []
+            thread.connection, thread.after_commit = self._writer, callbacks
+            try:
+                with self._writer:
+                    yield
+            finally:
+                thread.connection, thread.after_commit = outer, None
+            self._schedule_checkpoint()
+            for callback in callbacks:
+                callback()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """All that is read in it comes from one state of the database."""
+        if self._thread.connection is not None:
+            yield
+            return
+        with self._reader() as reader:
+            reader.execute("BEGIN")
+            self._thread.connection = reader
+            try:
                 yield
-                return
-            self._connection.execute("BEGIN IMMEDIATE")
-            with self._connection:
-                yield
+            finally:
+                self._thread.connection = None
+                reader.rollback()
+
+    def after_commit(self, callback: Callable[[], object]) -> None:
+        """Calls it once other threads can read what this one has written, and never if that is rolled back."""
+        if self._thread.after_commit is None:
+            callback()
+        else:
+            self._thread.after_commit.append(callback)
 
     def rows(self, statement: str, *values: Any) -> list[Any]:
-        with self._lock, self._explained():
-            return self._connection.execute(statement, values).fetchall()
+        if (connection := self._thread.connection) is not None:
+            return connection.execute(statement, values).fetchall()
+        with self._reader() as reader:
+            return reader.execute(statement, values).fetchall()
 
     def write(self, statement: str, *values: Any) -> int:
         """Returns the id of an inserted row."""
         with self.transaction():
-            return self._connection.execute(statement, values).lastrowid or 0
+            return self._writer.execute(statement, values).lastrowid or 0
+
+    def write_in_batches(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Other saves get their turn between the batches, so this is not atomic."""
+        for batch in _batches(rows):
+            with self.transaction():
+                self._writer.executemany(statement, batch)
+
+    def compact(self) -> None:
+        """Writes the file anew and empties its log, so that neither holds a trace of deleted rows."""
+        with self.without_writers(), explained(self.path):
+            try:
+                self._writer.execute("VACUUM")
+            finally:
+                self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        """Afterwards the main file holds everything, even if another process has it open too."""
+        with self.without_writers(), explained(self.path):
+            if self._next_checkpoint:
+                self._next_checkpoint.cancel()
+                self._next_checkpoint.join()
+            while self._idle_readers:
+                self._idle_readers.pop().close()
+            with contextlib.closing(self._writer):
+                self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError, OverflowError, UnicodeError) as error:
-            raise StorageError(f"{self._path} could not be used: {error}. What it held before is unchanged.") from None
+    def _reader(self) -> Iterator[sqlite3.Connection]:
+        with explained(self.path):
+            try:
+                reader = self._idle_readers.pop()
+            except IndexError:
+                reader = connect(self.path)
+                reader.execute("PRAGMA query_only = ON")
+            try:
+                yield reader
+            finally:
+                self._idle_readers.append(reader)
+
+    def _schedule_checkpoint(self) -> None:
+        """A checkpoint moves the log into the main file and flushes both. In its own thread it delays no save."""
+        if self._next_checkpoint is None:
+            self._next_checkpoint = threading.Timer(_CHECKPOINT_SECONDS, self._checkpoint)
+            self._next_checkpoint.daemon = True
+            self._next_checkpoint.start()
+
+    def _checkpoint(self) -> None:
+        self._next_checkpoint = None
+        with contextlib.suppress(StorageError):  # The log keeps it all, and the next save reports a full disk.
+            self.rows("PRAGMA wal_checkpoint(PASSIVE)")
+
+
+def _batches(rows: Iterable[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
+    batch: list[Sequence[Any]] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += sum(len(value) for value in row if isinstance(value, str | bytes))
+        if len(batch) >= _BATCH_ROWS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -14,7 +14,7 @@ from modules.loaders.batch import States
 from modules.loaders.gguf.header import read_tensors
 from modules.settings import validated
 from modules.store import files
-from modules.store.named_files import NamedFiles
+from modules.store.named_files import Imported, NamedFiles
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "tiller_dial"
@@ -30,8 +30,8 @@ class Passages(BaseModel, frozen=True):
     away_from: _Side
 
 
-def parse_passages(data: bytes, name: str) -> Passages:
-    content = files.parse_data(files.decode_text(data), name)
+def parse_passages(text: str, name: str) -> Passages:
+    content = files.parse_data(text, name)
     fields = {key.strip().lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
     files.check_version(name, _VERSION_KEY, fields.get(_VERSION_KEY, FORMAT_VERSION), FORMAT_VERSION)
     try:
@@ -81,8 +81,9 @@ class SavedDials(NamedFiles):
     def read(self, name: str) -> Passages | States:
         path = self.path(name)
         try:
-            is_vector = path.suffix.lower() == ".gguf"
-            return read_control_vector(path) if is_vector else parse_passages(files.read_bytes(path), path.name)
+            if path.suffix.lower() == ".gguf":
+                return read_control_vector(path)
+            return parse_passages(self.decoded(name).text, path.name)
         except StorageError as error:
             raise BadRequest("dials", str(error)) from None
 
@@ -90,11 +91,12 @@ class SavedDials(NamedFiles):
         text = json.dumps({_VERSION_KEY: FORMAT_VERSION, **passages.model_dump()}, ensure_ascii=False, indent=1)
         return self.add(name, ".json", text)
 
-    def import_file(self, data: bytes, file_name: str) -> str:
+    def import_file(self, data: bytes, file_name: str) -> Imported:
         name = Path(files.check_name("The file's name", file_name))
         if not data.startswith(b"GGUF") and name.suffix.lower() != ".gguf":
-            return self.save(name.stem, parse_passages(data, file_name))
+            text, warnings = files.decode_text(data, file_name)
+            return Imported(self.save(name.stem, parse_passages(text, file_name)), warnings)
         with tempfile.TemporaryDirectory() as folder:
             files.write_atomically(Path(folder, name), data)
             read_control_vector(Path(folder, name))
-        return self.add(name.stem, ".gguf", data)
+        return Imported(self.add(name.stem, ".gguf", data), [])

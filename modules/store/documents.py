@@ -3,13 +3,14 @@
 import json
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from modules.errors import Stale
-from modules.store.database import Database
+from modules.store.database import NEW_UID, Database
 
 
 class Task(BaseModel, frozen=True):
@@ -66,8 +67,12 @@ class Documents(ABC):
         self.database = database
 
     @abstractmethod
-    def searchable_text(self, document: Document) -> str:
+    def searchable_texts(self, document: Document) -> Iterable[str]:
         """With all its versions."""
+
+    def stamps(self) -> dict[int, int]:
+        """By id, a number that changes whenever the document does."""
+        return dict(self.database.rows("SELECT id, stamp FROM documents WHERE kind = ? AND NOT deleted", self.kind))
 
     def newest(self, limit: int = -1, deleted: bool = False) -> list[tuple[int, str]]:
         """Ids and titles."""
@@ -87,9 +92,12 @@ class Documents(ABC):
     def mark_blank(self, document: int) -> None:
         self.database.write("UPDATE documents SET is_blank = 1, updated = ? WHERE id = ?", time.time(), document)
 
-    def create(self, title: str, details: dict[str, Any]) -> int:
-        statement = "INSERT INTO documents (kind, title, details, updated) VALUES (?, ?, ?, ?)"
-        return self.database.write(statement, self.kind, title, json.dumps(details), time.time())
+    def create(self, title: str, details: dict[str, Any], deleted: int = 0) -> int:
+        statement = (
+            "INSERT INTO documents (kind, title, details, updated, deleted, stamp, uid)"
+            f" VALUES (?, ?, ?, ?, ?, random(), {NEW_UID})"
+        )
+        return self.database.write(statement, self.kind, title, json.dumps(details), time.time(), deleted)
 
     def get(self, document: int, revision: int | None = None) -> Document:
         """With `revision`, it refuses a caller that has not seen the latest change."""
@@ -101,7 +109,7 @@ class Documents(ABC):
             raise Stale(f"This {self.kind} was changed in another tab. It is up to date now; try again.")
         return Document(document, rows[0][0], rows[0][1], json.loads(rows[0][2]))
 
-    def note(self, document: int, **details: Any) -> None:
+    def note(self, document: int, /, **details: Any) -> None:
         """Changes details, but not the revision."""
         with self.database.transaction():
             merged = json.dumps(self.get(document).details | details)
@@ -129,30 +137,12 @@ class Documents(ABC):
 
     def revive(self, document: int) -> bool:
         """Whether it was in the bin."""
-        statement = "UPDATE documents SET deleted = 0 WHERE id = ? AND kind = ? AND deleted RETURNING id"
-        return bool(self.database.rows(statement, document, self.kind))
+        statement = "UPDATE documents SET deleted = 0 WHERE id = ? AND kind = ? AND deleted = 1 RETURNING id"
+        with self.database.transaction():
+            return bool(self.database.rows(statement, document, self.kind))
 
     def set_deleted(self, document: int, deleted: bool) -> None:
         self.database.write("UPDATE documents SET deleted = ? WHERE id = ? AND kind = ?", deleted, document, self.kind)
-
-
-def erase_deleted(database: Database) -> None:
-    """Empties the bin. A character that a chat still uses stays for that chat alone."""
-    gone = "(SELECT id FROM documents WHERE deleted)"
-    used = "(SELECT json_extract(details, '$.character') AS id FROM documents WHERE kind = 'chat')"
-    with database.transaction():
-        parts = {"messages": "chat", "drafts": "chat", "nodes": "notebook", "settings": "scope", "memories": "document"}
-        for table, column in parts.items():
-            database.write(f"DELETE FROM {table} WHERE {column} IN {gone}")
-        database.write(f"DELETE FROM search WHERE rowid IN {gone}")
-        for table in ("documents", "messages", "lorebooks"):
-            database.write(f"DELETE FROM {table} WHERE deleted")
-        database.write(f"DELETE FROM characters WHERE deleted AND (id IN {used}) IS NOT TRUE")
-        database.write("UPDATE characters SET deleted = 2 WHERE deleted")
-        lists = "SELECT json_extract(details, '$.attachments') AS list FROM messages"
-        lists += " UNION SELECT text FROM drafts WHERE name = ?"
-        shown = f"SELECT json_extract(value, '$.image') FROM ({lists}), json_each(list)"
-        database.write(f"DELETE FROM images WHERE (digest IN ({shown})) IS NOT TRUE", "attachments")
 
 
 def title_from(text: str) -> str:

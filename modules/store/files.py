@@ -8,17 +8,18 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import charset_normalizer
+import chardet
 import yaml
 
 from modules.errors import BadRequest, StorageError
 
 LARGEST_FILE = 64 << 20
 _DEEPEST = 64
-# The first wins where several read cleanly, as English with curly quotes does in Shift-JIS.
-_CODE_PAGES = ("cp1252", "cp932", "gb18030", "cp1251", "cp949", "big5")
+_LONGEST_STEM = 60  # characters, of up to four bytes each
+# With the code pages of DOS, old Macs and mainframes among the candidates, short Western texts are often misread.
+_ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
@@ -27,6 +28,11 @@ def check_name(field: str, name: str) -> str:
     if not name or len(name.encode(errors="replace")) > 200 or _UNSAFE_NAME.search(name):
         raise BadRequest(field, 'should be a plain name of at most 200 bytes, without / \\ : * ? " < > | or outer dots')
     return name
+
+
+def safe_name(title: str) -> str:
+    """As much of a title as a file can be named on every system, with room left for a suffix."""
+    return _UNSAFE_NAME.sub("_", title[:_LONGEST_STEM].strip()) or "Untitled"
 
 
 def read_bytes(path: Path) -> bytes:
@@ -38,24 +44,35 @@ def read_bytes(path: Path) -> bytes:
         raise StorageError(f"{path.name} cannot be read: {error.strerror}.") from None
 
 
-def _oddness(reading: charset_normalizer.CharsetMatch) -> tuple[float, int]:
-    return round(reading.chaos, 1), min(map(_CODE_PAGES.index, reading.could_be_from_charset))
+class Decoded(NamedTuple):
+    text: str
+    warnings: list[str]
 
 
-def decode_text(data: bytes) -> str:
-    """Unicode, or else the likeliest of the usual code pages. Lines end in a newline."""
+def decode_text(data: bytes, name: str) -> Decoded:
+    """Lines end in a newline. If the file is not Unicode, a warning names the encoding that it was read in."""
+    found = chardet.detect(data, max_bytes=len(data) or 1, encoding_era=_ERAS, prefer_superset=True, compat_names=False)
+    encoding = codecs.lookup(found["encoding"] or "utf-8").name
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        data = data.removeprefix(codecs.BOM_UTF8)
-        readings = charset_normalizer.from_bytes(data, cp_isolation=list(_CODE_PAGES), threshold=math.inf)
-        text = str(min(readings, key=_oddness, default=None) or data.decode(errors="replace"))
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise StorageError(f"{name} is not text, or is damaged: its byte {error.start:,} is not {encoding}.") from None
+    if found["encoding"] is None and "\0" in text:
+        raise StorageError(f"{name} is not text.")
+    is_unicode = encoding.startswith("utf") or (text.isascii() and len(text) == len(data))
+    warning = f"{name} is not Unicode, and was read as {encoding}. If its letters look wrong, save it as UTF-8."
+    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return Decoded(text, [] if is_unicode else [warning])
+
+
+def _loads(text: str) -> Any:
+    # With a hook written in Python, other threads get their turn while a large file is parsed.
+    return json.loads(text, strict=False, object_hook=lambda fields: fields)
 
 
 def parse_json(text: str, name: str) -> Any:
     try:
-        return _plain(json.loads(text, strict=False), 0)
+        return _plain(_loads(text), 0)
     except (ValueError, RecursionError) as error:
         raise StorageError(f"{name} is not valid JSON: {error}") from None
 
@@ -64,7 +81,7 @@ def parse_data(text: str, name: str) -> Any:
     """JSON or YAML, as plain JSON values with valid text in them."""
     try:
         try:
-            value = json.loads(text, strict=False)
+            value = _loads(text)
         except json.JSONDecodeError:
             if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
                 raise ValueError("YAML aliases are not supported") from None  # a few can expand to gigabytes
@@ -78,6 +95,8 @@ def parse_data(text: str, name: str) -> Any:
 
 
 def _plain(value: Any, depth: int) -> Any:
+    if type(value) is int or (type(value) is str and value.isascii()):  # Most values are, so this goes first.
+        return value
     if depth > _DEEPEST:
         raise ValueError(f"it nests more than {_DEEPEST} levels deep")
     if isinstance(value, dict):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter
 
@@ -21,16 +21,17 @@ ANY, NOT_ALL, NONE, ALL = range(4)
 ROLES: tuple[Literal["system", "user", "assistant"], ...] = ("system", "user", "assistant")
 LATE = 1  # the depth of what wakes and has no position, so that it breaks little of the cache
 
-# Each field's name in a world-info file, and in a card. There a dot stands for the entry's `extensions`.
+# Each field's name in a world-info file, then in a card, where a dot stands for the entry's `extensions`. Any further
+# names are those of V3 lorebooks, NovelAI and Agnai.
 SPELLINGS = MappingProxyType(
     {
-        "name": ("comment", "comment", "name"),
-        "keys": ("key", "keys"),
+        "name": ("comment", "comment", "name", "displayName"),
+        "keys": ("key", "keys", "keywords"),
         "secondary_keys": ("keysecondary", "secondary_keys"),
-        "content": ("content", "content"),
+        "content": ("content", "content", "text", "entry"),
         "selective": ("selective", "selective"),
         "logic": ("selectiveLogic", ".selectiveLogic"),
-        "constant": ("constant", "constant"),
+        "constant": ("constant", "constant", "forceActivation"),
         "enabled": ("disable", "enabled"),
         "order": ("order", "insertion_order"),
         "priority": ("priority", "priority"),
@@ -73,6 +74,9 @@ _Flag = TypeAdapter(bool)
 
 def folded(name: str) -> str:
     return name.strip(" .").lower().replace("_", "")
+
+
+_FOLDED_SPELLINGS = MappingProxyType({name: tuple(map(folded, own)) for name, own in SPELLINGS.items()})
 
 
 def split_keys(text: str) -> list[str]:
@@ -132,6 +136,8 @@ class LoreEntry(BaseModel):
 
     def decorated(self) -> tuple["LoreEntry", list[str]]:
         """With the `@@` lines at the top of its content taken off and applied. Also those that Tiller does not know."""
+        if "@@" not in self.content:
+            return self, []
         lines = found[0] if (found := _DECORATORS.match(self.content)) else ""
         fields: Raw = self.model_dump() | {"content": self.content[len(lines) :].strip()}
         unknown, was_known = [], True
@@ -184,18 +190,68 @@ def _present(fields: Raw) -> Raw:
     return {folded(key): value for key, value in fields.items() if value not in (None, "")}
 
 
+class ParsedEntry(NamedTuple):
+    fields: LoreEntry
+    problems: list[str]
+
+
+def parse_entry(entry: Raw, is_world_info: bool) -> ParsedEntry:
+    """Some files have both spellings; the one of their own kind wins."""
+    own = list(map(_present, holders(entry)))
+    given = {key: value for each in (reversed(own) if is_world_info else own) for key, value in each.items()}
+    fields: Raw = {"selective": is_world_info}
+    if isinstance(placing := given.get("contextconfig"), dict) and "budgetPriority" in placing:  # NovelAI's order
+        fields["order"] = placing["budgetPriority"]
+    for name, (in_file, in_card, *others) in _FOLDED_SPELLINGS.items():
+        for key in (*others, *((in_card, in_file) if is_world_info else (in_file, in_card))):
+            if key in given:
+                fields[name] = _flipped(given[key]) if key == "disable" else given[key]
+    read, problems = _readable(LoreEntry, fields)
+    return ParsedEntry(read, [f"“{read.title}”, {SPELLINGS[each.field][0]}: {each.problem}" for each in problems])
+
+
+class SplitBook(NamedTuple):
+    """A book, or a card with its book, taken apart."""
+
+    rest: Raw  # all but the entries
+    entries: dict[str, Raw]  # by slot, a name that stays when another entry is deleted
+    is_world_info: bool
+
+
+def split_book(book: Raw) -> SplitBook:
+    entries = book.get(key := key_for("entries", book))
+    if isinstance(entries, dict):
+        by_slot = {slot: entry for slot, entry in entries.items() if isinstance(entry, dict)}
+        return SplitBook(book | {key: {slot: entries[slot] for slot in entries if slot not in by_slot}}, by_slot, True)
+    if not isinstance(entries, list):
+        return SplitBook(book, {}, False)
+    listed = [entry for entry in entries if isinstance(entry, dict)]
+    by_slot = {str(entry.get("id", place)): entry for place, entry in enumerate(listed)}
+    if len(by_slot) < len(listed):
+        by_slot = {str(place): entry for place, entry in enumerate(listed)}
+    return SplitBook(book | {key: [each for each in entries if not isinstance(each, dict)]}, by_slot, False)
+
+
+def join_book(rest: Raw, entries: Mapping[str, Raw]) -> Raw:
+    """The inverse of `split_book`."""
+    others = rest.get(key := key_for("entries", rest))
+    if isinstance(others, dict):
+        return rest | {key: others | dict(entries)}
+    return rest | {key: [*entries.values(), *(others if isinstance(others, list) else ())]} if entries else rest
+
+
 class Lorebook:
-    def __init__(self, raw: object) -> None:
+    def __init__(self, raw: object, parsed: Mapping[str, ParsedEntry] | None = None) -> None:
+        """With `parsed`, `raw` need not hold the entries."""
         self.raw: Raw = raw if isinstance(raw, dict) else {}
-        self._entries_key = key_for("entries", self.raw)
-        self.is_world_info = isinstance(self.raw.get(self._entries_key), dict)
-        self.problems: list[str] = []
+        _, self.raw_entries, self.is_world_info = split_book(self.raw)
+        if parsed is None:
+            parsed = {slot: parse_entry(entry, self.is_world_info) for slot, entry in self.raw_entries.items()}
         given = _present(self.raw)
         fields = {name: given[folded(name)] for name in BookOptions.model_fields if folded(name) in given}
         self.options, problems = _readable(BookOptions, fields)
-        self.problems += map(str, problems)
-        self._spellings = {name: list(map(folded, own)) for name, own in SPELLINGS.items()}
-        self.entries = {slot: self._read(entry) for slot, entry in self.raw_entries().items()}
+        self.entries = {slot: each.fields for slot, each in parsed.items()}
+        self.problems = [*map(str, problems), *(problem for each in parsed.values() for problem in each.problems)]
 
     @cached_property
     def working(self) -> dict[str, LoreEntry]:
@@ -212,75 +268,12 @@ class Lorebook:
         names = ("constant", "sticky", "cooldown", "delay_until_recursion", "scan_depth")
         return {slot: each for slot, each in self.working.items() if any(getattr(each, name) for name in names)}
 
-    def raw_entries(self) -> dict[str, Raw]:
-        """By names that stay when another entry is deleted."""
-        entries = self.raw.get(self._entries_key)
-        if isinstance(entries, dict):
-            return {slot: entry for slot, entry in entries.items() if isinstance(entry, dict)}
-        listed = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
-        named = {str(entry.get("id", place)): entry for place, entry in enumerate(listed)}
-        return named if len(named) == len(listed) else {str(place): entry for place, entry in enumerate(listed)}
 
-    def _read(self, entry: Raw) -> LoreEntry:
-        """Some files have both spellings; the one of their own kind wins."""
-        own = list(map(_present, holders(entry)))
-        given = {key: value for each in (reversed(own) if self.is_world_info else own) for key, value in each.items()}
-        fields: Raw = {"selective": self.is_world_info}
-        for name, (in_file, in_card, *others) in self._spellings.items():
-            for key in (*others, *((in_card, in_file) if self.is_world_info else (in_file, in_card))):
-                if key in given:
-                    fields[name] = _flipped(given[key]) if key == "disable" else given[key]
-        read, problems = _readable(LoreEntry, fields)
-        self.problems += [f"“{read.title}”, {SPELLINGS[each.field][0]}: {each.problem}" for each in problems]
-        return read
-
-    # These change `raw`. What was read from it is then out of date.
-
-    def set_options(self, changes: Raw) -> None:
-        checked = validated(BookOptions, changes)
-        self.raw.update({key_for(name, self.raw): getattr(checked, name) for name in changes})
-
-    def edit(self, slot: str, changes: Raw) -> None:
-        entry, checked = self.raw_entries()[slot], validated(LoreEntry, changes)
-        for name in changes:
-            write_field(entry, name, getattr(checked, name), self.is_world_info)
-
-    def add(self, entry: Raw | None = None) -> str:
-        """One that was removed, or a new one."""
-        entries = self._numbered()
-        number = max(map(_number, entries), default=-1) + 1
-        if entry is None:
-            entry = {} if self.is_world_info else {"extensions": {}}
-            for name in ("name", "keys", "secondary_keys", "content", "constant", "enabled", "order"):
-                write_field(entry, name, getattr(LoreEntry(), name), self.is_world_info)
-            entry["selective"] = True
-        name, listed = "uid" if self.is_world_info else "id", list(entries.items())
-        if type(own := entry.get(name)) is int and 0 <= own < number and str(own) not in entries:
-            number = own
-        place = next((at for at, slot in enumerate(entries) if _number(slot) > number), len(listed))
-        self._store(dict([*listed[:place], (str(number), entry | {name: number}), *listed[place:]]))
-        return str(number)
-
-    def remove(self, slot: str) -> Raw:
-        entries = self._numbered()
-        removed = entries.pop(slot)
-        self._store(entries)
-        return removed
-
-    def _numbered(self) -> dict[str, Raw]:
-        entries = self.raw_entries()
-        for slot, entry in entries.items() if not self.is_world_info else ():
-            if str(entry.get("id")) != slot:
-                entry["id"] = int(slot)
-        return entries
-
-    def _store(self, entries: dict[str, Raw]) -> None:
-        self.raw[self._entries_key] = entries if self.is_world_info else list(entries.values())
-        self.raw.update({} if self.is_world_info else {"extensions": self.raw.get("extensions", {})})
-
-
-def _number(slot: str) -> int:
-    return int(slot) if slot.isdecimal() and len(slot) < 10 else -1
+def new_entry(is_world_info: bool) -> Raw:
+    entry: Raw = {} if is_world_info else {"extensions": {}}
+    for name in ("name", "keys", "secondary_keys", "content", "constant", "enabled", "order"):
+        write_field(entry, name, getattr(LoreEntry(), name), is_world_info)
+    return entry | {"selective": True}
 
 
 def _flipped(flag: Any) -> Any:
@@ -291,7 +284,7 @@ def _flipped(flag: Any) -> Any:
 
 
 def _places(entry: Raw, name: str) -> Iterator[tuple[Raw, str]]:
-    spellings = set(map(folded, SPELLINGS[name]))
+    spellings = _FOLDED_SPELLINGS[name]
     return ((holder, key) for holder in holders(entry) for key in holder if folded(key) in spellings)
 
 

@@ -2,33 +2,40 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from modules.errors import StorageError
 from modules.store import files, lore
 from modules.store.card_files import parse_card
-from modules.store.characters import fields_of
+from modules.store.cards import fields_of
 from modules.store.lore import SPELLINGS, BookOptions, Lorebook, Raw, folded, holders, key_for, write_field
 
-_BOOKKEEPING = ("uid", "id", "extensions", "displayIndex", "addMemo", "use_regex", "entries", "name", "spec")
+_BOOKKEEPING = (
+    *("uid", "id", "extensions", "displayIndex", "addMemo", "use_regex", "entries", "name", "spec"),
+    *("lorebookVersion", "lastUpdatedAt", "kind"),
+)
 
 
-def parse_book(data: bytes, name: str) -> Raw:
-    is_packed = data.startswith((b"\x89PNG", b"PK"))
-    content = parse_card(data, name).card if is_packed else files.parse_data(files.decode_text(data), name)
+def parse_book(data: bytes, name: str) -> tuple[Raw, Sequence[str]]:
+    """The book, and warnings about its file."""
+    if data.startswith((b"\x89PNG", b"PK")):
+        content, _, _, warnings = parse_card(data, name)
+    else:
+        text, warnings = files.decode_text(data, name)
+        content = files.parse_data(text, name)
     fields = fields_of(content) if isinstance(content, dict) else {}
     for book in (content, fields, fields.get(key_for("character_book", fields))):
         if isinstance(book, dict) and isinstance(entries := book.get(key_for("entries", book)), dict | list):
             for slot, entry in entries.items() if isinstance(entries, dict) else enumerate(entries):
                 if not isinstance(entry, dict):
                     raise StorageError(f"{name} is damaged: its entry {slot} holds no fields.")
-            return book
+            return book, warnings
     raise StorageError(f"{name} is not a lorebook: it has no entries.")
 
 
 def to_world_info(book: Lorebook) -> str:
     entries = {}
-    for number, (slot, raw) in enumerate(copy.deepcopy(book.raw_entries()).items()):
+    for number, (slot, raw) in enumerate(copy.deepcopy(book.raw_entries).items()):
         read = book.entries[slot]
         if not book.is_world_info:
             known = {folded(each) for spellings in SPELLINGS.values() for each in spellings[:2]}
@@ -49,8 +56,10 @@ def unused_fields(book: Lorebook) -> Iterator[str]:
     """What it holds that Tiller does not act on."""
     spellings = (each for own in SPELLINGS.values() for each in own)
     known = set(map(folded, (*_BOOKKEEPING, *BookOptions.model_fields, *spellings)))
-    for holder in (each for entry in (book.raw, *book.raw_entries().values()) for each in holders(entry)):
+    for holder in (each for entry in (book.raw, *book.raw_entries.values()) for each in holders(entry)):
         yield from (key for key, value in holder.items() if folded(key) not in known and files.holds_something(value))
     for entry in book.entries.values():
         yield from entry.decorated()[1]
+        if "lorebookVersion" in book.raw:  # In NovelAI such a key needs both of its parts to be there.
+            yield from (f"the & in the key “{key}”" for key in entry.keys if " & " in key)
     yield from book.problems

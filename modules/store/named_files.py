@@ -1,9 +1,18 @@
 """A folder of files that the user knows by name. Names ignore letter case."""
 
+import contextlib
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from modules.errors import BadRequest, StorageError, suggestion
 from modules.store import files
+
+
+class Imported(NamedTuple):
+    name: str
+    warnings: list[str]
 
 
 class NamedFiles:
@@ -11,6 +20,7 @@ class NamedFiles:
         """`field` is the setting that names them. One in `folder` hides a shipped one of the same name."""
         self._field, self._suffixes, self._folder = field, suffixes, folder
         self._folders = [each for each in (shipped, folder) if each]
+        self._warnings = lru_cache(64)(lambda name, *_stamp: self.decoded(name).warnings)
 
     def names(self) -> list[str]:
         return [path.stem for _, path in sorted(self._paths().items())]
@@ -19,6 +29,19 @@ class NamedFiles:
         if (path := self._paths().get(name.casefold())) is None:
             raise BadRequest(self._field, f"there is none named {name!r}{suggestion(name, self.names())}")
         return path
+
+    def decoded(self, name: str) -> files.Decoded:
+        path = self.path(name)
+        return files.decode_text(files.read_bytes(path), path.name)
+
+    def warnings(self, names: Iterable[str]) -> list[str]:
+        """About the encodings of these files. One that is missing or not text is reported where it is used."""
+        found = []
+        for name in names:
+            with contextlib.suppress(BadRequest, StorageError, OSError):
+                status = (path := self.path(name)).stat()
+                found += self._warnings(name, path, status.st_mtime_ns, status.st_size)
+        return found
 
     def is_saved(self, name: str) -> bool:
         return self.path(name).parent == self._folder

@@ -1,12 +1,19 @@
 """Notebooks: a tree of changes to one text. Nothing is overwritten, so every state can be walked back to."""
 
+import contextlib
 import re
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from modules.errors import Stale
+from cachetools import LRUCache
+
+from modules.errors import Stale, StorageError
+from modules.store.checkpoints import Checkpoints
 from modules.store.database import Database
 from modules.store.documents import Document, Documents, Run, title_from
+from modules.text.pieces import Piece
 from modules.text.splices import Splice, difference
 
 EMPTY = 0  # the root: no text at all
@@ -42,57 +49,6 @@ class Node:
 _ROOT = Node(EMPTY, EMPTY, 0, 0, "")
 
 
-class Piece(NamedTuple):
-    node: Node
-    start: int
-    end: int
-
-    @property
-    def text(self) -> str:
-        return self.node.text[self.start : self.end]
-
-
-class Tree:
-    def __init__(self, nodes: list[Node]) -> None:
-        self.nodes = {node.id: node for node in nodes}
-
-    def node(self, number: int) -> Node:
-        if number not in self.nodes:
-            raise Stale("That part of the notebook is no longer there.")
-        return self.nodes[number]
-
-    def pieces(self, number: int) -> list[Piece]:
-        """The text at a node, as parts of the nodes that wrote it."""
-        path = []
-        while number != EMPTY:
-            path.append(self.node(number))
-            number = path[-1].parent
-        pieces: list[Piece] = []
-        length = 0
-        for node in reversed(path):
-            after = _take_end(pieces, length - node.start - node.removed)
-            _take_end(pieces, node.removed)
-            pieces += [Piece(node, 0, len(node.text)), *after]
-            length += len(node.text) - node.removed
-        return pieces
-
-    def text(self, number: int) -> str:
-        return "".join(piece.text for piece in self.pieces(number))
-
-
-def _take_end(pieces: list[Piece], count: int) -> list[Piece]:
-    """Cuts so many characters off the end, where most writing happens, and returns them."""
-    taken = []
-    while count > 0:
-        piece = pieces.pop()
-        if piece.end - piece.start > count:
-            pieces.append(piece._replace(end=piece.end - count))
-            piece = piece._replace(start=piece.end - count)
-        taken.append(piece)
-        count -= piece.end - piece.start
-    return taken[::-1]
-
-
 def _title(text: str) -> str:
     return title_from(text[:500].lstrip("# \n").partition("\n")[0]) or UNTITLED
 
@@ -109,16 +65,16 @@ class Notebooks(Documents):
 
     def __init__(self, database: Database) -> None:
         super().__init__(database)
-        self._texts: dict[Node, str] = {}  # the last few that were read, so that typing need not replay the tree
+        self._checkpoints, self._lock = Checkpoints(database), threading.Lock()
+        self._texts: LRUCache[Node, str] = LRUCache(_TEXTS_KEPT)  # so that typing replays nothing
 
     def new(self) -> int:
         return self.create(UNTITLED, {"current": EMPTY})
 
-    def tree(self, notebook: int) -> Tree:
-        return Tree(self._nodes("ORDER BY id", notebook))
-
     def node(self, notebook: int, number: int) -> Node:
-        return Tree(self._nodes("AND id = ?", notebook, number)).node(number) if number != EMPTY else _ROOT
+        for node in self._nodes("AND id = ?", notebook, number) if number != EMPTY else [_ROOT]:
+            return node
+        raise Stale("That part of the notebook is no longer there.")
 
     def current(self, notebook: int) -> Node:
         return self.node(notebook, self.get(notebook).details["current"])
@@ -128,6 +84,10 @@ class Notebooks(Documents):
 
     def newest_nodes(self, notebook: int, limit: int) -> list[Node]:
         return self._nodes("ORDER BY id DESC LIMIT ?", notebook, limit)
+
+    def generated(self, notebook: int) -> dict[int, Node]:
+        """The nodes that the model wrote, by their ids."""
+        return {node.id: node for node in self._nodes("AND run IS NOT NULL", notebook)}
 
     def last_run(self, notebook: int, node: Node) -> Run | None:
         """Of the nearest generated node on the way to this one, if it is not far."""
@@ -144,14 +104,32 @@ class Notebooks(Documents):
     def text(self, notebook: int, node: Node) -> str:
         if node.id == EMPTY:
             return ""
-        with self.database.transaction():
-            if (text := self._texts.get(node)) is None:
-                parent = self.node(notebook, node.parent)
-                before = self._texts.pop(parent, None)
-                self._texts[parent] = self.tree(notebook).text(parent.id) if before is None else before
-                text = self._texts[node] = node.splice.applied_to(self._texts[parent])
-                self._texts = dict(list(self._texts.items())[-_TEXTS_KEPT:])
-            return text
+        if (text := self._remembered(node)) is None:
+            parent = self.node(notebook, node.parent)
+            if (before := self._remembered(parent)) is None:
+                before = self._checkpoints.text(notebook, parent.id)
+            text = node.splice.applied_to(before)
+            with self._lock:
+                self._texts.update({parent: before, node: text})
+        return text
+
+    def _remembered(self, node: Node) -> str | None:
+        with self._lock:
+            return self._texts.get(node)
+
+    def forget_texts(self) -> None:
+        """After a restore, the same node may stand for another text."""
+        with self._lock:
+            self._texts.clear()
+
+    def pieces(self, notebook: int, node: Node) -> list[Piece]:
+        """The text at a node, as parts of the nodes that wrote it."""
+        return self._checkpoints.pieces(notebook, node.id)
+
+    def update_checkpoint(self, notebook: int) -> None:
+        """It can take a while, so it does not belong in a transaction."""
+        with contextlib.suppress(StorageError):  # A notebook must open on a full disk too.
+            self._checkpoints.follow(notebook, self.current(notebook).id)
 
     def add(self, notebook: int, parent: int, splice: Splice, run: Run | None = None) -> int:
         statement = "INSERT INTO nodes (notebook, parent, start, removed, text, run) VALUES (?, ?, ?, ?, ?, ?)"
@@ -207,11 +185,13 @@ class Notebooks(Documents):
             places = [at if at < step.start else max(at, step.end) - step.removed + len(step.text) for at in places]
         return places
 
-    def searchable_text(self, document: Document) -> str:
-        tree = self.tree(document.id)
-        current = document.details["current"]
-        whole = {piece.node.id for piece in tree.pieces(current) if piece.text == piece.node.text}
-        return " · ".join([tree.text(current), *(node.text for node in tree.nodes.values() if node.id not in whole)])
+    def searchable_texts(self, document: Document) -> Iterator[str]:
+        current = self.current(document.id)
+        yield self.text(document.id, current)
+        whole = set(self.pieces(document.id, current))
+        for number, text in self.database.rows("SELECT id, text FROM nodes WHERE notebook = ?", document.id):
+            if (number, 0, len(text)) not in whole:
+                yield text
 
     def all_texts(self) -> list[str]:
         return [self.text(number, self.current(number)) for number, _ in self.newest()]

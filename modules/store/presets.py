@@ -29,7 +29,8 @@ class Preset:
 
 
 def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
-    content = files.parse_data(files.decode_text(data), name)
+    decoded = files.decode_text(data, name)
+    content = files.parse_data(decoded.text, name)
     if content is None:
         raise StorageError(f"{name} is empty.")
     if not isinstance(content, dict):
@@ -47,7 +48,7 @@ def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
         raise StorageError(f"{name}: {error}") from None
     warnings += [f"{ignored.setting} is left out: {ignored.why}" for ignored in foreign_fields(others, model)]
     fields = settings.model_dump(mode="json", include=set(known))
-    return Preset(fields, [f"{name}: {warning}" for warning in warnings], is_marked)
+    return Preset(fields, decoded.warnings + [f"{name}: {warning}" for warning in warnings], is_marked)
 
 
 def _with_plain_keys(content: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,23 @@
-"""Finds chats and notebooks by their words, in any version and attachment."""
+"""Finds chats and notebooks by their words, in any version and attachment.
 
+The index is in memory alone. So it leaves no words of an erased chat on the disk, and building it holds up no save.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import regex
 
+from modules.store.database import connect
 from modules.store.documents import Documents
 
 # FTS5 takes a run of letters for one word. In these scripts each character is made a word, and a word a phrase.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]")
 _GAP, _MARK = "\u200b", "\x01"
+# FTS5's snippets take time quadratic in a row's matches, so a document is cut into short rows, between its words.
+_CHUNK = regex.compile(r".{1,500}\S{0,3000}[\p{L}\p{N}\p{M}]*", regex.DOTALL)
+_CHUNK_BITS = 24  # A row's id is its document's, followed by so many bits that number its chunks. The title is 0.
 
 
 class Found(NamedTuple):
@@ -18,30 +27,75 @@ class Found(NamedTuple):
 
 
 def _spaced(text: str) -> str:
-    return _UNSPACED.sub(rf"{_GAP}\g<0>{_GAP}", text.replace(_MARK, " ").replace("\0", " "))
+    text = text.replace(_MARK, " ").replace("\0", " ")
+    return text if text.isascii() else _UNSPACED.sub(rf"{_GAP}\g<0>{_GAP}", text)
 
 
-def search(documents: Documents, words: str, limit: int) -> list[Found]:
-    """Those that have all the words, or words that begin so. The newest first."""
-    database = documents.database
-    for (number,) in database.rows(
-        "SELECT id FROM documents WHERE kind = ? AND NOT is_indexed AND NOT deleted", documents.kind
-    ):
-        _index(documents, number)
-    query = " ".join('"{}"*'.format(_spaced(word).replace('"', '""')) for word in words.split())
-    rows = database.rows(
-        "SELECT id, documents.title, snippet(search, 1, ?1, ?1, '…', 24)"
-        " FROM search JOIN documents ON id = search.rowid"
-        " WHERE search MATCH ?2 AND kind = ?3 AND NOT deleted ORDER BY updated DESC LIMIT ?4",
-        *(_MARK, query, documents.kind, limit),
-    )
-    return [Found(number, title, passage.replace(_GAP, "").split(_MARK)) for number, title, passage in rows]
+def _chunks(texts: Iterable[str]) -> Iterator[str]:
+    """Short texts share a chunk, which makes for fewer rows."""
+    pending = ""
+    for chunk in (found[0] for text in texts for found in _CHUNK.finditer(text)):
+        pending = f"{pending} · {chunk}" if pending else chunk
+        if len(pending) >= 500:
+            yield pending
+            pending = ""
+    yield pending
 
 
-def _index(documents: Documents, number: int) -> None:
-    """Only when somebody searches, so that writing costs nothing."""
-    with documents.database.transaction():
-        document = documents.get(number)
-        texts = map(_spaced, (document.title, documents.searchable_text(document)))
-        documents.database.write("INSERT OR REPLACE INTO search (rowid, title, body) VALUES (?, ?, ?)", number, *texts)
-        documents.database.write("UPDATE documents SET is_indexed = 1 WHERE id = ?", number)
+class SearchIndex:
+    def __init__(self, documents: Documents) -> None:
+        self._documents, self._lock = documents, threading.Lock()
+        self._stamps: dict[int, int] = {}  # of the documents as they were indexed
+        self._index = connect(":memory:")
+        self._index.execute("PRAGMA temp_store = MEMORY")
+        self._index.execute("CREATE VIRTUAL TABLE chunks USING fts5 (text, tokenize = 'unicode61 remove_diacritics 2')")
+
+    def search(self, words: str, limit: int) -> list[Found]:
+        """Those that have all the words, or words that begin so. The newest first."""
+        terms = [
+            '"{}"*'.format(_spaced(word).replace('"', '""')) for word in words.split() if any(map(str.isalnum, word))
+        ]
+        if not terms:
+            return []
+        with self._lock, self._documents.database.reading():
+            self._catch_up()
+            first, *others = map(self._first_matches, terms)
+            found = [
+                (number, title)
+                for number, title in self._documents.newest()
+                if number in first and all(number in each for each in others)
+            ][:limit]
+            passages = self._passages(" OR ".join(terms), [first[number] for number, _ in found if first[number]])
+        return [Found(number, title, passages.get(first[number], [])) for number, title in found]
+
+    def _first_matches(self, term: str) -> dict[int, int | None]:
+        """For each document with the term, the first row of its text that has it; None if only its title does."""
+        statement = (
+            "SELECT rowid >> ?1, min(rowid) FILTER (WHERE rowid % (1 << ?1))"
+            " FROM chunks WHERE chunks MATCH ?2 GROUP BY 1"
+        )
+        return dict(self._index.execute(statement, (_CHUNK_BITS, term)))
+
+    def _passages(self, query: str, rows: list[int | None]) -> dict[int | None, list[str]]:
+        # The plus makes it one search that is filtered, where FTS5 would search once for each row.
+        statement = (
+            "SELECT rowid, snippet(chunks, 0, ?1, ?1, '…', 24) FROM chunks"
+            f" WHERE chunks MATCH ?2 AND +rowid IN ({', '.join(map(str, rows))})"
+        )
+        found = self._index.execute(statement, (_MARK, query))
+        return {row: passage.replace(_GAP, "").split(_MARK) for row, passage in found}
+
+    def _catch_up(self) -> None:
+        """Only when somebody searches, so that writing costs nothing."""
+        stamps = self._documents.stamps()
+        with self._index:
+            self._index.execute("BEGIN")
+            for number, _ in self._stamps.items() - stamps.items():
+                first, last = number << _CHUNK_BITS, ((number + 1) << _CHUNK_BITS) - 1
+                self._index.execute("DELETE FROM chunks WHERE rowid BETWEEN ? AND ?", (first, last))
+            for number, _ in sorted(stamps.items() - self._stamps.items()):
+                document = self._documents.get(number)
+                texts = map(_spaced, [document.title, *_chunks(self._documents.searchable_texts(document))])
+                rows = enumerate(texts, number << _CHUNK_BITS)
+                self._index.executemany("INSERT INTO chunks (rowid, text) VALUES (?, ?)", rows)
+        self._stamps = stamps

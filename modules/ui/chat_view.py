@@ -54,6 +54,7 @@ class ChatView:
         return {
             "id": message.id,
             "role": message.role,
+            "speaker": message.speaker,
             "is_hidden": message.is_hidden,
             "text": version.text,
             "html": self._html(content),

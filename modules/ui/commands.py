@@ -2,22 +2,23 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
-from typing import Any
+import io
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import ValidationError, validate_call
 from pydantic_core import from_json, to_json
 
 from modules.errors import BadRequest
-
-_LONGEST_NAME = 60  # characters, which with a suffix fit any file system
+from modules.store.files import safe_name
 
 
 def _caller(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
     """A plain function runs in a thread, so that the event loop never waits for it."""
-    checked = validate_call(function)
+    checked = validate_call(config={"arbitrary_types_allowed": True})(function)
 
     async def call(arguments: dict[str, Any]) -> Any:
         try:
@@ -32,25 +33,47 @@ def _caller(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
 
 
 def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> None:
-    """Its arguments are the body's fields. If it takes `data`, that is the body, and the others are in the query."""
-    call, takes_file = _caller(function), "data" in inspect.signature(function).parameters
+    """Its arguments are the body's fields.
+
+    If it takes `data`, that is the body, and the others are in the query. So it is with `stream`, the body in pieces.
+    """
+    call, parameters = _caller(function), inspect.signature(function).parameters
 
     @routes.post(path)
     async def command(request: Request) -> Response:
-        body = await request.body()
-        try:
-            arguments = {**request.query_params, "data": body} if takes_file else {**from_json(body or b"{}")}
-        except (ValueError, TypeError):
-            raise BadRequest("body", "should be a JSON object") from None
+        if "stream" in parameters:
+            arguments: dict[str, Any] = {**request.query_params, "stream": request.stream()}
+        elif "data" in parameters:
+            pieces = [piece async for piece in request.stream()]
+            arguments = {**request.query_params, "data": await asyncio.to_thread(b"".join, pieces)}
+            pieces.clear()
+        else:
+            try:
+                arguments = {**from_json(await request.body() or b"{}")}
+            except (ValueError, TypeError):
+                raise BadRequest("body", "should be a JSON object in UTF-8") from None
         return Response(to_json(await call(arguments)), media_type="application/json")
 
 
-def add_download(routes: APIRouter, path: str, function: Callable[..., tuple[str, str | bytes]]) -> None:
+def add_download(routes: APIRouter, path: str, function: Callable[..., tuple[str, str | bytes | BinaryIO]]) -> None:
+    """The function gives a file's name and its content."""
     call = _caller(function)
 
     @routes.get(path)
     async def download(request: Request) -> Response:
         name, content = await call(dict(request.query_params))
         stem, _, suffix = name.rpartition(".")
-        disposition = f"attachment; filename*=UTF-8''{quote(f'{stem[:_LONGEST_NAME]}.{suffix}', safe='')}"
-        return Response(content, media_type="application/octet-stream", headers={"Content-Disposition": disposition})
+        content = content.encode() if isinstance(content, str) else content
+        file = io.BytesIO(content) if isinstance(content, bytes) else content
+        headers = {
+            "Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{safe_name(stem)}.{suffix}', safe='')}",
+            "Content-Length": str(file.seek(0, io.SEEK_END)),
+        }
+        return StreamingResponse(_pieces(file), media_type="application/octet-stream", headers=headers)
+
+
+def _pieces(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        file.seek(0)
+        while piece := file.read(1 << 20):
+            yield piece

@@ -14,7 +14,7 @@ from modules.ui.event_stream import EventStream
 from modules.workspace import catalogue
 from modules.workspace.workspace import Workspace
 
-_DOCUMENT = "listed rename stop delete restore begin import_file"
+_DOCUMENT = "listed rename stop delete restore begin"
 
 
 def page_routes(workspace: Workspace) -> APIRouter:
@@ -24,7 +24,8 @@ def page_routes(workspace: Workspace) -> APIRouter:
         ("chat", chat_view, "view"),
         ("chat", workspace.chats, f"{_DOCUMENT} tokens attach detach"),
         ("chat", workspace.chats, "send regenerate extend impersonate swipe edit remove branch"),
-        ("notebook", workspace.notebooks, f"{_DOCUMENT} latest sync marks history go"),
+        ("chat", workspace.chat_files, "import_file"),
+        ("notebook", workspace.notebooks, f"{_DOCUMENT} import_file latest sync marks history go"),
         ("notebook", workspace.writing, "generate retry replay fork propose propose_again decide"),
         ("context", workspace.context, "view set_reads_ahead"),
         ("memory", workspace.memory, "view change use_lorebook summarise stop take_back"),
@@ -33,6 +34,7 @@ def page_routes(workspace: Workspace) -> APIRouter:
         ("character", workspace.characters, "listed create duplicate delete restore set_picture import_file"),
         ("typed", workspace.typed, "sync"),
         ("bin", workspace.bin, "listed restore empty"),
+        ("backup", workspace.backups, "listed restore_file restore_snapshot delete_snapshot dismiss_damage"),
         ("settings", settings_view, "view change"),
         ("settings", workspace.settings, "ban set_own choose_preset save_preset rename_preset delete_preset"),
         ("settings", workspace.settings, "import_preset export_preset put_back"),
@@ -50,12 +52,14 @@ def page_routes(workspace: Workspace) -> APIRouter:
         for name in names.split():
             add_command(routes, f"/{part}/{name}", getattr(owner, name))
     exports: dict[str, Callable[..., Any]] = {
-        "chat": workspace.chats.export,
+        "chat": workspace.chat_files.export,
         "notebook": workspace.notebooks.export,
         "character": workspace.characters.export,
         "lorebook": workspace.lorebooks.export,
         "dial": workspace.dials.export,
         "bans": workspace.bans.export,
+        "backup": workspace.backups.export,
+        "everything": workspace.exports.export,
     }
     for part, export in exports.items():
         add_download(routes, f"/{part}/export", export)

@@ -29,9 +29,10 @@ class BanCommands:
         self.turn(id, name := self._lists.create(name), is_on=True)
         return name
 
-    def import_file(self, id: int, data: bytes, name: str) -> str:
-        self.turn(id, name := self._lists.import_file(data, name), is_on=True)
-        return name
+    def import_file(self, id: int, data: bytes, name: str) -> Json:
+        imported = self._lists.import_file(data, name)
+        self.turn(id, imported.name, is_on=True)
+        return imported._asdict()
 
     def text(self, name: str) -> str:
         return self._lists.text(name)

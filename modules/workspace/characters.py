@@ -6,8 +6,10 @@ from typing import Literal
 
 from modules.errors import BadRequest, Stale
 from modules.store import card_files
-from modules.store.characters import Card, Characters, read_character, unread_fields
+from modules.store.cards import Card, in_step, read_character, unread_fields, with_fields
+from modules.store.characters import Characters
 from modules.store.database import Database
+from modules.store.lore import Lorebook
 from modules.store.preferences import Preferences
 from modules.workspace.events import Events, Json
 from modules.workspace.lorebooks import unused_report
@@ -45,10 +47,9 @@ class CharacterCommands:
         return self._changed(self.store.add(card_files.new_card("New character")))
 
     def duplicate(self, id: int) -> int:
-        with self._database.transaction():
-            copy = self.store.add_another(card := self._card(id), self.store.picture(id), self.store.archive(id))
-            self.store.edit(copy, name=f"{read_character(card).name} (copy)")
-        return self._changed(copy)
+        card = self._card(id)
+        copy = in_step(with_fields(card, {"name": f"{read_character(card).name} (copy)"}))
+        return self._changed(self.store.add_another(copy, self.store.picture(id), self.store.archive(id)))
 
     def delete(self, id: int) -> None:
         """Its chats keep it."""
@@ -67,8 +68,9 @@ class CharacterCommands:
         file = self._uploads.read(card_files.parse_card, data, name)
         character = read_character(file.card)
         texts = [value for _, value in character if isinstance(value, str)] + character.alternate_greetings
-        unused = unused_report(name, character.book, unread_fields(file.card), texts)
-        return {"id": self._changed(self.store.add(*file)), "unused": unused}
+        unused = unused_report(name, Lorebook(character.character_book), unread_fields(file.card), texts)
+        number = self.store.add(file.card, file.picture, file.archive)
+        return {"id": self._changed(number), "warnings": [*file.warnings, *unused]}
 
     def export(self, id: int, suffix: Literal["json", "png", "charx"]) -> tuple[str, str | bytes]:
         """A file's name and its content."""

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 from pydantic import TypeAdapter
 
@@ -14,16 +13,14 @@ from modules.context.macros import Macros
 from modules.errors import BadRequest, Stale
 from modules.router.images import cannot_see
 from modules.services import Services
-from modules.store import chat_files
 from modules.store.attachments import read_attachment
-from modules.store.characters import read_character
 from modules.store.chats import Attachment, Chats, Message, Setup, Turn, Version
 from modules.store.documents import title_from
 from modules.text.splices import merge
 from modules.workspace.documents import DocumentCommands
 from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Completion, Jobs, Written
-from modules.workspace.prompts import Prompts, Stores
+from modules.workspace.prompts import Built, Prompts, Stores
 from modules.workspace.settings import SettingsBook
 from modules.workspace.uploads import Uploads
 
@@ -44,11 +41,11 @@ class ChatCommands(DocumentCommands[Chats]):
         uploads: Uploads,
     ) -> None:
         super().__init__(stores.chats, services, events, jobs, settings)
-        self._characters, self._memories, self._lorebooks = stores.characters, stores.memories, stores.lorebooks
+        self._characters, self._memories = stores.characters, stores.memories
         self._prompts, self._uploads = prompts, uploads
 
     def view(self, id: int, shown: int = 40) -> Json:
-        with self._transaction():
+        with self._reading():
             document, messages = self.store.get(id), self.store.messages(id, shown + 1)
             number = document.details.get("character")
             return {
@@ -83,7 +80,7 @@ class ChatCommands(DocumentCommands[Chats]):
 
     def next_history(self, chat: int) -> tuple[list[Turn], str]:
         """As it would be if the draft were sent now. Also what the reply is to start with."""
-        with self._transaction():
+        with self._reading():
             history, drafts, attached = self.store.turns(chat), self.store.drafts(chat), self._attached(chat)
         if drafts.get("message") or attached or not history or history[-1].role != "user":
             draft = Message(role="user", versions=[Version(text=drafts.get("message", ""))], attachments=attached)
@@ -135,12 +132,13 @@ class ChatCommands(DocumentCommands[Chats]):
             lead = drafts.get("lead", "") if lead is None else lead
             own.versions.append(Version(text=lead))
             own.current = len(own.versions) - 1
-            await self._write_into(id, revision, own, await self._complete(id, history, lead, own.role))
+            await self._write_into(id, revision, own, await self._complete(id, history, lead, own.role, own.speaker))
 
     async def extend(self, id: int, revision: int, message: int) -> None:
         async with self._jobs.turn(id):
             own, history, _ = await asyncio.to_thread(self._with_history, id, revision, message)
-            await self._write_into(id, revision, own, await self._complete(id, history, own.version.text, own.role))
+            completion = await self._complete(id, history, own.version.text, own.role, own.speaker)
+            await self._write_into(id, revision, own, completion)
 
     async def impersonate(self, id: int) -> None:
         """Goes on with the draft, around whatever the user types meanwhile."""
@@ -161,10 +159,13 @@ class ChatCommands(DocumentCommands[Chats]):
         self.store.get(chat, revision)
         return self.store.message(chat, message), self.store.turns(chat, message), self.store.drafts(chat)
 
-    async def _complete(self, chat: int, history: Sequence[Turn], lead: str, role: str = "assistant") -> Completion:
-        prompts = self._prompts
-        built = await asyncio.to_thread(lambda: prompts.for_chat(chat, history, prompts.settings(chat), lead, role))
-        return await prompts.start(chat, built, lead)
+    async def _complete(
+        self, chat: int, history: Sequence[Turn], lead: str, role: str = "assistant", speaker: str = ""
+    ) -> Completion:
+        def build() -> Built:
+            return self._prompts.for_chat(chat, history, self._prompts.settings(chat), lead, role, speaker=speaker)
+
+        return await self._prompts.start(chat, await asyncio.to_thread(build), lead)
 
     async def _write_into(
         self,
@@ -178,7 +179,7 @@ class ChatCommands(DocumentCommands[Chats]):
 
         def store() -> list[int]:
             with self._transaction():
-                self.store.get(chat, revision)  # again, since another server may share the database
+                self.store.get(chat, revision)  # again, since an edit may have come while the prompt was built
                 also()
                 self.store.save(message)
                 self.store.touch(chat)
@@ -218,10 +219,10 @@ class ChatCommands(DocumentCommands[Chats]):
         self._changed(id)
 
     def branch(self, id: int, message: int) -> int:
-        with self._transaction():
-            document, last = self.store.get(id), self.store.message(id, message)
-            kept = [each for each in self.store.messages(id) if each.id <= last.id]
-            chat = self.store.create_with(f"{document.title} (branch)", document.details, kept)
+        with self._reading():
+            document, kept = self.store.get(id), self.store.rows(id, up_to=self.store.message(id, message).id)
+        with self.store.importing(f"{document.title} (branch)", kept) as chat, self._transaction():
+            self.store.reveal(chat, document.details)
             self._settings.adopt(chat, self._settings.own_fields(id))
             self._memories.change(chat, **dict(self._memories.get(id)))
         return self._changed(chat)
@@ -243,45 +244,6 @@ class ChatCommands(DocumentCommands[Chats]):
             attached = self._attached(id)
             first = next((each for each in attached if (each.name, each.image) == (name, image)), None)
             self._set_attached(id, [each for each in attached if each is not first])
-
-    def import_file(self, data: bytes, name: str) -> int:
-        chat = chat_files.parse_chat(data, name)
-        read = self._services.router.images.read
-        images = {digest: read(file, f"An image in {name}") for digest, (_, file) in chat.images.items()}
-        with self._transaction():
-            for attachment in (each for message in chat.messages for each in message.attachments):
-                if image := images.get(attachment.image):
-                    self.store.images.add(image)
-                    attachment.image = image.digest
-            if chat.card:
-                read_character(chat.card, f"The card in {name}")
-                chat.details["character"] = self._characters.add(chat.card)
-                self._events.publish("character")
-            own_settings = chat.details.pop("settings", None)
-            number = self.store.create_with(chat.title, chat.details, chat.messages)
-            self._settings.adopt(number, own_settings)
-            books = [self._lorebooks.add_once(*book) for book in chat.lorebooks]
-            self._memories.change(number, **dict(chat.memory) | {"lorebooks": books})
-        return self._changed(number)
-
-    def export(self, id: int, suffix: Literal["json", "md"]) -> tuple[str, str]:
-        """A file's name and its text."""
-        document, own = self.store.get(id), self._settings.own_fields(id)
-        number, details = (
-            document.details.get("character"),
-            document.details | ({} if own is None else {"settings": own}),
-        )
-        memory, card = self._memories.get(id), self._characters.card(number)
-        used = [each for each in self._lorebooks.listed() if each[0] in memory.lorebooks]
-        books = [(name, self._lorebooks.get("lorebook", book)[1].raw) for book, name in used]
-        messages = self.store.messages(id)
-        shown = self.store.images.among(each.image for message in messages for each in message.attachments)
-        images = {image.digest: (image.media_type, image.data) for image in shown}
-        chat = chat_files.ChatFile(document.title, details, messages, card, memory, books, images)
-        names = speaker_names(details, self._characters.get(number))
-        return f"{chat.title}.{suffix}", chat_files.to_json(chat) if suffix == "json" else chat_files.to_markdown(
-            chat, names
-        )
 
     def _resting(self, chat: int, message: int) -> Message:
         if message in (self._jobs.targets(chat) or ()):

@@ -90,7 +90,7 @@ class ContextView:
         setup, character = self._prompts.cast(chat)
         names = {"user": setup.user_name or "User", "assistant": character.name if character else "Assistant"}
         fallen = [turn for turn in history if first_kept is not None and 0 < turn.id < (first_kept or turn.id + 1)]
-        return "".join(f"{names[turn.role]}: {turn.text}\n\n" for turn in fallen)
+        return "".join(f"{turn.speaker or names[turn.role]}: {turn.text}\n\n" for turn in fallen)
 
     def _described(self, document: int, upcoming: Upcoming) -> Json:
         built, used, count = upcoming.built, len(upcoming.prompt.tokens), self._router.model.prompts.count

@@ -85,9 +85,10 @@ class DialCommands:
         self._saved.save(name, validated(Passages, fields))
         self._events.publish("settings")
 
-    def import_file(self, data: bytes, name: str) -> None:
-        self._saved.import_file(data, name)
+    def import_file(self, data: bytes, name: str) -> Json:
+        imported = self._saved.import_file(data, name)
         self._events.publish("settings")
+        return imported._asdict()
 
     def remove(self, dial: Dial) -> None:
         if dial.name in self._saved.names():

@@ -3,10 +3,11 @@
 import asyncio
 from typing import Any, Generic, Literal, TypeVar
 
+from modules.data_folder.purging import empty_bin
 from modules.errors import BadRequest
 from modules.services import Services
-from modules.store.documents import Documents, erase_deleted
-from modules.store.search import Found, search
+from modules.store.documents import Documents
+from modules.store.search import Found, SearchIndex
 from modules.workspace.characters import CharacterCommands
 from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Jobs
@@ -20,12 +21,13 @@ class DocumentCommands(Generic[Store]):
     def __init__(self, store: Store, services: Services, events: Events, jobs: Jobs, settings: SettingsBook) -> None:
         self.store, self._services, self._router = store, services, services.router
         self._events, self._jobs, self._settings = events, jobs, settings
-        self._transaction = services.database.transaction
+        self._transaction, self._reading = services.database.transaction, services.database.reading
+        self._index = SearchIndex(store)
 
     def listed(self, words: str = "", shown: int = 50, current: int = 0) -> Json:
         """An unused one is listed only while it is the tab's `current` one."""
         if words.strip():
-            found = search(self.store, words, shown + 1)
+            found = self._index.search(words, shown + 1)
         else:
             hidden = self.store.unused() - {current}
             found = [Found(*each, []) for each in self.store.newest(shown + 1 + len(hidden)) if each[0] not in hidden]
@@ -57,12 +59,13 @@ class DocumentCommands(Generic[Store]):
 class Bin:
     def __init__(
         self,
+        services: Services,
         chats: DocumentCommands[Any],
         notebooks: DocumentCommands[Any],
         characters: CharacterCommands,
         lorebooks: LorebookCommands,
     ) -> None:
-        self._documents = {"chat": chats, "notebook": notebooks}
+        self._services, self._documents = services, {"chat": chats, "notebook": notebooks}
         self._characters, self._lorebooks = characters, lorebooks
 
     def listed(self) -> list[Json]:
@@ -75,5 +78,5 @@ class Bin:
         owners: dict[str, Any] = {**self._documents, "character": self._characters, "lorebook": self._lorebooks}
         owners[kind].restore(id)
 
-    def empty(self) -> None:
-        erase_deleted(self._documents["chat"].store.database)
+    def empty(self) -> Json:
+        return {"warnings": empty_bin(self._services.folder, self._services.database)}

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 class ExtensionCommands:
     def __init__(self, services: Services, events: Events) -> None:
         self._services, self._events, self._extensions = services, events, services.extensions
-        self._folders, self._numbers = extension_folders(services.data_folder), itertools.count(1)
+        self._folders, self._numbers = extension_folders(services.folder.path), itertools.count(1)
         self._problems: dict[str, str] = {}
         self._changing = asyncio.Lock()
 

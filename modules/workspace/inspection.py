@@ -58,5 +58,5 @@ class Inspection:
         if message is None:
             return self._writing.with_forced(document, target, settings, run.tokens[: min(run.forced, index)]), run
         history, then = self._chats.turns(document, target), settings.model_copy(update={"seed": seed})
-        built = self._prompts.for_chat(document, history, then, run.lead, message.role, run.time)
+        built = self._prompts.for_chat(document, history, then, run.lead, message.role, run.time, message.speaker)
         return dataclasses.replace(built.request, settings=settings), run

@@ -45,7 +45,7 @@ def shaping_settings(run: Run) -> Json:
 
 def check_author(router: Router, run: Run) -> None:
     """A run's tokens mean nothing to another model."""
-    if run.model not in ((info := router.model.info).name, info.target_name):
+    if run.model != (info := router.model.info).name:
         raise Stale(
             f"This text was written by {run.model}, and {info.name} is loaded now. Load that model to study it."
         )
@@ -140,6 +140,7 @@ class Jobs:
         self._events = events
         self._running: dict[int, tuple[Job, asyncio.Task[None]]] = {}
         self._turns: dict[int, asyncio.Lock] = {}
+        self._pause = asyncio.Lock()
 
     def targets(self, document: int) -> Sequence[int] | None:
         """None unless the model is writing there."""
@@ -149,10 +150,11 @@ class Jobs:
     @contextlib.asynccontextmanager
     async def turn(self, document: int, stops: bool = False) -> AsyncIterator[None]:
         """One change to a document at a time, and none while the model writes there."""
-        async with self._turns.setdefault(document, asyncio.Lock()):
-            if stops and (running := self._running.get(document)):
-                running[0].cancel()
-                await asyncio.shield(running[1])
+        async with self._pause:
+            lock = self._turns.setdefault(document, asyncio.Lock())
+        async with lock:
+            if stops:
+                await self._cancel(document)
             if document in self._running:
                 raise Stale("The model is still writing here. Wait, or press Stop.")
             yield
@@ -163,6 +165,20 @@ class Jobs:
 
     async def stop_all(self) -> None:
         await asyncio.gather(*map(self.stop, list(self._running)))
+
+    @contextlib.asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Stops all of them, and lets no other begin."""
+        async with self._pause:
+            for document, lock in list(self._turns.items()):
+                async with lock:
+                    await self._cancel(document)
+            yield
+
+    async def _cancel(self, document: int) -> None:
+        if running := self._running.get(document):
+            running[0].cancel()
+            await asyncio.shield(running[1])
 
     async def start(
         self, document: int, kind: str, completions: Sequence[Completion], store: Callable[[], list[int]], save: Save

@@ -63,6 +63,11 @@ class MemoryCommands:
         if task := self._tasks.get(id):
             task.cancel()
 
+    async def stop_all(self) -> None:
+        for task in (tasks := list(self._tasks.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
     def take_back(self, id: int) -> None:
         """Swaps the summary with the one before, so that it can be done again."""
         with self._transaction():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from modules.loaders.hub import HubName
 from modules.loaders.options import LoadOptions, usage
 from modules.services import Services
 from modules.settings import choices
+from modules.store.run_names import rename_runs_once
 from modules.workspace.events import Events, Json
 from modules.workspace.last_model import remember_model
 
@@ -49,6 +51,8 @@ class ModelCommands:
     def _remember(self, model: str | None) -> None:
         with contextlib.suppress(StorageError):  # a full disk is reported where it costs the user something
             remember_model(self._services, model)
+            if model and os.path.islink(link := Path(os.path.abspath(Path(model).expanduser()))):
+                rename_runs_once(self._services.database, link.resolve().name, link.name)
 
     def _in_background(self, work: Awaitable[None]) -> None:
         self._tasks.add(task := asyncio.ensure_future(work))

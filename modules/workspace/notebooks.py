@@ -1,16 +1,18 @@
 """What can be done to a notebook. Places in a text count as JavaScript does, in UTF-16's units."""
 
 import asyncio
+import functools
 import json
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Literal
 
 from pydantic import BaseModel, NonNegativeInt
 
 from modules.context.tools import REWRITES
-from modules.errors import StorageError
 from modules.store.files import decode_text
 from modules.store.notebooks import EMPTY, Node, Notebooks, Version
 from modules.text.splices import Splice
@@ -27,6 +29,15 @@ class Edit(BaseModel):
     start: NonNegativeInt
     removed: NonNegativeInt
     text: str
+
+
+def _token_ranges(node: Node) -> list[tuple[int, int, int, float]]:
+    """Start, end, index and probability of each token that has text."""
+    ranges, at = [], 0
+    for index, (_, text, logprob) in enumerate(run.tokens if (run := node.run) else ()):
+        if text:
+            ranges.append((at, at := at + len(text), index, round(math.exp(logprob), 3)))
+    return ranges
 
 
 class NotebookCommands(DocumentCommands[Notebooks]):
@@ -51,9 +62,20 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             return await asyncio.to_thread(self._sync, id, version, edits)
 
     def _sync(self, notebook: int, version: Version, edits: Sequence[Edit]) -> Json:
+        stored = 0
+        if edits:
+            self.store.revive(notebook)
+            self.store.text(notebook, self.store.current(notebook))  # Any replay is done before other saves must wait.
+            version, stored = self._store_edits(notebook, version, edits)
+        self.store.update_checkpoint(notebook)
+        with self._reading():
+            node = self.store.current(notebook)
+            changes = [] if version == node.version else self._changes(notebook, version)
+            return {"stored": stored, "changes": changes, **self._state(notebook, node)}
+
+    def _store_edits(self, notebook: int, version: Version, edits: Sequence[Edit]) -> tuple[Version, int]:
+        """Returns the version that the tab has then, and how many of the edits are stored."""
         with self._transaction():
-            if edits:
-                self.store.revive(notebook)
             known, stored = dict(self.store.get(notebook).details.get("edits", {})), 0
             node = self.store.current(notebook)
             for edit in edits:
@@ -68,8 +90,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             if stored:
                 self.store.note(notebook, edits=dict(list(known.items())[-_REMEMBERED:]))
                 self._changed(notebook)
-            changes = [] if version == node.version else self._changes(notebook, version)
-            return {"stored": stored, "changes": changes, **self._state(notebook, node)}
+        return version, stored
 
     def _changes(self, notebook: int, version: Version) -> list[Json]:
         text, changes = self.store.text_at(notebook, version), []
@@ -104,18 +125,24 @@ class NotebookCommands(DocumentCommands[Notebooks]):
 
     def marks(self, id: int) -> Json:
         """Start, end, node, index and probability of each generated token that no edit has cut."""
-        with self._transaction():
-            tree, current = self.store.tree(id), self.store.current(id)
-        marks, offset = [], 0
-        for piece in tree.pieces(current.id):
-            run, at, start = piece.node.run, 0, None
-            for index, (_, text, logprob) in enumerate(run.tokens if run else ()):
-                if text and piece.start <= at and at + len(text) <= piece.end:
-                    start = offset + units(piece.node.text[piece.start : at]) if start is None else start
-                    marks.append((start, start + units(text), piece.node.id, index, round(math.exp(logprob), 3)))
-                    start += units(text)
-                at += len(text)
-            offset += units(piece.text)
+        with self._reading():
+            current = self.store.current(id)
+            text, pieces, generated = (
+                self.store.text(id, current),
+                self.store.pieces(id, current),
+                self.store.generated(id),
+            )
+        tokens = functools.cache(lambda number: _token_ranges(generated[number]))
+        marks, at, offset = [], 0, 0  # `at` counts characters, and `offset` units
+        for source, start, end in pieces:
+            own, ranges = text[at : at + end - start], tokens(source) if source in generated else []
+            whole = ranges[bisect_left(ranges, start, key=itemgetter(0)) : bisect_right(ranges, end, key=itemgetter(1))]
+            mark_at = offset + units(own[: whole[0][0] - start]) if whole else offset
+            for first, last, index, probability in whole:
+                marks.append(
+                    (mark_at, mark_at := mark_at + units(own[first - start : last - start]), source, index, probability)
+                )
+            at, offset = at + len(own), offset + units(own)
         return {"version": current.version, "marks": marks}
 
     def history(self, id: int, shown: int = 50) -> Json:
@@ -128,14 +155,13 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             "has_more": len(nodes) > shown,
         }
 
-    def import_file(self, data: bytes, name: str) -> int:
-        if "\0" in (text := decode_text(data)):
-            raise StorageError(f"{name} is not text or Markdown.")
+    def import_file(self, data: bytes, name: str) -> Json:
+        text, warnings = decode_text(data, name)
         with self._transaction():
             notebook = self.store.new()
-            self.store.edit(notebook, Splice(0, 0, text.encode(errors="replace").decode()))
+            self.store.edit(notebook, Splice(0, 0, text))
             self.store.rename(notebook, PurePath(name).stem or name)
-        return self._changed(notebook)
+        return {"id": self._changed(notebook), "warnings": warnings}
 
     def export(self, id: int, suffix: Literal["txt", "md"]) -> tuple[str, str]:
         """A file's name and its text."""
@@ -164,7 +190,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
 
     def places(self, notebook: int, version: Version, places: Sequence[int]) -> tuple[Node, list[int]]:
         """The current node, and where in its text a tab's places in that version are."""
-        with self._transaction():
+        with self._reading():
             text = self.store.text_at(notebook, version)
             now = self.store.places_now(notebook, version, [place(text, each) for each in places])
             return self.store.current(notebook), now

@@ -17,10 +17,11 @@ from modules.errors import Stale
 from modules.router.request import Request
 from modules.router.router import Router
 from modules.settings import Settings
-from modules.store.characters import Character, Characters
+from modules.store.cards import Character
+from modules.store.characters import Characters
 from modules.store.chats import Chats, Setup, Turn
 from modules.store.documents import CONTINUE, Recipe, Task
-from modules.store.lore import AT_DEPTH
+from modules.store.lore import AT_DEPTH, Lorebook
 from modules.store.lorebooks import Lorebooks
 from modules.store.memory import Memories
 from modules.store.notebooks import Node, Notebooks
@@ -78,11 +79,14 @@ class Prompts:
         lead: str = "",
         role: str = "assistant",
         then: float | None = None,
+        speaker: str = "",
     ) -> Built:
-        """`then` is the time at which an earlier reply was asked for."""
+        """`then` is the time at which an earlier reply was asked for, and `speaker` who said it in a group chat."""
         setup, character = self.cast(document)
+        if setup.character is None:
+            character = chat.played_speaker(history, character, speaker if role == "assistant" else "")
         macros = chat.with_names(Macros(settings.seed, then or time.time(), document), setup, character)
-        material = self._material(document, chat.scene(history), macros, settings, character)
+        material = self._material(document, chat.scene(history), macros, settings, setup.character)
         given, parts, origins = chat.conversation(setup, character, history, material, macros, role, lead)
         if self._router.model.info.sees:
             latest = [digest for turn in history for digest in turn.images][-MOST_IMAGES:]
@@ -132,10 +136,12 @@ class Prompts:
         return completion
 
     def _material(
-        self, document: int, scene: Scene, macros: Macros, settings: Settings, character: Character | None = None
+        self, document: int, scene: Scene, macros: Macros, settings: Settings, character: int | None = None
     ) -> Material:
-        memory, books = self._stores.memories.get(document), {"card": character.book} if character else {}
+        memory, books = self._stores.memories.get(document), dict[str, Lorebook]()
+        with contextlib.suppress(Stale):  # it has been erased
+            books |= {"card": self._stores.lorebooks.get("card", character)} if character else {}
         for number in memory.lorebooks:
             with contextlib.suppress(Stale):  # it is in the bin
-                books[str(number)] = self._stores.lorebooks.get("lorebook", number)[1]
+                books[str(number)] = self._stores.lorebooks.get("lorebook", number)
         return gather(memory, books, scene, macros, self._router.model.prompts.count, self.room(settings))

@@ -157,10 +157,10 @@ class SettingsBook:
         self._presets.delete(name)
         self._events.publish("settings")
 
-    def import_preset(self, id: int, data: bytes, name: str) -> list[str]:
+    def import_preset(self, id: int, data: bytes, name: str) -> Json:
         saved_as, preset = self._presets.import_file(data, name)
         self.choose_preset(id, saved_as)
-        return preset.warnings
+        return {"warnings": preset.warnings}
 
     def export_preset(self, id: int) -> str:
         return preset_text(self._as_preset(id, with_rules=True))

@@ -5,10 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 from modules.errors import BadRequest, Stale
-from modules.store.characters import Character
+from modules.store.cards import Character
 from modules.store.chats import Setup
 from modules.store.lore import join_keys, split_keys
-from modules.store.lorebooks import Owner
+from modules.store.lore_entries import Owner
 from modules.store.preferences import Preferences
 from modules.text.splices import merge
 from modules.workspace.events import Events, Json
@@ -96,15 +96,13 @@ class TypedFields:
         name, _slash, slot = place.partition("/")
         if name not in (*_LORE, *_LORE_KEYS):
             raise BadRequest("key", "names no text box")
-        if (entry := self._stores.lorebooks.get(owner, number)[1].entries.get(slot)) is None:
-            raise Stale("This entry has been deleted.")
+        entries = self._stores.lorebooks.entries(owner, number)
 
         def store(text: str) -> None:
-            with self._stores.lorebooks.editing(owner, number) as book:
-                book.edit(slot, {name: text})
+            entries.edit(slot, {name: text})
             self._events.publish("lorebook")
 
-        value = getattr(entry, name)
+        value = getattr(entries.get(slot), name)
         if name in _LORE_KEYS:  # a list has no place for the comma that was just typed
             value = base if split_keys(base) == split_keys(join_keys(value)) else join_keys(value)
         return _Field(value, store)

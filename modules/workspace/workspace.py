@@ -3,19 +3,24 @@
 Their plain methods may use the database, so they are for threads. Their coroutines go to threads themselves.
 """
 
+import asyncio
+
 from modules.services import Services
 from modules.store.chats import Chats
 from modules.store.lorebooks import Lorebooks
 from modules.store.memory import Memories
 from modules.store.notebooks import Notebooks
+from modules.workspace.backups import BackupCommands
 from modules.workspace.bans import BanCommands
 from modules.workspace.characters import CharacterCommands
+from modules.workspace.chat_transfer import ChatTransfer
 from modules.workspace.chats import ChatCommands
 from modules.workspace.comparison import Comparison
 from modules.workspace.context import ContextView
 from modules.workspace.dials import DialCommands
 from modules.workspace.documents import Bin
 from modules.workspace.events import Events
+from modules.workspace.exports import ExportAll
 from modules.workspace.extensions import ExtensionCommands
 from modules.workspace.inspection import Inspection
 from modules.workspace.jobs import Jobs
@@ -27,6 +32,7 @@ from modules.workspace.prompts import Prompts, Stores
 from modules.workspace.settings import SettingsBook
 from modules.workspace.templates import TemplateCommands
 from modules.workspace.typed import TypedFields
+from modules.workspace.upkeep import keep_up
 from modules.workspace.uploads import Uploads
 from modules.workspace.writing import Writing
 
@@ -34,8 +40,8 @@ from modules.workspace.writing import Writing
 class Workspace:
     def __init__(self, services: Services) -> None:
         """On the event loop."""
-        self.services, self.events = services, Events()
-        self.jobs = Jobs(self.events)
+        self.services, self.events = services, Events(services.database)
+        self.jobs, self._upkeep = Jobs(self.events), list[asyncio.Task[None]]()
         self.settings = SettingsBook(services, self.events)
         self.characters = CharacterCommands(services.database, self.events, uploads := Uploads())
         database, shared = services.database, (services, self.events, self.jobs, self.settings)
@@ -43,6 +49,7 @@ class Workspace:
         stores = Stores(Chats(database), Notebooks(database), self.characters.store, lorebooks, Memories(database))
         prompts = Prompts(services.router, stores, self.settings)
         self.chats = ChatCommands(stores, *shared, prompts, uploads)
+        self.chat_files = ChatTransfer(stores, self.events, self.settings)
         self.notebooks = NotebookCommands(stores.notebooks, *shared)
         self.writing = Writing(services.router, self.events, self.jobs, self.settings, prompts, self.notebooks)
         self.context = ContextView(services, self.events, stores, prompts, self.chats, self.notebooks)
@@ -52,7 +59,9 @@ class Workspace:
         self.bans = BanCommands(services, self.events, self.settings)
         self.extensions = ExtensionCommands(services, self.events)
         self.typed = TypedFields(stores, services.preferences, self.events)
-        self.bin = Bin(self.chats, self.notebooks, self.characters, self.lorebooks)
+        self.bin = Bin(services, self.chats, self.notebooks, self.characters, self.lorebooks)
+        self.backups = BackupCommands(services, self.events, self.jobs, self.memory, stores.notebooks)
+        self.exports = ExportAll(services, self.chat_files, self.notebooks, self.characters, self.lorebooks)
         self.inspection = Inspection(services, self.settings, stores.chats, prompts, self.writing)
         self.comparison = Comparison(services)
         self.models = ModelCommands(services, self.events)
@@ -61,6 +70,11 @@ class Workspace:
     def saved_texts(self) -> list[str]:
         return self.chats.store.all_texts() + self.notebooks.store.all_texts()
 
+    def start_upkeep(self) -> None:
+        self._upkeep.append(asyncio.create_task(keep_up(self.services, self.events)))
+
     async def close(self) -> None:
+        for task in self._upkeep:
+            task.cancel()
         await self.jobs.stop_all()
         self.events.publish("closing")

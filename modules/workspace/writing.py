@@ -55,11 +55,8 @@ class Writing:
         notebooks: NotebookCommands,
     ) -> None:
         self._router, self._events, self._jobs, self._settings, self._prompts = router, events, jobs, settings, prompts
-        self._notebooks, self._store, self._transaction = (
-            notebooks,
-            notebooks.store,
-            notebooks.store.database.transaction,
-        )
+        self._notebooks, self._store = notebooks, notebooks.store
+        self._transaction = notebooks.store.database.transaction
 
     async def generate(
         self, id: int, version: Version, cursor: NonNegativeInt, count: Count = 1, task: Task = CONTINUE
@@ -147,7 +144,7 @@ class Writing:
 
     def _proposed(self, document: int) -> tuple[Proposal, Node, int]:
         """With the current node, and where the passage is now."""
-        with self._transaction():
+        with self._store.database.reading():
             if (stored := self._store.drafts(document).get("proposal")) is None:
                 raise Stale("That suggestion was settled in another tab.")
             proposal, node = Proposal.model_validate_json(stored), self._store.current(document)

@@ -19,13 +19,18 @@ class Desk:
         self.loop, self.on_the_loop = asyncio.new_event_loop(), []
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
         self.services = services_for(folder, "--speculate", "off", "--extensions", "loop_guard", "--ctx-size", "2048")
-        self.services.database._connection.set_trace_callback(self._note)
+        for name in ("rows", "transaction"):
+            setattr(self.services.database, name, self._watched(getattr(self.services.database, name)))
         self.run(self._start())
 
-    def _note(self, statement):
-        with contextlib.suppress(RuntimeError):
-            asyncio.get_running_loop()
-            self.on_the_loop.append(statement)
+    def _watched(self, method):
+        def call(*arguments):
+            with contextlib.suppress(RuntimeError):
+                asyncio.get_running_loop()
+                self.on_the_loop.append((method, *arguments))
+            return method(*arguments)
+
+        return call
 
     async def _start(self):
         self.workspace = Workspace(self.services)

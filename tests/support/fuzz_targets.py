@@ -27,9 +27,9 @@ from modules.loaders.options import LoadOptions
 from modules.settings import Settings
 from modules.store import chat_files, lore_files
 from modules.store.card_files import parse_card, to_charx, to_png
-from modules.store.characters import read_character
+from modules.store.cards import read_character
 from modules.store.chats import Setup, Turn
-from modules.store.lore import Lorebook
+from modules.store.lore import Lorebook, join_book, split_book
 from modules.store.memory import Memory
 from modules.store.presets import parse_preset, preset_text
 from modules.text.ban_lines import BanTable, phrases_of
@@ -49,16 +49,17 @@ def cards(data):
     character = read_character(parse_card(data, "card")[0])
     macros = Macros(0, 0)
     history = [Turn.of(message) for message in chat.greeting(character, macros)]
-    material = gather(Memory(), {"card": character.book}, chat.scene(history), macros, len, 1000)
+    material = gather(Memory(), {"card": Lorebook(character.character_book)}, chat.scene(history), macros, len, 1000)
     chat.conversation(Setup(), character, history, material, macros)
 
 
 def lorebooks(data):
-    book = Lorebook(lore_files.parse_book(data, "book"))
+    book = Lorebook(lore_files.parse_book(data, "book")[0])
     again = Lorebook(json.loads(lore_files.to_world_info(book)))
     assert [each.content for each in again.entries.values()] == [each.content for each in book.entries.values()]
     list(lore_files.unused_fields(book))
-    book.remove(book.add())
+    rest, entries, _ = split_book(book.raw)
+    assert join_book(rest, entries) == book.raw
 
 
 def presets(data):
@@ -70,7 +71,7 @@ def presets(data):
 
 
 def chats(data):
-    chat_files.to_json(chat_files.parse_chat(data, "chat")).encode()
+    chat_files.to_json(chat_files.parse_chat(data, "chat"))
 
 
 def bans(data):

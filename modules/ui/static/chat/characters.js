@@ -6,7 +6,7 @@ import { latestOnly } from "../core/timing.js";
 import { typedField } from "../core/typed.js";
 import { button, icon, menu } from "../widgets/buttons.js";
 import { dialog } from "../widgets/dialogs.js";
-import { notify, quietly, reportImports } from "../widgets/notices.js";
+import { notify, quietly } from "../widgets/notices.js";
 
 /** @typedef {{id: number, name: string, about: string, picture: number, greetings: number, has_archive: boolean}} Character */
 
@@ -65,7 +65,7 @@ class Characters {
     };
     const importCards = async () =>
       this.#choose(
-        reportImports(await session.upload("character/import_file", await pickFiles(".json,.png,.charx,.yaml,.yml"))),
+        (await session.upload("character/import_file", await pickFiles(".json,.png,.charx,.yaml,.yml"))).at(-1)?.id,
       );
     const setPicture = async () =>
       session.upload("character/set_picture", await pickFiles("image/*", false), { id: this.#chosen });

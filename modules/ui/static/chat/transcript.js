@@ -11,7 +11,7 @@ import { portrait } from "./characters.js";
 
 /** @typedef {{thinking: string, finished: string, keep: number, rest: string}} Patch */
 /**
- * @typedef {{id: number, role: string, is_hidden: boolean, text: string, html: string, thinking: string,
+ * @typedef {{id: number, role: string, speaker: string, is_hidden: boolean, text: string, html: string, thinking: string,
  *   current: number, versions: number, attachments: import("./attachments.js").Attachment[],
  *   has_tokens: boolean, bans: number, is_cut: boolean}} Message
  */
@@ -164,7 +164,7 @@ export class Transcript {
   /** @param {Message} message @param {boolean} isWriting */
   #article(message, isWriting) {
     const [{ view }, editor] = [this.tab, this.#editors.get(message.id)];
-    const name = view.names[message.role];
+    const name = message.speaker || view.names[message.role];
     const wasOpen = Boolean(this.node.querySelector(`#message-${message.id} .thinking[open]`));
     let content = [thinking(message.thinking, wasOpen || !message.html), body(message.html), this.#tools(message)];
     if (editor) content = [this.#editing(message, editor.typed)];

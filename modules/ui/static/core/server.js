@@ -70,4 +70,18 @@ export class Server {
     const named = file && !message.includes(file.name) ? `${file.name}: ${message}` : message;
     throw new Problem(named, response.status, answer?.error?.param);
   }
+
+  /** For a download that takes a while to make, or may fail: a link would show neither. @param {string} path */
+  async fetchFile(path) {
+    const response = await fetch(address(path)).catch(() => null);
+    const content = await response?.blob().catch(() => null);
+    if (!response || !content)
+      throw new Problem("The file did not arrive. Is Tiller running, and is there room on the disk?", 0);
+    if (!response.ok) {
+      const answer = await new Response(content).json().catch(() => null);
+      throw new Problem(answer?.error?.message ?? `The request failed (${response.status}).`, response.status);
+    }
+    const name = response.headers.get("Content-Disposition")?.split("''").at(-1) ?? "";
+    return new File([content], decodeURIComponent(name));
+  }
 }

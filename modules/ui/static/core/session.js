@@ -1,7 +1,7 @@
 // What the parts of one browser tab share. It holds the selection; all else is the server's.
 
 import { NotebookSync } from "../notebook/sync.js";
-import { attempt, quietly } from "../widgets/notices.js";
+import { attempt, notify, quietly } from "../widgets/notices.js";
 import { all } from "./dom.js";
 import { ABANDONED_AFTER, Journal, recall, remember } from "./journal.js";
 import { isOffline } from "./server.js";
@@ -56,6 +56,7 @@ export class Session extends EventTarget {
   async upload(path, files, fields = {}) {
     const results = [];
     for (const file of files) results.push(await attempt(() => this.server.ask(path, fields, file)));
+    for (const warning of results.flatMap((result) => result?.warnings ?? [])) notify(warning);
     return results.filter((result) => result !== undefined);
   }
 

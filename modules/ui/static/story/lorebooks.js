@@ -6,7 +6,7 @@ import { latestOnly } from "../core/timing.js";
 import { button, icon, menu } from "../widgets/buttons.js";
 import { askText, dialog } from "../widgets/dialogs.js";
 import { Form } from "../widgets/form.js";
-import { attempt, notify, quietly, reportImports } from "../widgets/notices.js";
+import { attempt, notify, quietly } from "../widgets/notices.js";
 import { EntryForm } from "./entry.js";
 
 /** @typedef {{owner: "lorebook" | "card", id?: number}} Book */
@@ -18,6 +18,7 @@ export class LorebookEditor {
   #view = null;
   /** @type {string | null} */
   #entry = null;
+  #shown = 200;
   /** @type {(id: number) => unknown} */
   #onNew = () => {};
   #books = element("select", { "aria-label": "Lorebook" });
@@ -36,9 +37,7 @@ export class LorebookEditor {
       if (id) await this.#onNew(id);
     };
     const importFiles = async () =>
-      begin(
-        reportImports(await session.upload("lorebook/import_file", await pickFiles(".json,.png,.charx,.lorebook"))),
-      );
+      begin((await session.upload("lorebook/import_file", await pickFiles(".json,.png,.charx,.lorebook"))).at(-1)?.id);
     const create = () =>
       askText({ title: "New lorebook", label: "Name of the lorebook", value: "", yes: "Create" }, async (name) =>
         begin(await session.server.ask("lorebook/create", { name })),
@@ -130,7 +129,8 @@ export class LorebookEditor {
     /** @type {[number, string][]} */
     const books = wanted.owner === "card" ? [[wanted.id ?? 0, ""]] : await server.ask("lorebook/listed");
     const book = { ...wanted, id: (books.find(([id]) => id === wanted.id) ?? books.at(0))?.[0] };
-    const view = book.id ? await server.ask("lorebook/view", { ...book, entry, words: this.#search.value }) : null;
+    const asked = { ...book, entry, words: this.#search.value, shown: this.#shown };
+    const view = book.id ? await server.ask("lorebook/view", asked) : null;
     if (wanted !== this.#book || entry !== this.#entry) return;
     [wanted.id, this.#view, this.#entry] = [book.id, view, view?.entry ?? null];
     fill(
@@ -143,11 +143,11 @@ export class LorebookEditor {
     fill(this.#empty, this.#search.value ? "No entry has those words." : about);
     this.entry.show(`${book.owner}/${book.id}`, this.#entry, view?.fields ?? null);
     if (view) this.options.show(view.options);
-    this.#drawList(view?.entries ?? []);
+    this.#drawList(view?.entries ?? [], view?.has_more);
   }
 
-  /** @param {[slot: string, title: string, isOn: boolean][]} entries */
-  #drawList(entries) {
+  /** @param {[slot: string, title: string, isOn: boolean][]} entries @param {boolean} hasMore */
+  #drawList(entries, hasMore) {
     const item = (/** @type {string} */ slot, /** @type {string} */ title, /** @type {boolean} */ isOn) => {
       const choose = () => {
         this.#entry = slot;
@@ -156,6 +156,14 @@ export class LorebookEditor {
       const label = element("span", { class: !isOn && "faint" }, title, !isOn && " (off)");
       return element("li", {}, button(label, choose, { class: "plain", "aria-current": slot === this.#entry || null }));
     };
-    this.#list.draw(entries.map((each) => [each[0], [each, each[0] === this.#entry], () => item(...each)]));
+    const showMore = () => {
+      this.#shown *= 4;
+      return this.refresh();
+    };
+    /** @type {Parameters<Children["draw"]>[0]} */
+    const rows = entries.map((each) => [each[0], [each, each[0] === this.#entry], () => item(...each)]);
+    if (hasMore)
+      rows.push([-1, null, () => element("li", { class: "faint" }, button("Show more", showMore, { class: "plain" }))]);
+    this.#list.draw(rows);
   }
 }

@@ -3,6 +3,7 @@
 import { box, Children, download, element, fill, isShown, pickFiles, whenShown } from "../core/dom.js";
 import { address } from "../core/server.js";
 import { latestOnly, soon } from "../core/timing.js";
+import { openBackups } from "./backups.js";
 import { button, icon } from "./buttons.js";
 import { askText, confirmed, dialog } from "./dialogs.js";
 import { notify, quietly } from "./notices.js";
@@ -31,7 +32,7 @@ export class DocumentList {
     this.search = element("input", { type: "search", "aria-label": label, placeholder: label, oninput: refreshSoon });
     const importFiles = async () => {
       const last = (await session.upload(`${kind}/import_file`, await pickFiles(actions.accept))).at(-1);
-      if (last) await this.open(last);
+      if (last) await this.open(last.id);
     };
     this.importFiles = importFiles;
     const foot = box(
@@ -39,6 +40,7 @@ export class DocumentList {
       actions.more,
       button("Import", importFiles, { class: "plain" }),
       button("Bin", () => openBin(session), { class: "plain" }),
+      button("Backups", () => openBackups(session), { class: "plain" }),
     );
     const begin = button([icon("plus"), `New ${kind}`], actions.begin, { class: "new" });
     this.node = element(
@@ -133,9 +135,16 @@ async function openBin({ server }) {
     fill(note, found.length ? "" : "The bin is empty.");
   };
   const empty = async () => {
-    if (!(await confirmed("Empty the bin?", "Erase for good", "Deleted messages go too. This cannot be undone.")))
+    if (
+      !(await confirmed(
+        "Empty the bin?",
+        "Erase for good",
+        "Deleted messages go too, and all of it is erased from Tiller's snapshots as well. This cannot be undone.",
+      ))
+    )
       return;
-    await server.ask("bin/empty");
+    fill(note, "Erasing…");
+    for (const warning of (await server.ask("bin/empty")).warnings) notify(warning);
     await draw();
   };
   const note = element("p", { class: "faint" });

@@ -4,6 +4,7 @@ import { all, box, byId, element, fill, isShown } from "../core/dom.js";
 import { shortName } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
 import { address } from "../core/server.js";
+import { watchBackups } from "./backups.js";
 import { button } from "./buttons.js";
 import { notify } from "./notices.js";
 
@@ -56,10 +57,12 @@ export function masthead(root, session) {
   session.addEventListener("model", draw);
   server.on("online offline", draw);
   server.on("ended", ({ id, notice }) => notice && id === session.document.id && notify(notice));
+  server.on("notice", ({ text }) => notify(text));
   const logo = element("img", { src: address("static/icon.svg"), alt: "", width: 24, height: 24 });
   fill(root, box("brand", logo, element("h1", {}, "Tiller")), summary, offline, element("div", { id: "notices" }));
   draw();
   keepOpenTab(session);
+  watchBackups(session);
 }
 
 /** @param {import("../core/session.js").Session} session */

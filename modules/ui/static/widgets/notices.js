@@ -22,12 +22,6 @@ export function notify(text, offer) {
   setTimeout(() => notice.remove(), offer ? 15_000 : 5000 + 50 * text.length);
 }
 
-/** Returns the last one's id. @param {{id: number, unused: string | null}[]} imported */
-export function reportImports(imported) {
-  for (const { unused } of imported) if (unused) notify(`Kept and exported again, but not used, in ${unused}.`);
-  return imported.at(-1)?.id;
-}
-
 /** For what the user asked for. @template T @param {() => T} action */
 export async function attempt(action) {
   try {

@@ -14,13 +14,10 @@ const NONE = "Your own settings";
  * @param {() => string} ownLabel
  */
 export function presetBar(session, settings, ownLabel) {
-  const warn = (/** @type {string[]} */ warnings) => {
-    for (const warning of warnings) notify(warning);
-  };
   const choose = async (/** @type {string} */ name) => {
     const [{ id }, isTuned] = [settings, settings.view.is_preset_changed || !settings.view.preset];
     const { warnings, before } = await settings.ask("choose_preset", { name });
-    warn(warnings);
+    for (const warning of warnings) notify(warning);
     if (isTuned && Object.keys(before.fields).length) {
       notify(`${name} has replaced your own sampling.`, ["Undo", () => settings.ask("put_back", { id, ...before })]);
     }
@@ -74,11 +71,7 @@ export function presetBar(session, settings, ownLabel) {
       (await confirmed(`Delete the preset “${name}”?`, "Delete")) &&
       session.server.ask("settings/delete_preset", { name });
     const importFiles = async () =>
-      warn(
-        (
-          await session.upload("settings/import_preset", await pickFiles(".yaml,.yml,.json"), { id: settings.id })
-        ).flat(),
-      );
+      session.upload("settings/import_preset", await pickFiles(".yaml,.yml,.json"), { id: settings.id });
     const exportFile = async () =>
       download(URL.createObjectURL(new Blob([await settings.ask("export_preset")])), `${name ?? "preset"}.yaml`);
     return [

@@ -1,0 +1,1 @@
+"""The data folder as a whole: its locks, backups, snapshots and restores."""

@@ -1,0 +1,165 @@
+"""Where things lie in the data folder, and the locks by which several processes share it."""
+
+import contextlib
+import logging
+import os
+import shutil
+import sqlite3
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from modules.errors import StorageError
+from modules.store.database import connect, is_damage
+
+logger = logging.getLogger(__name__)
+
+DATABASE = "tiller.db"
+DATABASE_FILES = (DATABASE, f"{DATABASE}-wal", f"{DATABASE}-shm", f"{DATABASE}-journal")
+UPGRADE_COPIES = "tiller-version-*.db"
+FILE_FOLDERS = ("presets", "bans", "dials")  # The page's own files. Nothing in them runs.
+EXTENSIONS, MODELS, SNAPSHOTS, WORK = "extensions", "models", "snapshots", ".work"
+
+
+class DataFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.database, self.snapshots = path, path / DATABASE, path / SNAPSHOTS
+        self.work = path / WORK
+        self._page_address = self.work / "page-address"
+        self._lock = FileLock(self.work / "lock")
+        self._page_lock = FileLock(self.work / "page-lock", thread_local=False)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One backup, restore, snapshot or upgrade at a time, among all threads and processes. It may be nested."""
+        with self._explained():
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            self.work.mkdir(0o700, exist_ok=True)
+            with self._lock:
+                yield
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"{error.filename or self.path} could not be used: {error.strerror or error}.") from None
+        except sqlite3.Error as error:
+            raise StorageError(f"A database in {self.path} could not be used: {error}.") from None
+
+    @contextmanager
+    def scratch(self, purpose: str) -> Iterator[Path]:
+        """An empty folder, with the lock held."""
+        with self.locked(), temporary_folder(self.work / f"scratch-{purpose}") as scratch:
+            yield scratch
+
+    def remove_leftovers(self) -> None:
+        """A killed process may have left a copy of the database in a scratch folder."""
+        with self.locked():
+            for path in self.work.glob("scratch-*"):
+                shutil.rmtree(path)
+
+    @contextmanager
+    def temporary_file(self) -> Iterator[BinaryIO]:
+        """A file without a name, to be filled. Afterwards it is at its start, and is gone once the caller closes it."""
+        with self._explained(), ExitStack() as on_failure:
+            yield (file := on_failure.enter_context(tempfile.TemporaryFile(dir=self.work)))
+            file.seek(0)
+            on_failure.pop_all()
+
+    def last_change(self) -> float:
+        """Of what a snapshot holds, as a Unix time."""
+        folders = [self.path / name for name in FILE_FOLDERS]
+        log = [path for path in [self.path / f"{DATABASE}-wal"] if path.exists() and path.stat().st_size]
+        paths = [self.database, *log, *folders, *(path for each in folders for path in each.glob("*"))]
+        return max(path.stat().st_mtime for path in paths if path.exists())
+
+    def make_private(self) -> None:
+        """Shuts others out of Tiller's files, and out of the folder unless it is a shared one like /tmp."""
+        names = (*DATABASE_FILES, *FILE_FOLDERS, EXTENSIONS, SNAPSHOTS)
+        for path in (self.path, *(self.path / name for name in names), *self.path.glob(UPGRADE_COPIES)):
+            try:
+                if (mode := path.stat().st_mode) & 0o077 and not mode & stat.S_ISVTX:
+                    path.chmod(stat.S_IMODE(mode) & ~0o077)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                logger.warning("%s could not be made private, so others may read it: %s", path, error.strerror)
+
+    def claim_page(self, address: str) -> str | None:
+        """Makes this process the one that serves the folder's page. If another does already, returns its address."""
+        with self.locked():
+            if (other := self.page_address()) is None:
+                self._page_lock.acquire()
+                with contextlib.suppress(OSError):  # A full disk must not keep anyone from their stories.
+                    self._page_address.write_text(address, encoding="utf-8")
+            return other
+
+    def page_address(self) -> str | None:
+        """Of another process that serves the folder's page."""
+        with self.locked():
+            try:
+                with self._page_lock.acquire(blocking=False):
+                    return None
+            except Timeout:
+                return self._page_address.read_text(encoding="utf-8") or "an unknown address"
+
+
+@contextmanager
+def temporary_folder(path: Path) -> Iterator[Path]:
+    """It has a fixed name, so that the next run removes it if this one is killed."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(0o700)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def copy_database(source: Path, target: Path) -> None:
+    """Copies one state of it, whoever writes meanwhile, and without what is left of deleted rows."""
+    target.touch(0o600)
+    with closing(connect(source)) as connection:
+        connection.execute("VACUUM INTO ?", (str(target),))
+
+
+def find_damage(database: Path) -> str | None:
+    """Reads all of it, and says what is wrong."""
+    if not database.is_file() or not database.stat().st_size:
+        return "it is missing or empty"
+    try:
+        with closing(connect(database)) as connection:
+            [(verdict,)] = connection.execute("PRAGMA quick_check(1)")
+    except sqlite3.DatabaseError as error:
+        if not is_damage(error):
+            raise
+        return str(error)
+    return None if verdict == "ok" else "some of its pages are damaged"
+
+
+def checked_copy(source: Path, target: Path) -> None:
+    """So that a damaged database never takes the place of a good backup or snapshot."""
+    try:
+        copy_database(source, target)
+        damage = find_damage(target)
+    except sqlite3.DatabaseError as error:
+        if not is_damage(error):
+            raise
+        damage = str(error)
+    if damage:
+        raise StorageError(
+            f"{source} is damaged ({damage}). Start Tiller again: its page offers the last good snapshot."
+        )
+
+
+def flush(folder: Path) -> None:
+    """Writes its files to the disk, before a rename makes them count."""
+    for path in folder.rglob("*"):
+        if path.is_file() and not path.is_symlink() and os.access(path, os.W_OK):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())

@@ -1,0 +1,145 @@
+"""Replaces what the data folder holds with a backup or a snapshot, and keeps what it replaces as a snapshot.
+
+All is first prepared and checked in a scratch folder. One rename then makes that the pending restore. Each step after
+it can be repeated, so if the process is killed, whoever opens the folder next finishes the work.
+"""
+
+import contextlib
+import shutil
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from modules.data_folder.folder import (
+    DATABASE,
+    DATABASE_FILES,
+    EXTENSIONS,
+    FILE_FOLDERS,
+    UPGRADE_COPIES,
+    DataFolder,
+    copy_database,
+    find_damage,
+    flush,
+)
+from modules.data_folder.snapshots import keep_as_snapshot
+from modules.data_folder.upgrading import upgrade
+from modules.errors import StorageError
+from modules.store.database import Database, connect
+from modules.store.migrations import NEWEST, migrate, version_of
+
+Unpack = Callable[[Path], object]  # fills an empty folder with the state that is to be restored
+
+_PENDING = "restoring"
+_STAGED, _INCOMING, _REPLACED = "staged", "incoming", "replaced"
+
+
+def from_folder(source: Path) -> Unpack:
+    """For a snapshot."""
+
+    def unpack(target: Path) -> None:
+        if damage := find_damage(source / DATABASE):
+            raise StorageError(f"{source} cannot be restored. Its {DATABASE} is of no use: {damage}.")
+        copy_database(source / DATABASE, target / DATABASE)
+        shutil.copytree(
+            source, target, symlinks=True, ignore=shutil.ignore_patterns(*DATABASE_FILES), dirs_exist_ok=True
+        )
+
+    return unpack
+
+
+@contextmanager
+def staging(folder: DataFolder, unpack: Unpack, name: str) -> Iterator[Path]:
+    """Gives a folder with the state to be restored, checked and up to date. Nothing else has changed yet."""
+    with folder.scratch(_PENDING) as scratch:
+        (staged := scratch / _STAGED).mkdir(0o700)
+        unpack(staged)
+        _check(staged / DATABASE, name)
+        upgrade(staged / DATABASE)
+        for own in FILE_FOLDERS:
+            if not (staged / own).exists():
+                (staged / own).mkdir(0o700)  # An empty folder replaces the one that is there.
+        yield staged
+
+
+def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
+    """Returns where the replaced state is kept."""
+    (replaced := staged.with_name(_REPLACED)).mkdir(0o700)
+    flush(staged)
+    with database.without_writers():
+        copy_database(folder.database, replaced / DATABASE)
+        flush(replaced)
+        pending = staged.parent.rename(folder.work / _PENDING)
+        try:
+            _load_database(folder, pending)
+        except sqlite3.Error:  # SQLite has rolled it back, and nothing else has changed yet.
+            pending.rename(staged.parent)
+            raise
+    return _swap_files(folder, pending)
+
+
+def finish_restore(folder: DataFolder) -> None:
+    """If one was cut off. The caller holds the folder's lock."""
+    if (pending := folder.work / _PENDING).exists():
+        if (pending / _REPLACED).exists():
+            _load_database(folder, pending)
+            _swap_files(folder, pending)
+        shutil.rmtree(pending, ignore_errors=True)
+
+
+def _check(database: Path, name: str) -> None:
+    if damage := find_damage(database):
+        raise StorageError(f"{name} cannot be restored. Its {DATABASE} is of no use: {damage}.")
+    with closing(connect(database)) as given, closing(connect(":memory:")) as expected:
+        if (version := version_of(given)) > NEWEST:
+            raise StorageError(f"{name} was saved by a newer Tiller; upgrade to open it.")
+        migrate(expected, version)
+        # Triggers and views are code, so they must be Tiller's own.
+        code = "SELECT sql FROM sqlite_schema WHERE type IN ('trigger', 'view')"
+        columns = "SELECT t.name, c.name FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+        if (
+            version < 1
+            or set(given.execute(code)) != set(expected.execute(code))
+            or not set(given.execute(columns)) >= set(expected.execute(columns))
+        ):
+            raise StorageError(f"{name} is not a backup of Tiller's: its {DATABASE} is another kind of database.")
+
+
+def leave_out_code(staged: Path, database: Database) -> None:
+    """Extensions and files that Tiller does not know stay as they are, and so does the list of those that are on."""
+    for path in staged.iterdir():
+        if path.name in (DATABASE, *FILE_FOLDERS) or fnmatchcase(path.name, UPGRADE_COPIES):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    with closing(connect(staged / DATABASE)) as connection:
+        connection.execute("DELETE FROM preferences WHERE key = ?", (EXTENSIONS,))
+        turned_on = database.rows("SELECT key, value FROM preferences WHERE key = ?", EXTENSIONS)
+        connection.executemany("INSERT INTO preferences VALUES (?, ?)", turned_on)
+
+
+def _load_database(folder: DataFolder, pending: Path) -> None:
+    """SQLite's own copy is one transaction, and is safe while other connections have the database open."""
+    if (staged := pending / _STAGED / DATABASE).exists():
+        with closing(connect(staged)) as source, closing(connect(folder.database)) as target:
+            source.backup(target)
+        staged.unlink()
+
+
+def _swap_files(folder: DataFolder, pending: Path) -> Path:
+    staged, incoming, replaced = (pending / name for name in (_STAGED, _INCOMING, _REPLACED))
+    if staged.exists():
+        # The copies from before upgrades go with the database that they are copies of.
+        for path in (*folder.path.glob(UPGRADE_COPIES), *(folder.path / each.name for each in staged.iterdir())):
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(replaced / path.name)
+        staged.rename(incoming)
+    for path in incoming.iterdir():
+        if not path.is_dir() or any(path.iterdir()):
+            path.rename(folder.path / path.name)
+    kept = keep_as_snapshot(folder, replaced, "before-restore")
+    shutil.rmtree(pending)
+    return kept

@@ -1,0 +1,131 @@
+"""A character card's fields. A card is kept whole, as it came; `Character` is the part of it that Tiller reads."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from modules.errors import BadRequest, StorageError
+from modules.settings import validated
+from modules.store.files import holds_something
+from modules.store.lore import Lorebook, LoreEntry, Raw, SplitBook, join_book, key_for, split_book
+
+Card = dict[str, Any]
+
+
+def _also(*names: str) -> Any:
+    return Field("", validation_alias=AliasChoices(*names))
+
+
+class _Lenient(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidied(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {key.strip().lower(): value for key, value in fields.items() if value not in (None, "")}
+
+
+class Character(_Lenient):
+    name: str = Field(validation_alias=AliasChoices("name", "char_name"))
+    nickname: str = ""
+    description: str = _also("description", "context", "char_persona")
+    personality: str = ""
+    scenario: str = _also("scenario", "world_scenario")
+    first_mes: str = _also("first_mes", "greeting", "char_greeting")
+    mes_example: str = _also("mes_example", "example_dialogue")
+    alternate_greetings: Annotated[list[str], BeforeValidator(lambda g: [g] if isinstance(g, str) else g)] = []
+    system_prompt: str = ""
+    post_history_instructions: str = ""
+    creator_notes: Annotated[str, BeforeValidator(str)] = _also("creator_notes", "creatorcomment")
+    character_book: Any = None
+    extensions: Any = None
+
+    @cached_property
+    def depth_prompt(self) -> LoreEntry | None:
+        """A note of the card's own, which stands some messages from the end."""
+        extensions = self.extensions if isinstance(self.extensions, dict) else {}
+        if not isinstance(note := extensions.get(key_for("depth_prompt", extensions)), dict):
+            return None
+        [entry] = Lorebook({"entries": [note | {"content": note.get(key_for("prompt", note))}]}).entries.values()
+        return entry if entry.content.strip() else None
+
+
+def fields_of(card: Card) -> Card:
+    """V2 and V3 cards keep them under `data`."""
+    return next((value for key, value in card.items() if key.lower() == "data" and isinstance(value, dict)), card)
+
+
+def read_character(card: Card, name: str = "The card") -> Character:
+    try:
+        return validated(Character, fields_of(card))
+    except BadRequest as error:
+        raise StorageError(f"{name} is not a character card: {error}") from None
+
+
+def _keys_for(name: str, fields: Card) -> list[str]:
+    spellings = getattr(Character.model_fields[name].validation_alias, "choices", [name])
+    return [key for key in fields if key.strip().lower() in spellings]
+
+
+def unread_fields(card: Card) -> list[str]:
+    fields, extensions = fields_of(card), read_character(card).extensions
+    known = {key for name in Character.model_fields for key in _keys_for(name, fields)} | {"spec", "spec_version"}
+    others = {key: value for key, value in fields.items() if key not in known}
+    others |= extensions if isinstance(extensions, dict) else {}
+    return [key for key, value in others.items() if key.lower() != "depth_prompt" and holds_something(value)]
+
+
+def in_step(card: Card) -> Card:
+    """A V2 or V3 card may repeat its fields at the top, for older apps."""
+    fields = fields_of(card)
+    own = {name: fields[keys[0]] for name in Character.model_fields if (keys := _keys_for(name, fields))}
+    return card if fields is card else card | {key: own[name] for name in own for key in _keys_for(name, card)}
+
+
+def with_fields(card: Card, changes: Mapping[str, Any]) -> Card:
+    """A copy with these fields changed, in the card's own spelling."""
+    fields = fields_of(card)
+    changed = fields | {key: value for name, value in changes.items() for key in _keys_for(name, fields) or [name]}
+    return changed if fields is card else {key: changed if value is fields else value for key, value in card.items()}
+
+
+def named(card: Card, name: str) -> Card:
+    """Gives a card that has no name this one. A file with none of a card's fields is left as it is."""
+    fields = fields_of(card)
+
+    def given_name(holder: Card) -> str:
+        return next(filter(None, (str(holder[key] or "").strip() for key in _keys_for("name", holder))), "")
+
+    is_card = "spec" in card or any(_keys_for(each, fields) for each in Character.model_fields)
+    return with_fields(card, {"name": given_name(card) or name}) if is_card and not given_name(fields) else card
+
+
+def _book_of(holder: Card) -> Raw | None:
+    books = (holder[key] for key in _keys_for("character_book", holder))
+    return next((book for book in books if isinstance(book, dict)), None)
+
+
+def _with_book(card: Card, book: Raw) -> Card:
+    """Where the card repeats its book at the top, for older apps, that one is replaced too."""
+    earlier, changed = _book_of(fields_of(card)), with_fields(card, {"character_book": book})
+    return changed | {key: book for key in _keys_for("character_book", card) if earlier and card[key] == earlier}
+
+
+def split_card(card: Card) -> SplitBook:
+    """Takes the entries out of its lorebook."""
+    if (book := _book_of(fields_of(card))) is None:
+        return SplitBook(card, {}, False)
+    split = split_book(book)
+    return split._replace(rest=_with_book(card, split.rest))
+
+
+def join_card(rest: Card, entries: Mapping[str, Raw]) -> Card:
+    """The inverse of `split_card`. A book that was begun in Tiller gets the fields that the format requires."""
+    book = _book_of(fields_of(rest)) or {}
+    if key_for("entries", book) not in book and (book or entries):
+        book = {"extensions": {}, **book, "entries": []}
+    return _with_book(rest, join_book(book, entries)) if book else rest

@@ -1,0 +1,34 @@
+"""Turns a chat's file into what the database takes. It decodes images, so it belongs in a sandbox."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from modules.chat.image_files import BadImage, read_image
+from modules.chat.images import Image
+from modules.errors import StorageError
+from modules.store.cards import read_character
+from modules.store.chat_files import ChatFile, parse_chat
+from modules.store.chats import MessageRow
+
+
+class ImportedChat(NamedTuple):
+    """Its messages and images are apart, as plain rows, which cost little to send between processes."""
+
+    chat: ChatFile
+    messages: list[MessageRow]
+    images: list[Image]
+
+
+def read_chat(data: bytes, name: str) -> ImportedChat:
+    chat = parse_chat(data, name)
+    if chat.card:
+        read_character(chat.card, f"The card in {name}")
+    try:
+        images = {digest: read_image(file) for digest, (_, file) in chat.images.items()}
+    except BadImage as error:
+        raise StorageError(f"An image in {name} {error}.") from None
+    for attachment in (each for message in chat.messages for each in message.attachments):
+        if image := images.get(attachment.image):
+            attachment.image = image.digest
+    rows = [message.row for message in chat.messages]
+    return ImportedChat(replace(chat, messages=[], images={}), rows, list(images.values()))

@@ -1,0 +1,186 @@
+"""The steps that bring a database of any earlier release up to date."""
+
+import hashlib
+import json
+import sqlite3
+
+from modules.store.cards import split_card
+from modules.store.lore import split_book
+from modules.store.lore_entries import INSERT_BOOK, INSERT_ENTRY, entry_rows
+
+# The file's user_version counts how many of these have run. Add new ones; never change an old one.
+MIGRATIONS = (
+    """
+    CREATE TABLE preferences (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE characters (id INTEGER PRIMARY KEY AUTOINCREMENT, card TEXT NOT NULL, picture BLOB);
+    CREATE TABLE documents (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        kind TEXT NOT NULL,
+        title TEXT NOT NULL,
+        details TEXT NOT NULL,
+        revision INTEGER NOT NULL DEFAULT 0,
+        updated REAL NOT NULL,
+        deleted INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE TABLE messages (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        chat INTEGER NOT NULL REFERENCES documents,
+        role TEXT NOT NULL,
+        text TEXT NOT NULL,
+        details TEXT NOT NULL
+    );
+    CREATE INDEX messages_by_chat ON messages (chat, id);
+    CREATE TABLE nodes (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        notebook INTEGER NOT NULL REFERENCES documents,
+        parent INTEGER NOT NULL,
+        start INTEGER NOT NULL,
+        removed INTEGER NOT NULL,
+        text TEXT NOT NULL,
+        run TEXT
+    );
+    CREATE INDEX nodes_by_notebook ON nodes (notebook, id);
+    """,
+    """
+    ALTER TABLE documents ADD COLUMN is_blank INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE documents ADD COLUMN is_indexed INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE messages ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE characters ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX nodes_by_parent ON nodes (notebook, parent);
+    CREATE TABLE drafts (
+        chat INTEGER NOT NULL REFERENCES documents,
+        name TEXT NOT NULL,
+        text TEXT NOT NULL,
+        PRIMARY KEY (chat, name)
+    );
+    CREATE TABLE settings (scope INTEGER PRIMARY KEY, fields TEXT NOT NULL, preset TEXT, revision INTEGER NOT NULL);
+    INSERT INTO settings SELECT 0, value, NULL, 1 FROM preferences WHERE key = 'settings';
+    DELETE FROM preferences WHERE key = 'settings';
+    CREATE VIRTUAL TABLE search USING fts5 (title, body, tokenize = 'unicode61 remove_diacritics 2');
+    CREATE TRIGGER renamed AFTER UPDATE OF title, details ON documents
+        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.id; END;
+    CREATE TRIGGER message_added AFTER INSERT ON messages
+        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.chat; END;
+    CREATE TRIGGER message_changed AFTER UPDATE ON messages
+        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.chat; END;
+    CREATE TRIGGER node_changed AFTER UPDATE ON nodes
+        BEGIN UPDATE documents SET is_indexed = 0 WHERE id = new.notebook AND is_indexed; END;
+    """,
+    """
+    ALTER TABLE characters ADD COLUMN archive BLOB;
+    CREATE TABLE memories (document INTEGER PRIMARY KEY REFERENCES documents, fields TEXT NOT NULL);
+    CREATE TABLE lorebooks (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        name TEXT NOT NULL,
+        book TEXT NOT NULL,
+        deleted INTEGER NOT NULL DEFAULT 0
+    );
+    """,
+    """
+    CREATE TABLE images (
+        digest TEXT PRIMARY KEY,
+        width INTEGER NOT NULL,
+        height INTEGER NOT NULL,
+        media_type TEXT NOT NULL,
+        data BLOB NOT NULL
+    );
+    """,
+    """
+    DROP TRIGGER renamed;
+    DROP TRIGGER message_added;
+    DROP TRIGGER message_changed;
+    DROP TRIGGER node_changed;
+    DROP TABLE search;
+    -- A stamp is a random number that is drawn anew at every change, so that caches can tell when they are stale.
+    ALTER TABLE documents RENAME COLUMN is_indexed TO stamp;
+
+    -- Ids are used again after a restore, so a uid is what finds a row in other copies of the database.
+    -- Rows from before this version get a negative one, and are found by their id in copies that have no uids.
+    ALTER TABLE documents ADD COLUMN uid INTEGER;
+    ALTER TABLE messages ADD COLUMN uid INTEGER;
+    ALTER TABLE characters ADD COLUMN uid INTEGER;
+    ALTER TABLE lorebooks ADD COLUMN uid INTEGER;
+    UPDATE documents SET uid = negative_hash(id, kind, updated), stamp = random();
+    UPDATE messages SET uid = negative_hash(id, chat, text);
+    UPDATE characters SET uid = negative_hash(id, card);
+    UPDATE lorebooks SET uid = negative_hash(id, book);
+
+    -- What has been erased here and may still be in a copy. A gap in the ids is what an earlier release erased.
+    CREATE TABLE erased (source TEXT NOT NULL, id INTEGER NOT NULL, uid INTEGER NOT NULL);
+    WITH RECURSIVE given (source, id) AS (
+        SELECT name, seq FROM sqlite_sequence WHERE name IN ('documents', 'messages', 'characters', 'lorebooks')
+        UNION ALL SELECT source, id - 1 FROM given WHERE id > 1
+    )
+    INSERT INTO erased SELECT source, id, -1 FROM (
+        SELECT * FROM given WHERE id > 0
+        EXCEPT SELECT 'documents', id FROM documents EXCEPT SELECT 'messages', id FROM messages
+        EXCEPT SELECT 'characters', id FROM characters EXCEPT SELECT 'lorebooks', id FROM lorebooks
+    );
+
+    CREATE TABLE checkpoints (
+        notebook INTEGER PRIMARY KEY REFERENCES documents,
+        node INTEGER NOT NULL,
+        text TEXT NOT NULL,
+        pieces TEXT NOT NULL
+    );
+    CREATE TABLE lore_states (
+        owner TEXT NOT NULL,
+        book INTEGER NOT NULL,
+        is_world_info INTEGER NOT NULL,
+        stamp INTEGER NOT NULL,
+        PRIMARY KEY (owner, book)
+    );
+    CREATE TABLE lore_entries (
+        owner TEXT NOT NULL,
+        book INTEGER NOT NULL,
+        slot TEXT NOT NULL,
+        place INTEGER NOT NULL,
+        entry TEXT NOT NULL,
+        PRIMARY KEY (owner, book, slot)
+    );
+    CREATE INDEX lore_entries_in_order ON lore_entries (owner, book, place);
+
+    CREATE TRIGGER document_changed AFTER UPDATE OF title, details ON documents
+        BEGIN UPDATE documents SET stamp = random() WHERE id = new.id; END;
+    CREATE TRIGGER message_added AFTER INSERT ON messages
+        BEGIN UPDATE documents SET stamp = random() WHERE id = new.chat; END;
+    CREATE TRIGGER message_changed AFTER UPDATE ON messages
+        BEGIN UPDATE documents SET stamp = random() WHERE id = new.chat; END;
+    CREATE TRIGGER node_changed AFTER UPDATE ON nodes
+        BEGIN UPDATE documents SET stamp = random() WHERE id = new.notebook; END;
+    """,
+)
+NEWEST = len(MIGRATIONS)
+FIRST_WITH_UIDS = 5
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    return connection.execute("PRAGMA user_version").fetchone()[0]
+
+
+def migrate(connection: sqlite3.Connection, up_to: int = NEWEST) -> None:
+    """Each step is one transaction, so a crash leaves a whole database of some version."""
+    connection.create_function("negative_hash", -1, _negative_hash, deterministic=True)
+    for version in range(version_of(connection) + 1, up_to + 1):
+        with connection:
+            connection.executescript(f"BEGIN IMMEDIATE; {MIGRATIONS[version - 1]}")
+            if version == 5:
+                _give_lore_entries_rows(connection)
+            connection.execute(f"PRAGMA user_version = {version}")
+
+
+def _negative_hash(*values: object) -> int:
+    """Two upgrades of one old database give its rows the same uids."""
+    return -2 - (int.from_bytes(hashlib.sha256(repr(values).encode()).digest()[:8]) >> 2)
+
+
+def _give_lore_entries_rows(connection: sqlite3.Connection) -> None:
+    for owner, table, column, split in (
+        ("lorebook", "lorebooks", "book", split_book),
+        ("card", "characters", "card", split_card),
+    ):
+        for number, text in connection.execute(f"SELECT id, {column} FROM {table}").fetchall():
+            rest, entries, is_world_info = split(json.loads(text))
+            connection.execute(f"UPDATE {table} SET {column} = ? WHERE id = ?", (json.dumps(rest), number))
+            connection.execute(INSERT_BOOK, (owner, number, is_world_info))
+            connection.executemany(INSERT_ENTRY, entry_rows(owner, number, entries))

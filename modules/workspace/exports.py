@@ -1,0 +1,72 @@
+"""One zip file with every chat, notebook, character and lorebook, in formats that other apps open."""
+
+import itertools
+import time
+import zipfile
+from collections.abc import Iterator
+from datetime import date
+from typing import BinaryIO
+
+from modules.services import Services
+from modules.store.documents import Documents
+from modules.store.files import safe_name
+from modules.workspace.characters import CharacterCommands
+from modules.workspace.chat_transfer import ChatTransfer
+from modules.workspace.lorebooks import LorebookCommands
+from modules.workspace.notebooks import NotebookCommands
+
+_EARLIEST_ZIP_TIME = 315_705_600  # 1980, in any time zone
+
+
+class ExportAll:
+    def __init__(
+        self,
+        services: Services,
+        chats: ChatTransfer,
+        notebooks: NotebookCommands,
+        characters: CharacterCommands,
+        lorebooks: LorebookCommands,
+    ) -> None:
+        self._folder, self._database = services.folder, services.database
+        self._chats, self._notebooks, self._characters, self._lorebooks = chats, notebooks, characters, lorebooks
+
+    def export(self) -> tuple[str, BinaryIO]:
+        """A file's name and its content. The same stories always give the same bytes."""
+        with self._folder.temporary_file() as output, self._database.reading():
+            [(updated,)] = self._database.rows("SELECT max(updated) FROM documents WHERE NOT (deleted OR is_blank)")
+            dated, taken = time.localtime(updated or _EARLIEST_ZIP_TIME)[:6], dict[str, Iterator[int]]()
+            with zipfile.ZipFile(output, "w") as packed:
+                for kind, (name, content) in self._files():
+                    member = zipfile.ZipInfo(_free_path(kind, name, taken), dated)
+                    packed.writestr(member, content, zipfile.ZIP_DEFLATED, 1)
+        return f"Tiller export {date.today()}.zip", output
+
+    def _files(self) -> Iterator[tuple[str, tuple[str, str | bytes]]]:
+        for chat in _used(self._chats.store):
+            yield "chats", self._chats.export(chat, "json")
+            yield "chats", self._chats.export(chat, "md")
+        for notebook in _used(self._notebooks.store):
+            yield "notebooks", self._notebooks.export(notebook, "md")
+        store = self._characters.store
+        with_archives = store.with_archives()
+        for number, _ in store.listed():
+            yield "characters", self._characters.export(number, "png" if store.picture_size(number) else "json")
+            if number in with_archives:
+                yield "characters", self._characters.export(number, "charx")
+        for number, _ in self._lorebooks.listed():
+            yield "lorebooks", self._lorebooks.export("lorebook", number)
+
+
+def _used(documents: Documents) -> list[int]:
+    """The oldest first, so that a new one of the same title does not change the others' file names."""
+    return sorted({number for number, _ in documents.newest()} - documents.unused())
+
+
+def _free_path(kind: str, name: str, taken: dict[str, Iterator[int]]) -> str:
+    """Some systems ignore letter case. Each name that is taken has a counter that numbers its twins."""
+    stem, _, suffix = name.rpartition(".")
+    path = first = f"{kind}/{safe_name(stem)}.{suffix}"
+    while path.casefold() in taken:
+        path = f"{kind}/{safe_name(stem)} {next(taken[first.casefold()])}.{suffix}"
+    taken[path.casefold()] = itertools.count(2)
+    return path

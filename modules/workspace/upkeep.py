@@ -1,0 +1,60 @@
+"""What the page's server does for the data folder by itself: it keeps the daily snapshot, and finishes erasing."""
+
+import asyncio
+import logging
+from datetime import datetime
+
+from modules.data_folder.folder import DataFolder
+from modules.data_folder.purging import purge
+from modules.data_folder.snapshots import list_snapshots, update_daily_snapshot
+from modules.errors import StorageError
+from modules.services import Services
+from modules.workspace.events import Events
+
+logger = logging.getLogger(__name__)
+
+_INTERVAL = 3600  # seconds
+_LARGEST_COPIED_AT_STOP = 200 * 10**6  # bytes; copying a larger database would hold up the stop for seconds
+
+
+async def keep_up(services: Services, events: Events) -> None:
+    """Runs until it is cancelled."""
+    folder, is_start = services.folder, True
+
+    def work() -> list[str]:
+        problems = purge(folder, services.database)
+        newest = _newest_daily(folder)
+        has_one_of_today = newest is not None and newest.date() == datetime.now().date()
+        return problems if is_start and has_one_of_today else problems + _take_snapshot(folder)
+
+    while True:
+        try:
+            problems = await asyncio.to_thread(work)
+        except StorageError as error:
+            problems = [str(error)]
+        for problem in problems:
+            logger.warning("%s", problem)
+            events.publish("notice", text=problem)
+        await asyncio.sleep(_INTERVAL)
+        is_start = False
+
+
+def snapshot_at_stop(folder: DataFolder) -> None:
+    if folder.database.exists() and folder.database.stat().st_size <= _LARGEST_COPIED_AT_STOP:
+        for problem in _take_snapshot(folder):
+            logger.warning("%s", problem)
+
+
+def _newest_daily(folder: DataFolder) -> datetime | None:
+    return next((each.time for each in list_snapshots(folder) if each.kind == "daily"), None)
+
+
+def _take_snapshot(folder: DataFolder) -> list[str]:
+    """Unless nothing has changed since the last. Returns what went wrong."""
+    try:
+        with folder.locked():
+            if (newest := _newest_daily(folder)) is None or folder.last_change() >= newest.timestamp():
+                update_daily_snapshot(folder, datetime.now())
+    except StorageError as error:
+        return [f"Today's snapshot could not be made. {error}"]
+    return []
