@@ -1,16 +1,22 @@
 """Time and peak memory of Tiller's own work at ten times the usual sizes, on the scripted model."""
 
+import argparse
+import gc
+import sys
 import time
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from benchmarks.store_scaling import CASES, Page, pages
 from benchmarks.workloads import prose, unused_phrases
 from modules.chat.chat import Chat
+from modules.cli.serve import SWITCH_SECONDS
 from modules.context.lore import Scene
 from modules.context.macros import Macros
 from modules.context.memory import gather
+from modules.processes import collect_less_often
 from modules.store.lore import Lorebook
 from modules.store.memory import Memory
 from tests.support.engines import Driver
@@ -68,7 +74,7 @@ def _measure(make: Callable[[], Work]) -> tuple[float, int]:
     return least, peak
 
 
-def main() -> None:
+def _generation() -> None:
     text = prose()
     cases: dict[str, tuple[int, Callable[[int], Work]]] = {
         "prompt tokens": (8000, lambda size: _reply(text[:size])),
@@ -88,6 +94,31 @@ def main() -> None:
         (seconds, peak), (more_seconds, more_peak) = (_measure(partial(build, size)) for size in (usual, 10 * usual))
         ratios = f"time {more_seconds / seconds:.1f}x, memory {more_peak / peak:.1f}x"
         print(f"{usual} to {10 * usual} {name}: {ratios}", flush=True)
+
+
+def _store() -> None:
+    sys.setswitchinterval(SWITCH_SECONDS)
+    collect_less_often()
+    gc.freeze()  # These three are as in the server.
+    with pages(1) as usual, pages(10) as larger:
+        for name, case in CASES:
+            (seconds, peak), (more_seconds, more_peak) = (_measure(partial(work, case)) for work in (usual, larger))
+            waits = (larger(partial(Page.longest_save_during, case=case))() for _ in range(3))
+            print(
+                f"{name}: {1000 * seconds:.0f} to {1000 * more_seconds:.0f} ms, time {more_seconds / seconds:.1f}x,"
+                f" memory {more_peak / peak:.1f}x; a draft's longest save {1000 * max(waits):.0f} ms",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parts = {"generation": _generation, "store": _store}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name, part in parts.items():
+        if only in (None, name):
+            part()
 
 
 if __name__ == "__main__":

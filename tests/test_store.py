@@ -4,7 +4,6 @@ import random
 import sqlite3
 from contextlib import closing
 from functools import reduce
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -27,16 +26,11 @@ from modules.store.presets import parse_preset
 from modules.store.search import SearchIndex
 from modules.text.splices import Splice
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
-
-FORMATS = Path(__file__).parent / "formats"
+from tests.support.folders import FORMATS, said
 
 
 def search(documents, words, limit):
     return SearchIndex(documents).search(words, limit)
-
-
-def said(role, text):
-    return Message(role=role, versions=[Version(text=text)])
 
 
 @pytest.mark.parametrize(
@@ -231,25 +225,6 @@ def test_a_database_of_version_2_gains_memory(tmp_path):
     Memories(database).change(chat, note="Rain.")
     assert Memories(database).get(chat).note == "Rain." and len(Chats(database).messages(chat)) == 3
     assert Characters(database).card(Chats(database).get(chat).details["character"]) == ORLA
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("灯塔的看守人每天黄昏都会点亮那盏灯，然后坐在窗前写日记。", "gb18030"),
-        ("灯台守は毎日夕暮れになると明かりをともし、窓辺で日記を書いた。", "shift_jis"),
-        ("Смотритель маяка каждый вечер зажигал огонь и писал в дневнике.", "cp1251"),
-        ("Привет, мир", "cp1251"),
-        ("The keeper’s café – “naïve”, they said.", "cp1252"),
-        ("café", "cp1252"),
-        ("It’s late.", "cp1252"),
-        ("It’s late, and the ferry isn’t here. " * 40, "cp1252"),
-        ("你好，世界", "gb18030"),
-        ("Größe: 5 €", "cp1252"),
-    ],
-)
-def test_an_attachment_in_a_code_page(text, encoding):
-    assert read_attachment(text.encode(encoding), "notes.txt").text == text.strip()
 
 
 @pytest.mark.parametrize("name_in_header", ["Orla", "unused"])

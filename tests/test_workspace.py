@@ -6,8 +6,10 @@ import random
 import pytest
 
 from modules.errors import BadRequest, Stale
+from modules.store.chats import Message
+from modules.store.documents import Run
 from modules.store.notebooks import Version
-from modules.text.splices import merge
+from modules.text.splices import Splice, merge
 from modules.workspace.last_model import last_model
 from modules.workspace.notebooks import Edit
 from tests.support.desk import services_for
@@ -189,3 +191,18 @@ def test_an_image_is_kept_once_goes_with_an_export_and_is_erased_with_its_last_c
         assert stored() == left
     imported = desk.chat_files.import_file(exported, "chat.json")["id"]
     assert stored() == [file] and desk.chat_files.export(imported, "json")[1] == exported
+
+
+def test_runs_that_name_a_links_target_are_renamed_once_when_the_link_is_loaded(desk, tmp_path):
+    (target := tmp_path / "blob é").mkdir()
+    (link := tmp_path / "nice").symlink_to(target)
+    chats, notebooks, run = desk.chats.store, desk.notebooks.store, Run(model="blob é", settings={"seed": 1})
+
+    def names_after_a_load():
+        chat = chats.create_with("Old", {}, [Message(role="assistant", versions=[{"text": "blob é", "run": run}])])
+        node = notebooks.add(notebook := notebooks.new(), 0, Splice(0, 0, "a"), run)
+        desk.models._remember(str(link))
+        version = chats.messages(chat)[0].version
+        return version.text, version.run.model, notebooks.node(notebook, node).run.model
+
+    assert [names_after_a_load(), names_after_a_load()] == [("blob é", "nice", "nice"), ("blob é",) * 3]

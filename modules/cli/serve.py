@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 30
 _ELSEWHERE = "Another Tiller has this data folder's page, at {}. This one serves only the API."
-_SWITCH_SECONDS = 0.001  # the event loop waits so long for a busy thread, several times for each token
+SWITCH_SECONDS = 0.001  # the event loop waits so long for a busy thread, several times for each token
 
 
 class _Server(uvicorn.Server):
@@ -161,7 +161,7 @@ async def _serve(
 ) -> None:
     # A request may keep its thread waiting for a sandbox, so no small number of them is enough.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MOST_WAITING))
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(SWITCH_SECONDS)
     workspace, last = None, None
     if not flags.nowebui:
         from modules.workspace.last_model import last_model

@@ -100,7 +100,7 @@ def named(card: Card, name: str) -> Card:
     def given_name(holder: Card) -> str:
         return next(filter(None, (str(holder[key] or "").strip() for key in _keys_for("name", holder))), "")
 
-    is_card = "spec" in card or any(_keys_for(each, fields) for each in Character.model_fields)
+    is_card = "spec" in card or any(_keys_for(each, fields) for each in Character.model_fields if each != "name")
     return with_fields(card, {"name": given_name(card) or name}) if is_card and not given_name(fields) else card
 
 
