@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from modules.loaders import files, hub
-from modules.loaders.options import LoadOptions, usage
+from modules.loaders.options import LoadOptions
 from modules.services import Services
 
 
@@ -14,13 +14,18 @@ def remember_model(services: Services, model: str | None) -> None:
 
 
 def last_model(services: Services) -> LoadOptions | None:
-    """None if it is gone, or if a flag is about one particular model. Flags win over what was remembered for it."""
+    """Returns None if it is gone, or if the flags name a model. Flags win over what was remembered for it."""
     flags, fields = services.options, LoadOptions.model_fields
-    given = {name: value for name, value in flags if value != fields[name].default}
     name = services.preferences.get("last_model", None)
-    if not name or any(option == "model" or usage(fields[option]).first_model_only for option in given):
+    if not name or _names_a_model(flags):
         return None
     is_here = os.path.exists(name) or name in files.local_models(flags.model_dir)
     if not (is_here or ((on_hub := hub.HubName.parse(name)) and hub.cached(on_hub))):
         return None
-    return services.options_for(name).changed(given)
+    given = {option: value for option, value in flags if value != fields[option].default}
+    return services.options_for(name).changed(given | {"model": name})
+
+
+def _names_a_model(flags: LoadOptions) -> bool:
+    """An adapter, a projector and a draft model each fit one model. Other flags only say how a model is run."""
+    return bool(flags.model or flags.lora or flags.mmproj or (flags.draft_model and not flags.refuses_draft_model))
