@@ -57,6 +57,11 @@ def _is_too_much_for_guessing(kind: stages.StageKind) -> bool:
     return kind not in stages.BUILT_IN or kind.name in stages.STEERING
 
 
+def _banned_tokens(settings: Settings) -> set[int]:
+    biased = (token for token, bias in settings.logit_bias.items() if bias <= rules.BANNING_BIAS)
+    return {*settings.custom_token_bans, *(token for token in biased if isinstance(token, int))}
+
+
 class Sampler:
     """Builds chains for one model."""
 
@@ -91,7 +96,7 @@ class Sampler:
         )
         decoder = Decoder(vocabulary, settings.skip_special_tokens, sampler_input.marks)
         follower = self._follower(settings, sampler_input, decoder)
-        chain.stages.extend(self._chat_rules(sampler_input, follower) if follower else ())
+        chain.stages.extend(self._chat_rules(settings, sampler_input, follower, chain) if follower else ())
         chain.stages.extend(self._token_rules(settings, sampler_input, context))
         if finders := list(self._finders(settings, sampler_input, context, decoder)):
             chain.phrase_bans = PhraseBans(finders, context, decoder)
@@ -124,10 +129,17 @@ class Sampler:
             return ReplyFollower(given.reply_format, self._stops(tuple(settings.stop)), decoder, given.start)
         return None
 
-    def _chat_rules(self, given: SamplerInput, follower: ReplyFollower) -> Iterator[tuple[str, LogitsProcessor]]:
+    def _chat_rules(
+        self, settings: Settings, given: SamplerInput, follower: ReplyFollower, chain: Chain
+    ) -> Iterator[tuple[str, LogitsProcessor]]:
         spell = self._grammars.speller(given.marks)
         if given.thinking_budget is not None:
-            yield "reasoning_budget", ThinkingBudget(given.thinking_budget, follower, spell)
+            banned = _banned_tokens(settings)
+
+            def is_banned(token: int) -> bool:
+                return token in banned or bool(chain.phrase_bans and token in chain.phrase_bans.banned_here)
+
+            yield "reasoning_budget", ThinkingBudget(given.thinking_budget, follower, spell, is_banned)
         if given.call_grammar is not None:
             compile_ = partial(self._grammars.matcher, given.call_grammar, given.marks)
             yield "tool_calls", CallGrammar(compile_, follower, spell, given.grammar_budget)
@@ -146,7 +158,7 @@ class Sampler:
             yield "token_healing", rules.TokenHealing(context, sampler_input.healed, self._vocabulary.special)
         by_id = {token: bias for token, bias in settings.logit_bias.items() if isinstance(token, int)}
         biases = {token: bias for token, bias in by_id.items() if bias > rules.BANNING_BIAS}
-        if banned := {*settings.custom_token_bans, *(by_id.keys() - biases.keys())}:
+        if banned := _banned_tokens(settings):
             yield "token_bans", rules.TokenBans(banned)
         if biases:
             yield "logit_bias", rules.LogitBias(biases)

@@ -220,7 +220,7 @@ def test_the_budget_closes_the_thinking_and_the_answer_obeys_its_schema(name):
     for as_letters in (False, True):
         chain = thinker.chain(reply, ("json_schema", schema), budget=5, temperature=0)
         got = read(reply, [thinker.write(chain, opening + "Let me think about it for long", as_letters)])
-        assert got.thinking == "Let m" and json.loads(got.content) == {"a": 1}
+        assert got.thinking.rstrip("\n") == "Let m" and json.loads(got.content) == {"a": 1}
 
 
 def test_a_banned_phrase_inside_a_call_is_taken_back():

@@ -132,7 +132,7 @@ class Prober:
         atoms = self.atoms
         answer_open = atoms.after((past or self._plain).partition(ANSWER)[0], self.header)
         texts = self._rendered_thinking(thoughtful, answer_open) if thoughtful else None
-        texts = texts or self._thinking_in_source()
+        texts = texts or self._thinking_in_source(past)
         if texts:
             answer_open = atoms.after(atoms.after(answer_open, texts[0]), texts[1])
             if ANSWER in thoughtful.partition(THOUGHT)[2]:
@@ -163,6 +163,13 @@ class Prober:
             opening, self.header = "".join(header[-count:]) + opening, "".join(header[:-count])
         return (opening, close) if opening.strip() and close.strip() else None
 
-    def _thinking_in_source(self) -> tuple[str, str] | None:
+    def _thinking_in_source(self, past: str) -> tuple[str, str] | None:
+        """For a template that never renders a thought. An empty block may still show the white space of its tags."""
         closes = [tag for tag in self.atoms.tags(self._source) if re.match(r"./.*(think|thought|reason)", tag.lower())]
-        return (closes[0].replace("/", "", 1), closes[0]) if closes else None
+        if not closes:
+            return None
+        opening, close = closes[0].replace("/", "", 1), closes[0]
+        empty_block = rf"{re.escape(opening)}(\s*){re.escape(close)}(\s*)"
+        found = re.search(empty_block, self._after_question([], thinks=False)) or re.search(empty_block, past)
+        inside, after = found.groups() if found else ("", "")
+        return opening + inside[:1], inside[-1:] + close + after

@@ -21,6 +21,7 @@ class ReplyReader:
         self._call_syntaxes = reply.syntax.calls if reply.tools else ()
         self._thinking_spans = list(dict.fromkeys([reply.syntax.thinking or THINK, THINK]))
         self.thinking: Span | None = None  # the span that is open
+        self.closed_thinking: tuple[Span, int] | None = None  # the last one, and the offset after its delimiter
         self.has_thought = False
         self._held_from: int | None = None
         self._parser = self._read()
@@ -92,7 +93,7 @@ class ReplyReader:
         self.thinking, self.has_thought, self._held_from = span, True, None
         yield from self._scanner.until([span.close.pattern], self._emit_thinking)
         yield from self._scanner.take(span.close.pattern)
-        self.thinking = None
+        self.thinking, self.closed_thinking = None, (span, self._scanner.at)
 
     def _answer_opens(self) -> Waiting[bool]:
         answer, is_begun = self._reply.syntax.answer, self._reply.begins == "answer" and self._held_from == 0

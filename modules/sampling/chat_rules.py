@@ -58,22 +58,60 @@ class ReplyFollower(LogitsProcessor):
 
 
 class ThinkingBudget(LogitsProcessor):
-    """Once it is spent, the only token allowed is the next of the delimiter that closes the thinking."""
+    """Once it is spent, it forces the delimiter that closes the thinking, with the template's white space around it.
 
-    def __init__(self, budget: int, follower: ReplyFollower, spell: Callable[[bytes], list[int]]) -> None:
-        self._budget, self._follower, self._spell = budget, follower, spell
+    White space that the request bans is left out, so that the answer still comes.
+    """
+
+    def __init__(
+        self,
+        budget: int,
+        follower: ReplyFollower,
+        spell: Callable[[bytes], list[int]],
+        is_banned: Callable[[int], bool],
+    ) -> None:
+        self._budget, self._follower, self._spell, self._is_banned = budget, follower, spell, is_banned
 
     def apply(self, candidates: SamplerCandidates) -> None:
-        follower, span = self._follower, self._follower.reader.thinking
-        if span is None or follower.thinking_tokens < self._budget:
+        if self._follower.thinking_tokens < self._budget:
             return
-        close, begun = span.close.text.strip().encode(), follower.bytes_from(follower.reader.undecided_from)
-        if not close.startswith(begun) and follower.bytes_from(len(follower.reader.text)):
-            return  # the model may finish its character
-        if tokens := self._spell(close.removeprefix(begun)):
+        reader = self._follower.reader
+        if reader.thinking is not None:
+            tokens = self._closing_tokens(reader.thinking.close.text.encode())
+        elif reader.closed_thinking is not None:
+            span, end = reader.closed_thinking
+            tokens = self._trailing_tokens(span.close.text.encode(), end)
+        else:
+            return
+        if tokens:
             candidates.logits[:] = -np.inf
             candidates.logits[tokens[0]] = 0
             candidates.invalidate()
+
+    def _closing_tokens(self, close: bytes) -> list[int]:
+        """They spell what the model has not yet written of the delimiter."""
+        follower, length = self._follower, len(self._follower.reader.text)
+        written = follower.bytes_from(max(length - len(close), 0))
+        begun = _overlap(written, close.strip())
+        if not begun and follower.bytes_from(length):
+            return []  # the model may finish its character
+        if begun > 1:  # a "<" alone is more likely to be part of the thought
+            close = close.lstrip()
+        spaced, bare = (self._spell(text[_overlap(written, text) :]) for text in (close, close.strip()))
+        return bare if spaced and self._is_banned(spaced[0]) else spaced
+
+    def _trailing_tokens(self, close: bytes, end: int) -> list[int]:
+        """They spell what is missing of the white space after the delimiter, which ended at that offset."""
+        space, reader = close[len(close.rstrip()) :], self._follower.reader
+        if len(reader.text) - end >= len(space) or not space.startswith(written := self._follower.bytes_from(end)):
+            return []
+        tokens = self._spell(space[len(written) :])
+        return [] if tokens and self._is_banned(tokens[0]) else tokens
+
+
+def _overlap(written: bytes, text: bytes) -> int:
+    """The length of the longest start of the text, short of all of it, with which `written` ends."""
+    return max((length for length in range(len(text)) if written.endswith(text[:length])), default=0)
 
 
 class CallGrammar(LogitsProcessor):
