@@ -71,7 +71,7 @@ class Engine:
         for submit, settings, sampler, _ in self._intake.due(Counter(g.submit.owner for g in self._groups.values())):
             with self._refusing(submit):
                 chain = sampler.chain(settings, submit.sampler_input)
-                drafter = self.speculator.drafter_for(settings, chain, submit.max_tokens)
+                drafter = self.speculator.drafter_for(settings, chain, submit)
                 self._groups[submit.request] = group = SequenceGroup(submit, chain, self._loader.info, drafter)
                 self.scheduler.add(group)
 

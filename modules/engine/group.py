@@ -27,6 +27,8 @@ class SequenceGroup:
                 sequence.control = ControlVector.of(steering.directions, len(sequence.tokens) - steering.prompt_tokens)
             if chain.reporting.trace:
                 self.sequences.append(Sequence(list(prompts[0]), may_shift=submit.may_shift, images=submit.images))
+        for sequence in self.sequences:
+            sequence.cache_salt = submit.cache_salt
         self.sequences[0].tokens += submit.logits_after or ()
         self._prompt_lengths = [len(sequence.tokens) for sequence in self.sequences]
         self.cached_tokens: int | None = None

@@ -15,7 +15,7 @@ _REMEMBERED_TOKENS = 8192
 class ImageEncoder:
     def __init__(self, vision: Vision) -> None:
         self._vision, self._thread = vision, ThreadPoolExecutor(1, "images")
-        self._tiles: dict[ImageSpan, Future[Features]] = {}  # least recently used first
+        self._tiles: dict[tuple[str, ImageSpan], Future[Features]] = {}  # by cache salt, least recently used first
         self.layouts: dict[int, Future[ImageLayout]] = {}  # by request
         self._started: list[Future[Any]] = []
 
@@ -36,7 +36,7 @@ class ImageEncoder:
         start, held, sequence.features = sequence.num_computed, sequence.features, {}
         for span in sequence.images:
             if span.end > start and max(span.start, start) < end:
-                future = sequence.features[span] = held.get(span) or self._features(span)
+                future = sequence.features[span] = held.get(span) or self._features(span, sequence.cache_salt)
                 if not future.done():
                     return max(span.start, start)
                 end = max(end, span.end) if span.tile.is_whole else end
@@ -46,13 +46,13 @@ class ImageEncoder:
     def unfinished(self) -> list[Future[Any]]:
         return [future for future in self._started if not future.done()]
 
-    def _features(self, span: ImageSpan) -> Future[Features]:
-        key = replace(span, start=0)
+    def _features(self, span: ImageSpan, cache_salt: str) -> Future[Features]:
+        key = cache_salt, replace(span, start=0)
         future = self._tiles.pop(key, None)
         if future is None or (future.done() and future.exception()):
             future = self._start(self._vision.encode, span.image, span.index)
         self._tiles[key] = future
-        while sum(each.tile.length for each in self._tiles) > _REMEMBERED_TOKENS:
+        while sum(each.tile.length for _, each in self._tiles) > _REMEMBERED_TOKENS:
             del self._tiles[next(iter(self._tiles))]
         return future
 

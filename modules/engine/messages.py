@@ -59,6 +59,7 @@ class Submit:
     owner: int = -1  # the same for all replies to one request, which share its turn
     is_urgent: bool = False  # somebody at the page waits for it
     lays_out: Size | None = None  # asks for nothing but the layout of an image of this size
+    cache_salt: str = ""  # only requests with the same salt share anything that is cached
 
 
 @dataclass(frozen=True)

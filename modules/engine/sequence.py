@@ -1,5 +1,6 @@
 """A run of tokens that a model computes."""
 
+import hashlib
 import sys
 from collections import abc
 from concurrent.futures import Future
@@ -24,6 +25,7 @@ class Sequence:
     control: ControlVector | None = None
     images: tuple[ImageSpan, ...] = ()
     features: dict[ImageSpan, Future[Features]] = field(default_factory=dict)  # of the tiles that it has come to
+    cache_salt: str = ""  # it shares its cache only with sequences that have the same salt
 
     @property
     def unsteered_length(self) -> int:
@@ -35,9 +37,14 @@ class Sequence:
         return min(self.unsteered_length, self.images[0].start) if self.images else self.unsteered_length
 
     def cache_keys(self, start: int, end: int) -> list[int]:
-        """Its tokens. A tile's first, and the first steered one, carry a digest, which parts the chain of hashes."""
+        """Its tokens, of which some carry a digest that parts the chain of hashes.
+
+        The first token carries the salt's, a tile's first the image's, and the first steered one the vector's.
+        """
         keys = self.tokens[start:end]
         digests = [(span.start, bytes.fromhex(span.image.digest)) for span in self.images]
+        if self.cache_salt and start == 0:
+            digests.append((0, hashlib.blake2b(self.cache_salt.encode()).digest()))
         for place, digest in digests + ([(self.control.start, self.control.digest)] if self.control else []):
             if 0 <= (at := place - start) < len(keys):
                 keys[at] = ~(keys[at] ^ int.from_bytes(digest[:8]) >> 1)
@@ -45,6 +52,8 @@ class Sequence:
 
     def common_prefix(self, other: "Sequence", limit: int) -> int:
         """As far as this one may take it from the other."""
+        if self.cache_salt != other.cache_salt:
+            return 0
         limit = limit if self.may_shift else min(limit, other.exact_length)
         if self.control != other.control:
             limit = min(limit, self.unsteered_length, other.unsteered_length)

@@ -49,9 +49,9 @@ class Words(NamedTuple):
 
 
 class DialMaker:
-    def __init__(self, model: LoadedModel, start: Callable[[Request], Awaitable[Generation]]) -> None:
+    def __init__(self, model: LoadedModel, start: Callable[[Request], Awaitable[Generation]], owner: str) -> None:
         self._model, self._start = model, start
-        self._plain = Request([], model.extensions.settings_model(max_tokens=0, seed=0), origin="dial")
+        self._plain = Request([], model.extensions.settings_model(max_tokens=0, seed=0), origin=f"{owner} dial")
 
     async def make(self, recipe: Words | Passages) -> States:
         sides = await asyncio.to_thread(lambda: [self._probes(side) for side in (recipe.toward, recipe.away_from)])

@@ -25,16 +25,17 @@ _IN_MEMORY = 32
 class Dials:
     def __init__(self, saved: SavedDials, start: Callable[[Request], Awaitable[Generation]]) -> None:
         self.saved, self._start = saved, start
-        self._made: dict[tuple[LoadedModel, Words | Passages], States] = {}
+        self._made: dict[tuple[LoadedModel, str, Words | Passages], States] = {}
         self._making = asyncio.Lock()
 
-    async def steering(self, model: LoadedModel, dials: Sequence[Dial]) -> Steering | None:
+    async def steering(self, model: LoadedModel, dials: Sequence[Dial], origin: str) -> Steering | None:
         if model.state_shape is None:
             return None
-        parts = [await self.directions(model, dial) * np.float32(dial.strength) for dial in dials if dial.strength]
+        turned = [dial for dial in dials if dial.strength]
+        parts = [await self.directions(model, dial, origin) * np.float32(dial.strength) for dial in turned]
         return Steering(sum(parts[1:], parts[0])) if parts else None
 
-    async def directions(self, model: LoadedModel, dial: Dial) -> States:
+    async def directions(self, model: LoadedModel, dial: Dial, origin: str) -> States:
         """At a strength of 1."""
         if (shape := model.state_shape) is None:
             raise BadRequest("dials", CANNOT_STEER)
@@ -46,24 +47,27 @@ class Dials:
                 sizes = f"{len(recipe)} layers of {recipe.shape[1]}, and this one has {shape[0]} of {shape[1]}"
                 raise BadRequest("dials", f"{dial.name} is for a model with {sizes}; set its strength to 0")
             return np.pad(recipe, ((0, shape[0] - len(recipe)), (0, 0)))
-        if (key := (model, recipe)) not in self._made:
+        # Every client may use a saved dial. A dial of words that came at once would show that another had used them.
+        owner = "saved" if dial.name else origin
+        if (key := (model, owner, recipe)) not in self._made:
             async with self._making:
                 if key not in self._made:
-                    made = await self._stored_or_made(model, recipe)
+                    made = await self._stored_or_made(model, owner, recipe)
                     kept = [each for each in self._made.items() if each[0][0] is model][-_IN_MEMORY:]
                     self._made = dict([*kept, (key, made)])
         return self._made[key]
 
-    async def _stored_or_made(self, model: LoadedModel, recipe: Words | Passages) -> States:
+    async def _stored_or_made(self, model: LoadedModel, owner: str, recipe: Words | Passages) -> States:
         def entry() -> Entry:
             info = model.info
             files = weight_files(info.path) if info.path and info.path.exists() else []  # it may be on another machine
             template = model.prompts.chat_format.source
-            return Entry(files, "dial", dial_making.VERSION, info.name, info.method, info.adapter, template, recipe)
+            made_by = (dial_making.VERSION, info.name, info.method, info.adapter, template)
+            return Entry(files, "dial", *made_by, owner, recipe)
 
         place = await asyncio.to_thread(entry)
         directions: States | None = await asyncio.to_thread(place.load)
         if directions is None:
-            directions = await DialMaker(model, self._start).make(recipe)
+            directions = await DialMaker(model, self._start, owner).make(recipe)
             await asyncio.to_thread(place.store, directions)
         return directions

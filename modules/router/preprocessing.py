@@ -100,7 +100,7 @@ def _prepare_one(model: LoadedModel, request: Request, given: Input, prompt: Pro
         raise too_much_to_report(request)
     max_tokens = 0 if request.reads_ahead else max_tokens
     warnings = grammars.warnings + (_CANNOT_SHIFT,) * (request.context_shift and not model.can_shift)
-    return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(given, tokens), warnings)
+    return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(request.origin, given, tokens), warnings)
 
 
 def _last_word(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
@@ -112,9 +112,9 @@ def _last_word(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
     return tokens[-1:]
 
 
-def _conversation(given: Input, tokens: list[int]) -> str:
-    """A chat is known by its first question, and a text by its first tokens."""
+def _conversation(origin: str, given: Input, tokens: list[int]) -> str:
+    """A chat is known by its first question, and a text by its first tokens. Each origin has keys of its own."""
     questions = (
         (message for message in given.messages if message["role"] == "user") if isinstance(given, Chat) else iter(())
     )
-    return hashlib.blake2b(ascii(next(questions, tokens[:32])).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(ascii((origin, next(questions, tokens[:32]))).encode(), digest_size=8).hexdigest()

@@ -38,7 +38,7 @@ class Request:
     suffix: str = ""  # follows the gap that the reply to a text fills; the model must have tokens for that
     images: tuple[ImageSpan, ...] = ()  # among token ids
     lays_out: Size | None = None  # asks for no reply, but for the layout of an image of this size
-    origin: str = "api"
+    origin: str = "api"  # each origin has caches of its own, since a cache hit would confirm a guess at another's text
 
     def length_limit(self, context_size: int) -> int:
         """For prompt and reply together."""

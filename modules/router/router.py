@@ -157,7 +157,7 @@ class Router:
         """The request comes back with its seed, its bans and its dials' vector."""
         request, prepared = await self.building(self._prepared, request, model)
         if not (request.steering or request.reads_ahead):
-            steering = await self.dials.steering(model, own_value(request.settings, "dials"))
+            steering = await self.dials.steering(model, request.settings.dials, request.origin)
             request = dataclasses.replace(request, steering=steering)
         return request, prepared
 
@@ -232,6 +232,7 @@ class Router:
                 replies[0].submit.request if replies else number,
                 request.origin == "page",
                 request.lays_out,
+                cache_salt=request.origin,
             )
             reply_format = one.prompt.reply_format
             finder = (

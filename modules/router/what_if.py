@@ -27,6 +27,7 @@ _POSITIONS_KEPT = 16
 
 @dataclass(frozen=True)
 class _Position:
+    origin: str
     prompt: tuple[int, ...]
     reply: tuple[int, ...]
     control: ControlVector | None
@@ -62,11 +63,11 @@ class WhatIf:
         steered, [one] = await self._router.prepare(request, model)
         control = ControlVector.of(steered.steering.directions, 0) if steered.steering else None
         prompts = (one.sampler_input.prompt, one.negative_prompt)
-        keys = [_Position(tuple(prompt), tuple(reply), control) for prompt in prompts if prompt]
+        keys = [_Position(request.origin, tuple(prompt), tuple(reply), control) for prompt in prompts if prompt]
         keys[0] = dataclasses.replace(keys[0], images=one.prompt.images)
         keys += [dataclasses.replace(keys[0], control=None)] if control else []
         used_model = any(key not in self._logits for key in keys)
-        rows = [(await self._logits_at(key, request.origin)).copy() for key in keys]
+        rows = [(await self._logits_at(key)).copy() for key in keys]
         token, trace = await asyncio.to_thread(
             self._run, sampler, request.settings, one, reply, rows, shown, taken_back
         )
@@ -75,7 +76,7 @@ class WhatIf:
             _, cursor = decoder.step(cursor, earlier)
         return Outcome(token, trace, cursor, used_model)
 
-    async def _logits_at(self, position: _Position, origin: str) -> Logits:
+    async def _logits_at(self, position: _Position) -> Logits:
         if position in self._logits:
             self._logits.move_to_end(position)
             return self._logits[position]
@@ -84,7 +85,7 @@ class WhatIf:
         request = Request(
             [position.prompt],
             settings,
-            origin=origin,
+            origin=position.origin,
             logits_after=position.reply,
             steering=steering,
             images=position.images,

@@ -69,7 +69,7 @@ class DialCommands:
 
     async def make(self, dial: Dial) -> None:
         """So that the next reply need not wait for it."""
-        await self._router.dials.directions(self._router.model, dial)
+        await self._router.dials.directions(self._router.model, dial, "page")
 
     def add(self, toward: str, away_from: str) -> None:
         if not (toward.strip() or away_from.strip()) or toward.strip() == away_from.strip():
@@ -101,7 +101,7 @@ class DialCommands:
     async def export(self, toward: str = "", away_from: str = "", name: str = "") -> tuple[str, bytes]:
         """For the loaded model."""
         dial, model = validated(Dial, {"toward": toward, "away_from": away_from, "name": name}), self._router.model
-        directions = await self._router.dials.directions(model, dial)
+        directions = await self._router.dials.directions(model, dial, "page")
         data = await asyncio.to_thread(control_vector_file, directions, model.info.name)
         return f"{name or ', not '.join(filter(None, (toward or 'plain', away_from)))}.gguf", data
 

@@ -59,6 +59,7 @@ class Driver:
                 images=one.prompt.images,
                 owner=number if owner is None else owner,
                 is_urgent=request.origin == "page",
+                cache_salt=request.origin,
             )
         )
         self.results[number] = Result()

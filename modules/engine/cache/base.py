@@ -36,7 +36,7 @@ class KvCache(ABC):
         if sequence.may_shift and self.loader.can_shift:
             # They are copied out at once, since making room for the sequence may evict them.
             movable = sequence.tokens[: min(reusable, sequence.plain_length)]
-            moves = best_moves(movable, self._prefix_length(sequence, reusable), self._donors())
+            moves = best_moves(movable, self._prefix_length(sequence, reusable), self._donors(sequence.cache_salt))
             with contextlib.suppress(MemoryError):  # it only saves time
                 self._moves[sequence] = [
                     _Saved(target, target + len(source.tokens), self.loader.save_kv(source)) for source, target in moves
@@ -106,8 +106,8 @@ class KvCache(ABC):
         """What attaching it would find."""
 
     @abstractmethod
-    def _donors(self) -> Iterable[Feed]:
-        """Texts that have been computed, and where they lie."""
+    def _donors(self, cache_salt: str) -> Iterable[Feed]:
+        """Texts that have been computed with this salt, and where they lie."""
 
     @abstractmethod
     def _feed(self, chunk: Chunk) -> Feed: ...

@@ -27,7 +27,7 @@ class PagedCache(KvCache):
     def __init__(self, loader: PagedLoader, blocks: int) -> None:
         super().__init__(loader, blocks)
         self._tables: dict[Sequence, _Table] = {}
-        self._recent: deque[list[int]] = deque(maxlen=_DONORS)  # the tokens of sequences that have left, newest first
+        self._recent: deque[Sequence] = deque(maxlen=_DONORS)  # copies of sequences that have left, newest first
 
     def fits(self, reusable: Mapping[Sequence, int]) -> bool:
         needed = 0
@@ -64,7 +64,8 @@ class PagedCache(KvCache):
         if keep:
             self._remember(sequence)
             self._publish_tail(sequence)
-            self._recent.appendleft(sequence.tokens[: min(sequence.num_computed, sequence.plain_length)])
+            tokens = sequence.tokens[: min(sequence.num_computed, sequence.plain_length)]
+            self._recent.appendleft(Sequence(tokens, cache_salt=sequence.cache_salt))
         table = self._tables.pop(sequence)
         self.pool.release(table.blocks + table.source_blocks)
 
@@ -86,10 +87,11 @@ class PagedCache(KvCache):
     def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
         return self._match(sequence, reusable)[1]
 
-    def _donors(self) -> Iterator[Feed]:
-        for tokens in self._recent:
-            blocks, length = self.pool.match(tokens, may_shift=True)
-            yield Feed(tokens[:length], 0, 0, blocks)
+    def _donors(self, cache_salt: str) -> Iterator[Feed]:
+        for donor in self._recent:
+            if donor.cache_salt == cache_salt:
+                blocks, length = self.pool.match(donor.cache_keys(0, len(donor.tokens)), may_shift=True)
+                yield Feed(donor.tokens[:length], 0, 0, blocks)
 
     def _feed(self, chunk: Chunk) -> Feed:
         table = self._tables[chunk.sequence]

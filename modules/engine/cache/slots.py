@@ -107,9 +107,10 @@ class SlotCache(KvCache):
     def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
         return self._best_donor(sequence, reusable)[1]
 
-    def _donors(self) -> Iterator[Feed]:
+    def _donors(self, cache_salt: str) -> Iterator[Feed]:
         for slot in reversed(self._idle):
-            yield Feed(slot.sequence.tokens[: slot.sequence.plain_length], 0, 0, slot=slot.number)
+            if slot.sequence.cache_salt == cache_salt:
+                yield Feed(slot.sequence.tokens[: slot.sequence.plain_length], 0, 0, slot=slot.number)
 
     def _feed(self, chunk: Chunk) -> Feed:
         return chunk.feed((), self._attached[chunk.sequence].number, ())

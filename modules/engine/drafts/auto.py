@@ -23,7 +23,7 @@ class DraftToken(NamedTuple):
 
 
 class DraftStats:
-    """What all of one model's replies have shown so far."""
+    """What the replies with one cache salt have shown so far. It holds pieces of their text."""
 
     def __init__(self) -> None:
         self.rates: dict[Source, float] = {MODEL: _HOPE}

@@ -69,7 +69,7 @@ class DraftModel:
             self._cache.commit(sequence, common_length(sequence.tokens, real.tokens, length - 1))
             sequence.tokens = list(real.tokens)
         else:
-            sequence = Sequence(list(real.tokens), real.source)
+            sequence = Sequence(list(real.tokens), real.source, cache_salt=real.cache_salt)
             if not self._cache.fits({sequence: length - 1}):
                 return False
             self._cache.attach(sequence, length - 1)

@@ -9,6 +9,7 @@ from modules.engine.drafts.costs import StepCosts
 from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.drafter import Drafter, Jacobi, Lookup
 from modules.engine.group import SequenceGroup
+from modules.engine.messages import Submit
 from modules.engine.scheduler import Plan, Scheduler
 from modules.errors import LoadError
 from modules.loaders.contract import Loader
@@ -25,7 +26,7 @@ class Speculator:
     def __init__(self, loader: Loader, default: str, draft_model: DraftModel | None) -> None:
         self._loader, self._default = loader, default
         self._draft_model = draft_model
-        self._stats = DraftStats()
+        self._stats: defaultdict[str, DraftStats] = defaultdict(DraftStats)  # by cache salt
         self._share = 1  # the most guesses for one reply in this step
         self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by the number of sequences in the step
         possible = get_args(Speculation) if loader.can_rollback else ("auto", "off")
@@ -34,12 +35,13 @@ class Speculator:
             why = "--draft-model" if loader.can_rollback else "a model whose cache can go back"
             raise LoadError(f"--speculate {default} needs {why}.")
 
-    def drafter_for(self, settings: Settings, chain: Chain, max_tokens: int) -> Drafter | None:
+    def drafter_for(self, settings: Settings, chain: Chain, submit: Submit) -> Drafter | None:
+        max_tokens = submit.max_tokens
         method, block, pad = settings.speculate or self._default, settings.speculate_block, self._loader.info.pad_token
         if method == "off" or not self._loader.can_rollback or max_tokens < 1:
             return None
         if method == "auto":
-            return AutoDrafter(chain, self._stats)
+            return AutoDrafter(chain, self._stats[submit.cache_salt])
         if method == "lookup":
             return Lookup(chain)
         if method == "draft":
