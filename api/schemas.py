@@ -18,8 +18,6 @@ MOST_MESSAGES = 20_000
 MOST_TOOLS = 1024
 LONGEST_COUNTED = 2_000_000  # characters
 _ABOUT_MODEL = "Any value means the loaded model, but with --auto-load one of /v1/models is loaded."
-# They came after the first release, so an extension's setting may have had the name first.
-_YIELDING = frozenset({"truncation_step", "context_shift", "suffix"})
 
 ANY_CASE = BeforeValidator(lower_case)
 Body = TypeVar("Body", bound=BaseModel)
@@ -226,7 +224,7 @@ def unknown_load_arguments(given: Json) -> list[Ignored]:
 
 def split_body(schema: type[Body], body: Json, settings: type[Settings]) -> tuple[Body, Json]:
     """The schema's own fields, checked, and all the others."""
-    own = {*schema.model_fields, "continue_"} - (_YIELDING & settings.model_fields.keys())
+    own = {*schema.model_fields, "continue_"}
     fields = validated(schema, {name: value for name, value in body.items() if name in own})
     return fields, {name: value for name, value in body.items() if name not in own}
 

@@ -26,7 +26,7 @@ from modules.router.encoder import Encoder
 from modules.router.router import Router
 from modules.router.what_if import WhatIf
 from modules.sampling import effects
-from modules.settings import Settings, own_value, split_fields, validated
+from modules.settings import Settings, split_fields, validated
 from modules.store.database import Database
 from modules.store.preferences import Preferences
 from modules.store.presets import Presets
@@ -100,7 +100,7 @@ class Services:
         settings = validated(model, known)
         ignored = effects.overridden(settings, self.extensions.stage_kinds) + effects.foreign_fields(others, model)
         with contextlib.suppress(Unavailable):
-            if any(dial.strength for dial in own_value(settings, "dials")) and not self.router.model.state_shape:
+            if any(dial.strength for dial in settings.dials) and not self.router.model.state_shape:
                 ignored.append(effects.Ignored("dials", "unsupported", CANNOT_STEER))
         warnings += self.router.ban_lists.warnings(settings.ban_lists)
         warnings += self.router.dials.saved.warnings(

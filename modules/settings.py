@@ -36,7 +36,6 @@ class Listing:
     group: str
     aliases: tuple[str, ...] = ()
     slider: tuple[float, float, float] | None = None
-    yields: bool = False  # it came after the first release, so an extension may have had the name first
 
 
 def listing(field: FieldInfo) -> Listing:
@@ -61,11 +60,10 @@ def _setting(
     description: str,
     *aliases: str,
     slider: tuple[float, float, float] | None = None,
-    yields: bool = False,
     **limits: Any,
 ) -> Any:
     field = Field(default, description=description, **limits)
-    field.metadata.append(Listing(group, aliases, slider, yields))
+    field.metadata.append(Listing(group, aliases, slider))
     return field
 
 
@@ -301,7 +299,7 @@ class Settings(BaseModel):
         ge=-100, le=100, slider=(0, 3, 0.05))
     negative_prompt: Text = _setting("", "Steering", "What guidance steers away from.")
     dials: _Dials = _setting(
-        (), "Steering", 'For the tone: [{"toward": "cheerful", "away_from": "gloomy", "strength": 0.6}].', yields=True)
+        (), "Steering", 'For the tone: [{"toward": "cheerful", "away_from": "gloomy", "strength": 0.6}].')
 
     sampler_priority: _Names = _setting(
         (), "Order", "Stage names, first to last. A stage left out runs right after its default predecessor.")
@@ -311,8 +309,8 @@ class Settings(BaseModel):
     banned_strings: _Bans = _setting(
         (), "Rules", "Phrases that the reply never contains, in any letter case or tokenisation.")
     bans: _Bans = _setting(
-        (), "Rules", "Whole words and patterns, such as: not *, but. With ~ at its end one is only rarer.", yields=True)
-    ban_lists: _ListNames = _setting((), "Rules", "The names of saved lists of such bans.", yields=True)
+        (), "Rules", "Whole words and patterns, such as: not *, but. With ~ at its end one is only rarer.")
+    ban_lists: _ListNames = _setting((), "Rules", "The names of saved lists of such bans.")
     logit_bias: _Biases = _setting({}, "Rules", "Token id or text to a number added to its logit; -100 bans.")
     custom_token_bans: _TokenIds = _setting((), "Rules", "Token ids that are never chosen.")
     grammar_string: Text = _setting("", "Rules", "A GBNF grammar that the reply must follow.", "grammar")
@@ -328,15 +326,15 @@ class Settings(BaseModel):
         None, "Endings", "Ends the reply this many seconds after it was asked for.", gt=0, le=1e6)
 
     reasoning_effort: _Word = _setting(
-        "", "Thinking", "How hard the model thinks in a chat: none, minimal, low, medium or high.", yields=True)
+        "", "Thinking", "How hard the model thinks in a chat: none, minimal, low, medium or high.")
     reasoning_budget: int = _setting(
         -1, "Thinking", "Closes the thinking after this many tokens, so that the answer comes; -1 is no limit.",
-        ge=-1, le=_MOST, yields=True)
+        ge=-1, le=_MOST)
 
     add_bos_token: bool = _setting(True, "Text", "Starts the prompt with BOS, if the model's tokenizer does.")
     skip_special_tokens: bool = _setting(True, "Text", "Leaves special tokens out of the reply's text.")
     split_special_tokens: bool = _setting(
-        True, "Text", "Reads a special token's name as plain text when it is typed into a chat.", yields=True)
+        True, "Text", "Reads a special token's name as plain text when it is typed into a chat.")
     buffer_tokens: int = _setting(
         0, "Text", "Tokens per streamed event. 0 sends the first at once, then at most 60 events a second.",
         ge=0, le=_MOST)
@@ -355,12 +353,6 @@ class Settings(BaseModel):
     @property
     def greedy(self) -> bool:
         return not self.do_sample or self.temperature == 0
-
-
-def own_value(settings: Settings, name: str) -> Any:
-    """Of a setting that `yields`: its default, if an extension has the name."""
-    is_own = listing(type(settings).model_fields[name]).yields
-    return getattr(settings, name) if is_own else Settings.model_fields[name].default
 
 
 def split_fields(model: type[Settings], fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

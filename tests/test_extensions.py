@@ -1,4 +1,3 @@
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,7 +5,7 @@ import pytest
 from modules.errors import LoadError
 from modules.extensions.registry import Extensions
 from tests.support.scripted import script
-from tests.support.servers import ROOT, SCRIPTED, Server, wait_until
+from tests.support.servers import Server, wait_until
 
 FAULTY = """
 from pydantic import BaseModel
@@ -120,7 +119,7 @@ def test_a_transformers_processor_is_a_stage_like_any_other(server):
     [
         ("def broken(", "SyntaxError"),
         ("x = 1", "must assign"),
-        ("class S(BaseModel):\n temp: int = 1\nextension = Extension(settings=S)", "unused lower-case name"),
+        ("class S(BaseModel):\n Loud: int = 1\nextension = Extension(settings=S)", "lower-case name"),
         ("extension = Extension(stages=[Stage(name='x', build=None, after='nope')])", "must be one of"),
     ],
 )
@@ -128,23 +127,3 @@ def test_a_broken_extension_is_explained(tmp_path, source, words):
     imports = "from pydantic import BaseModel\nfrom modules.extensions.interface import *\n"
     with pytest.raises(LoadError, match=words):
         Extensions([write(tmp_path, "bad", imports + source)])
-
-
-def test_an_extension_keeps_a_name_that_tiller_has_taken_since(tmp_path):
-    source = """
-from pydantic import BaseModel
-from modules.extensions.interface import Extension
-class Own(BaseModel):
-    reasoning_budget: str = "plenty"
-    chat_template: str = ""
-    cache_type: int = 0
-extension = Extension(settings=Own, change_input=lambda text, own: own.reasoning_budget + own.chat_template + text)
-"""
-    write(tmp_path, "older", source)
-    with Server(tmp_path, "--extensions", "older") as server:
-        body = {"messages": [{"role": "user", "content": script("a")}], "reasoning_budget": "lots"}
-        assert server.http.post("/v1/chat/completions", json=body).json()["ignored_settings"] == []
-        assert "lots@" in server.http.post("/v1/internal/chat-prompt", json=body).text
-    flags = ["--data-dir", tmp_path, "--extensions", "older", "--chat-template", script("b"), "--cache-type", 3]
-    flags += ["--", "x"]
-    assert subprocess.check_output([*SCRIPTED, "generate", *map(str, flags)], cwd=ROOT, text=True) == "b"

@@ -7,45 +7,20 @@ import itertools
 import logging
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TextIO
 
 from modules.chat.folding import Folding
 from modules.cli import prompting
 from modules.cli.flags import add_data_flags, parser_for
+from modules.cli.generate_flags import generate_parser
 from modules.cli.wiring import Builder, extensions_for
 from modules.drawing import time_plot
 from modules.errors import StorageError
 from modules.router.reply import Token
 from modules.router.request import Request
 from modules.services import Services
-from modules.settings import Settings, listing
 
 logger = logging.getLogger(__name__)
-
-_REPEATABLE = ("stop", "banned_strings", "bans", "ban_lists")
-_YIELDING_FLAGS = ("chat_template", "cache_type")  # an extension may have had the name first, and keeps it
-
-
-def _parser(model: type[Settings]) -> argparse.ArgumentParser:
-    parser = parser_for("generate", "Continues one prompt.")
-    prompting.add_prompt_flags(parser)
-    parser.add_argument("--preset", help="a preset's name; the settings below win over it")
-    parser.add_argument(
-        "--timings", type=Path, metavar="FILE", help="each token's time: a plot if it ends in .svg, else CSV"
-    )
-    group = parser.add_argument_group("settings", conflict_handler="resolve")
-    for name, field in model.model_fields.items():
-        if name != "speculate":  # the model's flag of that name does the same
-            spellings = (f"--{each.replace('_', dash)}" for each in (name, *listing(field).aliases) for dash in "-_")
-            group.add_argument(
-                *dict.fromkeys(spellings),
-                dest=f"setting_{name}",
-                metavar="X",
-                action="append" if name in _REPEATABLE and listing(field).group != "Extensions" else "store",
-                help=(field.description or "").replace("%", "%%"),
-            )
-    return parser
 
 
 def _services(arguments: list[str], build: Builder) -> Services:
@@ -53,16 +28,13 @@ def _services(arguments: list[str], build: Builder) -> Services:
     parser = argparse.ArgumentParser("tiller generate", add_help=False, allow_abbrev=False)
     add_data_flags(parser)
     extensions = extensions_for(parser.parse_known_args(arguments)[0])
-    parser = parser_for("generate", "", add_help=False)
-    defaults, taken = parser.parse_args([]), parser.add_argument_group(conflict_handler="resolve")
-    for name in extensions.settings_model.model_fields.keys() & _YIELDING_FLAGS:
-        taken.add_argument(f"--{name.replace('_', '-')}", dest="setting")
-    return build(parser.parse_known_args(arguments, defaults)[0], extensions=extensions)
+    flags = parser_for("generate", "", add_help=False).parse_known_args(arguments)[0]
+    return build(flags, extensions=extensions)
 
 
 def generate(arguments: list[str], build: Builder) -> int:
     services = _services(arguments, build)
-    flags = _parser(services.extensions.settings_model).parse_args(arguments)
+    flags = generate_parser(services.extensions.settings_model).parse_args(arguments)
     fields = {
         name.removeprefix("setting_"): value for name, value in vars(flags).items() if name.startswith("setting_")
     }

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from modules.cli.flags import load_options
+from modules.cli.reserved_names import reserved_names
 from modules.engine.messages import Load
 from modules.engine.process import WorkerProcess
 from modules.errors import BadRequest
@@ -39,7 +40,7 @@ def _connector(flags: argparse.Namespace, started: list[WorkerProcess]) -> Calla
 
 def extensions_for(flags: argparse.Namespace) -> Extensions:
     names = [name for entry in flags.extensions for name in entry.split(",") if name]
-    return Extensions(find_scripts(names, extension_folders(flags.data_dir)))
+    return Extensions(find_scripts(names, extension_folders(flags.data_dir)), reserved_names)
 
 
 def build_services(

@@ -3,9 +3,10 @@
 import copy
 import importlib.util
 import logging
+import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -106,7 +107,9 @@ class Edition(NamedTuple):
 
 
 class Extensions:
-    def __init__(self, scripts: Sequence[Path] = ()) -> None:
+    def __init__(self, scripts: Sequence[Path] = (), reserved_names: Callable[[], Mapping[str, str]] = dict) -> None:
+        """`reserved_names` gives the names that no setting may have, each with what Tiller uses it for."""
+        self._reserved_names = reserved_names
         self.use({Edition(script): _load(script) for script in scripts})
 
     @property
@@ -115,7 +118,7 @@ class Extensions:
 
     def changed(self, editions: Sequence[Edition]) -> "Extensions":
         """It reads only the scripts that are new to it."""
-        other = Extensions()
+        other = Extensions(reserved_names=self._reserved_names)
         other.use({each: self.loaded.get(each) or _load(each.script) for each in editions})
         return other
 
@@ -166,16 +169,27 @@ class Extensions:
     def _add_settings(self, name: str, extension: Extension) -> tuple[str, ...]:
         if extension.settings is None:
             return ()
-        present = {key: field for key, field in self.settings_model.model_fields.items() if not listing(field).yields}
-        taken = {*present, *(alias for field in present.values() for alias in listing(field).aliases)}
+        taken = self._taken_names()
+        if renames := [
+            f"rename {setting}, which is {taken[setting]}, for example to {_prefixed(name, setting)}"
+            for setting in extension.settings.model_fields
+            if setting in taken
+        ]:
+            raise LoadError(f"The extension {name} has a setting whose name is taken: {'; '.join(renames)}.")
         for setting, field in extension.settings.model_fields.items():
-            if setting in taken or setting != setting.lower() or field.is_required():
-                raise LoadError(
-                    f"The extension {name}'s setting {setting} needs an unused lower-case name and a default."
-                )
+            if setting != setting.lower() or field.is_required():
+                raise LoadError(f"The extension {name}'s setting {setting} needs a lower-case name and a default.")
         bases: Any = (extension.settings, self.settings_model)
         self.settings_model = create_model("Settings", __base__=bases)
         return tuple(extension.settings.model_fields)
+
+    def _taken_names(self) -> dict[str, str]:
+        """Each with what has it."""
+        taken = {**self._reserved_names(), "greedy": "a property of Tiller's settings"}
+        for setting, field in self.settings_model.model_fields.items():
+            taken[setting] = f"a setting of {'Tiller' if setting in Settings.model_fields else 'another extension'}"
+            taken |= dict.fromkeys(listing(field).aliases, f"an alias of Tiller's setting {setting}")
+        return taken
 
     def _add_stage(self, name: str, stage: Stage, own_settings: tuple[str, ...]) -> None:
         names = [kind.name for kind in self.stage_kinds]
@@ -199,6 +213,10 @@ class Extensions:
         self.stage_kinds.insert(
             names.index(stage.after) + 1, StageKind(stage.name, reads, is_on, build, stage.in_greedy)
         )
+
+
+def _prefixed(extension: str, setting: str) -> str:
+    return re.sub(r"\W", "_", f"{extension}_{setting}".lower())
 
 
 def _load(script: Path) -> Extension:

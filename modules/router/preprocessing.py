@@ -13,7 +13,6 @@ from modules.router.request import Input, Prepared, Prompt, Request
 from modules.router.validation import check_request, checked_grammars, most_reported_tokens, too_much_to_report
 from modules.sampler_hijack import SamplerInput
 from modules.sampling.grammar import GrammarBudget
-from modules.settings import own_value
 from modules.text.ban_lines import LONGEST_PHRASE
 from modules.text.decoding import Cursor
 from modules.text.grammar import GRAMMAR_SETTINGS
@@ -61,7 +60,7 @@ def _prepare_one(model: LoadedModel, request: Request, given: Input, prompt: Pro
     grammars, grammar_budget, negative, most_tokens = shared
     settings, grammar = request.settings, grammars.reply
     limit = request.length_limit(model.info.context_size)
-    if negative and request.reporting.trace and own_value(settings, "dials") and model.state_shape:
+    if negative and request.reporting.trace and settings.dials and model.state_shape:
         limit = min(limit, 2 * model.info.context_size // 3 // BLOCK_SIZE * BLOCK_SIZE)  # the cache is sure to hold two
     tokens, has_encoder = prompt.tokens, bool(model.info.decoder_start)
     room = limit - (len(model.info.decoder_start) if has_encoder else max(len(tokens), len(negative or ())))

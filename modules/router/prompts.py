@@ -17,7 +17,7 @@ from modules.loaders.vision import ImageLayout, ImageSpan
 from modules.router.images import UNSEEN, cannot_see, with_tiles
 from modules.router.lengths import HUGE, Overflow, overflow, too_long
 from modules.router.request import Input, Prompt, Request
-from modules.settings import Settings, own_value
+from modules.settings import Settings
 from modules.text.decoding import Decoder
 
 MOST_COUNTED = 1 << 18  # tokens, where a text is only counted or shown
@@ -158,7 +158,7 @@ class PromptBuilder:
             ):
                 return excess
             shorter = dataclasses.replace(chat, messages=kept, template_options=options)
-            rendered = chat_format.render(shorter, own_value(settings, "split_special_tokens"))
+            rendered = chat_format.render(shorter, settings.split_special_tokens)
             if excess := self._overflow(rendered.text, longest):
                 return excess
             tokens, images = self._encode_parts(request, with_tiles(rendered.pieces, chat.images, self._layouts))

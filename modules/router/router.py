@@ -33,7 +33,6 @@ from modules.router.request import Prepared, Prompt, Request
 from modules.router.statistics import Statistics
 from modules.router.supervisor import State, Supervisor
 from modules.sampler_hijack import SamplerInput
-from modules.settings import own_value
 from modules.store.ban_lists import BanLists
 from modules.store.dials import SavedDials
 from modules.text.decoding import Decoder
@@ -201,7 +200,7 @@ class Router:
         changes: dict[str, object] = {"seed": secrets.randbelow(2**31)} if settings.seed == -1 else {}
         if isinstance(given, Chat) and (turn_end := model.prompts.chat_format.for_chat(given).turn_end):
             changes["stop"] = tuple(dict.fromkeys([*settings.stop, turn_end]))
-        bans = self.ban_lists.table(own_value(settings, "bans"), own_value(settings, "ban_lists"))
+        bans = self.ban_lists.table(settings.bans, settings.ban_lists)
         request = dataclasses.replace(request, settings=settings.model_copy(update=changes), bans=bans)
         return request, prepare(model, request)
 
@@ -209,7 +208,7 @@ class Router:
         settings = request.settings
         decoder = Decoder(model.vocabulary, settings.skip_special_tokens, prepared[0].sampler_input.marks)
         stops = Matcher(stop.encode() for stop in settings.stop)
-        fields = dict(settings) | ({"bans": ()} if own_value(settings, "bans") else {})  # the table has them
+        fields = dict(settings) | {"bans": ()}  # the table has them
         replies: list[Reply] = []
         for one, choice in itertools.product(prepared, range(request.n)):
             sampler_input = dataclasses.replace(one.sampler_input, choice=choice)

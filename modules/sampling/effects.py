@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from modules.errors import suggestion
 from modules.sampling import stages
-from modules.settings import Settings, own_value
+from modules.settings import Settings
 from modules.text.grammar import GRAMMAR_SETTINGS
 
 # Other servers' settings, each with the value at which it does nothing there either.
@@ -44,7 +44,7 @@ def foreign_fields(fields: Mapping[str, Any], model: type[Settings]) -> list[Ign
 
 def unused_thinking(settings: Settings, why: str) -> list[Ignored]:
     names = ("reasoning_effort", "reasoning_budget")
-    return [Ignored(name, "unsupported", why) for name in names if own_value(settings, name) not in ("", -1)]
+    return [Ignored(name, "unsupported", why) for name in names if getattr(settings, name) not in ("", -1)]
 
 
 def _spellings(neutral: Any) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from modules.errors import BadRequest, GenerationFailed
 from modules.router.dials import CANNOT_STEER
 from modules.router.request import Request
 from modules.services import Services
-from modules.settings import MAX_DIALS, Dial, own_value, validated
+from modules.settings import MAX_DIALS, Dial, validated
 from modules.store.dials import Passages, control_vector_file
 from modules.text.prose import Length
 from modules.workspace.chats import ChatCommands
@@ -59,8 +59,6 @@ class DialCommands:
         return {"dials": list(dials.values()), "problem": None if can_steer else f"No effect: {CANNOT_STEER}."}
 
     def turn(self, id: int, dial: Dial) -> None:
-        if not self._settings.is_built_in("dials"):
-            raise BadRequest("dials", "an extension has a setting of this name")
         with self._transaction():
             dials = {_unturned(each): each for each in (*self._turned(id), dial)}.values()
             if len(turned := [each.model_dump() for each in dials if each.strength]) > MAX_DIALS:
@@ -94,7 +92,7 @@ class DialCommands:
         if dial.name in self._saved.names():
             self._saved.delete(dial.name)
         fields = dial.model_dump(exclude={"strength"})
-        self._settings.remove_everywhere("dials", lambda each: all(each.get(k, "") == fields[k] for k in fields))
+        self._settings.remove_everywhere("dials", lambda each: all(each[key] == fields[key] for key in fields))
         with self._transaction():
             self._keep([pair for pair in self._pairs() if pair != (dial.toward, dial.away_from)])
 
@@ -109,7 +107,7 @@ class DialCommands:
         """What the model would write next at -1, 0 and +1, with one seed."""
         await self.make(dial)
         request, completions = await asyncio.to_thread(self._next_request, id, cursor), []
-        others = [each for each in own_value(request.settings, "dials") if _unturned(each) != _unturned(dial)]
+        others = [each for each in request.settings.dials if _unturned(each) != _unturned(dial)]
         with ExitStack() as running:
             for strength in (-1, 0, 1):
                 dials = (*others, dial.model_copy(update={"strength": strength}))
@@ -137,7 +135,7 @@ class DialCommands:
         return page_request(self._router, Chat([{"role": "user", "content": _SAMPLE}]), settings)
 
     def _turned(self, document: int) -> tuple[Dial, ...]:
-        return own_value(self._settings.settings(document), "dials")
+        return self._settings.settings(document).dials
 
     def _pairs(self) -> list[tuple[str, str]]:
         return [(toward, away) for toward, away in self._services.preferences.get("dials", _STARTERS)]

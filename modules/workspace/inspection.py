@@ -9,6 +9,7 @@ from modules.errors import Stale
 from modules.router.request import Request
 from modules.router.token_views import TokenViews
 from modules.services import Services
+from modules.settings import Settings
 from modules.store.chats import Chats
 from modules.store.documents import Run
 from modules.workspace.events import Json
@@ -31,8 +32,7 @@ class Inspection:
         """About the token at `index` in a message or a node."""
         request, run = await asyncio.to_thread(self._request, kind, id, target, index)
         ids = [token for token, _, _ in run.tokens]
-        names = filter(self._settings.is_built_in, ("banned_strings", "bans", "ban_lists"))
-        still_banned = all({*run.settings.get(name, ())} <= {*getattr(request.settings, name)} for name in names)
+        still_banned = await asyncio.to_thread(self._still_banned, run, request.settings)
         taken_back = run.taken_back.get(index, []) if still_banned else []
         outcome = await self._services.what_if.ask(request, ids[min(run.forced, index) : index], taken_back=taken_back)
         vocabulary = self._services.router.model.vocabulary
@@ -44,6 +44,12 @@ class Inspection:
             "written_probability": math.exp(run.tokens[index][2]),
             "before": "".join(text for _, text, _ in run.tokens[max(index - 8, 0) : index]),
         }
+
+    def _still_banned(self, run: Run, settings: Settings) -> bool:
+        """Whether today's settings ban all that the run's did."""
+        then = self._settings.read(run.settings)[0].settings
+        names = ("banned_strings", "bans", "ban_lists")
+        return all({*getattr(then, name)} <= {*getattr(settings, name)} for name in names)
 
     def _request(self, kind: Kind, document: int, target: int, index: int) -> tuple[Request, Run]:
         message = self._chats.message(document, target) if kind == "chat" else None

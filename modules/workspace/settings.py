@@ -13,6 +13,7 @@ from modules.store.presets import RECOMMENDED, preset_text
 from modules.workspace.events import Events, Json
 
 SHARED = 0
+_LONGEST_SHOWN = 200
 _FIRST_PRESET = "Balanced"
 _SAMPLING_GROUPS = ("Common", "Repetition", "DRY", "Creativity", "Truncation", "Steering", "Order")
 _NOT_SAMPLING = ("max_tokens", "seed", "negative_prompt", "guidance_scale", "dials")
@@ -59,7 +60,8 @@ class SettingsBook:
             except BadRequest as error:
                 if known.pop(error.field, None) is None:
                     raise
-                problems[error.field] = f"The saved value is kept, but not used: it {error.problem}."
+                value = _shown(fields[error.field])
+                problems[error.field] = f"The saved value {value} is kept, but not used: it {error.problem}."
 
     def settings(self, document: int, fixed: Mapping[str, Any] | None = None) -> Settings:
         return self.read({**self.stored(document).fields, **(fixed or {})})[0].settings
@@ -97,15 +99,11 @@ class SettingsBook:
         with self._database.transaction():
             self.change(id, {"banned_strings": list(dict.fromkeys([*self.settings(id).banned_strings, phrase]))})
 
-    def is_built_in(self, name: str) -> bool:
-        """An extension may have had the name first."""
-        return listing(self.model.model_fields[name]).group != "Extensions"
-
     def remove_everywhere(self, name: str, is_gone: Callable[[Any], bool]) -> None:
         """From a setting that is a list."""
         with self._database.transaction():
-            for (scope,) in self._database.rows("SELECT scope FROM settings") if self.is_built_in(name) else ():
-                if any(map(is_gone, items := self.stored(scope).fields.get(name, []))):
+            for (scope,) in self._database.rows("SELECT scope FROM settings"):
+                if any(map(is_gone, items := self._items(self.stored(scope).fields, name))):
                     self.change(scope, {name: [item for item in items if not is_gone(item)]})
 
     def set_own(self, id: int, is_own: bool) -> None:
@@ -133,6 +131,7 @@ class SettingsBook:
             fields = self._with_preset(old.fields, preset.fields)
             self._update(id, lambda _: replace(old, fields=fields, preset=name))
         changed = {key: old.fields.get(key) for key in old.fields | fields if old.fields.get(key) != fields.get(key)}
+        changed |= dict.fromkeys(self._unusable(changed))  # they have been set aside, and `change` would refuse them
         return {"warnings": preset.warnings, "before": {"fields": changed, "preset": old.preset}}
 
     def put_back(self, id: int, fields: Mapping[str, Any], preset: str | None) -> None:
@@ -169,16 +168,25 @@ class SettingsBook:
         fields = self.settings(document).model_dump(mode="json", exclude_defaults=True)
         # The lists that are on stay apart, since a preset may travel to where they are not.
         left_out = {"ban_lists"} if with_rules else Settings.model_fields.keys() - self._sampling
-        return _without(fields, {name for name in left_out if self.is_built_in(name)})
+        return _without(fields, left_out)
 
     def _with_preset(self, fields: Json, preset: Json) -> Json:
         """It replaces the sampling and whatever else it names, but only adds to the user's lists."""
         lists = {
-            name: list(dict.fromkeys([*fields.get(name, ()), *preset[name]]))
+            name: list(dict.fromkeys([*self._items(fields, name), *preset[name]]))
             for name in _ADDED_TO
-            if name in preset and self.is_built_in(name)
+            if name in preset
         }
         return _without(fields, self._sampling) | preset | lists
+
+    def _items(self, fields: Json, name: str) -> list[Any]:
+        """The items of a setting that is a list. A stored value that cannot be used has none."""
+        settings = self.read({name: fields.get(name)})[0].settings
+        return settings.model_dump(mode="json", include={name})[name]
+
+    def _unusable(self, fields: Json) -> Json:
+        """The stored values that do not suit today's setting of their name."""
+        return {name: fields[name] for name in self.read(fields)[1]}
 
     def _preset_fields(self, name: str | None) -> Json | None:
         """None if it is gone or damaged."""
@@ -188,11 +196,20 @@ class SettingsBook:
             return None
 
     def _update(self, document: int, change: Callable[[Stored], Stored]) -> None:
+        """A value that could not be used is set aside under another name when it is replaced, and not lost."""
         with self._database.transaction():
-            new = change(self.stored(document))
+            new = change(old := self.stored(document))
+            replaced = {name: value for name, value in old.fields.items() if new.fields.get(name) != value}
+            unusable = self._unusable(replaced) if new.scope == old.scope else {}
+            fields = new.fields | {f"{name} (set aside)": value for name, value in unusable.items()}
             statement = "INSERT OR REPLACE INTO settings VALUES (?, ?, ?, ?)"
-            self._database.write(statement, new.scope, json.dumps(new.fields), new.preset, new.revision + 1)
+            self._database.write(statement, new.scope, json.dumps(fields), new.preset, new.revision + 1)
         self._events.publish("settings")
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
 
 
 def _without(fields: Json, names: Container[str]) -> Json:
