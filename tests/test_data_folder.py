@@ -62,6 +62,7 @@ def test_a_folder_of_the_last_release_opens_whole(tmp_path):
             return server.http.get(f"/ui/{kind}/export", params={"id": ids[kind], **query})
 
         chat = exported("chat", suffix="json").json()
+        assert chat["details"].pop("pick_seed") == ids["chat"]
         assert chat.pop("images").keys() == then["chat"].pop("images").keys() and chat == then["chat"]
         assert exported("notebook", suffix="txt").text == then["notebook"]
         assert ask(server, "notebook/sync", id=ids["notebook"])["changes"][0]["text"] == then["notebook"]

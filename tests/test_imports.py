@@ -200,3 +200,11 @@ def test_titles_become_file_names_that_stay_apart_and_inside_the_export(desk):
         found = {name: packed.read(name) for name in packed.namelist() if name.startswith("notebooks/")}
     names = ["_._up", "_", "Twin", "twin 2", "Twin 2 2", "Twin 3", "灯" * 60, "a_b_c_d__"]
     assert found == {f"notebooks/{name}.md": str(number).encode() for number, name in enumerate(names)}
+
+
+def test_a_pick_stays_in_a_branch_and_an_export(desk):
+    card = {"name": "Orla", "first_mes": "Hello.", "description": f"{{{{pick:{','.join(map(str, range(200)))}}}}}"}
+    chat = desk.chats.begin(desk.characters.import_file(json.dumps(card).encode(), "a.json")["id"])
+    branch = desk.chats.branch(chat, desk.chats.view(chat)["messages"][0].id)
+    imported = desk.chat_files.import_file(desk.chat_files.export(chat, "json")[1], "a.json")["id"]
+    assert prompt_of(desk, chat) == prompt_of(desk, branch) == prompt_of(desk, imported)

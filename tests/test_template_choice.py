@@ -71,3 +71,10 @@ def test_the_editor_and_the_folding_of_another_format(new_tab, tmp_path):
         tab.say(script("red", "\n", "HA", "L", "T", "\n", "tea "))
         expect(tab.page.locator(".thinking div").last).to_have_text("red")
         expect(tab.bodies.last).to_have_text("tea")
+
+
+def test_a_reply_says_so_when_the_template_does_not_work(tmp_path):
+    (template := tmp_path / "broken.jinja").write_text("{{ raise_exception('No.') }}")
+    with Server(tmp_path, "--chat-template", template) as server:
+        reply = server.client.chat.completions.create(model="", messages=[{"role": "user", "content": script("a")}])
+    assert reply.choices[0].message.content == "a" and "plain transcript" in reply.warnings[0]

@@ -99,6 +99,8 @@ def _prepare_one(model: LoadedModel, request: Request, given: Input, prompt: Pro
         raise too_much_to_report(request)
     max_tokens = 0 if request.reads_ahead else max_tokens
     warnings = grammars.warnings + (_CANNOT_SHIFT,) * (request.context_shift and not model.can_shift)
+    if isinstance(given, Chat) and (failure := model.prompts.chat_format.for_chat(given).failure):
+        warnings += (f"The chat template does not work ({failure}), so the prompt is a plain transcript.",)
     return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(request.origin, given, tokens), warnings)
 
 

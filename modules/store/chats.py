@@ -99,6 +99,7 @@ class Setup(BaseModel):
     user_name: str = ""
     persona: str = ""
     character: int | None = None
+    pick_seed: int | None = Field(default=None, exclude=True)  # of {{pick}}, where it is not the chat's own id
 
 
 class Chats(Documents):

@@ -222,7 +222,7 @@ class ChatCommands(DocumentCommands[Chats]):
         with self._reading():
             document, kept = self.store.get(id), self.store.rows(id, up_to=self.store.message(id, message).id)
         with self.store.importing(f"{document.title} (branch)", kept) as chat, self._transaction():
-            self.store.reveal(chat, document.details)
+            self.store.reveal(chat, {"pick_seed": id} | document.details)
             self._settings.adopt(chat, self._settings.own_fields(id))
             self._memories.change(chat, **dict(self._memories.get(id)))
         return self._changed(chat)
