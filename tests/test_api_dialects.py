@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import anthropic
 import openai
-import PIL.Image
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, Field, TypeAdapter
@@ -16,7 +15,7 @@ from modules.loaders.contract import ModelInfo
 from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
 from modules.settings import Settings
-from tests.support.pictures import asking, data_url, disc, noise, plain, saved, with_one_tile
+from tests.support.pictures import asking, claiming_size, data_url, disc, noise, plain, with_one_tile
 from tests.support.scripted import script, vocabulary, write_folder
 from tests.support.servers import REAL, Server, wait_until
 
@@ -222,8 +221,8 @@ def test_a_bad_image_is_named_with_its_limit(scripted, real):
 
     assert "image 2 is damaged" in refusal(asking("?", plain("red"), noise(0, (64, 64))[:-2000]))
     assert "image 1 is not a PNG" in refusal(asking("?", b"<svg/>"))
-    huge = saved(PIL.Image.new("1", (8000, 8000)))
-    assert "8000 by 8000 pixels, and the limit is 50,000,000" in refusal(asking("?", huge))
+    huge = claiming_size(20_000, 20_000)
+    assert "20000 by 20000 pixels, and the limit is 300,000,000" in refusal(asking("?", huge))
     assert "limit of 64 images" in refusal(asking("?", *[plain("red")] * 65))
     assert "fetches no URL" in refusal(user([{"type": "image_url", "image_url": f"{scripted.url}/health"}]))
     assert "cannot see images" in refusal(asking("?", plain("red")), real)

@@ -271,8 +271,9 @@ def test_a_charx_file_keeps_its_assets():
     assert card_files.parse_card(again, "b.charx")[:2] == (card, picture) and picture.startswith(b"\x89PNG")
     assert zipfile.ZipFile(io.BytesIO(again)).read("assets/song.ogg") == b"la"
     with zipfile.ZipFile(bomb := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("card.json", bytes(65 << 20))
-    with pytest.raises(StorageError, match="limit of 64 MB"):
+        archive.writestr("card.json", b"{}")
+        archive.getinfo("card.json").file_size = 513 << 20
+    with pytest.raises(StorageError, match="limit of 512 MB"):
         card_files.parse_card(bomb.getvalue(), "a.charx")
 
 

@@ -22,6 +22,7 @@ from modules.store.database import Database
 from modules.text.keys import Keys
 from tests.support.engines import Driver
 from tests.support.pages import ask
+from tests.support.pictures import claiming_size
 from tests.support.scripted import ByteTokenizer, ScriptedLoader, ScriptedSlotLoader, script
 from tests.support.servers import ROOT, Server, wait_until
 from tests.support.watched_loop import BLOCKED, WatchedPolicy
@@ -175,8 +176,8 @@ def test_a_cards_pixels_are_not_decoded(monkeypatch):
     card = huge_card()
     monkeypatch.delattr(PIL.Image.core, "zip_decoder")
     assert card_files.parse_card(card, "card").card["name"] == "Orla"
-    with pytest.raises(StorageError, match="50,000,000 pixels"):
-        card_files.read_picture(card, "card")
+    with pytest.raises(StorageError, match="300,000,000 pixels"):
+        card_files.read_picture(claiming_size(20_000, 20_000), "card")
 
 
 @pytest.mark.parametrize("key", ["/(a{1000}){10000}/", "/(?x)(a{1 000}){10 000}/", f"/{'(' * 40}a{')+' * 40}/"])

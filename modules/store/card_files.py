@@ -4,22 +4,23 @@ import base64
 import contextlib
 import io
 import json
-import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageSequence
+from PIL.ExifTags import Base
 
-from modules.chat.image_files import MOST_PIXELS
+from modules.chat.image_files import BadImage, as_shown, encoded, open_picture
+from modules.chat.image_metadata import format_of, png_chunks, png_of, without_metadata
 from modules.errors import StorageError
 from modules.store import files
 from modules.store.cards import Card, fields_of, in_step, named, read_character
 
 _LARGEST_SIDE = 1536
-_PNG = b"\x89PNG\r\n\x1a\n"
+_LARGEST_UNPACKED = 512 << 20
 _REQUIRED = ("name", "description", "personality", "scenario", "first_mes", "mes_example")
 
 
@@ -32,11 +33,11 @@ class CardFile(NamedTuple):
 
 def parse_card(data: bytes, name: str) -> CardFile:
     if data.startswith(b"\x89PNG"):
-        return _parsed(_embedded_card(data, name), name)._replace(picture=data)
+        return _parsed(_embedded_card(data, name), name)._replace(picture=without_metadata(data))
     if data.startswith((b"PK\x03\x04", b"PK\x05\x06")) or zipfile.is_zipfile(io.BytesIO(data)):  # or behind a JPEG
         members = _unpacked(data, name)
         file = _parsed(members[_card_member(members, name)], name)
-        return file._replace(picture=_icon(file.card, members), archive=data)
+        return file._replace(picture=_icon(file.card, members), archive=_packed_without_metadata(members))
     return _parsed(data, name)
 
 
@@ -52,14 +53,49 @@ def _parsed(data: bytes, name: str) -> CardFile:
 def _unpacked(data: bytes, name: str) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            is_small = sum(each.file_size for each in archive.infolist()) <= files.LARGEST_FILE
+            is_small = sum(each.file_size for each in archive.infolist()) <= _LARGEST_UNPACKED
             # A member may unpack to more than it says.
             members = {e.filename: archive.open(e).read(e.file_size + 1) for e in archive.infolist() if is_small}
     except Exception as error:  # zipfile lets its codecs' errors through
         raise StorageError(f"{name} is a damaged CHARX file: {error}") from None
     if not is_small:
-        raise StorageError(f"{name} unpacks to more than the limit of {files.LARGEST_FILE >> 20} MB.")
+        raise StorageError(f"{name} unpacks to more than the limit of {_LARGEST_UNPACKED >> 20} MB.")
     return members
+
+
+def _packed(members: dict[str, bytes]) -> bytes:
+    """The members have no dates, so the same card always gives the same archive."""
+    with zipfile.ZipFile(output := io.BytesIO(), "w") as archive:
+        for path, data in members.items():
+            archive.writestr(
+                zipfile.ZipInfo(path), data, zipfile.ZIP_STORED if format_of(data) else zipfile.ZIP_DEFLATED
+            )
+    return output.getvalue()
+
+
+def _packed_without_metadata(members: dict[str, bytes]) -> bytes:
+    return _packed({path: _asset_without_metadata(data) for path, data in members.items()})
+
+
+def archive_without_metadata(archive: bytes) -> bytes:
+    """A CHARX file whose pictures have no metadata."""
+    return _packed_without_metadata(_unpacked(archive, "The card's archive"))
+
+
+def _asset_without_metadata(data: bytes) -> bytes:
+    if _is_avif(data):
+        # An AVIF file's parts are found by their offsets, so one that has metadata is encoded anew.
+        with contextlib.suppress(Exception):  # Pillow has no one error for a damaged file
+            picture = open_picture(data, "AVIF")
+            if picture.info.get("xmp") or picture.getexif().keys() - {Base.Orientation}:
+                (exif := Image.Exif())[Base.Orientation] = picture.getexif().get(Base.Orientation, 1)
+                durations = [frame.load() and frame.info["duration"] for frame in ImageSequence.Iterator(picture)]
+                return encoded(picture, "AVIF", quality=95, save_all=True, duration=durations, exif=exif, xmp=b"")
+    return without_metadata(data)
+
+
+def _is_avif(data: bytes) -> bool:
+    return data[4:12] in (b"ftypavif", b"ftypavis", b"ftypmif1", b"ftypmsf1")
 
 
 def _card_member(members: dict[str, bytes], name: str) -> str:
@@ -80,31 +116,25 @@ def _icon(card: Card, members: dict[str, bytes]) -> bytes | None:
     return None
 
 
-def _chunks(png: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each one's type and content. Pillow would decode the pixels to get at the texts behind them."""
-    at = len(_PNG)
-    while png[at + 4 : at + 8] != b"IEND":
-        length, kind = struct.unpack_from(">I4s", png, at)
-        yield kind, png[at + 8 : at + 8 + length]
-        at += length + 12
-
-
 def _is_card(kind: bytes, content: bytes) -> bool:
     return kind in (b"tEXt", b"zTXt", b"iTXt") and content.lower().startswith((b"chara\0", b"ccv3\0"))
 
 
 def _embedded_card(data: bytes, name: str) -> bytes:
+    chunks, damaged = list(png_chunks(data)), StorageError(f"{name} is a damaged PNG, or is cut short.")
+    if not chunks or (chunks[0][0], chunks[-1][0]) != (b"IHDR", b"IEND"):
+        raise damaged
     try:
         texts = {}
-        for kind, content in (chunk for chunk in _chunks(data) if _is_card(*chunk)):
+        for kind, content in (chunk for chunk in chunks if _is_card(*chunk)):
             key, _, text = content.partition(b"\0")
             is_packed = kind == b"zTXt" or (kind == b"iTXt" and text[0])
             text = text[2:].split(b"\0", 2)[2] if kind == b"iTXt" else text[is_packed:]
             texts[key.lower()] = zlib.decompressobj().decompress(text, files.LARGEST_FILE) if is_packed else text
-        encoded = texts.get(b"ccv3") or texts.get(b"chara")
-        card = base64.b64decode(encoded + b"==") if encoded else None
-    except (struct.error, zlib.error, ValueError, IndexError):
-        raise StorageError(f"{name} is a damaged PNG, or is cut short.") from None
+        found = texts.get(b"ccv3") or texts.get(b"chara")
+        card = base64.b64decode(found + b"==") if found else None
+    except (zlib.error, ValueError, IndexError):
+        raise damaged from None
     if card is None:
         raise StorageError(f"{name} is a picture with no character card in it.")
     return card
@@ -127,40 +157,24 @@ def to_json(card: Card) -> str:
 
 
 def to_png(card: Card, picture: bytes | None) -> bytes:
-    encoded = base64.b64encode(json.dumps(_exported(card)).encode())
+    text = base64.b64encode(json.dumps(_exported(card)).encode())
     keys = (b"chara", b"ccv3") if card.get("spec") == "chara_card_v3" else (b"chara",)
-    head, *rest = (
-        each for each in _chunks(picture or _png(Image.new("RGB", (400, 600), "#0f766e"))) if not _is_card(*each)
-    )
-    (output := io.BytesIO()).write(_PNG)
-    for chunk in (head, *((b"tEXt", key + b"\0" + encoded) for key in keys), *rest, (b"IEND", b"")):
-        PngImagePlugin.putchunk(output, *chunk)
-    return output.getvalue()
+    head, *rest = png_chunks(without_metadata(picture or encoded(Image.new("RGB", (400, 600), "#0f766e"), "PNG")))
+    return png_of([head, *((b"tEXt", key + b"\0" + text) for key in keys), *rest])
 
 
 def to_charx(card: Card, archive: bytes) -> bytes:
     members = _unpacked(archive, "The card's archive")
     members[_card_member(members, "The card's archive")] = to_json(card).encode()
-    with zipfile.ZipFile(output := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as packed:
-        for path, data in members.items():
-            packed.writestr(path, data)
-    return output.getvalue()
+    return _packed(members)
 
 
 def read_picture(data: bytes, name: str) -> bytes:
     """Decoders can crash, so this belongs in a sandbox, as does `parse_card`."""
     try:
-        image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "WEBP", "GIF", "AVIF"])
-        if image.width * image.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-        return _png(ImageOps.exif_transpose(image).convert("RGBA" if image.has_transparency_data else "RGB"))
-    except Image.DecompressionBombError:
-        raise StorageError(f"{name} has more than the limit of {MOST_PIXELS:,} pixels.") from None
+        picture = open_picture(data, "AVIF" if _is_avif(data) else str(format_of(data)))
+        return encoded(as_shown(picture, _LARGEST_SIDE), "PNG")
+    except BadImage as error:
+        raise StorageError(f"{name} {error}.") from None
     except Exception:  # Pillow has no one error for a damaged file
-        raise StorageError(f"{name} is not a whole PNG, JPEG, WebP, GIF or AVIF picture.") from None
-
-
-def _png(image: Image.Image) -> bytes:
-    image.save(output := io.BytesIO(), "PNG")
-    return output.getvalue()
+        raise StorageError(f"{name} is not a whole PNG, JPEG, WebP, GIF, BMP or AVIF picture.") from None

@@ -10,6 +10,7 @@ import PIL.ImageDraw
 import torch
 import transformers
 
+from modules.chat.image_metadata import png_chunks, png_of
 from modules.loaders.files import locate
 from tests.support.servers import MODEL
 
@@ -35,6 +36,12 @@ def plain(colour):
 
 def noise(seed, size):
     return saved(PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8)))
+
+
+def claiming_size(width, height):
+    """A PNG whose header gives this size."""
+    head, *rest = png_chunks(plain("red"))
+    return png_of([(b"IHDR", width.to_bytes(4) + height.to_bytes(4) + head[1][8:]), *rest])
 
 
 def data_url(data):
