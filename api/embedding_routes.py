@@ -21,6 +21,10 @@ from modules.settings import Many, validated
 
 MOST_INPUTS = 2048
 _OWN_TOKENS = "Token ids were read as this model's own. If they are another tokenizer's, send text."
+_OPENAI_TOKENS = (
+    "has token ids for one of OpenAI's models, which mean other words to this one; send text. "
+    "In LangChain, set check_embedding_ctx_length=False."
+)
 
 
 class _Encoding(BaseModel):
@@ -83,9 +87,12 @@ def embedding_routes(services: Services) -> APIRouter:
         body, report = await _read(http, Embeddings)
         if [] in body.input:
             raise BadRequest(f"input.{body.input.index([])}", "has no tokens")
+        has_ids = any(isinstance(each, list) for each in body.input)
+        if has_ids and str(body.model).startswith("text-embedding-"):
+            raise BadRequest("input", _OPENAI_TOKENS)
         job = Job("input", body.input, None, body.truncate, body.dimensions)
         vectors, tokens = await unless_disconnected(http, embedder.encode(job))
-        report |= {"warnings": [_OWN_TOKENS]} if any(isinstance(each, list) for each in body.input) else {}
+        report |= {"warnings": [_OWN_TOKENS]} if has_ids else {}
         as_base64 = body.encoding_format == "base64"
         return await asyncio.to_thread(_embeddings, vectors, as_base64, _usage(embedder.name, tokens) | report)
 

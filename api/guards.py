@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import math
 from pathlib import Path
 from urllib.parse import parse_qs
 
@@ -12,9 +13,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.access import Access
 from api.errors import Refusal
+from api.large_bodies import LARGEST_BODY, LARGEST_BODY_WITH_FILES
+from api.origins import NO_EMBEDDING, is_foreign, is_from_named_page
 
-LARGEST_BODY = 16 << 20
-_TOO_LARGE = f"The body is larger than the limit of {LARGEST_BODY >> 20} MB."
+_LARGEST_PAGE_BODY = 2 << 30  # whatever the page exports, it has to import
+_PATHS_WITH_FILES = (
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/internal/chat-prompt",
+    "/v1/internal/what-if",
+)
 _ADMIN_PATHS = ("/v1/internal/model/list", "/v1/internal/model/load", "/v1/internal/model/unload")
 _COOKIE = "tiller_key"
 
@@ -31,6 +41,18 @@ def _matches(given: str, *keys: str | None) -> bool:
     return any(key and hmac.compare_digest(given.encode(), key.encode()) for key in keys)
 
 
+def _body_limit(path: str) -> float:
+    if path == "/ui/backup/restore_file":  # it streams to disk
+        return math.inf
+    if path.startswith("/ui/"):
+        return _LARGEST_PAGE_BODY
+    return LARGEST_BODY_WITH_FILES if path.rstrip("/") in _PATHS_WITH_FILES else LARGEST_BODY
+
+
+def _too_large(limit: float) -> str:
+    return f"The body is larger than the limit of {limit / 2**20:,.0f} MB."
+
+
 class Guards:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
@@ -41,31 +63,34 @@ class Guards:
                 self._app(scope, receive, send) if scope["type"] == "lifespan" else send({"type": "websocket.close"})
             )
             return
-        received = 0
+        received, limit = 0, _body_limit(scope["path"])
 
         async def counted() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            if received > LARGEST_BODY:
-                raise HTTPException(413, _TOO_LARGE)
+            if received > limit:
+                raise HTTPException(413, _too_large(limit))
             return message
 
-        request = Request(scope, counted)
-        answer = self._check_source(request) or await self._check_key(request) or self._app
-        answer = answer.response(scope["path"]) if isinstance(answer, Refusal) else answer
-        await answer(scope, counted, send)
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start" and not is_from_named_page(request, self._access):
+                message["headers"] = [*message.get("headers", ()), *NO_EMBEDDING]
+            await send(message)
 
-    def _check_source(self, request: HTTPConnection) -> Refusal | None:
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        request = Request(scope, counted)
+        answer = self._check_source(request, limit) or await self._check_key(request) or self._app
+        answer = answer.response(scope["path"]) if isinstance(answer, Refusal) else answer
+        await answer(scope, counted, send_with_policy)
+
+    def _check_source(self, request: HTTPConnection, limit: float) -> Refusal | None:
+        host = request.headers.get("host", "")
         if self._access.on_loopback and not _is_loopback(host):  # else a hostile name could resolve to this machine
             return Refusal(403, "Only localhost may be the Host; start with --listen to serve others.", "foreign_host")
-        hosts = (host, request.headers.get("x-forwarded-host") if self._access.subpath else host)
-        is_allowed = origin is None or origin.partition("://")[2] in hosts or {origin, "*"} & set(self._access.origins)
-        if not is_allowed:
+        if is_foreign(request, self._access):
             return Refusal(403, "This web page's Origin is not allowed; add it with --cors-origin.", "foreign_origin")
         length = request.headers.get("content-length", "")
-        return Refusal(413, _TOO_LARGE) if length.isdecimal() and int(length) > LARGEST_BODY else None
+        return Refusal(413, _too_large(limit)) if length.isdecimal() and int(length) > limit else None
 
     async def _check_key(self, request: Request) -> Response | Refusal | None:
         access, path, headers = self._access, request.scope["path"], request.headers

@@ -14,9 +14,10 @@ from sse_starlette.sse import SendTimeoutError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from api.large_bodies import LARGEST_BODY, parse_with_files
 from modules.errors import BadRequest
 from modules.router.generation import Generation
-from modules.store.files import decode_text
+from modules.text.json_encoding import decode_json_body
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
@@ -43,14 +44,18 @@ async def off_the_loop(is_large: bool, work: Callable[..., Result], *arguments: 
 
 async def read_body(request: Request) -> Json:
     """Keys are in lower case, and nulls are left out."""
-    data = await request.body()
+    data = bytearray()
+    async for piece in request.stream():  # `request.body` would join the pieces in one go, on the event loop
+        data += piece
+    if len(data) > LARGEST_BODY:
+        return await asyncio.to_thread(parse_with_files, data, _parsed)
     return await off_the_loop(len(data) > _SMALL_BODY, _parsed, data)
 
 
-def _parsed(data: bytes) -> Json:
+def _parsed(data: bytes | bytearray) -> Json:
     too_deep = BadRequest("body", f"JSON may nest at most {DEEPEST_JSON} levels deep")
     try:
-        text = decode_text(data, "body").text.strip() or "{}"
+        text = decode_json_body(data).strip() or "{}"
         at_most = sum(text.count(sign) * weight for sign, weight in _WEIGHTS.items())  # with those inside texts
         if at_most > MOST_VALUES and _value_count(text) > MOST_VALUES:
             raise BadRequest("body", f"has more than the limit of {MOST_VALUES:,} values")

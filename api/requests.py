@@ -3,8 +3,8 @@
 import dataclasses
 
 from api import schemas, tools
+from api.files import RequestFiles
 from api.http import Json
-from api.images import RequestImages
 from modules.chat.infill import infill_ends, infill_tokens
 from modules.errors import BadRequest
 from modules.router.request import Input, Request
@@ -30,23 +30,28 @@ def read_completion(services: Services, body: Json) -> tuple[schemas.Completion,
     return fields, request, reading
 
 
-def read_chat(services: Services, body: Json) -> tuple[schemas.ChatCompletion, Request, Reading]:
+def read_chat(
+    services: Services, body: Json, files: RequestFiles | None = None
+) -> tuple[schemas.ChatCompletion, Request, Reading]:
     if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
         body = {"top_logprobs": count, **body, "logprobs": count > 0}
     fields, others = schemas.split_body(schemas.ChatCompletion, body, services.extensions.settings_model)
-    chat = tools.chat_from(fields, RequestImages(services.router.images))
+    chat = tools.chat_from(fields, files := files or RequestFiles(services))
     if chat.must_call:
         fields.response_format, others["json_schema"] = None, {}
     logprobs = fields.top_logprobs if fields.logprobs or fields.top_logprobs else None
-    return fields, *_request(services, fields, others, [chat], logprobs)
+    request, reading = _request(services, fields, others, [chat], logprobs)
+    return fields, request, dataclasses.replace(reading, warnings=[*reading.warnings, *files.warnings])
 
 
-def read_dialect(services: Services, chat: Json, others: Json, left_out: list[Ignored]) -> tuple[Request, Reading]:
+def read_dialect(
+    services: Services, chat: Json, others: Json, left_out: list[Ignored], files: RequestFiles | None = None
+) -> tuple[Request, Reading]:
     """`chat` is what the dialect's own fields mean as a chat completion, with None for what they leave open."""
     body = others | {name: value for name, value in chat.items() if value is not None}
     if body.pop("n", 1) != 1:
         left_out = [*left_out, Ignored("n", "unsupported", "this route gives one reply")]
-    _, request, reading = read_chat(services, body)
+    _, request, reading = read_chat(services, body, files)
     reading.ignored.extend(left_out)
     return request, reading
 

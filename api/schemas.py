@@ -29,15 +29,21 @@ def as_inputs(value: Any) -> Any:
 
 
 def _as_content(content: Any) -> Any:
-    """Texts, and images."""
+    """Texts, images and files."""
     if not isinstance(content, list):
         return [] if content is None else [content]
     parts = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "image_url") or not isinstance(value := part.get(kind), str | dict):
-            raise ValueError('should be a string, or parts of the types "text" and "image_url"')
-        parts.append({"url": value} if kind == "image_url" and isinstance(value, str) else value)
+        if kind not in ("text", "image_url", "file") or not isinstance(value := part.get(kind), str | dict):
+            raise ValueError('should be a string, or parts of the types "text", "image_url" and "file"')
+        if kind == "image_url":
+            value = ImageUrl.model_validate({"url": value} if isinstance(value, str) else value)
+        elif kind == "file":
+            value = File.model_validate(value)
+        elif not isinstance(value, str):
+            raise ValueError("a part's text should be a string")
+        parts.append(value)
     return parts
 
 
@@ -101,9 +107,14 @@ class ImageUrl(BaseModel):
     url: str
 
 
+class File(BaseModel):
+    filename: str | None = None
+    file_data: str | None = None
+
+
 class Message(BaseModel):
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_as_role)]
-    content: Annotated[Many[str | ImageUrl], BeforeValidator(_as_content, str | list[Json] | None)] = []
+    content: Annotated[Many[str | ImageUrl | File], BeforeValidator(_as_content, str | list[Json] | None)] = []
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Many[Call] | None = None

@@ -2,28 +2,28 @@
 
 import json
 
+from api.files import RequestFiles
 from api.http import Json
-from api.images import RequestImages
 from api.schemas import AllowedTools, ChatCompletion, Message, Tool
 from modules.chat.chat import Chat
 from modules.chat.effort import switched
 from modules.errors import BadRequest
 
 
-def chat_from(body: ChatCompletion, images: RequestImages) -> Chat:
+def chat_from(body: ChatCompletion, files: RequestFiles) -> Chat:
     tools, must_call = _callable_tools(body)
     if must_call and not tools:
         raise BadRequest("tool_choice", "a call is required, but there are no tools")
     last = body.messages[-1]
     is_begun_reply = last.role == "assistant" and not last.tool_calls
     return Chat(
-        [_with_parsed_arguments(message) | {"content": images.text_of(message.content)} for message in body.messages],
+        [_with_parsed_arguments(message) | {"content": files.text_of(message.content)} for message in body.messages],
         is_begun_reply if body.continue_final_message is None else body.continue_final_message,
         [tool.model_dump(exclude_none=True) for tool in tools],
         ({} if body.enable_thinking is None else switched(body.enable_thinking)) | body.chat_template_kwargs,
         must_call,
         one_call=not body.parallel_tool_calls,
-        images=images.by_mark,
+        images=files.images,
     )
 
 

@@ -24,6 +24,7 @@ from modules.loaders.siblings import open_draft_model
 from modules.router.dials import CANNOT_STEER
 from modules.router.encoder import Encoder
 from modules.router.router import Router
+from modules.router.uploads import Uploads
 from modules.router.what_if import WhatIf
 from modules.sampling import effects
 from modules.settings import Settings, split_fields, validated
@@ -70,6 +71,7 @@ class Services:
         self.templates = TemplateChoices(lambda: self.preferences, chat_template)
         self.what_if = WhatIf(router)
         self.auto_load = AutoLoad(router, self.model_names, self._load_by_name)
+        self.uploads = Uploads()
         self.responses = RecentResponses()
         self.embedder = Encoder(EncoderCalls("embedding", embedder, options))
         self.reranker = Encoder(EncoderCalls("rerank", reranker, options))

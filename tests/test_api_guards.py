@@ -86,6 +86,28 @@ def test_bodies(scripted, content, status, words):
     assert response.status_code == status and words in response.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"])
+def test_a_body_in_any_encoding_of_json(scripted, encoding):
+    body = json.dumps({"prompt": "Crème brûlée à côté", "echo": True, "max_tokens": 0}, ensure_ascii=False)
+    reply = scripted.http.post("/v1/completions", content=body.encode(encoding)).json()
+    assert reply["choices"][0]["text"] == "Crème brûlée à côté"
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["v1/completions", "v1/chat/completions", "v1/responses", "v1/messages", "v1/embeddings", "gradio_api/queue/join"],
+)
+def test_a_body_in_no_encoding_of_json_is_refused(site, path):
+    text = '{"prompt": "Crème brûlée à côté"}'
+    for body, encoding in (
+        (text.encode().replace(b'"}', b'\xff"}'), "UTF-8"),
+        (text.encode("cp1252"), "UTF-8"),
+        (text.encode("utf-16")[:-1], "UTF-16"),
+    ):
+        response = site.http.post(f"/{path}", content=body)
+        assert response.status_code == 400 and f"is not valid {encoding}" in response.text
+
+
 def test_foreign_pages_and_hosts_are_refused(scripted):
     assert scripted.http.get("/v1/models", headers={"Origin": "https://example.com"}).status_code == 403
     assert scripted.http.get("/v1/models", headers={"Origin": "null"}).status_code == 403

@@ -76,6 +76,7 @@ def test_reranking(scripted):
         ("embeddings", {"input": [99_000]}, "input.0", "send text"),
         ("embeddings", {"input": "a", "dimensions": 385}, "dimensions", "384"),
         ("rerank", {"query": "a " * 300, "documents": ["b", "c " * 300]}, "documents.1", "with the query"),
+        ("embeddings", {"model": "text-embedding-ada-002", "input": [[791, 9581]]}, "input", "send text"),
         ("rerank", {"documents": ["b"]}, "query", "required"),
     ],
     ids=lambda value: json.dumps(value)[:30],

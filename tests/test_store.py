@@ -227,6 +227,25 @@ def test_a_database_of_version_2_gains_memory(tmp_path):
     assert Characters(database).card(Chats(database).get(chat).details["character"]) == ORLA
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("灯塔的看守人每天黄昏都会点亮那盏灯，然后坐在窗前写日记。", "gb18030"),
+        ("灯台守は毎日夕暮れになると明かりをともし、窓辺で日記を書いた。", "shift_jis"),
+        ("Смотритель маяка каждый вечер зажигал огонь и писал в дневнике.", "cp1251"),
+        ("Привет, мир", "cp1251"),
+        ("The keeper’s café – “naïve”, they said.", "cp1252"),
+        ("café", "cp1252"),
+        ("It’s late.", "cp1252"),
+        ("It’s late, and the ferry isn’t here. " * 40, "cp1252"),
+        ("你好，世界", "gb18030"),
+        ("Größe: 5 €", "cp1252"),
+    ],
+)
+def test_an_attachment_in_a_code_page(text, encoding):
+    assert read_attachment(text.encode(encoding), "notes.txt").attachment.text == text.strip()
+
+
 @pytest.mark.parametrize("name_in_header", ["Orla", "unused"])
 def test_hidden_messages_speakers_and_chubs_texts(name_in_header):
     lines = [

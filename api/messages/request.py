@@ -1,6 +1,6 @@
 """A Messages request, and the chat completion that means the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -27,6 +27,8 @@ class Source(BaseModel):
 class Attachment(BaseModel):
     type: Literal["image", "document"]
     source: Source
+    title: str | None = None
+    context: str | None = None
 
 
 class ToolUse(BaseModel):
@@ -94,7 +96,7 @@ class Body(Dialect, BaseModel):
     output_config: Output = Output()
 
     def as_chat(self) -> Json:
-        system = [{"role": "system", "content": list(map(_part, self.system))}] if self.system else []
+        system = [{"role": "system", "content": _parts(self.system)}] if self.system else []
         choice, thinking, wanted = self.tool_choice, self.thinking, self.output_config.format
         choices: dict[str, Any] = {"any": "required", "tool": {"function": {"name": choice.name}}}
         return {
@@ -117,22 +119,31 @@ class Body(Dialect, BaseModel):
         return [unsupported_tool(tool.type) for tool in self.tools if tool.type != "custom"]
 
 
-def _part(block: Text | Attachment) -> Json:
+def _parts(blocks: Iterable[Text | Attachment]) -> list[Json]:
+    return [part for block in blocks for part in _parts_of(block)]
+
+
+def _parts_of(block: Text | Attachment) -> list[Json]:
     if isinstance(block, Text):
-        return {"type": "text", "text": block.text}
+        return [{"type": "text", "text": block.text}]
     source = block.source
     if block.type == "image":
-        return {"type": "image_url", "image_url": source.url or f"data:{source.media_type};base64,{source.data}"}
+        return [{"type": "image_url", "image_url": source.url or f"data:{source.media_type};base64,{source.data}"}]
+    if source.type == "base64":
+        notes = [{"type": "text", "text": block.context}] if block.context else []
+        return [*notes, {"type": "file", "file": {"filename": block.title, "file_data": source.data}}]
     if source.type != "text":
-        raise BadRequest("messages", "a document's source should have the type text")
-    return {"type": "text", "text": source.data}
+        raise BadRequest(
+            "messages", "a document's source should have the type text or base64; the server fetches no URL"
+        )
+    return [{"type": "text", "text": text} for text in (block.title, block.context, source.data) if text]
 
 
 def _messages(message: Message) -> Iterator[Json]:
     blocks = message.content
     results = [block for block in blocks if isinstance(block, ToolResult)]
     for result in results:
-        parts = [{"type": "text", "text": "Error:"}] * bool(result.is_error) + list(map(_part, result.content))
+        parts = [{"type": "text", "text": "Error:"}] * bool(result.is_error) + _parts(result.content)
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": parts}
     if len(results) < len(blocks) or not results:
         calls = [
@@ -142,7 +153,7 @@ def _messages(message: Message) -> Iterator[Json]:
         ]
         yield {
             "role": message.role,
-            "content": [_part(block) for block in blocks if isinstance(block, Text | Attachment)],
+            "content": _parts(block for block in blocks if isinstance(block, Text | Attachment)),
             "reasoning_content": "".join(block.thinking for block in blocks if isinstance(block, Thought)) or None,
             "tool_calls": calls or None,
         }

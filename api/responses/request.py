@@ -13,10 +13,14 @@ from modules.settings import Many, validated
 
 
 class Part(BaseModel):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image"]
+    type: Literal[
+        "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image", "input_file"
+    ]
     text: str = ""
     refusal: str = ""
     image_url: str | None = None
+    filename: str | None = None
+    file_data: str | None = None
 
 
 _Parts = Annotated[Many[Part], as_parts("input_text")]
@@ -136,14 +140,17 @@ def _functions(tools: Iterable[Tool]) -> list[Json]:
 
 
 def _content(parts: list[Part]) -> list[Json]:
-    if any(part.type == "input_image" and not part.image_url for part in parts):
+    return list(map(_part, parts))
+
+
+def _part(part: Part) -> Json:
+    if part.type == "input_file":
+        return {"type": "file", "file": {"filename": part.filename, "file_data": part.file_data}}
+    if part.type != "input_image":
+        return {"type": "text", "text": part.text or part.refusal}
+    if not part.image_url:
         raise BadRequest("input", "an image needs an image_url with a data URL, since Tiller keeps no files")
-    return [
-        {"type": "image_url", "image_url": part.image_url}
-        if part.type == "input_image"
-        else {"type": "text", "text": part.text or part.refusal}
-        for part in parts
-    ]
+    return {"type": "image_url", "image_url": part.image_url}
 
 
 def _messages(items: list[Json]) -> list[Json]:

@@ -7,10 +7,12 @@ from types import MappingProxyType
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from api import requests, schemas
+from api.files import RequestFiles, data_url
 from api.http import Json, json_response
 from api.responses.answer import ResponseAnswer
 from api.responses.request import Body
 from api.serving import Serving, Translation, renaming
+from modules.chat.images import Image
 from modules.errors import BadRequest
 from modules.services import Services
 from modules.store.responses import RecentResponses
@@ -41,16 +43,32 @@ def _items(body: Body, recent: RecentResponses) -> list[Json]:
     return items
 
 
+def _as_stored(item: Json, files: RequestFiles) -> Json:
+    """The item with its images scaled down and its documents as text, since a few photos would fill the store."""
+
+    def smaller(part: Json) -> Json:
+        if part["type"] not in ("input_image", "input_file"):
+            return part
+        content = files.what_was_read(part["image_url" if part["type"] == "input_image" else "file_data"] or "")
+        if isinstance(content, Image):
+            return {"type": "input_image", "image_url": data_url(content)}
+        return {"type": "input_text", "text": content or ""}
+
+    field = {"message": "content", "function_call_output": "output"}.get(item.get("type", "message"), "")
+    return item | {field: list(map(smaller, item[field]))} if field and isinstance(item[field], list) else item
+
+
 def _translation(services: Services, given: Json) -> Translation:
     body, others = schemas.split_body(Body, given, services.extensions.settings_model)
-    items = _items(body, services.responses)
+    items, files = _items(body, services.responses), RequestFiles(services)
     names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if ours not in given}
     with renaming(names):
-        request, reading = requests.read_dialect(services, body.as_chat(items), others, body.left_out())
+        request, reading = requests.read_dialect(services, body.as_chat(items), others, body.left_out(), files)
+    stored = [_as_stored(item, files) for item in items] if body.store else []
 
     async def keep(response: Json) -> None:
         if body.store:
-            await asyncio.to_thread(services.responses.add, response, items)
+            await asyncio.to_thread(services.responses.add, response, stored)
 
     defaults = {
         "tools": [],

@@ -14,14 +14,14 @@ from modules.loaders.vision import ImageLayout, ImageSpan
 from modules.router.sandbox import Sandbox, SandboxFailed
 
 UNSEEN = "[image]"
-_REMEMBERED_BYTES = 64 << 20
+_REMEMBERED_BYTES = 128 << 20
 
 
 class ImageReader:
     """A chat's images come again with each turn, so it remembers the latest."""
 
     def __init__(self) -> None:
-        self._sandbox = Sandbox(read_image, cpu_seconds=10, megabytes=1500)
+        self._sandbox = Sandbox(read_image, cpu_seconds=30, megabytes=3000)
         latest: LRUCache[bytes, Image] = LRUCache(_REMEMBERED_BYTES, lambda image: len(image.data) + 4096)
         self._read = cached(latest, lambda data: hashlib.sha256(data).digest(), threading.Lock())(
             self._sandbox.__call__
@@ -34,7 +34,7 @@ class ImageReader:
         except BadImage as error:
             raise BadRequest(name, str(error), "invalid_image") from None
         except SandboxFailed as error:
-            raise BadRequest(name, f"is damaged: decoding it {error}", "invalid_image") from None
+            raise BadRequest(name, f"is damaged or too large: decoding it {error}", "invalid_image") from None
 
 
 class UnknownSizes(Exception):

@@ -1,8 +1,10 @@
 """Runs native code on users' input in a process of its own, so that a crash or a runaway costs only that call."""
 
 import contextlib
+import io
 import math
 import multiprocessing
+import pickle
 import sys
 import threading
 import weakref
@@ -18,10 +20,41 @@ from modules.processes import become_child
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.01
+_PIECE = 1 << 18
 
 
 class SandboxFailed(Exception):
     """Its message says what the call did, as in "crashed"."""
+
+
+class _Pieces(io.RawIOBase):
+    """A pipe as a file. `Connection.send` would copy a large upload in one go, and hold up every other thread."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._unread = pipe, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        unread = self._unread or memoryview(self._pipe.recv_bytes())
+        size = min(len(buffer), len(unread))
+        buffer[:size], self._unread = unread[:size], unread[size:]
+        return size
+
+    def write(self, data: Any) -> int:
+        view = pickle.PickleBuffer(data).raw()
+        for start in range(0, len(view), _PIECE):
+            self._pipe.send_bytes(view[start : start + _PIECE])
+        return len(view)
+
+
+def _send(pipe: Connection, value: Any) -> None:
+    pickle.dump(value, _Pieces(pipe))
+
+
+def _receive(pipe: Connection) -> Any:
+    return pickle.load(io.BufferedReader(_Pieces(pipe)))
 
 
 class _Child:
@@ -78,7 +111,7 @@ class Sandbox(Generic[Result]):
 
     def _ask(self, child: _Child, arguments: tuple[Any, ...]) -> Result | Exception:
         usage = psutil.Process(child.process.pid)
-        child.pipe.send(arguments)
+        _send(child.pipe, arguments)
         seconds, size = child.pipe.recv()
         while not child.pipe.poll(_POLL_SECONDS if math.isfinite(self._cpu_seconds) else None):
             if sum(usage.cpu_times()[:2]) - seconds > self._cpu_seconds:
@@ -87,7 +120,7 @@ class Sandbox(Generic[Result]):
             if usage.memory_info().rss - size > self._megabytes * 1e6:
                 self.close()
                 raise SandboxFailed(f"took more than {self._megabytes} MB")
-        return child.pipe.recv()
+        return _receive(child.pipe)
 
 
 def _serve(pipe: Connection) -> None:
@@ -95,7 +128,7 @@ def _serve(pipe: Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
         (function, setup), usage = pipe.recv(), psutil.Process()
         while True:
-            arguments = pipe.recv()
+            arguments = _receive(pipe)
             if setup is not None:
                 setup(*arguments)
             pipe.send((sum(usage.cpu_times()[:2]), usage.memory_info().rss))
@@ -103,4 +136,5 @@ def _serve(pipe: Connection) -> None:
                 outcome = function(*arguments)
             except Exception as error:
                 outcome = error
-            pipe.send(outcome)
+            _send(pipe, outcome)
+            del arguments, outcome  # they may be large, and the next call may be long in coming

@@ -1,6 +1,8 @@
 """The text of a file that is attached to a message."""
 
 import io
+from itertools import groupby
+from typing import NamedTuple
 
 import pypdf
 
@@ -8,15 +10,41 @@ from modules.errors import StorageError
 from modules.store.chats import Attachment
 from modules.store.files import decode_text
 
+LONGEST_TEXT = 16_000_000  # characters
 
-def read_attachment(data: bytes, name: str) -> Attachment:
+
+class AttachedFile(NamedTuple):
+    attachment: Attachment
+    warnings: list[str]
+
+
+def read_attachment(data: bytes, name: str) -> AttachedFile:
+    warnings: list[str] = []
     if data.startswith(b"%PDF") or name.lower().endswith(".pdf"):
-        try:
-            text = "\n\n".join(page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages)
-        except Exception as error:  # pypdf has no one error for a damaged file
-            raise StorageError(f"{name} is a damaged or locked PDF: {error}") from None
+        pages = _pdf_pages(data, name)
+        text = "\n\n".join(pages)
+        if empty := [number for number, page in enumerate(pages, 1) if not page.strip()]:
+            where = f"page{'s' * (len(empty) > 1)} {_ranges(empty)} of {len(pages)}"
+            warnings.append(
+                f"{name} has no text on {where}. The model does not see a scanned page; it needs OCR first."
+            )
     else:
-        text = decode_text(data, name).text
+        text, warnings = decode_text(data, name)
     if not text.strip():
         raise StorageError(f"{name} holds no text. A scanned PDF needs OCR first.")
-    return Attachment(name=name, text=text.encode(errors="replace").decode().strip())
+    if len(text) > LONGEST_TEXT:
+        raise StorageError(f"{name} has more than the limit of {LONGEST_TEXT:,} characters.")
+    return AttachedFile(Attachment(name=name, text=text.encode(errors="replace").decode().strip()), warnings)
+
+
+def _pdf_pages(data: bytes, name: str) -> list[str]:
+    try:
+        return [page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages]
+    except Exception as error:  # pypdf has no one error for a damaged file
+        raise StorageError(f"{name} is a damaged or locked PDF: {error}") from None
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Rising numbers, written as in "1, 3-5"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

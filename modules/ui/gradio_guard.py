@@ -7,6 +7,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from modules.errors import BadRequest
+from modules.text.json_encoding import decode_json_body
+
 _POLICY = (
     b"default-src 'self' data: blob:; script-src 'self' 'unsafe-inline' 'unsafe-eval' blob:; "
     b"style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"
@@ -33,12 +36,15 @@ class GradioGuard:
             return
         unread: list[Message] = []
         _, is_api, route = scope["path"].partition("/gradio_api/")
+        refusal = PlainTextResponse("The page does not use this.", 403)
         is_refused = is_api and not route.startswith(_OPEN_ROUTES)
         if is_api and not is_refused and scope["method"] == "POST":
             body = await Request(scope, receive).body()
             unread.append({"type": "http.request", "body": body})
             try:
-                is_refused = _names_a_file(json.loads(body or "null"))
+                is_refused = _names_a_file(json.loads(decode_json_body(body) or "null"))
+            except BadRequest as error:
+                is_refused, refusal = True, PlainTextResponse(str(error), 400)
             except (ValueError, RecursionError):
                 is_refused = True
 
@@ -50,5 +56,5 @@ class GradioGuard:
                 message["headers"] = [*message.get("headers", ()), *_HEADERS]
             await send(message)
 
-        app = PlainTextResponse("The page does not use this.", 403) if is_refused else self._app
+        app = refusal if is_refused else self._app
         await app(scope, receive_again, send_with_policy)

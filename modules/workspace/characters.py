@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from modules.errors import BadRequest, Stale
+from modules.router.uploads import Uploads
 from modules.store import card_files
 from modules.store.cards import Card, in_step, read_character, unread_fields, with_fields
 from modules.store.characters import Characters
@@ -13,7 +14,6 @@ from modules.store.lore import Lorebook
 from modules.store.preferences import Preferences
 from modules.workspace.events import Events, Json
 from modules.workspace.lorebooks import unused_report
-from modules.workspace.uploads import Uploads
 
 _STARTERS = Path(__file__).with_name("starters")
 

@@ -12,8 +12,8 @@ from modules.context.chat import greeting, speaker_names, with_names
 from modules.context.macros import Macros
 from modules.errors import BadRequest, Stale
 from modules.router.images import cannot_see
+from modules.router.uploads import Uploads
 from modules.services import Services
-from modules.store.attachments import read_attachment
 from modules.store.chats import Attachment, Chats, Message, Setup, Turn, Version
 from modules.store.documents import title_from
 from modules.text.splices import merge
@@ -22,7 +22,6 @@ from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Completion, Jobs, Written
 from modules.workspace.prompts import Built, Prompts, Stores
 from modules.workspace.settings import SettingsBook
-from modules.workspace.uploads import Uploads
 
 UNTITLED = "New chat"
 _SAVE_INTERVAL = 0.5  # a message is stored with all its versions, so less often than it is shown
@@ -227,17 +226,18 @@ class ChatCommands(DocumentCommands[Chats]):
             self._memories.change(chat, **dict(self._memories.get(id)))
         return self._changed(chat)
 
-    def attach(self, id: int, data: bytes, name: str) -> None:
+    def attach(self, id: int, data: bytes, name: str) -> Json:
         image = self._services.router.images.read(data, name) if is_image(data) else None
-        attachment = (
-            Attachment(name=name, text="", image=image.digest)
+        attachment, warnings = (
+            (Attachment(name=name, text="", image=image.digest), [])
             if image
-            else self._uploads.read(read_attachment, data, name)
+            else self._uploads.read_attachment(data, name)
         )
         with self._transaction():
             if image:
                 self.store.images.add(image)
             self._set_attached(self.store.get(id).id, [*self._attached(id), attachment])
+        return {"warnings": warnings}
 
     def detach(self, id: int, name: str, image: str = "") -> None:
         with self._transaction():

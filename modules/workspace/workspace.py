@@ -33,7 +33,6 @@ from modules.workspace.settings import SettingsBook
 from modules.workspace.templates import TemplateCommands
 from modules.workspace.typed import TypedFields
 from modules.workspace.upkeep import keep_up
-from modules.workspace.uploads import Uploads
 from modules.workspace.writing import Writing
 
 
@@ -43,12 +42,12 @@ class Workspace:
         self.services, self.events = services, Events(services.database)
         self.jobs, self._upkeep = Jobs(self.events), list[asyncio.Task[None]]()
         self.settings = SettingsBook(services, self.events)
-        self.characters = CharacterCommands(services.database, self.events, uploads := Uploads())
+        self.characters = CharacterCommands(services.database, self.events, services.uploads)
         database, shared = services.database, (services, self.events, self.jobs, self.settings)
         lorebooks = Lorebooks(database, self.characters.store)
         stores = Stores(Chats(database), Notebooks(database), self.characters.store, lorebooks, Memories(database))
         prompts = Prompts(services.router, stores, self.settings)
-        self.chats = ChatCommands(stores, *shared, prompts, uploads)
+        self.chats = ChatCommands(stores, *shared, prompts, services.uploads)
         self.chat_files = ChatTransfer(stores, self.events, self.settings)
         self.notebooks = NotebookCommands(stores.notebooks, *shared)
         self.writing = Writing(services.router, self.events, self.jobs, self.settings, prompts, self.notebooks)

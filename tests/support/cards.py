@@ -25,7 +25,8 @@ def png_card(card, key="chara"):
     return output.getvalue()
 
 
-def pdf(text):
+def pdf(*texts, padding=b""):
+    """It has a page for each text."""
     from pypdf import PdfWriter
     from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
@@ -34,11 +35,14 @@ def pdf(text):
             {NameObject(f"/{k}"): NameObject(v) if isinstance(v, str) else v for k, v in entries.items()}
         )
 
-    writer, stream, output = PdfWriter(), DecodedStreamObject(), io.BytesIO()
-    page = writer.add_blank_page(200, 200)
-    stream.set_data(f"BT /F1 12 Tf 10 100 Td ({text}) Tj ET".encode())
-    page.update(names(Resources=names(Font=names(F1=names(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica")))))
-    page.replace_contents(stream)
+    writer, output = PdfWriter(), io.BytesIO()
+    for text in texts:
+        page, stream = writer.add_blank_page(200, 200), DecodedStreamObject()
+        stream.set_data(f"BT /F1 12 Tf 10 100 Td ({text}) Tj ET".encode())
+        font = names(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica")
+        page.update(names(Resources=names(Font=names(F1=font))))
+        page.replace_contents(stream)
+    writer.add_attachment("padding", padding)
     writer.write(output)
     return output.getvalue()
 
