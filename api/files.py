@@ -16,9 +16,8 @@ from modules.store.attachments import LONGEST_TEXT
 MOST_DOCUMENTS = 64
 
 _DATA_URL = re.compile(r"\s{0,200}data:[^,]{0,200};base64,", re.IGNORECASE)
-_NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/".encode()))
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_SKIPPED = _NOT_BASE64.translate(None, b"-_")
+_NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
 _PIECE = 1 << 20
 
 
@@ -33,12 +32,12 @@ class RequestFiles:
         self.warnings: list[str] = []
 
     def text_of(self, parts: list[str | ImageUrl | File]) -> str:
-        """A line break goes between a text and the text or document after it."""
+        """A line break goes between two texts, and a document counts as one."""
         pieces, follows_text = [], False
         for part in parts:
             content = part if isinstance(part, str) else self._content_of(part)
             pieces.append(content.mark if isinstance(content, Image) else "\n" * follows_text + content)
-            follows_text = isinstance(part, str)
+            follows_text = isinstance(content, str)
         return "".join(pieces)
 
     def what_was_read(self, encoded: str) -> Image | str | None:
@@ -85,7 +84,7 @@ class RequestFiles:
         if self._characters > LONGEST_TEXT:
             raise BadRequest("messages", f"has documents with more than the limit of {LONGEST_TEXT:,} characters")
         self.warnings += warnings
-        return attachment.in_prompt
+        return attachment.in_prompt.removesuffix("\n")
 
 
 def data_url(image: Image) -> str:
@@ -97,7 +96,7 @@ def _decoded(encoded: str, name: str, code: str) -> bytes:
     head, pieces, rest = _DATA_URL.match(encoded), [], b""
     try:
         for start in range(head.end() if head else 0, len(encoded), _PIECE):
-            rest += encoded[start : start + _PIECE].encode("ascii").translate(_FROM_URL_SAFE, _SKIPPED)
+            rest += encoded[start : start + _PIECE].encode("ascii").translate(_FROM_URL_SAFE, _NOT_BASE64)
             whole = len(rest) - len(rest) % 4
             pieces.append(binascii.a2b_base64(rest[:whole]))
             rest = rest[whole:]

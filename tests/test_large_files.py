@@ -81,7 +81,8 @@ def test_a_chat_sends_its_photos_again_with_each_turn(server):
 def test_a_stored_response_keeps_its_photos_and_documents(server):
     image = {"type": "input_image", "image_url": data_url(photo())}
     document = {"type": "input_file", "filename": "tides.pdf", "file_data": in_base64(large_pdf())}
-    first = server.client.responses.create(model="", input=user(*[image] * 5, document), max_output_tokens=1)
+    parts = [*[image] * 5, document, {"type": "input_text", "text": "When?"}]
+    first = server.client.responses.create(model="", input=user(*parts), max_output_tokens=1)
     assert first.warnings[0].startswith(NO_TEXT)
     second = server.client.responses.create(model="", input="?", previous_response_id=first.id, max_output_tokens=1)
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens > 5 * 93
