@@ -115,9 +115,8 @@ def test_another_port_embeds_nothing_and_its_link_opens_the_page(server, ports, 
 def test_a_form_is_refused(server, ports, page, host, method):
     page.goto(f"http://{host}:{ports['foreign']}")
     page.set_content(f'<form method="{method}" action="http://{host}:{server.port}/ui/chat/export"><button>Go')
-    with page.expect_response("**/ui/chat/export*") as response:
-        page.click("button")
-    assert response.value.status == 403
+    page.click("button")
+    expect(page.locator("body")).to_contain_text("foreign_origin", timeout=30_000)
 
 
 def test_a_named_origin_and_a_browser_extension_still_ask(server, ports, page, signed_in):
