@@ -76,7 +76,8 @@ def test_continuations_side_by_side_retry_and_replay(tab):
 
 
 def test_colours_alternatives_and_bans(tab):
-    tab.new_notebook(CHOICES)
+    prompt = CHOICES + "\n"  # on a line of their own the tokens are far from the right edge, whatever the font
+    tab.new_notebook(prompt)
     tab.field("Min-p").fill("0.5")
     tab.field("Colours").check()
     tab.press("Generate")
@@ -87,22 +88,36 @@ def test_colours_alternatives_and_bans(tab):
     offer = tab.page.get_by_role("button", name="·sea 1.0%")
     assert abs(offer.bounding_box()["x"] - box["x"]) < 30 and 0 < offer.bounding_box()["y"] - box["y"] < 150
     expect(tab.sheet).to_be_focused()
-    expect(tab.sheet).to_have_js_property("selectionStart", len(CHOICES + "red fox"))
+    expect(tab.sheet).to_have_js_property("selectionStart", len(prompt + "red fox"))
     offer.click()
-    expect(tab.sheet).to_have_value(CHOICES + "red sea.")
+    expect(tab.sheet).to_have_value(prompt + "red sea.")
     tab.wait_for_end()
     tab.page.locator("#continuations button").first.click()
-    expect(tab.sheet).to_have_value(CHOICES + "red fox.")
-    tab.place_cursor(len(CHOICES) + 3, len(CHOICES) + 7)
+    expect(tab.sheet).to_have_value(prompt + "red fox.")
+    tab.place_cursor(len(prompt) + 3, len(prompt) + 7)
     tab.press(MORE, "Ban selection")
     expect(tab.field("Banned phrases")).to_have_value("fox")
     tab.press("Retry")
     expect(tab.page.locator("#continuations button").nth(2)).to_have_text("red sea.")
     expect(tokens).to_have_text(["red", "sea", "."])
-    tab.place_cursor(len(CHOICES) + 5)
+    tab.place_cursor(len(prompt) + 5)
     tab.page.keyboard.press("Alt+a")
     ban = tab.page.locator("#notebook figure", has_text="banned_strings")
     expect(ban.locator("li")).to_have_text(["·sea100.0%", "·foxremoved"])
+
+
+def test_alternatives_at_the_end_of_a_line_stay_under_their_token_and_clear_of_the_chart(tab):
+    tab.page.add_style_tag(content="#sheet :is(.blocks, textarea) { text-align: right !important; }")
+    tab.new_notebook(CHOICES + "\n")
+    tab.field("Colours").check()
+    tab.press("Generate")
+    tokens = tab.page.locator("#sheet .blocks span")
+    expect(tokens).to_have_count(3)
+    token = tokens.nth(1).bounding_box()
+    middle = token["x"] + token["width"] / 2
+    tab.page.mouse.click(middle, token["y"] + token["height"] / 2)
+    menu, main = (tab.page.locator(each).bounding_box() for each in ("#alternatives", "#notebook .main"))
+    assert menu["x"] < middle < menu["x"] + menu["width"] <= main["x"] + main["width"]
 
 
 def test_a_ban_sees_the_text_before_the_cursor(tab):
