@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import numba
@@ -92,7 +93,7 @@ def test_the_least_recently_used_go_first(folder, origin, monkeypatch):
     monkeypatch.setattr(disk_cache, "MAX_BYTES", 250_000)
     for age, name in enumerate("ab"):
         Entry([origin], name).store(np.ones(100_000, np.uint8))
-        os.utime(max(folder.iterdir(), key=os.path.getmtime), (age, age))
+        os.utime(max(folder.iterdir(), key=os.path.getmtime), (time.time() - 100 + age,) * 2)
     Entry([origin], "a").load()
     Entry([origin], "c").store(np.ones(100_000, np.uint8))
     assert [name for name in "abc" if Entry([origin], name).load() is not None] == ["a", "c"]
@@ -105,3 +106,50 @@ def test_an_entry_goes_with_its_model(folder, origin):
     origin.unlink()
     Entry([]).store(2)
     assert len(written(folder)) == 1
+
+
+def test_another_version_keeps_its_entries_until_it_stops_using_them(folder, origin):
+    def left_by_another_version(name, days):
+        Entry([origin], name).store(name)
+        newest = max(folder.iterdir(), key=os.path.getmtime)
+        os.utime(newest, (time.time() - days * 86_400 - 10,) * 2)
+        return newest.rename(newest.with_suffix(".another"))
+
+    kept = [left_by_another_version("in use", 0), left_by_another_version("used lately", 3)]
+    gone = [left_by_another_version("superseded", 3), left_by_another_version("forgotten", 8)]
+    for name in ("in use", "superseded"):
+        Entry([origin], name).store(name)
+    assert all(path.exists() for path in kept) and not any(path.exists() for path in gone)
+
+
+def test_entries_of_a_changed_model_and_long_unused_ones_go(folder, origin):
+    Entry([], "a dial").store(1)
+    os.utime(next(folder.iterdir()), (time.time() - 30 * 86_400,) * 2)
+    Entry([origin]).store(2)
+    origin.write_text("other weights")
+    disk_cache.remove_stale_entries()
+    [dial] = folder.iterdir()
+    os.utime(dial, (time.time() - 100 * 86_400,) * 2)
+    disk_cache.remove_stale_entries()
+    assert not written(folder)
+
+
+def test_kernels_of_versions_that_no_longer_run_are_removed(folder):
+    def version(name, days, user=None):
+        (place := folder.parent / "kernels" / name).mkdir(parents=True)
+        for file in ("kernel.nbc", f"in-use-by-{user}")[: 1 + bool(user)]:
+            (place / file).touch()
+            os.utime(place / file, (time.time() - days * 86_400,) * 2)
+        return place
+
+    with subprocess.Popen([sys.executable, "-c", ""]) as ended:
+        pass
+    kept = [version("a" * 16, 30, user=os.getpid()), version("not a version", 30)]
+    kept += [version(f"{days:016}", days) for days in (0, 1, 2, 3)]
+    gone = [version("b" * 16, 30), version("c" * 16, 30, user=ended.pid), version("d" * 16, 4)]
+    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    program = "from modules.native.kernel_cache import mend_kernel_cache\nmend_kernel_cache()"
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, env=environment) as worker:
+        pass
+    assert all(path.exists() for path in kept) and not any(path.exists() for path in gone)
+    assert any(folder.parent.glob(f"kernels/*/in-use-by-{worker.pid}"))

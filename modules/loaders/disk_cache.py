@@ -29,6 +29,9 @@ MAX_BYTES = 32 << 30
 _SPARE_BYTES = 2 << 30  # are left free on the disk
 _ALIGNMENT = 64
 _ABANDONED_AFTER = 3600  # seconds without a write
+_DAY = 86_400
+_KEPT_FOR, _OTHERS_KEPT_FOR = 90 * _DAY, 7 * _DAY  # since an entry was last used, by this version or by another
+_SUPERSEDED_AFTER = _DAY  # the same, for another version's entry once this version has made its own
 
 
 def folder() -> Path:
@@ -43,19 +46,25 @@ def _checksum(data: Any) -> int:
 
 
 def _code_digest() -> str:
-    """It stands for the format's version: no entry outlives the code or the libraries that made it."""
+    """It stands for the format's version: an entry is only read by the code and the libraries that made it."""
     digest, modules = hashlib.sha256(), Path(__file__).parents[1]
     for path in sorted(path for part in ("loaders", "native", "text") for path in (modules / part).rglob("*.py")):
         digest.update(path.read_bytes())
-    return f"{digest.hexdigest()} {version('transformers')}"
+    digest.update(version("transformers").encode())
+    return digest.hexdigest()[:16]
+
+
+def _file_stamps(files: Iterable[str]) -> list[list[int]]:
+    return [[each.st_size, each.st_mtime_ns] for each in map(os.stat, files)]
 
 
 class Entry:
     def __init__(self, files: Iterable[Path], *facts: object) -> None:
         """`files` are what it is made from, and `facts` say how."""
         self._files = sorted(str(path) for path in files)
-        self._path = folder() / hashlib.sha256(repr((self._files, facts)).encode()).hexdigest()[:32]
-        self._stamp = [_code_digest(), *([each.st_size, each.st_mtime_ns] for each in map(os.stat, self._files))]
+        key, code = hashlib.sha256(repr((self._files, facts)).encode()).hexdigest()[:32], _code_digest()
+        self._path = folder() / f"{key}.{code}"  # so that two versions in use do not overwrite each other's entries
+        self._stamp = [code, *_file_stamps(self._files)]
 
     def load(self) -> Any:
         """None if it is missing, stale or damaged."""
@@ -96,25 +105,41 @@ class Entry:
             logger.warning("Nothing is kept in %s for a quicker start: %s", folder(), error.strerror or error)
 
 
+def remove_stale_entries(replaced: Path | None = None) -> None:
+    """Deletes entries whose model has gone or changed, those that nobody has used for long, and unfinished ones."""
+    code = _code_digest()
+    for path in folder().glob("*"):
+        with contextlib.suppress(OSError):  # another process may be cleaning up too
+            if path.is_dir():
+                if time.time() - max(map(os.path.getmtime, [path, *path.iterdir()])) > _ABANDONED_AFTER:
+                    shutil.rmtree(path)
+                continue
+            is_own, is_superseded = path.suffix == f".{code}", replaced and path.stem == replaced.stem
+            kept_for = _KEPT_FOR if is_own else _SUPERSEDED_AFTER if is_superseded else _OTHERS_KEPT_FOR
+            if path == replaced or time.time() - path.stat().st_mtime > kept_for or _has_lost_its_model(path):
+                path.unlink()
+
+
+def _has_lost_its_model(entry: Path) -> bool:
+    """A header that cannot be read may be a later version's, so that entry goes only when it is old."""
+    with entry.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):
+        header = json.loads(file.readline(1 << 20))
+        return not all(map(os.path.exists, header["files"])) or header["stamp"][1:] != _file_stamps(header["files"])
+    return False
+
+
 def _make_room(size: int, replaced: Path) -> None:
-    """Entries of models that are gone go first, then the least recently used."""
+    """Stale entries go first, then the least recently used."""
     if size > MAX_BYTES:
         raise OSError(f"it holds at most {MAX_BYTES >> 30} GB")
     folder().mkdir(parents=True, exist_ok=True)
-    for path in sorted(folder().iterdir(), key=os.path.getmtime, reverse=True):
-        if path.is_dir():
-            if time.time() - max(map(os.path.getmtime, [path, *path.iterdir()])) > _ABANDONED_AFTER:
-                shutil.rmtree(path)
-        elif path == replaced or not _has_its_model(path):
-            path.unlink()
-    entries = sorted(filter(Path.is_file, folder().iterdir()), key=os.path.getmtime)
-    while size + sum(map(os.path.getsize, entries)) > MAX_BYTES:
-        entries.pop(0).unlink()
+    remove_stale_entries(replaced)
+    entries = []
+    for path in filter(Path.is_file, folder().iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            entries.append((path.stat().st_mtime, path.stat().st_size, path))
+    entries.sort()
+    while size + sum(entry_size for _, entry_size, _ in entries) > MAX_BYTES:
+        entries.pop(0)[2].unlink(missing_ok=True)
     if shutil.disk_usage(folder()).free < size + _SPARE_BYTES:
         raise OSError("the disk is nearly full")
-
-
-def _has_its_model(entry: Path) -> bool:
-    with entry.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):
-        return all(map(os.path.exists, json.loads(file.readline())["files"]))
-    return False

@@ -22,8 +22,13 @@ def _source_digest() -> str:
     return digest.hexdigest()[:16]
 
 
+def kernels_folder() -> Path:
+    """It holds a folder for each version of the kernels."""
+    return platformdirs.user_cache_path("tiller", appauthor=False) / "kernels"
+
+
 if "NUMBA_CACHE_DIR" not in os.environ:
-    numba.config.CACHE_DIR = str(platformdirs.user_cache_path("tiller", appauthor=False) / "kernels" / _source_digest())
+    numba.config.CACHE_DIR = str(kernels_folder() / _source_digest())
 
 
 def kernel(function: Function) -> Function:

@@ -1,22 +1,68 @@
-"""Finds damaged files in Numba's cache, which would raise errors in it or crash the process."""
+"""Looks after Numba's cache: deletes the kernels of earlier versions, and damaged files, which could crash it."""
 
 import contextlib
 import logging
+import os
 import pickle
+import re
+import shutil
+import time
 import zlib
 from pathlib import Path
 
 import numba
+import psutil
 
-import modules.native.compiler  # noqa: F401 (it sets the folder)
+from modules.native.compiler import kernels_folder
 
 logger = logging.getLogger(__name__)
 
 _OURS = ("fused", "hf", "native", "sampling")  # the user's own NUMBA_CACHE_DIR may hold others
+_IN_USE = "in-use-by-"  # and a process's id
+_KEPT_FOR = 7 * 86_400  # seconds since another version's kernels were last used
+_MOST_VERSIONS, _SURPLUS_KEPT_FOR = 4, 3600  # beyond that many other versions, the older ones go sooner
 
 
 def mend_kernel_cache() -> None:
-    """Deletes them, so that they are compiled again. Compiled code gets a checksum when it is first seen."""
+    if (own := Path(numba.config.CACHE_DIR)).parent == kernels_folder():
+        with contextlib.suppress(OSError):
+            own.mkdir(parents=True, exist_ok=True)
+            (own / f"{_IN_USE}{os.getpid()}").touch()
+        _remove_other_versions(own)
+    _remove_damaged_files()
+
+
+def _remove_other_versions(own: Path) -> None:
+    """Several versions may be installed side by side, so one stays while it runs or has run lately."""
+    unused = []
+    for folder in own.parent.glob("*"):
+        with contextlib.suppress(OSError):  # another process may be cleaning up too
+            if not re.fullmatch("[0-9a-f]{16}", folder.name) or folder.is_symlink():
+                continue
+            marks = list(folder.glob(f"{_IN_USE}*"))
+            ended = [mark for mark in marks if not _is_running(mark.name.removeprefix(_IN_USE))]
+            if folder == own:
+                for mark in ended:
+                    mark.unlink()
+            elif ended == marks:
+                unused.append((time.time() - _last_use(folder), folder))
+    for rank, (age, folder) in enumerate(sorted(unused)):
+        if age > (_KEPT_FOR if rank < _MOST_VERSIONS else _SURPLUS_KEPT_FOR):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_running(process: str) -> bool:
+    return process.isdecimal() and psutil.pid_exists(int(process))
+
+
+def _last_use(folder: Path) -> float:
+    """Earlier releases leave no mark, but they read their files at each start."""
+    files = (path.stat() for path in folder.rglob("*") if path.is_file())
+    return max((max(status.st_mtime, status.st_atime) for status in files), default=folder.stat().st_mtime)
+
+
+def _remove_damaged_files() -> None:
+    """They are then compiled again. Compiled code gets a checksum when it is first seen."""
     for path in (path for name in _OURS for path in Path(numba.config.CACHE_DIR).glob(f"{name}_*/*.nb[ic]")):
         seal = path.with_suffix(".crc")
         with contextlib.suppress(OSError):
