@@ -5,8 +5,10 @@ import threading
 from pathlib import Path, PurePosixPath
 
 from modules.errors import LoadError
+from modules.loaders.disk_space import remove_abandoned_downloads
 from modules.loaders.hub import HubName, explaining_hub_errors, remote_files
 from modules.loaders.layout import is_gguf
+from modules.loaders.receipts import Receipts
 from modules.loaders.transfer import fetch
 
 
@@ -18,6 +20,7 @@ class Download:
         self.done_bytes = self.total_bytes = 0
         self.outcome: str | None = None  # in words, once it has ended
         self.model: str | None = None  # the name to load it by, once it is complete
+        self.folder: Path | None = None  # that it writes into, once that is known
         self._cancelled = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -38,13 +41,22 @@ class Download:
         known = {name: known[name].with_size() for name in names}
         stem = self.name.repository + ("" if revision in (None, "main") else f"@{revision}".replace("/", "_"))
         folder = stem if is_gguf(names[-1]) else stem.replace("/", "_")
+        self.folder = self._models_folder / folder
         self.total_bytes = sum(known[name].size for name in names)
+        model = _inside(folder, names[-1]) if is_gguf(names[-1]) else folder
+        receipts = Receipts(self._models_folder, self.folder)
         for name in sorted(names, key=lambda name: name == "config.json"):  # with it, a folder counts as a model
-            steps = [step for step in PurePosixPath(name.replace("\\", "/")).parts if step not in ("/", "..")]
-            target, earlier = PurePosixPath(folder, *steps), self.done_bytes
-            with contextlib.closing(fetch(known[name], self._models_folder / target)) as progress:
+            target, earlier = self._models_folder / _inside(folder, name), self.done_bytes
+            with contextlib.closing(fetch(known[name], target, receipts, self._models_folder / model)) as progress:
                 for done in progress:
                     if self._cancelled.is_set():
                         return
                     self.done_bytes = earlier + done
-        self.model = str(target) if is_gguf(target.name) else folder
+        remove_abandoned_downloads(self._models_folder)
+        self.model = model
+
+
+def _inside(folder: str, name: str) -> str:
+    """Where a repository's file goes. No name can lead out of the folder."""
+    steps = [step for step in PurePosixPath(name.replace("\\", "/")).parts if step.strip("/") not in ("", "..")]
+    return str(PurePosixPath(folder, *steps))

@@ -32,16 +32,21 @@ def _models_in(folder: Path, depth: int) -> Iterator[Path]:
                 yield from _models_in(entry, depth + 1)
 
 
-def locate(name: str, model_dir: str | None = None) -> Path:
-    """A GGUF file or a model's folder. Downloads it unless it is here already."""
+def find(name: str, model_dir: str | None = None) -> Path | None:
+    """A GGUF file or a model's folder, if it is on this machine."""
     places = [Path(model_dir) / name] if model_dir else []
     for path in (*places, Path(name).expanduser()):
         if os.path.exists(path):
             return _within(path.absolute())
-    if (on_hub := hub.HubName.parse(name)) and (path_in_cache := hub.cached(on_hub)):
-        return path_in_cache
+    return hub.cached(on_hub) if (on_hub := hub.HubName.parse(name)) else None
+
+
+def locate(name: str, model_dir: str | None = None) -> Path:
+    """A GGUF file or a model's folder. Downloads it unless it is here already."""
+    if path := find(name, model_dir):
+        return path
     hint = suggestion(name, local_models(model_dir))
-    if on_hub is None:
+    if (on_hub := hub.HubName.parse(name)) is None:
         raise LoadError(f"There is no file or folder {name}{hint}.")
     return hub.download(on_hub, hint)
 

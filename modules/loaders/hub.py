@@ -15,7 +15,9 @@ from huggingface_hub.utils import tqdm, validate_repo_id
 
 from modules import progress
 from modules.errors import LoadError, suggestion
+from modules.loaders.disk_space import remove_abandoned_downloads
 from modules.loaders.layout import gguf_models, gguf_parts, is_encoder, is_gguf, only_gguf, projector_for, weight_files
+from modules.loaders.receipts import Receipts
 from modules.loaders.transfer import RemoteFile, fetch, is_sha256
 
 logger = logging.getLogger(__name__)
@@ -138,19 +140,28 @@ def download(name: HubName, hint: str) -> Path:
     with explaining_hub_errors(name.repository, hint):
         files, paths = remote_files(name), []
         logger.info("Fetching %s", name.repository)
-        for wanted in name.wanted_files(list(files)):
+        names, receipts = name.wanted_files(list(files)), Receipts(cache_folder(), _storage(name))
+        snapshot = receipts.folder / "snapshots" / str(files[names[-1]].revision)
+        model = snapshot / names[-1] if is_gguf(names[-1]) else snapshot
+        for wanted in names:
             file = files[wanted].with_size()
             is_here = isinstance(hub.try_to_load_from_cache(name.repository, wanted, revision=file.revision), str)
             if file.sha256 and is_sha256(file.sha256) and not is_here:
                 with tqdm(desc=wanted, total=file.size, unit="B", unit_scale=True) as bar:
-                    for done in fetch(file, _storage(name) / "blobs" / file.sha256):
+                    for done in fetch(file, receipts.folder / "blobs" / file.sha256, receipts, model):
                         bar.update(done - bar.n)
                         progress.report(f"Downloading {name.repository}", done / file.size)
+            earlier_blobs = set(receipts.folder.glob("blobs/*"))
             paths.append(Path(hub.hf_hub_download(name.repository, wanted, revision=file.revision)))
+            if not is_here and (link := snapshot / wanted).is_file():
+                for made in {link, link.resolve()} - earlier_blobs:
+                    if made.is_relative_to(receipts.folder):
+                        receipts.add(made)
         # All files are of the listed commit, even if the branch has moved on since.
         if file.revision and file.revision != name.revision:
             _reference(name).parent.mkdir(parents=True, exist_ok=True)
             _reference(name).write_text(file.revision, encoding="utf-8")
+    remove_abandoned_downloads(cache_folder())
     return paths[-1] if is_gguf(paths[-1]) else paths[-1].parent
 
 
@@ -172,8 +183,12 @@ def downloaded_models() -> list[str]:
     return sorted(set(names))
 
 
+def cache_folder() -> Path:
+    return Path(hub.constants.HF_HUB_CACHE).resolve()
+
+
 def _storage(name: HubName) -> Path:
-    return Path(hub.constants.HF_HUB_CACHE).resolve() / repo_folder_name(repo_id=name.repository, repo_type="model")
+    return cache_folder() / repo_folder_name(repo_id=name.repository, repo_type="model")
 
 
 def _reference(name: HubName) -> Path:

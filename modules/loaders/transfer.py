@@ -10,6 +10,7 @@ import huggingface_hub as hub
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_status
 
 from modules.errors import LoadError
+from modules.loaders.receipts import Receipts
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,17 @@ def is_sha256(text: str | None) -> bool:
     return bool(re.fullmatch("[0-9a-f]{64}", text or ""))
 
 
-def fetch(file: RemoteFile, target: Path) -> Generator[int, None, None]:
-    """Yields how many of its bytes are here. Whoever stops early leaves a piece for the next call."""
+def fetch(file: RemoteFile, target: Path, receipts: Receipts, model: Path) -> Generator[int, None, None]:
+    """Yields how many bytes of this file of `model` are here. Whoever stops early leaves a piece for the next call."""
     part, lock = (target.with_name(f"{target.name}.{suffix}") for suffix in ("part", "lock"))
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         with WeakFileLock(lock):
             if not target.exists():
+                receipts.add_part(part, model)
                 yield from _complete(file, part)
                 part.replace(target)
+                receipts.add(target)
     finally:
         lock.unlink(missing_ok=True)
     if file.size not in (0, target.stat().st_size):

@@ -1,4 +1,4 @@
-"""Loading, unloading and downloading models, and how the loaded one is doing."""
+"""Loading, unloading, downloading and deleting models, and how the loaded one is doing."""
 
 import asyncio
 import contextlib
@@ -6,12 +6,14 @@ import os
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
-from modules.errors import BadRequest, StorageError, Unavailable
+from modules.errors import BadRequest, LoadError, StorageError, Unavailable
+from modules.loaders import disk_cache, disk_space, files, hub
 from modules.loaders.contract import ModelInfo
 from modules.loaders.downloads import Download
 from modules.loaders.estimate import memory_estimate
 from modules.loaders.hub import HubName
 from modules.loaders.options import LoadOptions, usage
+from modules.loaders.receipts import Receipts
 from modules.services import Services
 from modules.settings import choices
 from modules.store.run_names import rename_runs_once
@@ -29,8 +31,16 @@ class ModelCommands:
         self._tasks: set[asyncio.Future[None]] = set()
         self._told: object = None
         self._next_look: asyncio.TimerHandle | None = None
+        self._deleted: set[str] = set()  # they are no longer listed just because a flag or the last load named them
+        self._roots = [Path(services.options.model_dir or "").absolute(), hub.cache_folder()]
         self._router.on_change = self._on_change
         self._on_change()
+        self._in_background(asyncio.to_thread(self._clean_up))
+
+    def _clean_up(self) -> None:
+        for root in self._roots:
+            disk_space.remove_abandoned_downloads(root)
+        disk_cache.remove_stale_entries()
 
     def _on_change(self) -> None:
         """It is told of every step, so it only makes sure that it will look soon."""
@@ -95,8 +105,66 @@ class ModelCommands:
         }
 
     async def names(self) -> list[str]:
-        named = (self._services.options.model, self._services.loaded.model)
+        named = [
+            name for name in (self._services.options.model, self._services.loaded.model) if name not in self._deleted
+        ]
         return list(dict.fromkeys(filter(None, [*await self._services.model_names(), *named])))
+
+    async def listed(self) -> list[Json]:
+        """Each model's size on disk, and whether it can be deleted just now."""
+        names = await self.names()
+
+        def describe(name: str, in_use: set[Path]) -> Json:
+            with contextlib.suppress(OSError, LoadError):
+                if path := self._find(name):
+                    receipts = disk_space.receipts_for(path, self._roots)
+                    can_delete = receipts is not None and not self._is_busy(path, receipts, in_use)
+                    return {"name": name, "size": disk_space.size_on_disk(path), "can_delete": can_delete}
+            return {"name": name, "size": None, "can_delete": False}
+
+        in_use = await asyncio.to_thread(self._files_in_use)
+        return await asyncio.to_thread(lambda: [describe(name, in_use) for name in names])
+
+    async def delete(self, name: str) -> None:
+        if name not in await self.names():
+            raise BadRequest("Model", "choose one from the list")
+        try:
+            await asyncio.to_thread(self._delete, name)
+        finally:
+            self._events.publish("models")
+
+    def _delete(self, name: str) -> None:
+        if (path := self._find(name)) is None or (receipts := disk_space.receipts_for(path, self._roots)) is None:
+            raise BadRequest(name, "was not downloaded by Tiller, so Tiller leaves it alone")
+        if self._is_busy(path, receipts, self._files_in_use()):
+            raise BadRequest(name, "is in use; unload it, or wait for the load or the download to end")
+        disk_space.delete_model(path, receipts)
+        self._deleted.add(name)
+        disk_cache.remove_stale_entries()
+
+    def _find(self, name: str) -> Path | None:
+        return files.find(name, self._services.options.model_dir)
+
+    def _files_in_use(self) -> set[Path]:
+        """Those of the loaded model and of its helpers. They may go by other names, through links."""
+        if self._router.state in ("empty", "failed"):
+            return set()
+        options, info, used = self._services.loaded, self._loaded(), set()
+        names = [options.model, options.draft_model, options.lora, options.mmproj]
+        for name in filter(None, names + ([info.name, info.path, info.draft_model] if info else [])):
+            with contextlib.suppress(OSError, LoadError):
+                if path := self._find(str(name)):
+                    used |= {file.resolve() for file in disk_space.model_files(path)}
+        return used
+
+    def _is_busy(self, model: Path, receipts: Receipts, in_use: set[Path]) -> bool:
+        """A load may yet choose any model as its draft model, and a download may rely on a file beside it."""
+        download = self._download
+        if self._router.state == "loading":
+            return True
+        if download and download.outcome is None and download.folder == receipts.folder:
+            return True
+        return any(file.resolve() in in_use for file in disk_space.files_to_delete(model, receipts))
 
     def options(self, name: str) -> list[Json]:
         """For the loaded model those in use, however it was loaded. A box is empty at its default."""
@@ -163,7 +231,7 @@ class ModelCommands:
     def _start_download(self, name: HubName) -> Download:
         if self._download is not None and self._download.outcome is None:
             raise BadRequest("Download", f"{self._download.name.repository} is still being downloaded")
-        self._download = Download(name, Path(self._services.options.model_dir or ""))
+        self._download = Download(name, self._roots[0])
         return self._download
 
     async def _watch(self, download: Download) -> None:

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 CONTENT = struct.pack("<4sIQQ", b"GGUF", 3, 0, 0) + bytes(range(256)) * 16_000
 FILES = ("q4.gguf", "q8.gguf", "big/m-Q4_K_M-00001-of-00002.gguf", "big/m-Q4_K_M-00002-of-00002.gguf", "mmproj-q8.gguf")
 
+CHECKPOINT = ("config.json", "tokenizer.json", "model.safetensors")  # of the owner `whole`
+
 
 def content_of(path):
     """Each repository's own, at one size."""
@@ -32,7 +34,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self._answer(403 if is_gated else 404, b"", {"X-Error-Code": "GatedRepo" if is_gated else "RepoNotFound"})
         elif self.path.startswith("/api/"):
             lfs = {"size": len(content), "sha256": digest, "pointerSize": 1}
-            files = [{"rfilename": name, "size": len(content), "lfs": lfs} for name in FILES]
+            names = CHECKPOINT if "/whole/" in self.path else FILES
+            files = [{"rfilename": name, "size": len(content), "lfs": lfs} for name in names]
             files += [{"rfilename": "m-F32.gguf", "size": 10**13}] * ("huge" in self.path)
             files = [{"rfilename": name} for name in FILES] if self.server.lists_only_names else files
             self._answer(200, json.dumps({"id": "a/model", "sha": commit, "siblings": files}).encode())

@@ -1,16 +1,18 @@
 // The Model tab: the loaded model, those on this machine, and those that could be.
 
 import { box, Children, element, fill, isShown, labelled, whenShown } from "../core/dom.js";
-import { percent, shortName } from "../core/format.js";
+import { percent, shortName, size } from "../core/format.js";
 import { Problem } from "../core/server.js";
 import { latestOnly } from "../core/timing.js";
-import { button } from "../widgets/buttons.js";
+import { button, iconButton } from "../widgets/buttons.js";
+import { confirmed } from "../widgets/dialogs.js";
 import { modelState } from "../widgets/masthead.js";
 import { notify, quietly } from "../widgets/notices.js";
 import { catalogue } from "./catalogue.js";
 import { templateEditor } from "./template.js";
 
 /** @typedef {import("../core/session.js").Session} Session */
+/** @typedef {{name: string, size: number | null, can_delete: boolean}} Listed */
 
 /** @param {Session} session */
 function loaded(session) {
@@ -113,39 +115,55 @@ export class ModelTab {
       const { download, state, chosen, how } = session.model;
       if (download?.model && download.model !== downloaded)
         [this.#chosen, downloaded] = [download.model, download.model];
-      const now = JSON.stringify([state, chosen, how, downloaded]);
+      const now = JSON.stringify([state, chosen, how, downloaded, download?.outcome]);
       if (now !== seen && isShown(root)) quietly(this.refresh);
       seen = now;
     });
+    session.server.on("online models", () => isShown(root) && quietly(this.refresh));
     whenShown(root, () => quietly(this.refresh));
   }
 
   async #refresh() {
     const { server, model } = this.session;
-    /** @type {string[]} */
-    const names = await server.ask("model/names");
-    const chosen = [this.#chosen, model?.chosen].find((name) => names.includes(name)) ?? "";
-    const row = (/** @type {string} */ name) => {
-      const onchange = () => {
-        this.#chosen = name;
-        quietly(this.refresh);
-      };
-      const radio = element("input", { type: "radio", name: "model", value: name, onchange });
-      const isLoaded = model?.state === "ready" && name === model.chosen;
-      return element(
-        "label",
-        {},
-        radio,
-        box("grow", shortName(name), name !== shortName(name) && element("small", {}, name)),
-        isLoaded && element("span", { class: "chip" }, "Loaded"),
-      );
-    };
-    this.#names.draw(names.map((name) => [name, model?.state === "ready" && name === model.chosen, () => row(name)]));
+    /** @type {Listed[]} */
+    const models = await server.ask("model/listed");
+    const chosen = [this.#chosen, model?.chosen].find((name) => models.some((each) => each.name === name)) ?? "";
+    this.#names.draw(
+      models.map((each) => {
+        const isLoaded = model?.state === "ready" && each.name === model.chosen;
+        return [each.name, [each, isLoaded], () => this.#row(each, isLoaded)];
+      }),
+    );
     for (const radio of this.#names.parent.querySelectorAll("input")) radio.checked = radio.value === chosen;
     const options = chosen ? await server.ask("model/options", { name: chosen }) : [];
     if (chosen !== this.#shownFor || !this.#isEdited) this.#drawOptions(options);
     this.#shownFor = chosen;
     await this.estimate();
+  }
+
+  /** @param {Listed} model @param {boolean} isLoaded */
+  #row({ name, size: bytes, can_delete }, isLoaded) {
+    const onchange = () => {
+      this.#chosen = name;
+      quietly(this.refresh);
+    };
+    const remove = async () => {
+      const detail = `This deletes the files of ${name} that Tiller downloaded. It does not go to the bin.`;
+      if (await confirmed(`Delete ${shortName(name)}?`, "Delete model", detail))
+        await this.session.server.ask("model/delete", { name });
+    };
+    return box(
+      "model",
+      element(
+        "label",
+        { class: "grow" },
+        element("input", { type: "radio", name: "model", value: name, onchange }),
+        box("grow", shortName(name), name !== shortName(name) && element("small", {}, name)),
+        isLoaded && element("span", { class: "chip" }, "Loaded"),
+      ),
+      bytes !== null && element("span", { class: "size" }, size(bytes)),
+      can_delete && iconButton("bin", `Delete ${name}`, remove),
+    );
   }
 
   /** @param {{name: string, label: string, help: string, choices: string[], default: string, value: string}[]} options */
