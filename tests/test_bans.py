@@ -154,7 +154,7 @@ def test_a_damaged_list_is_named_and_nothing_is_lost(tmp_path):
     for name, data in {"a.json": b"[1]", "b.txt": b"", "c.txt": b"ok\n*", "d.txt": b"# tiller_bans: 2\nx"}.items():
         with pytest.raises(StorageError, match=name):
             lists.import_file(data, name)
-    with pytest.raises(StorageError, match="line 1"):
+    with pytest.raises(BadRequest, match="line 1"):
         lists.write("Cliches", "*")
     with pytest.raises(BadRequest, match="2,001 with a star"):
         lists.table([f"a{n}*" for n in range(2001)], ())

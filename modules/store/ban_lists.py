@@ -63,7 +63,10 @@ class BanLists(NamedFiles):
         return self.add(name, ".txt", f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
 
     def write(self, name: str, text: str) -> None:
-        _checked(text, name)
+        try:
+            _checked(text, name)
+        except StorageError as error:  # the page tries again after a StorageError, and this is the text's own fault
+            raise BadRequest(name, str(error).removeprefix(f"{name}: ")) from None
         self.replace(name, f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
 
     def import_file(self, data: bytes, file_name: str) -> Imported:

@@ -1,5 +1,8 @@
 """The lists of bans: which are on, and what they hold."""
 
+import threading
+
+from modules.errors import Stale
 from modules.services import Services
 from modules.workspace.events import Events, Json
 from modules.workspace.settings import SettingsBook
@@ -9,6 +12,7 @@ class BanCommands:
     def __init__(self, services: Services, events: Events, settings: SettingsBook) -> None:
         self._lists, self._transaction = services.router.ban_lists, services.database.transaction
         self._events, self._settings = events, settings
+        self.lock = threading.Lock()  # is held from reading a list until it is written
 
     def listed(self, id: int) -> list[Json]:
         """One that is on and has gone is there too, so that it can be turned off."""
@@ -35,6 +39,8 @@ class BanCommands:
         return imported._asdict()
 
     def text(self, name: str) -> str:
+        if name.casefold() not in map(str.casefold, self._lists.names()):
+            raise Stale("This list of bans has been deleted.")
         return self._lists.text(name)
 
     def write(self, name: str, text: str) -> None:
@@ -43,7 +49,8 @@ class BanCommands:
 
     def delete(self, name: str) -> None:
         """A shipped one that it hid comes back."""
-        self._lists.delete(name)
+        with self.lock:
+            self._lists.delete(name)
         if name.casefold() not in map(str.casefold, self._lists.names()):
             self._settings.remove_everywhere("ban_lists", lambda each: str(each).casefold() == name.casefold())
         self._events.publish("settings")

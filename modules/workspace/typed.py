@@ -1,5 +1,6 @@
 """Text boxes that save themselves. A tab says what it began from, so two tabs' changes are both kept."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from modules.store.chats import Setup
 from modules.store.lore import join_keys, split_keys
 from modules.store.lore_entries import Owner
 from modules.store.preferences import Preferences
-from modules.text.splices import merge
+from modules.text.splices import LINES, WORDS, Unit, merge
+from modules.workspace.bans import BanCommands
 from modules.workspace.events import Events, Json
 from modules.workspace.prompts import Stores
 
@@ -23,15 +25,20 @@ _LORE_KEYS = ("keys", "secondary_keys")
 class _Field(NamedTuple):
     text: str
     store: Callable[[str], None]
+    unit: Unit = WORDS
 
 
 class TypedFields:
-    def __init__(self, stores: Stores, preferences: Preferences, events: Events) -> None:
+    def __init__(self, stores: Stores, preferences: Preferences, bans: BanCommands, events: Events) -> None:
         self._stores, self._chats, self._characters = stores, stores.chats, stores.characters
-        self._preferences, self._events = preferences, events
+        self._preferences, self._bans, self._events = preferences, bans, events
 
     def sync(self, key: str, base: str = "", text: str = "", tab: str = "") -> Json:
-        """A key is like `draft/7/message`. With `text` equal to `base` it only reads."""
+        """A key is like `draft/7/message` or `bans/Cliches`. With `text` equal to `base` it only reads."""
+        if (name := key.removeprefix("bans/")) != key:
+            with self._bans.lock:
+                field = _Field(self._bans.text(name), partial(self._bans.write, name), LINES)
+                return self._merge_into(field, key, base, text, tab)
         kind, number, name = [*key.split("/", 2), "", ""][:3]
         finders: dict[str, Callable[[int, str, bool], _Field]] = {
             "draft": self._draft,
@@ -44,15 +51,18 @@ class TypedFields:
         if (find := finders.get(kind)) is None or not number.isdecimal():
             raise BadRequest("key", "names no text box")
         with self._chats.database.transaction():
-            field = find(int(number), name, text != base)
-            if (merged := merge(base, field.text, text)) != field.text:
-                field.store(merged)
-                self._events.publish("typed", key=key, tab=tab)
+            return self._merge_into(find(int(number), name, text != base), key, base, text, tab)
+
+    def _merge_into(self, field: _Field, key: str, base: str, text: str, tab: str) -> Json:
+        if (merged := merge(base, field.text, text, field.unit)) != field.text:
+            field.store(merged)
+            self._events.publish("typed", key=key, tab=tab)
         return {"text": merged, "is_merged": text != base and merged != text}
 
     def _draft(self, chat: int, name: str, is_typed: bool) -> _Field:
         if is_typed:
             self._bring_back(chat)
+            self._chats.get(chat)  # a draft of a chat that is gone for good would never be shown again
         drafts, edited = self._chats.drafts(chat), name.removeprefix("edit-")
         if name in ("message", "lead"):
             return _Field(drafts.get(name, ""), lambda text: self._chats.set_draft(chat, name, text or None))
@@ -84,6 +94,7 @@ class TypedFields:
             raise BadRequest("key", "names no text box")
         if is_typed:
             self._bring_back(document)
+            self._check_exists(document)
 
         def store(text: str) -> None:
             self._stores.memories.change(document, **{name: text})
@@ -112,6 +123,13 @@ class TypedFields:
         for store in (self._chats, self._stores.notebooks):
             if store.revive(document):
                 self._events.publish(store.kind, id=document)
+
+    def _check_exists(self, document: int) -> None:
+        for store in (self._chats, self._stores.notebooks):
+            with contextlib.suppress(Stale):
+                store.get(document)
+                return
+        raise Stale("This chat or notebook has been deleted.")
 
     def _character(self, number: int, name: str, _: bool) -> _Field:
         if (character := self._characters.get(number)) is None:

@@ -10,6 +10,7 @@ import { NotebookTab } from "./notebook/tab.js";
 import { GradioControls } from "./sampler/gradio_controls.js";
 import { SamplerTab } from "./sampler/tab.js";
 import { masthead } from "./widgets/masthead.js";
+import { unsavedBanner } from "./widgets/unsaved.js";
 
 const session = new Session(new Server());
 export const controls = new GradioControls(session);
@@ -31,8 +32,11 @@ function mountSampler(name, ...given) {
  */
 export function mount(name, options, trigger) {
   const root = byId(name);
-  if (name === "masthead") masthead(root, session);
-  if (name === "masthead") setTimeout(stopLeftOverAnimations, 500);
+  if (name === "masthead") {
+    masthead(root, session);
+    root.append(unsavedBanner(session));
+    setTimeout(stopLeftOverAnimations, 500);
+  }
   if (name === "chat") new ChatTab(root, session, options);
   if (name === "notebook") new NotebookTab(root, session, options);
   if (name.startsWith("sampler")) mountSampler(name, options, trigger);

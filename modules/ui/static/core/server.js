@@ -19,6 +19,9 @@ export const isOffline = (error) => error instanceof Problem && error.status ===
 /** Whether the thing has changed or gone meanwhile. @param {unknown} error */
 export const isStale = (error) => error instanceof Problem && error.status === 409;
 
+/** Whether sending the same again is pointless: it is wrong, too large, or for something that has gone. @param {unknown} error */
+export const isRefusal = (error) => [400, 409, 413].includes(Object(error).status);
+
 /** @param {string} path @param {Record<string, any>} query */
 export const address = (path, query = {}) => `${new URL(path, ROOT)}?${new URLSearchParams(query)}`;
 

@@ -4,10 +4,13 @@ import { NotebookSync } from "../notebook/sync.js";
 import { attempt, notify, quietly } from "../widgets/notices.js";
 import { all } from "./dom.js";
 import { ABANDONED_AFTER, Journal, recall, remember } from "./journal.js";
-import { isOffline } from "./server.js";
-import { latestOnly } from "./timing.js";
+import { isOffline, isRefusal } from "./server.js";
+import { latestOnly, soon } from "./timing.js";
+import { handIn } from "./typed.js";
 
 /** @typedef {{kind: "chat" | "notebook", id: number, target: number, index: number}} TokenPlace */
+
+const RETRY_AFTER = 2000; // less than it takes a note to count as abandoned
 
 export class Session extends EventTarget {
   journal = new Journal();
@@ -20,6 +23,11 @@ export class Session extends EventTarget {
   model = null;
   /** @type {Set<() => Promise<unknown>>} each sends what its part has not sent yet */
   savers = new Set();
+  /** Whatever fails to save calls this, so the tries go on for as long as anything fails. */
+  retrySoon = soon(() => {
+    this.journal.stamp();
+    for (const save of [...this.savers, this.recover]) save().catch(() => {}); // the journal has the reason
+  }, RETRY_AFTER);
 
   /** @param {import("./server.js").Server} server */
   constructor(server) {
@@ -61,15 +69,18 @@ export class Session extends EventTarget {
   }
 
   async #recover() {
-    for (const { key, entry, done } of this.journal.abandoned()) {
+    for (const { key, entry, problem, remove, fail } of this.journal.abandoned()) {
+      // What has gone may come back as something else with the same number, as after restoring a backup.
+      if (problem?.status === 409) continue;
       try {
-        await (entry.edits
-          ? NotebookSync.handIn(this.server, entry)
-          : this.server.ask("typed/sync", { key, ...entry }));
+        await (entry.edits ? NotebookSync.handIn(this.server, entry) : handIn(this.server, key, entry));
+        remove();
       } catch (error) {
-        if (isOffline(error)) return;
+        fail(error);
+        if (!isRefusal(error)) this.retrySoon();
+        if (isOffline(error)) break;
       }
-      done();
     }
+    this.journal.announce();
   }
 }

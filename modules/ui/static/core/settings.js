@@ -2,7 +2,7 @@
 
 import { quietly } from "../widgets/notices.js";
 import { isShown, whenShown } from "./dom.js";
-import { isOffline, Problem } from "./server.js";
+import { isOffline, isRefusal, Problem } from "./server.js";
 import { latestOnly } from "./timing.js";
 
 /** @typedef {string | number | boolean} Value */
@@ -24,6 +24,7 @@ export class Settings extends EventTarget {
   constructor(session, root) {
     super();
     this.server = session.server;
+    this.retrySoon = session.retrySoon;
     this.sync = latestOnly(() => this.#sync());
     session.savers.add(async () => this.#unsent.size && this.sync());
     this.server.on("online settings", () => isShown(root) && quietly(this.sync));
@@ -68,6 +69,10 @@ export class Settings extends EventTarget {
       } catch (error) {
         if (isOffline(error) || !(error instanceof Problem)) throw error;
         this.#refused[change.name] = `Not saved: ${error.message}`;
+        if (!isRefusal(error)) {
+          this.retrySoon();
+          continue;
+        }
       }
       if (this.#unsent.get(key) === change) this.#unsent.delete(key);
     }

@@ -23,6 +23,12 @@ export function difference(old, now, cursor = 0) {
   return { start, removed: old.length - start - end, text: now.slice(start, now.length - end) };
 }
 
+/** The passages that some splices have typed, for when the text around them is not known. @param {Splice[]} splices */
+export function typedRuns(splices) {
+  const unknown = "\0".repeat(splices.reduce((most, { start, removed }) => Math.max(most, start + removed), 0));
+  return splices.reduce(applied, unknown).match(/[^\0]+/g) ?? [];
+}
+
 /** Where a place lies after a splice. @param {number} place @param {Splice} splice */
 export function moved(place, { start, removed, text }) {
   if (place < start) return place;

@@ -2,11 +2,40 @@
 
 import { notify, quietly } from "../widgets/notices.js";
 import { element, labelled } from "./dom.js";
-import { isOffline } from "./server.js";
+import { isOffline, isRefusal, Problem } from "./server.js";
 import { placeIn } from "./splices.js";
 import { latestOnly, soon } from "./timing.js";
 
-/** @typedef {{key: string, base: string, text: string, isHeld: boolean, sync: () => Promise<void>}} Field */
+/**
+ * @typedef {object} Field
+ * @property {string} key
+ * @property {string} base what the server had when the typing began
+ * @property {string} text
+ * @property {string} [sent] a text whose answer never came, and which the server may have stored
+ * @property {string} [refused] a text that the server will not take
+ * @property {boolean} isHeld
+ * @property {import("./journal.js").Slot} slot
+ * @property {() => Promise<void>} sync
+ */
+
+/**
+ * For what another tab left behind.
+ * @param {import("./server.js").Server} server @param {string} key @param {{base: string, text: string, sent?: string}} entry
+ */
+export async function handIn(server, key, { base, text, sent = base }) {
+  const send = (/** @type {string} */ base, /** @type {string} */ text) =>
+    server.ask("typed/sync", { key, base, text });
+  try {
+    await send(base, sent);
+  } catch (error) {
+    if (!isRefusal(error)) throw error;
+    return send(base, text);
+  }
+  return send(sent, text);
+}
+
+/** Every other failure is reported by the banner about unsaved text. @param {unknown} error */
+const reportMistake = (error) => error instanceof Problem && error.status === 400 && notify(error.message);
 
 export class TypedBox {
   /** @type {Field | null} */
@@ -15,10 +44,15 @@ export class TypedBox {
   #unsaved = new Set();
   #isComposing = false;
 
-  /** @param {import("./session.js").Session} session @param {HTMLTextAreaElement | HTMLInputElement} input */
-  constructor(session, input) {
+  /**
+   * @param {import("./session.js").Session} session
+   * @param {HTMLTextAreaElement | HTMLInputElement} input
+   * @param {(error: unknown) => unknown} onOutcome gets the error of each failed save, and null once all is saved
+   */
+  constructor(session, input, onOutcome = reportMistake) {
     this.session = session;
     this.input = input;
+    this.onOutcome = onOutcome;
     const saveSoon = soon(() => quietly(this.save), 300);
     input.addEventListener("input", () => {
       if (this.#field) this.#note(this.#field, input.value);
@@ -33,7 +67,7 @@ export class TypedBox {
     });
   }
 
-  save = () => Promise.all([...this.#unsaved].map((field) => field.sync()));
+  save = () => Promise.all([...this.#unsaved].filter(({ text, refused }) => text !== refused).map(({ sync }) => sync()));
 
   /** @param {string | null} key @param {string} text what it is believed to hold */
   show(key, text = "") {
@@ -58,7 +92,7 @@ export class TypedBox {
     try {
       await field.sync(); // waits for one that is under way
       await command(text, field.base);
-      field.base = "";
+      [field.base, field.sent] = ["", undefined];
     } catch (error) {
       this.#replace(field, text + field.text);
       throw error;
@@ -83,36 +117,62 @@ export class TypedBox {
     if (!isComposing && this.#field) quietly(this.#field.sync);
   }
 
-  /** @param {string} key @param {string} text */
+  /** It takes over what a closed tab had typed there and could not save. @param {string} key @param {string} text */
   #newField(key, text) {
+    const { journal } = this.session;
+    const slot = journal.slot(key, () => {
+      field.sent = undefined;
+      this.#replace(field, field.base);
+      this.#note(field, field.base);
+    });
     /** @type {Field} */
-    const field = { key, base: text, text, isHeld: false, sync: latestOnly(() => this.#sync(field)) };
+    const field = { key, base: text, text, isHeld: false, slot, sync: latestOnly(() => this.#sync(field)) };
+    const left = journal.abandoned().find((each) => each.key === key && each.isClosed && each.problem?.status !== 409);
+    if (left) {
+      [field.base, field.sent] = [left.entry.base, left.entry.sent ?? left.entry.text];
+      this.#note(field, left.entry.text);
+      left.remove();
+    }
     return field;
   }
 
   /** @param {Field} field @param {string} text */
   #note(field, text) {
+    if (text !== field.text) field.refused = undefined;
     field.text = text;
-    const base = field.isHeld && text !== field.base ? "" : field.base;
-    if (text === base) this.#unsaved.delete(field);
+    const [base, sent] = field.isHeld && text !== field.base ? [""] : [field.base, field.sent];
+    const isSaved = text === base && sent === undefined;
+    if (isSaved) this.#unsaved.delete(field);
     else this.#unsaved.add(field);
-    this.session.journal.write(field.key, text === base ? null : { base, text });
+    field.slot.write(isSaved ? null : { base, text, sent });
+    if (isSaved && field === this.#field) this.onOutcome(null);
   }
 
-  /** @param {Field} field */
+  /** A text whose answer was lost goes again unchanged, because only then can the server tell that it has it. @param {Field} field */
   async #sync(field) {
-    const { key, base, text } = field;
+    const isResent = field.sent !== undefined && field.sent !== field.text;
+    await this.#send(field, field.sent ?? field.text);
+    if (isResent) await this.#send(field, field.text);
+  }
+
+  /** @param {Field} field @param {string} text */
+  async #send(field, text) {
+    const { key, base } = field;
     if (field.isHeld) return;
+    field.sent = text === base ? undefined : text;
+    this.#note(field, field.text);
     let answer;
     try {
       answer = await this.session.server.ask("typed/sync", { key, base, text, tab: this.session.journal.tab });
     } catch (error) {
+      // The text stays in its box and in the journal.
+      if (!isOffline(error)) field.sent = undefined;
+      if (!field.isHeld) this.#note(field, field.text);
+      if (text !== base) this.#fail(field, text, error);
       if (isOffline(error)) throw error;
-      // The text stays in its box, and is tried again with the next keystroke.
-      if (text !== base && error instanceof Error) notify(error.message);
-      this.#unsaved.delete(field);
       return;
     }
+    [field.sent, field.refused] = [undefined, undefined];
     field.base = text;
     if (field.text === text && !this.#isComposing && !field.isHeld) {
       field.base = answer.text;
@@ -121,6 +181,14 @@ export class TypedBox {
     this.#note(field, field.text);
     if (answer.is_merged && !key.startsWith("draft/"))
       notify("This was also changed in another tab. Both changes are kept.");
+  }
+
+  /** @param {Field} field @param {string} text @param {unknown} error */
+  #fail(field, text, error) {
+    field.slot.fail(error);
+    if (isRefusal(error)) field.refused = text;
+    else this.session.retrySoon();
+    if (field === this.#field) this.onOutcome(error);
   }
 
   /** @param {Field} field @param {string} text */

@@ -16,7 +16,8 @@ export class NotebookSync {
   #open = null;
   #openedAt = 0;
   #isAsking = false;
-  key = randomId();
+  /** Its notebook or its version has gone for good, so its edits stay in the journal for the user to copy. */
+  isGone = false;
 
   /** @param {import("../core/server.js").Server} server @param {Unsaved} unsaved @param {Holder | null} holder of the text */
   constructor(server, { id, version, edits }, holder) {

@@ -3,7 +3,7 @@
 import { box, element, fill, isShown, offerFocus, whenShown } from "../core/dom.js";
 import { count } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
-import { isStale } from "../core/server.js";
+import { isRefusal, isStale } from "../core/server.js";
 import { difference } from "../core/splices.js";
 import { latestOnly, soon } from "../core/timing.js";
 import { ContextPage } from "../story/context.js";
@@ -33,6 +33,8 @@ export class NotebookTab {
   #text;
   /** @type {Set<NotebookSync>} those of other notebooks, until they are stored */
   #leftBehind = new Set();
+  /** @type {WeakMap<NotebookSync, import("../core/journal.js").Slot>} */
+  #slots = new WeakMap();
   #follows = false;
   /** @type {Promise<unknown>} */
   #commands = Promise.resolve();
@@ -48,7 +50,7 @@ export class NotebookTab {
   constructor(root, session, fields) {
     this.root = root;
     this.session = session;
-    const saveSoon = soon(() => quietly(() => this.#save()), 400);
+    const saveSoon = soon(() => this.#save().catch(() => {}), 400); // the journal has the reason
     this.sheet = new Sheet((splice) => {
       this.#text.add(splice);
       this.#noteUnsaved(this.#text);
@@ -185,10 +187,7 @@ export class NotebookTab {
     forgetToken(this.session, "notebook");
     if (this.id) {
       this.#rememberCursor();
-      this.#text.holder = null;
-      this.#leftBehind.add(this.#text);
-      sheet.apply({ start: 0, removed: sheet.length, text: "" });
-      this.#text = this.#newSync(id);
+      this.#leave(id);
     }
     [this.id, this.#text.id, this.state] = [id, id, null];
     this.panel.settings.show(id);
@@ -223,24 +222,74 @@ export class NotebookTab {
   async #catchUp() {
     const text = this.#text;
     try {
-      await text.sync();
+      await this.#sync(text);
     } catch (error) {
       if (!isStale(error)) throw error;
-      if (text === this.#text) await this.open(await this.session.server.ask("notebook/latest"));
+      if (text !== this.#text) return;
+      // After a backup is restored, the notebook may be there without the version that this tab has.
+      if (text.version[0] || text.isGone) return this.#startOver();
+      const latest = await this.session.server.ask("notebook/latest");
+      if (text === this.#text) await this.open(latest);
     }
   }
 
+  /** Reads the notebook anew. @returns {Promise<void>} */
+  #startOver() {
+    this.#leave(this.id);
+    return this.#catchUp();
+  }
+
+  /** Empties the sheet for a notebook. What is not stored yet is still handed in. @param {number} id */
+  #leave(id) {
+    this.#text.holder = null;
+    if (!this.#text.isGone) this.#leftBehind.add(this.#text);
+    this.sheet.apply({ start: 0, removed: this.sheet.length, text: "" });
+    this.#text = this.#newSync(id);
+  }
+
+  /** One notebook's failure does not hold up another's edits. */
   async #save() {
-    for (const text of [this.#text, ...this.#leftBehind]) {
-      if (text.id && text.unsaved) await text.sync().finally(() => this.#noteUnsaved(text));
+    const save = async (/** @type {NotebookSync} */ text) => {
+      if (text.id && text.unsaved) await (text === this.#text ? this.#catchUp() : this.#sync(text));
       this.#noteUnsaved(text);
-      this.#leftBehind.delete(text);
+      if (text !== this.#text && !text.unsaved) this.#leftBehind.delete(text);
+    };
+    const earlier = [...this.#leftBehind].map((text) => save(text).catch(() => {})); // the journal has the reason
+    await Promise.all([...earlier, save(this.#text)]);
+  }
+
+  /** @param {NotebookSync} text */
+  async #sync(text) {
+    try {
+      await text.sync();
+    } catch (error) {
+      if (text.unsaved && !text.isGone) {
+        // The server may no longer have the text around the edits either, so the user is offered all of it.
+        const whole = isStale(error) && text.holder && { text: this.sheet.text };
+        this.#slot(text).write({ ...text.unsaved, ...whole });
+        this.#slot(text).fail(error);
+        text.isGone = isStale(error);
+        if (text.isGone) this.#leftBehind.delete(text);
+        if (!isRefusal(error)) this.session.retrySoon();
+      }
+      throw error;
     }
   }
 
   /** @param {NotebookSync} text */
+  #slot(text) {
+    const discard = () => {
+      text.edits = [];
+      if (text === this.#text) quietly(() => this.#startOver());
+    };
+    const slot = this.#slots.get(text) ?? this.session.journal.slot(`notebook/${text.id}`, discard);
+    this.#slots.set(text, slot);
+    return slot;
+  }
+
+  /** @param {NotebookSync} text */
   #noteUnsaved(text) {
-    if (text.id) this.session.journal.write(`notebook/${text.id}/${text.key}`, text.unsaved);
+    if (text.id && !text.isGone) this.#slot(text).write(text.unsaved);
     const words = this.#text.unsaved ? "Saving…" : "Saved";
     if (this.#saved.textContent !== words) this.#saved.textContent = words;
   }

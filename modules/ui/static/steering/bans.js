@@ -3,7 +3,8 @@
 import { box, Children, download, element, fill, isShown, labelled, pickFiles, whenShown } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
 import { address } from "../core/server.js";
-import { afterPause, latestOnly } from "../core/timing.js";
+import { latestOnly } from "../core/timing.js";
+import { TypedBox } from "../core/typed.js";
 import { button, menu } from "../widgets/buttons.js";
 import { askText, confirmed, dialog } from "../widgets/dialogs.js";
 import { attempt, notify, quietly } from "../widgets/notices.js";
@@ -18,47 +19,40 @@ const EXAMPLES = [
   ["suddenly ~ 0.2", "only rarer: one in five gets through"],
 ];
 
-/** It saves as the user types. @param {Session} session @param {string} name */
-async function edit({ server, savers }, name) {
-  let stored = await server.ask("bans/text", { name });
-  const draft = `bans/${name}`; // what has a mistake in it stays in the browser
-  const [input, state] = [
-    element("textarea", { class: "code", rows: 14 }, recall(draft) || stored),
-    element("small", { role: "status" }),
-  ];
-  const save = latestOnly(async () => {
-    const text = input.value;
-    try {
-      if (text !== stored) await server.ask("bans/write", { name, text });
-      stored = text;
-      fill(state, "Saved");
-    } catch (error) {
-      fill(state, `Not saved: ${error instanceof Error ? error.message : error}`);
-    }
-    remember(draft, text === stored ? "" : text);
-    state.classList.toggle("note", text !== stored);
+/** Returns what opens a list in it. It saves as the user types. @param {Session} session */
+function editor(session) {
+  const [input, state] = [element("textarea", { class: "code", rows: 14 }), element("small", { role: "status" })];
+  const typed = new TypedBox(session, input, (error) => {
+    fill(state, error instanceof Error ? `Not saved: ${error.message}` : "Saved");
+    state.classList.toggle("note", Boolean(error));
   });
-  input.oninput = afterPause(save, 500);
   const help = EXAMPLES.map(([line, meaning]) => element("li", {}, element("code", {}, line), ` ${meaning}`));
   const content = box("stack", labelled("One ban on each line", input), state, element("ul", { class: "faint" }, help));
-  const open = () => {
+  /** @param {string} name */
+  async function edit(name) {
+    const [key, stored] = [`bans/${name}`, await session.server.ask("bans/text", { name })];
+    typed.show(null);
+    typed.show(key, stored);
+    if (recall(key)) {
+      // Earlier releases kept a list with a mistake in it here.
+      input.value = recall(key);
+      input.dispatchEvent(new Event("input"));
+      remember(key, "");
+    }
     const node = dialog(name, content);
     node.classList.add("large");
-    savers.add(save);
-    if (input.value !== stored) save();
     input.focus();
     node.addEventListener("close", async () => {
-      await save();
-      savers.delete(save);
-      if (input.value !== stored) notify(state.textContent ?? "", ["Edit again", open]);
+      await quietly(typed.save);
+      if (state.matches(".note")) notify(state.textContent ?? "", ["Edit again", () => edit(name)]);
     });
-  };
-  open();
+  }
+  return edit;
 }
 
 /** @param {Session} session @param {import("../core/settings.js").Settings} settings */
 export function banLists(session, settings) {
-  const [{ server }, rows] = [session, new Children(element("ul"))];
+  const [{ server }, rows, edit] = [session, new Children(element("ul")), editor(session)];
   const row = (/** @type {{name: string, is_on: boolean, is_saved: boolean}} */ { name, is_on, is_saved }) => {
     const input = element("input", { type: "checkbox", checked: is_on });
     input.onchange = () =>
@@ -74,7 +68,7 @@ export function banLists(session, settings) {
       "li",
       { class: "row" },
       element("label", { class: "check grow" }, input, name),
-      button("Edit", () => edit(session, name), { class: "link", "aria-label": `Edit ${name}` }),
+      button("Edit", () => edit(name), { class: "link", "aria-label": `Edit ${name}` }),
       menu(`More about ${name}`, () => [
         ["Export", () => download(address("bans/export", { name }))],
         ["Delete", remove, !is_saved],
@@ -89,7 +83,7 @@ export function banLists(session, settings) {
   });
   const create = () =>
     askText({ title: "New list of bans", label: "Name of the list", value: "", yes: "Create list" }, async (name) =>
-      edit(session, await server.ask("bans/create", { id: settings.id, name })),
+      edit(await server.ask("bans/create", { id: settings.id, name })),
     );
   const upload = async () => session.upload("bans/import_file", await pickFiles(".txt,.json"), { id: settings.id });
   const node = box(
