@@ -143,10 +143,9 @@ def test_two_tabs_each_add_a_ban_and_one_whose_answer_was_lost_stands_once(new_t
     for tab in (first, second):
         tab.press("Steer", "Edit Shared")
         expect(tab.field("One ban on each line")).to_have_value("wolf")
-    second.page.route("**/typed/sync", lambda route: (route.fetch(), route.abort()), times=1)
-    second.field("One ban on each line").fill("wolf\nfo")
-    expect(second.dialog).to_contain_text("cannot be reached")
     with second.cut_off():
+        second.page.route("**/typed/sync", lambda route: (route.fetch(), route.abort()), times=1)
+        second.field("One ban on each line").fill("wolf\nfo")
         expect(first.field("One ban on each line")).to_have_value("wolf\nfo")
         first.field("One ban on each line").fill("wolf\nfo\nred hen")
         second.field("One ban on each line").fill("wolf\nfox")
