@@ -54,9 +54,7 @@ def generation_routes(services: Services) -> APIRouter:
 
     @routes.post("/logits", openapi_extra=schemas.documented(schemas.Logits, settings_model))
     async def logits(http: Request) -> Response:
-        fields, others = await asyncio.to_thread(
-            schemas.split_body, schemas.Logits, await read_body(http), settings_model
-        )
+        fields, others = await asyncio.to_thread(schemas.split_body, schemas.Logits, await read_body(http))
         settings: Settings = (await asyncio.to_thread(services.read_settings, others, fields.preset)).settings
         request = GenerationRequest([fields.prompt], settings)
         outcome = await unless_disconnected(http, services.what_if.ask(request, shown=fields.top_logits))

@@ -16,7 +16,7 @@ from modules.services import Reading, Services
 def read_completion(services: Services, body: Json) -> tuple[schemas.Completion, Request, Reading]:
     if body.get("logprobs") is False:
         del body["logprobs"]
-    fields, others = schemas.split_body(schemas.Completion, body, services.extensions.settings_model)
+    fields, others = schemas.split_body(schemas.Completion, body)
     scores_prompt = fields.echo and fields.logprobs is not None
     request, reading = _request(services, fields, others, list(fields.prompt), fields.logprobs, scores_prompt)
     if fields.suffix and fields.echo:
@@ -35,7 +35,7 @@ def read_chat(
 ) -> tuple[schemas.ChatCompletion, Request, Reading]:
     if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
         body = {"top_logprobs": count, **body, "logprobs": count > 0}
-    fields, others = schemas.split_body(schemas.ChatCompletion, body, services.extensions.settings_model)
+    fields, others = schemas.split_body(schemas.ChatCompletion, body)
     chat = tools.chat_from(fields, files := files or RequestFiles(services))
     if chat.must_call:
         fields.response_format, others["json_schema"] = None, {}

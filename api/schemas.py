@@ -233,7 +233,7 @@ def unknown_load_arguments(given: Json) -> list[Ignored]:
     ]
 
 
-def split_body(schema: type[Body], body: Json, settings: type[Settings]) -> tuple[Body, Json]:
+def split_body(schema: type[Body], body: Json) -> tuple[Body, Json]:
     """The schema's own fields, checked, and all the others."""
     own = {*schema.model_fields, "continue_"}
     fields = validated(schema, {name: value for name, value in body.items() if name in own})

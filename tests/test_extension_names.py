@@ -102,3 +102,15 @@ def test_a_token_can_be_inspected_whose_run_has_an_unsuitable_value(desk):
     chat = desk.chats.import_file(text.encode(), "old.json")
     reply = desk.chats.view(chat)["messages"][-1]
     assert desk.run(desk.inspection.chart("chat", chat, reply.id, 0))["written_text"] == "red"
+
+
+def test_a_saved_preset_with_an_unsuitable_value_works_and_keeps_it(tmp_path):
+    services, kept = services_for(tmp_path), {"reasoning_budget": "lots", "moods_level": 2}
+    services.presets.save("Mine", {"top_k": 3, **kept})
+    reading = services.read_settings({}, "Mine")
+    assert reading.settings.top_k == 3 and "reasoning_budget is kept, but not used" in reading.warnings[0]
+    services.presets.save("Mine", {"top_k": 4})
+    copy, _ = services.presets.import_file((tmp_path / "presets/Mine.yaml").read_bytes(), "Mine.yaml")
+    for name in ("Mine", copy):
+        preset = services.presets.read(name)
+        assert (preset.fields, preset.unused) == ({"top_k": 4}, kept)

@@ -24,7 +24,7 @@ _FIELD_NAMES = MappingProxyType(
 
 
 def _translation(services: Services, given: Json) -> Translation:
-    body, others = schemas.split_body(Body, given, services.extensions.settings_model)
+    body, others = schemas.split_body(Body, given)
     names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if theirs in given}
     with renaming(names):
         request, reading = requests.read_dialect(services, body.as_chat(), others, body.left_out())

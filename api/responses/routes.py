@@ -59,7 +59,7 @@ def _as_stored(item: Json, files: RequestFiles) -> Json:
 
 
 def _translation(services: Services, given: Json) -> Translation:
-    body, others = schemas.split_body(Body, given, services.extensions.settings_model)
+    body, others = schemas.split_body(Body, given)
     items, files = _items(body, services.responses), RequestFiles(services)
     names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if ours not in given}
     with renaming(names):
@@ -84,7 +84,7 @@ def _translation(services: Services, given: Json) -> Translation:
 def responses_routes(serving: Serving) -> APIRouter:
     routes, services = APIRouter(prefix="/v1/responses"), serving.services
 
-    @routes.post("", openapi_extra=schemas.documented(Body, services.extensions.settings_model))
+    @routes.post("", openapi_extra=schemas.documented(Body))
     async def create_response(http: Request) -> Response:
         return await serving.respond(http, _translation)
 

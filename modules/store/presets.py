@@ -1,8 +1,9 @@
 """Presets: YAML files of settings, shipped or saved. Other apps' files read as they are."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class Preset:
     fields: dict[str, Any]  # checked, under their own names
     warnings: list[str]
     is_marked: bool = False  # as a preset of Tiller's, which may well be empty
+    unused: dict[str, Any] = field(default_factory=dict)  # what a marked one holds beyond `fields`, as it is written
 
 
 def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
@@ -42,13 +44,21 @@ def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
     files.check_version(name, _VERSION_KEY, content.pop(_VERSION_KEY, FORMAT_VERSION), FORMAT_VERSION)
     warnings = translate(content)
     known, others = split_fields(model, content)
-    try:
-        settings = validated(model, known)
-    except BadRequest as error:
-        raise StorageError(f"{name}: {error}") from None
+    unsuitable = {}
+    while True:
+        try:
+            settings = validated(model, known)
+            break
+        except BadRequest as error:
+            # Tiller saved this value for a setting of that name which it no longer has, such as an extension's.
+            if not is_marked or error.field not in known:
+                raise StorageError(f"{name}: {error}") from None
+            unsuitable[error.field] = known.pop(error.field)
+            warnings.append(f"{error.field} is kept, but not used: it {error.problem}")
     warnings += [f"{ignored.setting} is left out: {ignored.why}" for ignored in foreign_fields(others, model)]
     fields = settings.model_dump(mode="json", include=set(known))
-    return Preset(fields, decoded.warnings + [f"{name}: {warning}" for warning in warnings], is_marked)
+    unused = others | unsuitable if is_marked else {}
+    return Preset(fields, decoded.warnings + [f"{name}: {warning}" for warning in warnings], is_marked, unused)
 
 
 def _with_plain_keys(content: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +96,10 @@ class Presets:
         return copy.deepcopy(self._parsed(files.read_bytes(path), path.name, self._model()))
 
     def save(self, name: str, fields: Mapping[str, Any]) -> None:
+        """A preset that is replaced keeps the values that could not be used, unless `fields` has new ones."""
         existing = self._paths().get(files.check_name("preset", name).casefold())
+        with contextlib.suppress(StorageError):  # a damaged one has nothing to keep
+            fields = {**self.read(name).unused, **fields} if existing else fields
         is_own_yaml = existing is not None and existing.parent == self._saved and existing.suffix.lower() != ".json"
         files.write_atomically(
             existing if existing and is_own_yaml else self._saved / f"{name}.yaml", preset_text(fields)
@@ -126,7 +139,7 @@ class Presets:
         name = next(
             n for k in range(1, len(taken) + 2) if (n := path.stem + (f" {k}" if k > 1 else "")).casefold() not in taken
         )
-        self.save(name, preset.fields)
+        self.save(name, preset.unused | preset.fields)
         return name, preset
 
     def _paths(self) -> dict[str, Path]:

@@ -26,7 +26,7 @@ def _slider(field: FieldInfo) -> tuple[float, float, float] | None:
 
 
 def _has_lines(name: str, field: FieldInfo | None) -> bool:
-    return name in _ONE_A_LINE and field is not None and listing(field).group != "Extensions"
+    return name in _ONE_A_LINE and field is not None
 
 
 def _help(name: str, field: FieldInfo) -> str:

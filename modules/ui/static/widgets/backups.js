@@ -47,9 +47,10 @@ export async function openBackups(session) {
   const [{ server }, progress] = [session, new Progress()];
   const rows = new Children(element("ul", { class: "rows", tabindex: -1, "aria-label": "Snapshots" }));
   const about = element("p", { class: "faint" });
+  const saveIfPossible = () => session.save().catch(() => {}); // Backups are most needed when saving fails.
   const save = (/** @type {string} */ path) =>
     progress.during("Preparing the file…", async () => {
-      await quietly(() => session.save()); // A backup is most needed when saving fails.
+      await saveIfPossible();
       const file = await server.fetchFile(path);
       const url = URL.createObjectURL(file);
       download(url, file.name);
@@ -58,7 +59,7 @@ export async function openBackups(session) {
   /** @param {string} question @param {() => Promise<unknown>} command */
   const restore = async (question, command) => {
     if (await confirmed(question, "Restore", REPLACES))
-      await progress.during("Restoring…", () => session.save().then(command));
+      await progress.during("Restoring…", () => saveIfPossible().then(command));
   };
   const restoreFile = async () => {
     const [file] = await pickFiles(".zip", false);
