@@ -1,15 +1,18 @@
 """What Tiller does for its data folder by itself: stops, snapshots, damage, erasing and privacy."""
 
+import io
 import json
 import os
 import shutil
 import signal
 import sqlite3
 import stat
+from base64 import b64decode
 from contextlib import closing
 from datetime import datetime, timedelta
 
 import pytest
+from PIL import Image
 
 from modules.cli.main import run
 from modules.data_folder import snapshots
@@ -62,6 +65,10 @@ def test_a_folder_of_the_last_release_opens_whole(tmp_path):
             return server.http.get(f"/ui/{kind}/export", params={"id": ids[kind], **query})
 
         chat = exported("chat", suffix="json").json()
+        [(digest, before)] = then["chat"]["images"].items()
+        served = server.http.get("/ui/chat/image", params={"digest": digest}).content
+        tagged, stripped = (Image.open(io.BytesIO(each)) for each in (b64decode(before.partition(",")[2]), served))
+        assert tagged.getexif() and not stripped.getexif() and tagged.tobytes() == stripped.tobytes()
         assert chat["details"].pop("pick_seed") == ids["chat"]
         assert chat.pop("images").keys() == then["chat"].pop("images").keys() and chat == then["chat"]
         assert exported("notebook", suffix="txt").text == then["notebook"]

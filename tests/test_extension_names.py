@@ -96,10 +96,10 @@ def test_an_unsuitable_value_breaks_nothing_and_stays(desk, value):
 def test_a_token_can_be_inspected_whose_run_has_an_unsuitable_value(desk):
     chat = desk.chats.begin()
     desk.say(chat, script("red"))
-    exported = json.loads(desk.chats.export(chat, "json")[1])
+    exported = json.loads(desk.chat_files.export(chat, "json")[1])
     text = json.dumps(exported).replace('"settings": {"', '"settings": {"bans": 3, "')
     assert '"bans": 3' in text
-    chat = desk.chats.import_file(text.encode(), "old.json")
+    chat = desk.chat_files.import_file(text.encode(), "old.json")["id"]
     reply = desk.chats.view(chat)["messages"][-1]
     assert desk.run(desk.inspection.chart("chat", chat, reply.id, 0))["written_text"] == "red"
 

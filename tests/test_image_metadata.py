@@ -157,7 +157,7 @@ def test_the_page_serves_and_exports_no_tags(site):
     digest, exported = view["attachments"][0]["image"], get("chat/export", id=chat, suffix="json")
     served = get("chat/image", digest=digest)
     assert SECRET not in served and base64.b64encode(served) in exported
-    copy = ask(site, "chat/import_file", exported, name="chat.json")
+    copy = ask(site, "chat/import_file", exported, name="chat.json")["id"]
     assert list(json.loads(get("chat/export", id=copy, suffix="json"))["images"]) == [digest]
 
     card = ask(site, "character/import_file", tagged("PNG", card={"name": "Tagged"}), name="a.png")["id"]

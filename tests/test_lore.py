@@ -23,6 +23,7 @@ from modules.store.lore_files import parse_book, to_world_info, unused_fields
 from modules.store.lorebooks import Lorebooks
 from modules.store.memory import Memory
 from tests.support.cards import ORLA, png_card, world_info
+from tests.support.pictures import plain
 
 IN_A_CARD = {"key": "keys", "keysecondary": "secondary_keys", "order": "insertion_order"}
 AT_ITS_TOP = ("content", "constant", "selective", "comment")
@@ -267,9 +268,11 @@ def test_a_charx_file_keeps_its_assets():
             archive.writestr(path, data)
     card, picture, kept, _ = card_files.parse_card(b"\xff\xd8 a JPEG in front" + packed.getvalue(), "a.charx")
     card["data"]["name"] = "Maren"
-    again = card_files.to_charx(card, kept)
+    again = card_files.to_charx(card, kept, picture)
     assert card_files.parse_card(again, "b.charx")[:2] == (card, picture) and picture.startswith(b"\x89PNG")
     assert zipfile.ZipFile(io.BytesIO(again)).read("assets/song.ogg") == b"la"
+    changed = card_files.parse_card(card_files.to_charx(card, kept, red := plain("red")), "c.charx")
+    assert changed.picture == red and [each["name"] for each in changed.card["data"]["assets"]] == ["main", "earlier"]
     with zipfile.ZipFile(bomb := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("card.json", b"{}")
         archive.getinfo("card.json").file_size = 513 << 20

@@ -55,7 +55,7 @@ def server(tmp_path_factory, ports):
     flags = ("--listen", "--api-key", "key", "--cors-origin", f"http://127.0.0.1:{ports['named']}")
     with Server(tmp_path_factory.mktemp("origins"), *flags, page=True) as server:
         server.http.headers["x-api-key"] = "key"
-        notebook = ask(server, "notebook/import_file", b"var secret = 9;", name="a.txt")
+        notebook = ask(server, "notebook/import_file", b"var secret = 9;", name="a.txt")["id"]
         chat = ask(server, "chat/begin")
         ask(server, "chat/attach", plain("red"), id=chat, name="a.png")
         digest = ask(server, "chat/view", id=chat)["attachments"][0]["image"]

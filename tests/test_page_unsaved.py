@@ -155,7 +155,7 @@ def test_two_tabs_each_add_a_ban_and_one_whose_answer_was_lost_stands_once(new_t
 
 
 def test_simultaneous_saves_of_a_list_of_bans_all_stay(site):
-    name, together = ask(site, "bans/import_file", b"wolf", id=0, name="Crowded.txt"), threading.Barrier(8)
+    name, together = ask(site, "bans/import_file", b"wolf", id=0, name="Crowded.txt")["name"], threading.Barrier(8)
 
     def add(number):
         together.wait()

@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import copy
+import hashlib
 import io
 import json
 import zipfile
@@ -105,10 +107,13 @@ def _card_member(members: dict[str, bytes], name: str) -> str:
     return min(found, key=len)
 
 
-def _icon(card: Card, members: dict[str, bytes]) -> bytes | None:
+def _assets(card: Card) -> list[Card]:
     assets = fields_of(card).get("assets")
-    assets = [each for each in assets if isinstance(each, dict)] if isinstance(assets, list) else []
-    for asset in sorted(assets, key=lambda each: each.get("name") != "main"):
+    return [each for each in assets if isinstance(each, dict)] if isinstance(assets, list) else []
+
+
+def _icon(card: Card, members: dict[str, bytes]) -> bytes | None:
+    for asset in sorted(_assets(card), key=lambda each: each.get("name") != "main"):
         path = str(asset.get("uri")).partition("://")[2]
         if asset.get("type") == "icon" and path in members:
             with contextlib.suppress(StorageError):
@@ -163,8 +168,18 @@ def to_png(card: Card, picture: bytes | None) -> bytes:
     return png_of([head, *((b"tEXt", key + b"\0" + text) for key in keys), *rest])
 
 
-def to_charx(card: Card, archive: bytes) -> bytes:
+def to_charx(card: Card, archive: bytes, picture: bytes | None) -> bytes:
+    """A picture that the user has chosen becomes the main icon, and the earlier one stays beside it."""
     members = _unpacked(archive, "The card's archive")
+    if picture and picture != _icon(card, members):
+        members[path := f"assets/icon/images/{hashlib.sha256(picture).hexdigest()[:16]}.png"] = picture
+        icon = {"type": "icon", "name": "main", "uri": f"embeded://{path}", "ext": "png"}  # The format spells it so.
+        earlier = [
+            each | {"name": "earlier"} if (each.get("type"), each.get("name")) == ("icon", "main") else each
+            for each in _assets(card)
+        ]
+        card = copy.deepcopy(card)
+        fields_of(card)["assets"] = [icon, *earlier]
     members[_card_member(members, "The card's archive")] = to_json(card).encode()
     return _packed(members)
 

@@ -1,9 +1,13 @@
 """The steps that bring a database of any earlier release up to date."""
 
+import contextlib
 import hashlib
 import json
 import sqlite3
 
+from modules.chat.image_metadata import without_metadata
+from modules.errors import StorageError
+from modules.store.card_files import archive_without_metadata
 from modules.store.cards import split_card
 from modules.store.lore import split_book
 from modules.store.lore_entries import INSERT_BOOK, INSERT_ENTRY, entry_rows
@@ -166,6 +170,7 @@ def migrate(connection: sqlite3.Connection, up_to: int = NEWEST) -> None:
             connection.executescript(f"BEGIN IMMEDIATE; {MIGRATIONS[version - 1]}")
             if version == 5:
                 _give_lore_entries_rows(connection)
+                _strip_pictures(connection)
             connection.execute(f"PRAGMA user_version = {version}")
 
 
@@ -184,3 +189,16 @@ def _give_lore_entries_rows(connection: sqlite3.Connection) -> None:
             connection.execute(f"UPDATE {table} SET {column} = ? WHERE id = ?", (json.dumps(rest), number))
             connection.execute(INSERT_BOOK, (owner, number, is_world_info))
             connection.executemany(INSERT_ENTRY, entry_rows(owner, number, entries))
+
+
+def _strip_pictures(connection: sqlite3.Connection) -> None:
+    """Earlier releases kept tags such as a photo's place. An image keeps its digest, by which messages name it."""
+    for table, column, strip in (
+        ("images", "data", without_metadata),
+        ("characters", "picture", without_metadata),
+        ("characters", "archive", archive_without_metadata),
+    ):
+        for (row,) in connection.execute(f"SELECT rowid FROM {table} WHERE {column} IS NOT NULL").fetchall():
+            [(data,)] = connection.execute(f"SELECT {column} FROM {table} WHERE rowid = ?", (row,))
+            with contextlib.suppress(StorageError):  # A damaged archive must not keep the database from opening.
+                connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (strip(data), row))

@@ -82,7 +82,7 @@ class CharacterCommands:
             )
         if (archive := self.store.archive(id)) is None:
             raise BadRequest("suffix", "only a card that came as CHARX is exported so")
-        return name, card_files.to_charx(card, archive)
+        return name, card_files.to_charx(card, archive, self.store.picture(id))
 
     def _card(self, number: int) -> Card:
         if (card := self.store.card(number)) is None:

@@ -49,7 +49,7 @@ class ChatTransfer:
         with self.store.database.reading():
             document, own, memory = self.store.get(id), self._settings.own_fields(id), stores.memories.get(id)
             details = document.details | {"pick_seed": document.details.get("pick_seed", id)}
-            details |= ({} if own is None else {"settings": own})
+            details |= {} if own is None else {"settings": own}
             number = document.details.get("character")
             card, character = stores.characters.card(number), stores.characters.get(number)
             used = [each for each in stores.lorebooks.listed() if each[0] in memory.lorebooks]

@@ -85,7 +85,9 @@ class Prompts:
         setup, character = self.cast(document)
         if setup.character is None:
             character = chat.played_speaker(history, character, speaker if role == "assistant" else "")
-        macros = chat.with_names(Macros(settings.seed, then or time.time(), setup.pick_seed or document), setup, character)
+        macros = chat.with_names(
+            Macros(settings.seed, then or time.time(), setup.pick_seed or document), setup, character
+        )
         material = self._material(document, chat.scene(history), macros, settings, setup.character)
         given, parts, origins = chat.conversation(setup, character, history, material, macros, role, lead)
         if self._router.model.info.sees:

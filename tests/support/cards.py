@@ -14,8 +14,8 @@ SILLYTAVERN_CHAT = [
 ]
 
 
-def json_lines(entries):
-    return "\n".join(map(json.dumps, entries))
+def json_lines(entries, **options):
+    return "\n".join(json.dumps(entry, **options) for entry in entries)
 
 
 def png_card(card, key="chara"):

@@ -95,7 +95,10 @@ def charx(data):
     for archive in (data, zipped(data)):
         with contextlib.suppress(TillerError):
             file = parse_card(archive, "card")
-            parse_card(to_charx(file.card, file.archive) if file.archive else to_png(file.card, file.picture), "again")
+            parse_card(
+                to_charx(file.card, file.archive, file.picture) if file.archive else to_png(file.card, file.picture),
+                "again",
+            )
 
 
 def zipped(card):

@@ -67,7 +67,8 @@ export class TypedBox {
     });
   }
 
-  save = () => Promise.all([...this.#unsaved].filter(({ text, refused }) => text !== refused).map(({ sync }) => sync()));
+  save = () =>
+    Promise.all([...this.#unsaved].filter(({ text, refused }) => text !== refused).map(({ sync }) => sync()));
 
   /** @param {string | null} key @param {string} text what it is believed to hold */
   show(key, text = "") {
