@@ -110,7 +110,7 @@ def test_a_card_without_a_name_gets_its_files(name):
         character = read_character(parse_card(data, "Beekeeper.json").card)
         assert (character.name, character.description) == ("Beekeeper", "Keeps nine hives.")
     with pytest.raises(StorageError, match="not a character card"):
-        parse_card(json.dumps(name | {"temperature": 1}).encode(), "preset.json")
+        parse_card(b'{"name": "", "temperature": 1}', "preset.json")
 
 
 @pytest.mark.parametrize(

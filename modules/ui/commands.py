@@ -14,6 +14,7 @@ from pydantic_core import from_json, to_json
 
 from modules.errors import BadRequest
 from modules.store.files import safe_name
+from modules.text.json_encoding import decode_json_body
 
 
 def _caller(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
@@ -32,6 +33,13 @@ def _caller(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
     return call
 
 
+def _fields(pieces: list[bytes]) -> dict[str, Any]:
+    try:
+        return {**from_json(decode_json_body(b"".join(pieces)) or "{}")}
+    except (ValueError, TypeError):
+        raise BadRequest("body", "should be a JSON object") from None
+
+
 def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> None:
     """Its arguments are the body's fields.
 
@@ -43,15 +51,13 @@ def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> N
     async def command(request: Request) -> Response:
         if "stream" in parameters:
             arguments: dict[str, Any] = {**request.query_params, "stream": request.stream()}
-        elif "data" in parameters:
-            pieces = [piece async for piece in request.stream()]
-            arguments = {**request.query_params, "data": await asyncio.to_thread(b"".join, pieces)}
-            pieces.clear()
         else:
-            try:
-                arguments = {**from_json(await request.body() or b"{}")}
-            except (ValueError, TypeError):
-                raise BadRequest("body", "should be a JSON object in UTF-8") from None
+            pieces = [piece async for piece in request.stream()]
+            if "data" in parameters:
+                arguments = {**request.query_params, "data": await asyncio.to_thread(b"".join, pieces)}
+                pieces.clear()
+            else:
+                arguments = _fields(pieces) if len(pieces) <= 2 else await asyncio.to_thread(_fields, pieces)
         return Response(to_json(await call(arguments)), media_type="application/json")
 
 

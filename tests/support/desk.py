@@ -26,8 +26,8 @@ class Desk:
     def _watched(self, method):
         def call(*arguments):
             with contextlib.suppress(RuntimeError):
-                asyncio.get_running_loop()
-                self.on_the_loop.append((method, *arguments))
+                if asyncio.get_running_loop() is self.loop:
+                    self.on_the_loop.append((method, *arguments))
             return method(*arguments)
 
         return call
