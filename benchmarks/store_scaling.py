@@ -1,6 +1,7 @@
 """The store's part of `scaling`: the page's routes on a library of one size and of ten times that."""
 
 import asyncio
+import gc
 import json
 import random
 import tempfile
@@ -164,6 +165,7 @@ def pages(scale: int) -> Iterator[Callable[[Case], Callable[[], Any]]]:
 
         def prepared(case: Case) -> Callable[[], Any]:
             page = runner.run(open_page())
+            gc.collect()  # The pages that were opened before are garbage that a server would not have.
 
             async def run() -> object:
                 return await case(page)

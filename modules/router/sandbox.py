@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 import psutil
 
-from modules.processes import become_child
+from modules.processes import become_child, collect_less_often
 
 Result = TypeVar("Result")
 
@@ -125,6 +125,7 @@ class Sandbox(Generic[Result]):
 
 def _serve(pipe: Connection) -> None:
     become_child()
+    collect_less_often()
     with contextlib.suppress(EOFError, OSError):
         (function, setup), usage = pipe.recv(), psutil.Process()
         while True:

@@ -95,7 +95,8 @@ def parse_data(text: str, name: str) -> Any:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    if type(value) is int or (type(value) is str and value.isascii()):  # Most values are, so this goes first.
+    kind = type(value)
+    if kind is int or (kind is str and value.isascii()) or (kind is float and math.isfinite(value)):
         return value
     if depth > _DEEPEST:
         raise ValueError(f"it nests more than {_DEEPEST} levels deep")
@@ -103,7 +104,7 @@ def _plain(value: Any, depth: int) -> Any:
         return {_plain(str(key), depth): _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item, depth + 1) for item in value]
-    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+    if value is None or kind is bool:
         return value
     return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

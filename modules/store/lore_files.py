@@ -35,9 +35,10 @@ def parse_book(data: bytes, name: str) -> tuple[Raw, Sequence[str]]:
 
 def to_world_info(book: Lorebook) -> str:
     entries = {}
-    for number, (slot, raw) in enumerate(copy.deepcopy(book.raw_entries).items()):
+    for number, (slot, raw) in enumerate(book.raw_entries.items()):
         read = book.entries[slot]
         if not book.is_world_info:
+            raw = copy.deepcopy(raw)
             known = {folded(each) for spellings in SPELLINGS.values() for each in spellings[:2]}
             for holder in holders(raw):
                 for key in [key for key in holder if folded(key) in known]:
@@ -47,7 +48,7 @@ def to_world_info(book: Lorebook) -> str:
             slot, raw["uid"] = str(number), number
         if read.position is None and "position" not in raw:  # SillyTavern has no position that follows the entry's kind
             late = {"position": lore.AT_DEPTH, "depth": lore.LATE}
-            raw |= {"position": lore.AFTER_CHARACTER} if read.constant else late
+            raw = raw | ({"position": lore.AFTER_CHARACTER} if read.constant else late)
         entries[slot] = raw
     return json.dumps(book.raw | {key_for("entries", book.raw): entries}, ensure_ascii=False, indent=1)
 

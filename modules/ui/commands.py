@@ -17,15 +17,15 @@ from modules.store.files import safe_name
 from modules.text.json_encoding import decode_json_body
 
 
-def _caller(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
-    """A plain function runs in a thread, so that the event loop never waits for it."""
+def _caller(function: Callable[..., Any], finish: Callable[[Any], Any]) -> Callable[[dict[str, Any]], Any]:
+    """A plain function runs in a thread, as does `finish` on its result, so that the event loop waits for neither."""
     checked = validate_call(config={"arbitrary_types_allowed": True})(function)
 
     async def call(arguments: dict[str, Any]) -> Any:
         try:
             if inspect.iscoroutinefunction(function):
-                return await checked(**arguments)
-            return await asyncio.to_thread(checked, **arguments)
+                return finish(await checked(**arguments))
+            return await asyncio.to_thread(lambda: finish(checked(**arguments)))
         except ValidationError as error:
             problem = error.errors()[0]
             raise BadRequest(".".join(map(str, problem["loc"])), problem["msg"]) from None
@@ -45,7 +45,7 @@ def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> N
 
     If it takes `data`, that is the body, and the others are in the query. So it is with `stream`, the body in pieces.
     """
-    call, parameters = _caller(function), inspect.signature(function).parameters
+    call, parameters = _caller(function, to_json), inspect.signature(function).parameters
 
     @routes.post(path)
     async def command(request: Request) -> Response:
@@ -58,24 +58,28 @@ def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> N
                 pieces.clear()
             else:
                 arguments = _fields(pieces) if len(pieces) <= 2 else await asyncio.to_thread(_fields, pieces)
-        return Response(to_json(await call(arguments)), media_type="application/json")
+        return Response(await call(arguments), media_type="application/json")
 
 
 def add_download(routes: APIRouter, path: str, function: Callable[..., tuple[str, str | bytes | BinaryIO]]) -> None:
     """The function gives a file's name and its content."""
-    call = _caller(function)
+    call = _caller(function, _as_file)
 
     @routes.get(path)
     async def download(request: Request) -> Response:
-        name, content = await call(dict(request.query_params))
+        name, file = await call(dict(request.query_params))
         stem, _, suffix = name.rpartition(".")
-        content = content.encode() if isinstance(content, str) else content
-        file = io.BytesIO(content) if isinstance(content, bytes) else content
         headers = {
             "Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{safe_name(stem)}.{suffix}', safe='')}",
             "Content-Length": str(file.seek(0, io.SEEK_END)),
         }
         return StreamingResponse(_pieces(file), media_type="application/octet-stream", headers=headers)
+
+
+def _as_file(download: tuple[str, str | bytes | BinaryIO]) -> tuple[str, BinaryIO]:
+    name, content = download
+    content = content.encode() if isinstance(content, str) else content
+    return name, io.BytesIO(content) if isinstance(content, bytes) else content
 
 
 def _pieces(file: BinaryIO) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from pathlib import PurePath
 from typing import Literal
@@ -15,6 +15,7 @@ from pydantic import BaseModel, NonNegativeInt
 from modules.context.tools import REWRITES
 from modules.store.files import decode_text
 from modules.store.notebooks import EMPTY, Node, Notebooks, Version
+from modules.text.pieces import Piece
 from modules.text.splices import Splice
 from modules.text.utf16 import place, units
 from modules.workspace.documents import DocumentCommands
@@ -38,6 +39,21 @@ def _token_ranges(node: Node) -> list[tuple[int, int, int, float]]:
         if text:
             ranges.append((at, at := at + len(text), index, round(math.exp(logprob), 3)))
     return ranges
+
+
+def _marks(text: str, pieces: list[Piece], generated: dict[int, Node]) -> Iterator[tuple[int, int, int, int, float]]:
+    """They are made one by one while the answer is written, so other threads get their turn in between."""
+    ranges_of = functools.cache(lambda number: _token_ranges(generated[number]) if number in generated else [])
+    at = offset = 0  # `at` counts characters, and `offset` units
+    for source, start, end in pieces:
+        own, ranges = text[at : at + end - start], ranges_of(source)
+        whole = ranges[bisect_left(ranges, start, key=itemgetter(0)) : bisect_right(ranges, end, key=itemgetter(1))]
+        mark_at = offset + units(own[: whole[0][0] - start]) if whole else offset
+        for first, last, index, probability in whole:
+            length = units(own[first - start : last - start])
+            yield mark_at, mark_at + length, source, index, probability
+            mark_at += length
+        at, offset = at + len(own), offset + units(own)
 
 
 class NotebookCommands(DocumentCommands[Notebooks]):
@@ -88,7 +104,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
                     break
                 version, stored = Version(*known[edit.id]), stored + 1
             if stored:
-                self.store.note(notebook, edits=dict(list(known.items())[-_REMEMBERED:]))
+                self.store.note(notebook, edits=dict(list(known.items())[-max(_REMEMBERED, stored) :]))
                 self._changed(notebook)
         return version, stored
 
@@ -132,18 +148,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
                 self.store.pieces(id, current),
                 self.store.generated(id),
             )
-        tokens = functools.cache(lambda number: _token_ranges(generated[number]))
-        marks, at, offset = [], 0, 0  # `at` counts characters, and `offset` units
-        for source, start, end in pieces:
-            own, ranges = text[at : at + end - start], tokens(source) if source in generated else []
-            whole = ranges[bisect_left(ranges, start, key=itemgetter(0)) : bisect_right(ranges, end, key=itemgetter(1))]
-            mark_at = offset + units(own[: whole[0][0] - start]) if whole else offset
-            for first, last, index, probability in whole:
-                marks.append(
-                    (mark_at, mark_at := mark_at + units(own[first - start : last - start]), source, index, probability)
-                )
-            at, offset = at + len(own), offset + units(own)
-        return {"version": current.version, "marks": marks}
+        return {"version": current.version, "marks": _marks(text, pieces, generated)}
 
     def history(self, id: int, shown: int = 50) -> Json:
         nodes = self.store.newest_nodes(id, shown + 1)
