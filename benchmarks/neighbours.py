@@ -20,6 +20,7 @@ from PIL.PngImagePlugin import PngInfo
 from benchmarks.comparing import compare
 from benchmarks.harness import Body, imported, post, tiller_with_page
 from benchmarks.workloads import NO_DRAFTS, SMALL, prose
+from tests.support.pictures import claiming_size
 
 COSTLY_GRAMMAR = 'root ::= x "§"\nx ::= x x | y\ny ::= "(" x ")" | [a-z] | " "'
 _ENDLESS = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True, "stream": True}
@@ -79,7 +80,7 @@ def _unusual(port: int) -> dict[str, tuple[str, Body | bytes]]:
     }
     phrases, many = [f"{n} {text[n:][:1000]}" for n in range(4000)], {"prompt": ["Once"] * 16, "n": 16, "max_tokens": 2}
     question = {"messages": [{"role": "user", "content": "Tell a story."}], "ignore_eos": True}
-    image = {"type": "image_url", "image_url": f"data:image/png;base64,{base64.b64encode(huge_card()).decode()}"}
+    image = {"type": "image_url", "image_url": f"data:image/png;base64,{base64.b64encode(claiming_size(20_000, 20_000)).decode()}"}
     book = {"entries": {"0": {"key": ["/(a{1000}){10000}/"], "content": "x"}}}
     imported(port, "notebook", text[:3_000_000])
     return {
@@ -90,7 +91,7 @@ def _unusual(port: int) -> dict[str, tuple[str, Body | bytes]]:
         "The same with truncation_length": (_COMPLETIONS, short | {"prompt": text, "truncation_length": 512}),
         "A message of 15 MB": (_CHAT, {"messages": [{"role": "user", "content": text}]}),
         "5 million empty lists": (_COMPLETIONS, short | {"user": [[]] * 5_000_000}),
-        "An image of 64 million pixels": (_CHAT, {"messages": [{"role": "user", "content": [image]}]}),
+        "An image of 400 million pixels": (_CHAT, {"messages": [{"role": "user", "content": [image]}]}),
         "168,000 logprobs, whole": (_CHAT, question | {"n": 8, "top_logprobs": 20, "max_tokens": 1000}),
         "A search through 3 MB": ("/ui/notebook/listed", {"words": "statement"}),
         "A lore key that unrolls": ("/ui/lorebook/import_file?name=a", book),
