@@ -80,7 +80,10 @@ def _unusual(port: int) -> dict[str, tuple[str, Body | bytes]]:
     }
     phrases, many = [f"{n} {text[n:][:1000]}" for n in range(4000)], {"prompt": ["Once"] * 16, "n": 16, "max_tokens": 2}
     question = {"messages": [{"role": "user", "content": "Tell a story."}], "ignore_eos": True}
-    image = {"type": "image_url", "image_url": f"data:image/png;base64,{base64.b64encode(claiming_size(20_000, 20_000)).decode()}"}
+    image = {
+        "type": "image_url",
+        "image_url": f"data:image/png;base64,{base64.b64encode(claiming_size(20_000, 20_000)).decode()}",
+    }
     book = {"entries": {"0": {"key": ["/(a{1000}){10000}/"], "content": "x"}}}
     imported(port, "notebook", text[:3_000_000])
     return {
