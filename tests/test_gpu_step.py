@@ -124,7 +124,7 @@ def test_the_layer_kernels():
 
 def opened(folder, context_size=128, **arguments):
     module = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float16, device_map=DEVICE, attn_implementation="eager", **arguments
+        folder, dtype=torch.float16, device_map=DEVICE, attn_implementation="eager", use_kernels=False, **arguments
     )
     info = describe(folder, module.config, LoadOptions(ctx_size=context_size), "half precision")
     return module, info, spec_from_config(json.loads((folder / "config.json").read_text()))

@@ -30,7 +30,7 @@ class EncoderModel(ABC):
     def __init__(self, folder: Path, model_class: Any, options: LoadOptions) -> None:
         trust = {"trust_remote_code": options.trust_remote_code}
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
-        self._module = model_class.from_pretrained(folder, dtype=torch.float32, **trust).eval()
+        self._module = model_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **trust).eval()
         own = optional_json(folder / "sentence_bert_config.json")
         self._general = optional_json(folder / "config_sentence_transformers.json")
         self._prompt = (self._general.get("prompts") or {}).get(self._general.get("default_prompt_name"), "")

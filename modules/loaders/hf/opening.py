@@ -177,7 +177,8 @@ def _model_class(config: Any) -> Any:
 def _from_pretrained(model_class: Any, folder: Path, device: str, precision: Precision, options: LoadOptions) -> Any:
     peft = import_extra("lora") if options.lora else None
     dtype = torch.float32
-    arguments: dict[str, Any] = {"device_map": "auto" if device == "cuda" else {"": device}}
+    # By default transformers downloads native code from the hub at each load on a GPU, and runs it.
+    arguments: dict[str, Any] = {"device_map": "auto" if device == "cuda" else {"": device}, "use_kernels": False}
     if device != "cpu":
         dtype = torch.bfloat16 if device == "mps" or has_bfloat16(options.device_index) else torch.float16
     if precision is NF4 or "bitsandbytes" in str(read_json(folder / "config.json").get("quantization_config")):

@@ -72,8 +72,8 @@ class TorchVision(Vision):
         config.get_text_config().update({"num_hidden_layers": 0, "vocab_size": 1, "pad_token_id": None})
         is_half = self._device == "mps" or (self._device != "cpu" and has_bfloat16())  # some overflow in float16
         options = {"dtype": torch.bfloat16 if is_half else torch.float32, "device_map": {"": self._device}}
-        model_class = transformers.AutoModelForImageTextToText
-        return model_class.from_pretrained(self._folder, config=config, ignore_mismatched_sizes=True, **options).model
+        options |= {"ignore_mismatched_sizes": True, "use_kernels": False}  # no native code comes from the hub
+        return transformers.AutoModelForImageTextToText.from_pretrained(self._folder, config=config, **options).model
 
 
 class Idefics3Vision(TorchVision):
