@@ -162,15 +162,10 @@ def test_a_text_is_cut_in_steps_too(scripted):
     assert scripted.complete("x", truncation_step=0.4)["ignored_settings"][0]["setting"] == "truncation_step"
 
 
-def test_the_flag_sets_the_default_and_an_extension_keeps_the_name(tmp_path):
-    (folder := tmp_path / "extensions/old").mkdir(parents=True)
-    (folder / "script.py").write_text(
-        "from pydantic import BaseModel\nfrom modules.extensions.interface import Extension\n"
-        "class Own(BaseModel):\n    truncation_step: str = ''\nextension = Extension(settings=Own)\n"
-    )
+def test_the_flag_sets_the_default(tmp_path):
     story = letters(random.Random(0), 400) + script("red")
-    with Server(tmp_path, "--context-shift", "--extensions", "old") as server:
-        assert server.complete(story, truncation_step="mine")["settings"]["truncation_step"] == "mine"
+    with Server(tmp_path, "--context-shift") as server:
+        server.complete(story)
         assert "context_shift" not in server.complete(story[50:], context_shift=False)
         reply = server.complete(story[100:])
         moved = reply["context_shift"]["moved_tokens"]

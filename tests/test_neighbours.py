@@ -200,7 +200,7 @@ def test_another_server_on_the_same_database_loses_no_edit(desk, monkeypatch):
     edit("during")
     desk.finish(asyncio.sleep(0), chat)
     building = desk.chats._prompts.for_chat
-    monkeypatch.setattr(desk.chats._prompts, "for_chat", lambda *given: edit("before") or building(*given))
+    monkeypatch.setattr(desk.chats._prompts, "for_chat", lambda *a, **named: edit("before") or building(*a, **named))
     with pytest.raises(Stale):
         desk.run(desk.chats.regenerate(chat, other.get(chat).revision, reply))
     assert [each.text for each in other.message(chat, reply).versions] == ["abc", "abc", "during", "before"]

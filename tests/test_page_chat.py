@@ -235,7 +235,7 @@ def test_characters_persona_attachments_and_the_exact_prompt(tab):
     expect(tab.page.locator(".picture img")).to_have_js_property("naturalWidth", 4)
     tab.press("More about this character", "Duplicate")
     expect(tab.field("Name")).to_have_value("Orla (copy)")
-    card, picture, _ = parse_card(tab.download("More about this character", "Export as PNG"), "card")
+    card, picture, *_ = parse_card(tab.download("More about this character", "Export as PNG"), "card")
     assert picture and card["description"] == card["data"]["description"] == "She helps {{user}}."
     tab.press("More about this character", "Delete character")
     expect(tab.page.locator(".characters li", has_text="(copy)")).to_have_count(0)

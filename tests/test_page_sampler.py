@@ -48,8 +48,11 @@ def test_two_tabs_change_two_settings_and_a_chat_has_its_own(new_tab, site):
     expect(newer.field("Top-p")).to_have_value("0.5")
     expect(newer.field("Temperature")).to_have_value("1.4")
     expect(older.control("temperature")).to_have_value("1.4")
+    held = []  # the change is typed while the command is still on its way
+    newer.page.route("**/settings/set_own", lambda route: held.append(route), times=1)
     newer.field("Only for this chat").check()
     newer.field("Longest reply, in tokens").fill("1")
+    wait_until(lambda: newer.page.wait_for_timeout(200) or held)[0].continue_()
     newer.say(script("red", " fox"))
     expect(newer.bodies.last).to_have_text("red")
     expect(newer.page.get_by_text("Cut off by the length limit")).to_be_visible()

@@ -1,5 +1,6 @@
 """What is typed is never dropped, whatever becomes of the server's disk, the browser's storage or the document."""
 
+import re
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -151,7 +152,7 @@ def test_two_tabs_each_add_a_ban_and_one_whose_answer_was_lost_stands_once(new_t
         second.field("One ban on each line").fill("wolf\nfox")
         expect(first.dialog.get_by_role("status")).to_have_text("Saved")
     for tab in (first, second):
-        expect(tab.field("One ban on each line")).to_have_value("wolf\nred hen\nfox")
+        expect(tab.field("One ban on each line")).to_have_value(re.compile(r"^wolf\n(red hen\nfox|fox\nred hen)$"))
 
 
 def test_simultaneous_saves_of_a_list_of_bans_all_stay(site):

@@ -43,7 +43,10 @@ class Tab:
 
     def press(self, *names, within=None):
         for name in names:
-            (within or self.page).get_by_role("button", name=name, exact=True).last.click()
+            buttons = (within or self.page).get_by_role("button", name=name, exact=True)
+            if name == "New chat":  # a chat is listed under that name too, until the list has caught up
+                buttons = buttons.and_(self.page.locator(".new"))
+            buttons.last.click()
 
     def open(self, tab):
         self.page.get_by_role("tab", name=tab).click()

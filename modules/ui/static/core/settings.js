@@ -13,8 +13,10 @@ export class Settings extends EventTarget {
   id = 0;
   /** @type {any} */
   view = null;
-  /** @type {Map<string, {id: number, name: string, value: Value}>} */
+  /** @type {Map<string, {id: number, name: string, value: Value, commandsBefore: number}>} */
   #unsent = new Map();
+  // A change waits for the commands that were given before it, such as one that gives the chat its own settings.
+  #commands = { given: 0, answered: 0, last: /** @type {Promise<unknown>} */ (Promise.resolve()) };
   /** @type {Record<string, Value>} */
   #shown = {};
   /** @type {Record<string, string>} */
@@ -26,7 +28,10 @@ export class Settings extends EventTarget {
     this.server = session.server;
     this.retrySoon = session.retrySoon;
     this.sync = latestOnly(() => this.#sync());
-    session.savers.add(async () => this.#unsent.size && this.sync());
+    session.savers.add(async () => {
+      await Promise.allSettled([this.#commands.last]);
+      if (this.#unsent.size) await this.sync();
+    });
     this.server.on("online settings", () => isShown(root) && quietly(this.sync));
     whenShown(root, () => quietly(this.sync));
   }
@@ -45,14 +50,20 @@ export class Settings extends EventTarget {
 
   /** From its control. @param {string} name @param {Value} value */
   change(name, value) {
-    this.#unsent.set(`${this.id} ${name}`, { id: this.id, name, value });
+    this.#unsent.set(`${this.id} ${name}`, { id: this.id, name, value, commandsBefore: this.#commands.given });
     quietly(this.sync);
   }
 
   /** @param {string} command @param {Record<string, any>} fields */
   async ask(command, fields = {}) {
-    await this.sync();
-    const answer = await this.server.ask(`settings/${command}`, { id: this.id, ...fields });
+    const { id } = this;
+    this.#commands.given++;
+    const answer = Promise.allSettled([this.#commands.last])
+      .then(() => this.sync())
+      .then(() => this.server.ask(`settings/${command}`, { id, ...fields }))
+      .finally(() => this.#commands.answered++);
+    this.#commands.last = answer;
+    await Promise.allSettled([answer]);
     await this.sync();
     return answer;
   }
@@ -61,8 +72,10 @@ export class Settings extends EventTarget {
     const { id } = this;
     let view = null;
     for (const [key, change] of [...this.#unsent]) {
+      const { commandsBefore, ...fields } = change;
+      if (commandsBefore > this.#commands.answered) continue;
       try {
-        const answer = await this.server.ask("settings/change", change);
+        const answer = await this.server.ask("settings/change", fields);
         view = change.id === id ? answer : null;
         this.#shown[change.name] = answer.values[change.name]; // the text stays as it was typed
         delete this.#refused[change.name];
