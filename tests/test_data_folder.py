@@ -121,6 +121,22 @@ def test_erasing_spares_another_chat_that_has_the_same_id_in_a_copy(tmp_path):
     assert files_with(folder.path, "word is heron") == []
 
 
+def test_emptying_a_restored_bin_spares_what_was_taken_out_of_it_and_written_on(tmp_path):
+    folder, backup = DataFolder(small_folder(tmp_path / "data", "heron")), str(tmp_path / "a.zip")
+    with closing(open_database(folder)) as database:
+        Chats(database).set_deleted(1, True)
+        assert run(["backup", backup, "--data-dir", str(folder.path)]) == 0
+        Chats(database).set_deleted(1, False)
+        database.write("UPDATE documents SET title = 'The new chapter'")
+    assert run(["restore", backup, "--data-dir", str(folder.path)]) == 0
+    [kept] = list_snapshots(folder)
+    before = state_of(kept.path)
+    with closing(open_database(folder)) as database:
+        empty_bin(folder, database)
+        assert database.rows("SELECT id FROM documents") == []
+    assert state_of(kept.path) == before and kept.contents == {"chat": 1}
+
+
 def test_a_copy_that_cannot_be_erased_from_is_named_and_tried_again(tmp_path):
     folder = DataFolder(small_folder(tmp_path, "heron"))
     update_daily_snapshot(folder, datetime.now())

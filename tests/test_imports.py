@@ -198,7 +198,7 @@ def test_titles_become_file_names_that_stay_apart_and_inside_the_export(desk):
         desk.notebooks.rename(desk.notebooks.import_file(str(number).encode(), "a.txt")["id"], title)
     with desk.exports.export()[1] as file, zipfile.ZipFile(io.BytesIO(file.read())) as packed:
         found = {name: packed.read(name) for name in packed.namelist() if name.startswith("notebooks/")}
-    names = ["_._up", "_", "Twin", "twin 2", "Twin 2 2", "Twin 3", "灯" * 60, "a_b_c_d__"]
+    names = ["_._up", "_", "Twin", "twin 2", "Twin 2 2", "Twin 3", "灯" * 60, "a_b_c_d_"]
     assert found == {f"notebooks/{name}.md": str(number).encode() for number, name in enumerate(names)}
 
 

@@ -43,3 +43,25 @@ def test_the_offer_after_damage_a_backup_and_its_restore(new_tab, tmp_path):
             each.expect_notice("Restored")
             expect(each.page.locator("#chat-list")).to_contain_text("heron")
             expect(each.page.locator("#chat-list")).not_to_contain_text("crew")
+        tab.upload("Import", ("card.json", b'{"spec": "chara_card_v2", "data": {"name": "Wren"}}'))
+        tab.expect_notice("card.json is a character card")
+        tab.press("Backups")
+        expect(tab.dialog).to_contain_text("What a restore replaced. 2 chats")
+        expect(tab.dialog).to_contain_text("What a restore replaced. No chats or notebooks")
+
+
+def test_what_was_typed_before_the_damage_is_put_back_with_the_snapshot(new_tab, tmp_path):
+    with Server(tmp_path, page=True) as server:
+        tab = new_tab(server)
+        tab.open("Notebook")
+        tab.sheet.fill("In the snapshot.")
+        tab.wait_until_saved()
+    update_daily_snapshot(folder := DataFolder(tmp_path), datetime.now())
+    tab.page.keyboard.type(" Offline.")
+    folder.database.write_bytes(b"damaged" * 1000)
+    with Server(tmp_path, page=True, port=server.port):
+        expect(tab.page.locator("#unsaved")).to_be_visible()
+        tab.press("Restore the snapshot")
+        tab.expect_notice("Restored")
+        expect(tab.sheet).to_have_value("In the snapshot. Offline.")
+        expect(tab.page.locator("#unsaved")).to_be_hidden()

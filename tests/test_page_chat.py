@@ -213,8 +213,8 @@ def test_import_search_rename_export_and_the_bin(tab, site):
     tab.press("Bin", 'Restore ../Bo"at é', "Close")
     tab.page.locator("#chat-list li button").click()
     expect(tab.bodies).to_have_count(4)
-    tab.press("More about this chat", "Delete chat", "Bin", "Empty the bin", "Erase for good")
-    expect(tab.dialog).to_contain_text("The bin is empty")
+    tab.press("More about this chat", "Delete chat", "Bin", "Empty the Bin", "Erase for good")
+    expect(tab.dialog).to_contain_text("The Bin is empty")
 
 
 def test_characters_persona_attachments_and_the_exact_prompt(tab):

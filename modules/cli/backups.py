@@ -5,6 +5,8 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from modules.cli.flags import add_data_folder_flag, path_flag
 from modules.data_folder.archive import save_archive, unpack_archive
 from modules.data_folder.folder import WORK, DataFolder
@@ -26,7 +28,7 @@ def backup_command(arguments: list[str]) -> int:
     folder, target = _parse("backup", description, "the zip file to write", arguments)
     for warning in save_archive(folder, target):
         print(f"Warning: {warning}")
-    print(f"Backed up {folder.path} to {target} ({target.stat().st_size / 1e6:,.1f} MB).")
+    print(f"Backed up {folder.path} to {target} ({decimal(target.stat().st_size)}).")
     return 0
 
 

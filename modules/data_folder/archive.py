@@ -130,7 +130,9 @@ def unpack_archive(source: BinaryIO, name: str, target: Path) -> None:
 
 def _checked_members(packed: zipfile.ZipFile, name: str) -> list[zipfile.ZipInfo]:
     if not {MANIFEST, DATABASE} <= set(packed.namelist()):
-        raise StorageError(f"{name} is not a backup of Tiller's: it lacks {MANIFEST} or {DATABASE}.")
+        is_export = any(each.startswith(("chats/", "notebooks/")) for each in packed.namelist())
+        advice = " If it is an export, unpack it and import its files." * is_export
+        raise StorageError(f"{name} is not a backup of Tiller's: it lacks {MANIFEST} or {DATABASE}.{advice}")
     if min(each.header_offset for each in packed.infolist()):  # A cut file can end with a zip file that it holds.
         raise zipfile.BadZipFile
     with packed.open(MANIFEST) as manifest:

@@ -5,6 +5,7 @@ it can be repeated, so if the process is killed, whoever opens the folder next f
 """
 
 import contextlib
+import json
 import shutil
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -26,7 +27,8 @@ from modules.data_folder.folder import (
 from modules.data_folder.snapshots import keep_as_snapshot
 from modules.data_folder.upgrading import upgrade
 from modules.errors import StorageError
-from modules.store.database import Database, connect
+from modules.store.database import NEW_UID, Database, connect
+from modules.store.erasure import PARTS
 from modules.store.migrations import NEWEST, migrate, version_of
 
 Unpack = Callable[[Path], object]  # fills an empty folder with the state that is to be restored
@@ -66,6 +68,7 @@ def staging(folder: DataFolder, unpack: Unpack, name: str) -> Iterator[Path]:
 def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
     """Returns where the replaced state is kept."""
     (replaced := staged.with_name(_REPLACED)).mkdir(0o700)
+    _part_from_living_rows(staged / DATABASE, database)
     flush(staged)
     with database.without_writers():
         copy_database(folder.database, replaced / DATABASE)
@@ -77,6 +80,20 @@ def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
             pending.rename(staged.parent)
             raise
     return _swap_files(folder, pending)
+
+
+def _part_from_living_rows(staged: Path, database: Database) -> None:
+    """What was in the Bin then may have been taken out and written on since.
+
+    It gets a new uid, so that emptying the restored Bin does not erase that later writing from the snapshots.
+    """
+    with closing(connect(staged)) as connection:
+        for table in PARTS:
+            living = json.dumps([uid for (uid,) in database.rows(f"SELECT uid FROM {table} WHERE deleted = 0")])
+            statement = (
+                f"UPDATE {table} SET uid = {NEW_UID} WHERE deleted > 0 AND uid IN (SELECT value FROM json_each(?))"
+            )
+            connection.execute(statement, (living,))
 
 
 def finish_restore(folder: DataFolder) -> None:

@@ -3,6 +3,8 @@
 import itertools
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -26,6 +28,19 @@ class Snapshot(NamedTuple):
     @property
     def size(self) -> int:
         return sum(each.lstat().st_size for each in self.path.rglob("*") if not each.is_dir())
+
+    @property
+    def contents(self) -> dict[str, int] | None:
+        """How many chats and notebooks with something in them it has, by kind. None if it cannot be read."""
+        if self.kind == "damaged":
+            return None
+        try:
+            with closing(sqlite3.connect(f"{(self.path / DATABASE).absolute().as_uri()}?mode=rw", uri=True)) as copy:
+                return dict(
+                    copy.execute("SELECT kind, count(*) FROM documents WHERE NOT (deleted OR is_blank) GROUP BY 1")
+                )
+        except sqlite3.Error:
+            return None
 
 
 def list_snapshots(folder: DataFolder) -> list[Snapshot]:

@@ -87,6 +87,10 @@ def _parsed(text: str, name: str) -> ChatFile:
     try:
         if isinstance(content, dict) and "tiller_chat" in content:
             return _from_tiller(content, name)
+        if isinstance(content, dict) and {"spec", "first_mes"} & content.keys():
+            raise StorageError(f"{name} is a character card. Import it under Characters.")
+        if isinstance(content, dict) and "entries" in content:
+            raise StorageError(f"{name} is a lorebook. Import it under Memory, Lorebooks.")
         if isinstance(content, dict) and {"internal", "data"} & content.keys():
             return _from_webui(content, title)
         entries = content if isinstance(content, list) else [content]

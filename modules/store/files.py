@@ -32,7 +32,7 @@ def check_name(field: str, name: str) -> str:
 
 def safe_name(title: str) -> str:
     """As much of a title as a file can be named on every system, with room left for a suffix."""
-    return _UNSAFE_NAME.sub("_", title[:_LONGEST_STEM].strip()) or "Untitled"
+    return _UNSAFE_NAME.sub("_", title[:_LONGEST_STEM].strip().rstrip(". ")) or "Untitled"
 
 
 def read_bytes(path: Path) -> bytes:

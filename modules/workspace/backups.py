@@ -28,6 +28,7 @@ class BackupCommands:
     def listed(self) -> Json:
         kept = [
             {"name": each.path.name, "kind": each.kind, "time": each.time.timestamp(), "size": each.size}
+            | {"contents": each.contents}
             for each in snapshots.list_snapshots(self._folder)
         ]
         return {

@@ -80,7 +80,7 @@ class Characters {
         session.save().then(() => download(address("character/export", { id, suffix })));
       const discard = async () => {
         await ask("delete", { id });
-        notify("The character is in the bin.", [
+        notify("The character is in the Bin.", [
           "Undo delete",
           () => ask("restore", { id }).then(() => this.#choose(id)),
         ]);

@@ -148,7 +148,7 @@ export class ModelTab {
       quietly(this.refresh);
     };
     const remove = async () => {
-      const detail = `This deletes the files of ${name} that Tiller downloaded. It does not go to the bin.`;
+      const detail = `This deletes the files of ${name} that Tiller downloaded. It does not go to the Bin.`;
       if (await confirmed(`Delete ${shortName(name)}?`, "Delete model", detail))
         await this.session.server.ask("model/delete", { name });
     };

@@ -111,7 +111,7 @@ export class LorebookEditor {
     const discard = async () => {
       await server.ask("lorebook/delete", { id });
       const restore = () => server.ask("lorebook/restore", { id }).then(() => this.#choose(id));
-      notify("The lorebook is in the bin.", ["Undo delete", restore]);
+      notify("The lorebook is in the Bin.", ["Undo delete", restore]);
     };
     return [
       ["The book's settings", () => dialog("The book's settings", this.optionsNode)],

@@ -3,12 +3,13 @@
 import { box, Children, download, element, fill, pickFiles } from "../core/dom.js";
 import { size } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
+import { Problem } from "../core/server.js";
 import { button } from "./buttons.js";
 import { confirmed, dialog } from "./dialogs.js";
 import { notify, quietly } from "./notices.js";
 
 /** @typedef {import("../core/session.js").Session} Session */
-/** @typedef {{name: string, kind: keyof typeof KINDS, time: number, size: number}} Snapshot */
+/** @typedef {{name: string, kind: keyof typeof KINDS, time: number, size: number, contents: Record<string, number> | null}} Snapshot */
 
 const KINDS = {
   daily: "Daily snapshot",
@@ -21,7 +22,14 @@ const REPLACES =
   "What you have now is kept as a snapshot. Extensions and models stay as they are.";
 
 /** @param {Snapshot} snapshot */
-const dateOf = ({ time }) => new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+const dateOf = ({ time }) => new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
+/** As in "2 chats, 1 notebook". @param {Snapshot} snapshot */
+function contentsOf({ contents }) {
+  if (!contents) return "Its contents cannot be read";
+  const counts = Object.entries(contents).map(([kind, count]) => `${count} ${kind}${count === 1 ? "" : "s"}`);
+  return counts.join(", ") || "No chats or notebooks";
+}
 
 /** Says what is being done, and lets no second thing begin in that dialog meanwhile. */
 class Progress {
@@ -67,7 +75,8 @@ export async function openBackups(session) {
   };
   const row = (/** @type {Snapshot} */ snapshot) => {
     const [{ name, kind }, date] = [snapshot, dateOf(snapshot)];
-    const back = () => restore(`Go back to ${date}?`, () => server.ask("backup/restore_snapshot", { name }));
+    const back = () =>
+      restore(`Go back to ${date}? ${contentsOf(snapshot)}.`, () => server.ask("backup/restore_snapshot", { name }));
     const discard = async () => {
       if (!(await confirmed(`Delete the snapshot of ${date}?`, "Delete snapshot", "This cannot be undone."))) return;
       await server.ask("backup/delete_snapshot", { name });
@@ -79,7 +88,11 @@ export async function openBackups(session) {
       box(
         "grow",
         date,
-        element("small", {}, `${KINDS[kind]}, ${snapshot.size < 1e6 ? "under 1 MB" : size(snapshot.size)}`),
+        element(
+          "small",
+          {},
+          `${KINDS[kind]}. ${contentsOf(snapshot)}; ${snapshot.size < 1e6 ? "under 1 MB" : size(snapshot.size)}`,
+        ),
       ),
       kind !== "damaged" && button("Restore", back, { "aria-label": `Restore: ${KINDS[kind]}, ${date}` }),
       button("Delete", discard, { class: "plain", "aria-label": `Delete: ${KINDS[kind]}, ${date}` }),
@@ -121,13 +134,18 @@ export async function openBackups(session) {
 }
 
 /** Reloads every tab after a restore, and makes the offer after a damaged database was set aside. @param {Session} session */
-export function watchBackups({ server }) {
+export function watchBackups({ server, journal, retrySoon }) {
   server.on("restored", () => {
     remember("restored", true, false);
     location.reload();
   });
   if (recall("restored")) notify("Restored. What it replaced is kept as a snapshot, under Backups.");
-  remember("restored", false, false);
+  if (recall("restored") && recall("recovering")) {
+    // The empty database refused what was typed for the damaged one, but that one's snapshot can take it.
+    for (const note of journal.abandoned()) note.fail(new Problem("It has not been sent yet.", 0));
+    retrySoon();
+  }
+  for (const name of ["restored", "recovering"]) remember(name, false, false);
   /** @type {HTMLDialogElement | undefined} */
   let offer;
   const look = async () => {
@@ -153,8 +171,10 @@ export function watchBackups({ server }) {
 /** @param {Session["server"]} server @param {{problem: string, set_aside: string | null}} damage @param {Snapshot} [snapshot] */
 function damageOffer(server, { problem, set_aside }, snapshot) {
   const progress = new Progress();
-  const restore = () =>
-    progress.during("Restoring…", () => server.ask("backup/restore_snapshot", { name: snapshot?.name }));
+  const restore = () => {
+    remember("recovering", true, false);
+    return progress.during("Restoring…", () => server.ask("backup/restore_snapshot", { name: snapshot?.name }));
+  };
   const dismiss = () => server.ask("backup/dismiss_damage");
   return dialog(
     "Your data could not be opened",
@@ -166,7 +186,7 @@ function damageOffer(server, { problem, set_aside }, snapshot) {
         "p",
         {},
         snapshot
-          ? `The last good snapshot is of ${dateOf(snapshot)}.`
+          ? `The last good snapshot is of ${dateOf(snapshot)}. ${contentsOf(snapshot)}.`
           : "There is no snapshot. If you have a backup, restore it under Backups.",
       ),
       progress.node,

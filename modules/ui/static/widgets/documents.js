@@ -1,4 +1,4 @@
-// The list of chats or of notebooks, and the bin.
+// The list of chats or of notebooks, and the Bin.
 
 import { box, Children, download, element, fill, isShown, pickFiles, whenShown } from "../core/dom.js";
 import { address } from "../core/server.js";
@@ -6,7 +6,7 @@ import { latestOnly, soon } from "../core/timing.js";
 import { openBackups } from "./backups.js";
 import { button, icon } from "./buttons.js";
 import { askText, confirmed, dialog } from "./dialogs.js";
-import { notify, quietly } from "./notices.js";
+import { clearNotices, notify, quietly } from "./notices.js";
 
 const PAGE = 50;
 
@@ -111,7 +111,7 @@ export class DocumentList {
     const discard = async () => {
       await session.save();
       await ask("delete");
-      notify(`“${title}” is in the bin.`, ["Undo delete", () => ask("restore").then(() => this.open(id))]);
+      notify(`“${title}” is in the Bin.`, ["Undo delete", () => ask("restore").then(() => this.open(id))]);
     };
     /** @type {[string, () => unknown][]} */
     const exports = Object.entries(formats).map(([suffix, name]) => [`Export as ${name}`, () => save(suffix)]);
@@ -132,22 +132,23 @@ async function openBin({ server }) {
       return element("li", {}, box("grow", title, element("small", {}, kind)), restore);
     };
     entries.draw(found.map((each) => [`${each.kind} ${each.id}`, each, () => row(each)]));
-    fill(note, found.length ? "" : "The bin is empty.");
+    fill(note, found.length ? "" : "The Bin is empty.");
   };
   const empty = async () => {
     if (
       !(await confirmed(
-        "Empty the bin?",
+        "Empty the Bin?",
         "Erase for good",
         "Deleted messages go too, and all of it is erased from Tiller's snapshots as well. This cannot be undone.",
       ))
     )
       return;
     fill(note, "Erasing…");
+    clearNotices();
     for (const warning of (await server.ask("bin/empty")).warnings) notify(warning);
     await draw();
   };
   const note = element("p", { class: "faint" });
   await draw();
-  dialog("Bin", entries.parent, note, box("actions", button("Empty the bin", empty)));
+  dialog("Bin", entries.parent, note, box("actions", button("Empty the Bin", empty)));
 }

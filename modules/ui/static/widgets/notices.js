@@ -22,6 +22,9 @@ export function notify(text, offer) {
   setTimeout(() => notice.remove(), offer ? 15_000 : 5000 + 50 * text.length);
 }
 
+/** For when what they offer to undo has gone for good. */
+export const clearNotices = () => byId("notices").replaceChildren();
+
 /** For what the user asked for. @template T @param {() => T} action */
 export async function attempt(action) {
   try {
