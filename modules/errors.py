@@ -47,6 +47,10 @@ class LoadError(TillerError):
     """A model or an extension could not be loaded."""
 
 
+class OutOfGpuMemory(LoadError):
+    """The load may succeed with less of the model on the GPU."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A hint to append to a message about a misspelt name; empty if nothing is close."""
     close = difflib.get_close_matches(name[:100], list(known), n=1, cutoff=0.75)

@@ -12,10 +12,11 @@ _logger = logging.getLogger("tiller_progress")
 class Progress:
     stage: str
     percent: int | None = None
+    gpu_bytes: int = 0  # that the stage is about to take on one GPU, if it could do with less
 
 
-def report(stage: str, share: float | None = None) -> None:
-    _logger.info(Progress(stage, None if share is None else int(100 * share)))
+def report(stage: str, share: float | None = None, gpu_bytes: int = 0) -> None:
+    _logger.info(Progress(stage, None if share is None else int(100 * share), gpu_bytes))
 
 
 class _Forwarder(logging.Handler):

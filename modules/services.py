@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from modules.loaders import files, hub
 from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.options import LoadOptions
-from modules.loaders.siblings import open_draft_model
 from modules.router.dials import CANNOT_STEER
 from modules.router.encoder import Encoder
 from modules.router.router import Router
@@ -129,8 +128,7 @@ class Services:
 
     async def load(self, options: LoadOptions) -> ModelInfo:
         self.loaded = options
-        engine = (options.speculate, options.parallel, options.cache_size, self.extensions.editions)
-        load = Load(partial(self._open_model, options), partial(open_draft_model, self._open_model, options), *engine)
+        load = Load(self._open_model, options, self.extensions.editions)
         return await self.router.load(load, self.templates.for_model)
 
     async def switch(self, options: LoadOptions) -> ModelInfo:

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 
-import psutil
 import pytest
 
 from modules.errors import LoadError
@@ -14,8 +13,6 @@ from modules.loaders.cards import find_cards
 from modules.loaders.estimate import memory_estimate
 from modules.loaders.exllama import ExllamaLoader
 from modules.loaders.files import locate
-from modules.loaders.gguf import loader as gguf_loader
-from modules.loaders.gguf.offload import fit_layers, free_bytes_of
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from tests.support import exllama_stand_in
@@ -97,33 +94,11 @@ def test_start_installs_for_the_card_once_and_goes_on_after_a_failed_build(machi
     assert commands("--device=cpu") == "" and "+cu130" in commands() and "idle" not in capsys.readouterr().out
 
 
-def test_as_many_layers_as_fit(gguf_file):
-    """With two contexts of 512 the cache is its least, 4,096 tokens and a batch."""
-    options, gigabyte = LoadOptions(ctx_size=512), 1 << 30
-    head = 49152 * 576 * 34 // 32 + 49152 * 512 * 4
-    layer = 576 * (2 * 576 + 2 * 192 + 3 * 1536) * 34 // 32 + 2 * 576 * 4 + 4608 * 2 * 192 * 2
-    for free, layers in (([0], 0), ([head + 7 * layer], 8), ([head + 7 * layer - 1], 7), ([head, 3 * layer], 4)):
-        assert fit_layers(gguf_file, options, [gigabyte + each for each in free]) == (layers, 31)
-    assert fit_layers(gguf_file, options, [2 * gigabyte]) == (31, 31)
-    assert fit_layers(gguf_file, options.changed({"cache_size": 4000}), [2 * gigabyte]).layers < 10
-
-
-def test_llama_cpp_is_told_the_gpu_and_the_layers(llama_cpp, gguf_file, monkeypatch):
-    assert free_bytes_of(0) == [psutil.virtual_memory().total]  # ggml's own account of the CPU
-    monkeypatch.setattr(gguf_loader, "free_bytes_of", lambda _: [0, 2 << 30])
-    options = LoadOptions(model=str(gguf_file), ctx_size=512, device="cuda:1")
-    assert gguf_loader._place(gguf_file, options) == ((31, 31), 1)
-    assert gguf_loader._place(gguf_file, options.changed({"device": "cuda:0"})) == ((0, 31), 0)
-    assert "with 5 of 31 layers on the GPU" in open_model(options.changed({"gpu_layers": 5})).info.method
-    with pytest.raises(LoadError, match="finds 2 GPUs"):
-        open_model(options.changed({"device": "cuda:2"}))
-
-
-def test_the_estimate_knows_the_card(machine, gguf_file):
+def test_the_estimate_knows_the_card(machine):
     machine((8.6, 1000), (8.9, 1200))
     assert memory_estimate(LoadOptions(model=str(locate(MODEL)), device="cuda")).startswith("Needs about 0.9 GB")
-    estimate = memory_estimate(LoadOptions(model=str(gguf_file), device="cuda:1", ctx_size=512))
-    assert estimate.endswith("1.3 GB is free now on the Card 1, which is room for 8 of its 31 layers.")
+    estimate = memory_estimate(LoadOptions(model=str(locate(MODEL)), device="cuda:1"))
+    assert estimate.endswith("1.3 GB is free now on the Card 1.")
 
 
 def test_apples_gpu_is_a_device(monkeypatch):

@@ -50,7 +50,7 @@ def _delete_application() -> None:
 
 class RayLink:
     def __init__(self, cluster: Cluster, load: Load, listener: Listener) -> None:
-        self._cluster, self._listener, self._capacity = cluster, listener, cluster.replicas * load.parallel
+        self._cluster, self._listener, self._capacity = cluster, listener, cluster.replicas * load.options.parallel
         self._handle: Any = None
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._shares: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
@@ -75,7 +75,8 @@ class RayLink:
         deployment = serve.deployment(
             Replica,
             num_replicas=cluster.replicas,
-            max_ongoing_requests=load.parallel,  # the rest wait with Ray, so a lost replica does not take them along
+            # The rest wait with Ray, so a lost replica does not take them along.
+            max_ongoing_requests=load.options.parallel,
             ray_actor_options={"num_cpus": cluster.cpus, "num_gpus": cluster.gpus},
             health_check_period_s=1,
             graceful_shutdown_wait_loop_s=0.1,

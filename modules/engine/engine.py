@@ -72,7 +72,9 @@ class Engine:
             with self._refusing(submit):
                 chain = sampler.chain(settings, submit.sampler_input)
                 drafter = self.speculator.drafter_for(settings, chain, submit)
-                self._groups[submit.request] = group = SequenceGroup(submit, chain, self._loader.info, drafter)
+                group = SequenceGroup(submit, chain, self._loader.info, drafter)
+                group.limit_to_cache(self.cache.pool.size)
+                self._groups[submit.request] = group
                 self.scheduler.add(group)
 
     @contextmanager
@@ -128,6 +130,8 @@ class Engine:
     def _run(self, plans: list[Plan], when_free: Callable[[], None]) -> None:
         started = time.perf_counter()
         try:
+            for sequence in (sequence for plan in plans if plan.draft for sequence in plan.group.sequences):
+                self.cache.mark(sequence)
             logits = self.cache.forward([chunk for plan in plans for chunk in self._chunks(plan)], when_free)
         except Exception as error:
             self._recover(plans, error)

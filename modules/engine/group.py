@@ -3,7 +3,8 @@
 from modules.engine.drafts.drafter import Drafter
 from modules.engine.messages import Ending, Output, Submit
 from modules.engine.sequence import EXACT, Sequence
-from modules.loaders.batch import ControlVector, States
+from modules.errors import BadRequest
+from modules.loaders.batch import BLOCK_SIZE, ControlVector, States
 from modules.loaders.contract import Logits, ModelInfo
 from modules.sampling.chain import Chain
 from modules.sampling.records import Record
@@ -14,7 +15,7 @@ class SequenceGroup:
 
     def __init__(self, submit: Submit, chain: Chain, info: ModelInfo, drafter: Drafter | None) -> None:
         self.submit, self.chain, self.drafter = submit, chain, drafter
-        chain.max_tokens = submit.max_tokens
+        self._max_tokens = chain.max_tokens = submit.max_tokens
         prompts = [submit.sampler_input.prompt, *([submit.negative_prompt] if submit.negative_prompt else [])]
         start = info.decoder_start
         self.sequences = [
@@ -42,7 +43,21 @@ class SequenceGroup:
 
     @property
     def room(self) -> int:
-        return self.submit.max_tokens - len(self.chain.reply)
+        return self._max_tokens - len(self.chain.reply)
+
+    def limit_to_cache(self, blocks: int) -> None:
+        """A cache on a small GPU may hold only one context, which the group's sequences then have to share."""
+        count = len(self.sequences)
+        held = sum(len(sequence.tokens) + len(sequence.source) for sequence in self.sequences)
+        room = ((blocks - count) * BLOCK_SIZE - held) // count  # each sequence may leave most of a block empty
+        if count > 1 and room < self._max_tokens:
+            if room < 1:
+                raise BadRequest(
+                    "prompt",
+                    f"with guidance or a trace of dials it needs {held} tokens of the cache, which holds "
+                    f"{blocks * BLOCK_SIZE}; shorten it, or load the model with a larger --cache-size",
+                )
+            self._max_tokens = self.chain.max_tokens = room
 
     def first_needed_row(self, sequence: Sequence) -> int:
         """Positions before this one may come from the cache."""

@@ -10,6 +10,7 @@ from modules.errors import GenerationFailed, TillerError, TooCostly
 from modules.extensions.registry import Edition
 from modules.loaders.batch import States
 from modules.loaders.contract import Loader, Logits, ModelInfo
+from modules.loaders.options import LoadOptions
 from modules.loaders.vision import ImageLayout, ImageSpan
 from modules.sampler_hijack import SamplerInput
 from modules.sampling.records import Pass, Record
@@ -26,11 +27,8 @@ _OUT_OF_MEMORY = (
 class Load:
     """The worker's first message. Unloading is the end of its process."""
 
-    open_model: Callable[[], Loader]
-    open_draft_model: Callable[[Loader], Loader | None] | None = None  # is given the model
-    speculate: str = "auto"
-    parallel: int = 8
-    cache_megabytes: int | None = None
+    open_model: Callable[[LoadOptions], Loader]
+    options: LoadOptions
     extensions: tuple[Edition, ...] = ()
 
 

@@ -9,6 +9,7 @@ from modules.engine.engine import Engine
 from modules.engine.messages import Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
 from modules.extensions.registry import Extensions
+from modules.loaders.siblings import open_draft_model
 from modules.logs import configure_logging
 from modules.native.kernel_cache import mend_kernel_cache
 
@@ -30,11 +31,11 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
     try:
         with progress.forwarding(outbox.send):
             mend_kernel_cache()
-            loader = load.open_model()
-            draft_loader = load.open_draft_model(loader) if load.open_draft_model else None
+            loader, options = load.open_model(load.options), load.options
+            draft_loader = open_draft_model(load.open_model, options, loader)
             progress.report("Warming up")
             extensions = Extensions().changed(load.extensions)
-            engine = Engine(loader, load.parallel, extensions, load.speculate, draft_loader, load.cache_megabytes)
+            engine = Engine(loader, options.parallel, extensions, options.speculate, draft_loader, options.cache_size)
             engine.sampler.warm_up()
             mend_kernel_cache()  # seals what has just been compiled
     except TillerError as error:

@@ -32,6 +32,7 @@ class ModelInfo:
     draft_model: str | None = None
     missing_draft_model: str | None = None  # a published one that would make it faster
     sees: bool = False
+    gpu_bytes: Mapping[str, int] = field(default_factory=dict)  # that llama.cpp has taken, by its name for the GPU
 
 
 class CacheSize(NamedTuple):
@@ -47,7 +48,8 @@ class Loader(ABC):
     token_bytes: int  # of keys and values
     state_bytes = 0  # of a recurrent state or of sliding windows, for each sequence and each checkpoint
     default_cache_bytes: int  # the budget without --cache-size
-    can_rollback = True  # whether a sequence can be cut back to any length, as drafts need
+    planned_cache: CacheSize | None = None  # if it has sized its cache itself, to fit a GPU's free memory
+    can_rollback = True  # whether a sequence can be cut back to any length, not only to a saved state
     can_shift = False  # whether it has `save_kv` and `restore_kv`
     state_shape: tuple[int, int] | None = None  # layers and hidden size, if it takes a feed's `control` and `states`
     vision: Vision | None = None  # with one, it takes a feed's `images` and `features`

@@ -21,7 +21,7 @@ def has_cuda() -> bool:
     return torch.cuda.is_available()
 
 
-def _llama_cpp_has_gpu() -> bool:
+def llama_cpp_has_gpu() -> bool:
     package = importlib.util.find_spec("llama_cpp")
     libraries = Path(package.origin).with_name("lib").glob("*") if package and package.origin else ()
     return any(re.search("ggml-(cuda|hip|metal|musa|opencl|sycl|vulkan)", path.name) for path in libraries)
@@ -46,4 +46,4 @@ def wants_gpu(path: Path, options: LoadOptions) -> bool:
         return torch_device(options) != "cpu"
     if options.device == "cpu" or options.gpu_layers == 0:
         return False
-    return options.device != "auto" or options.gpu_layers > 0 or _llama_cpp_has_gpu()
+    return options.device != "auto" or options.gpu_layers > 0 or llama_cpp_has_gpu()

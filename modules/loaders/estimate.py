@@ -1,7 +1,7 @@
 """How much memory a model will take, from its files alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -10,12 +10,13 @@ from modules.loaders.cards import Card, DriverError, find_cards
 from modules.loaders.config_json import spec_from_config
 from modules.loaders.devices import wants_gpu
 from modules.loaders.files import locate
-from modules.loaders.gguf.header import read_metadata
-from modules.loaders.gguf.offload import fit_layers
+from modules.loaders.gguf.footprint import read_footprint
+from modules.loaders.gguf.gpus import Gpu
+from modules.loaders.gguf.plan import Plan, draft_bytes, encoder_bytes, make_plan, most_slots
 from modules.loaders.layout import NOT_TEXT, Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED, EXACT, HALF, INT8, NF4, Precision
-from modules.loaders.spec import KvShape, gguf_trained_length, trained_length
+from modules.loaders.spec import KvShape, trained_length
 
 _RUNTIME_BYTES = 0.6e9
 
@@ -54,30 +55,62 @@ def _cards(options: LoadOptions) -> list[Card]:
     return cards if (index := options.device_index) is None else cards[index : index + 1]
 
 
-def memory_estimate(options: LoadOptions) -> str:
+def _gigabytes(count: float) -> str:
+    return f"{math.ceil(count / 1e8) / 10} GB"
+
+
+def _free_memory() -> str:
+    return f"{psutil.virtual_memory().available / 1e9:.1f} GB is free now"
+
+
+def _needs(model_bytes: float, context_bytes: float, draft: int, encoder: int) -> str:
+    others = [name for name, size in (("draft model", draft), ("image encoder", encoder)) if size]
+    cache = f"each full context adds up to {_gigabytes(context_bytes)}" if context_bytes else "the cache comes on top"
+    along = f" with its {' and its '.join(others)}" if others else ""
+    return f"Needs about {(model_bytes + draft + encoder + _RUNTIME_BYTES) / 1e9:.1f} GB{along}, and {cache}."
+
+
+def memory_estimate(options: LoadOptions, llama_gpus: Callable[[], Sequence[Gpu]] = tuple) -> str:
+    """`llama_gpus` is asked only for a GGUF file that would go to llama.cpp's GPUs."""
     assert options.model is not None
     path = locate(options.model, options.model_dir)
-    on_gpu = wants_gpu(path, options)
-    if path.is_file():
-        metadata, weights = read_metadata(path), float(weight_file_bytes(path))
-        kv, trained, element_bytes = KvShape.from_gguf(metadata), gguf_trained_length(metadata), 2
-    else:
-        config = read_json(path / "config.json")
-        precision = (
-            NF4 if options.quantize == "nf4" else HALF if on_gpu else EXACT if options.quantize == "none" else INT8
-        )
-        weights = weight_bytes(path, AS_STORED if config.get("quantization_config") else precision, not on_gpu)
-        kv, trained, element_bytes = KvShape.from_config(config), trained_length(config), precision.cache_element_bytes
-    token_bytes = kv.token_bytes(options.cache_element_bytes(element_bytes))
-    cache = "the cache comes on top"
-    if token_bytes and trained:
-        cache = f"each full context adds up to {math.ceil(token_bytes * options.context_size(trained) / 1e8) / 10} GB"
-    needs = f"Needs about {(weights + _RUNTIME_BYTES) / 1e9:.1f} GB, and {cache}."
-    if not (cards := _cards(options) if on_gpu else []):
-        return f"{needs} {psutil.virtual_memory().available / 1e9:.1f} GB is free now."
-    free = [card.free_bytes for card in cards]
-    needs += f" {sum(free) / 1e9:.1f} GB is free now on the {' and the '.join(card.name for card in cards)}"
     if not path.is_file():
-        return f"{needs}."
-    offload = fit_layers(path, options, free)
-    return f"{needs}, which is room for {offload.layers} of its {offload.of} layers."
+        return _for_folder(path, options)
+    if wants_gpu(path, options) and (gpus := llama_gpus()) and (plan := make_plan(path, options, gpus)).gpu_layers:
+        return _for_plan(plan)
+    footprint, encoder = read_footprint(path, options.cache_element_bytes()), encoder_bytes(path, options)
+    token_bytes = sum(footprint.token_bytes(in_windows) for in_windows in (False, True))
+    context = token_bytes * options.context_size(footprint.trained_length)
+    states = footprint.state_bytes * (most_slots(options) + 1)
+    return f"{_needs(footprint.total_bytes + states, context, draft_bytes(options), encoder)} {_free_memory()}."
+
+
+def _for_plan(plan: Plan) -> str:
+    encoder = f"the image encoder on the {'GPU' if plan.is_encoder_on_gpu else 'CPU'}"
+    parts = [plan.placement, f"a cache of {plan.cache.tokens:,} tokens", *[encoder] * bool(plan.encoder_bytes)]
+    parts += ["the draft model"] * bool(plan.draft_bytes)
+    return (
+        f"The plan: {'; '.join(parts)}. That takes {_gigabytes(sum(plan.gpu_bytes))} of the "
+        f"{sum(gpu.free_bytes for gpu in plan.gpus) / 1e9:.1f} GB that is free on the GPU, and "
+        f"{_gigabytes(plan.cpu_bytes + _RUNTIME_BYTES)} of main memory, where {_free_memory()}."
+    )
+
+
+def _for_folder(folder: Path, options: LoadOptions) -> str:
+    config, on_gpu = read_json(folder / "config.json"), wants_gpu(folder, options)
+    precision = NF4 if options.quantize == "nf4" else HALF if on_gpu else EXACT if options.quantize == "none" else INT8
+    weights = weight_bytes(folder, AS_STORED if config.get("quantization_config") else precision, not on_gpu)
+    encoder = _encoder_bytes(folder) if precision.packed else 0  # otherwise it is among the weights
+    token_bytes = KvShape.from_config(config).token_bytes(options.cache_element_bytes(precision.cache_element_bytes))
+    context = token_bytes * options.context_size(trained) if (trained := trained_length(config)) else 0
+    needs = _needs(weights, context, draft_bytes(options), encoder)
+    if not (cards := _cards(options) if on_gpu else []):
+        return f"{needs} {_free_memory()}."
+    free = sum(card.free_bytes for card in cards)
+    return f"{needs} {free / 1e9:.1f} GB is free now on the {' and the '.join(card.name for card in cards)}."
+
+
+def _encoder_bytes(folder: Path) -> int:
+    """On a CPU it runs in 32-bit floats."""
+    shapes = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
+    return sum(4 * math.prod(shape) for name, shape in shapes.items() if NOT_TEXT.search(name))

@@ -47,6 +47,14 @@ def projector_for(model: str, names: Iterable[str]) -> str | None:
     return max(fitting, key=lambda name: len(stem(name)), default=None)
 
 
+def projector_of(model: Path, named: str | None) -> Path | None:
+    """The one that the user named, or else one beside a GGUF file."""
+    if named:
+        return Path(named)
+    beside = projector_for(model.name, (each.name for each in model.parent.iterdir()))
+    return model.with_name(beside) if beside else None
+
+
 def is_encoder(model: Path) -> bool:
     """Whether it embeds or classifies, and so cannot write."""
     try:

@@ -83,9 +83,7 @@ def open_draft_model(open_model: Callable[[LoadOptions], Loader], options: LoadO
     if options.draft_model:
         loader = None if options.refuses_draft_model else open_model(options.for_another_model(options.draft_model))
     # On a GPU a small model's step is hardly shorter.
-    elif (
-        info.path and options.speculate in ("auto", "draft") and main.can_rollback and not wants_gpu(info.path, options)
-    ):
+    elif info.path and options.speculate in ("auto", "draft") and not wants_gpu(info.path, options):
         published = published_sibling(info.path, info.vocabulary)
         names = filter(None, [published]) if options.model is None else siblings_on_disk(info.path, options.model_dir)
         loader = next(_that_work(open_model, options, info, names), None)
@@ -112,5 +110,3 @@ def check_draft_model(draft: Loader, main: ModelInfo) -> None:
     ours, theirs = ([data for data in one.vocabulary.token_bytes if data] for one in (main, draft.info))
     if ours != theirs or main.decoder_start != draft.info.decoder_start:
         raise LoadError(f"The draft model {draft.info.name} does not have the vocabulary of {main.name}.")
-    if not draft.can_rollback:
-        raise LoadError(f"{draft.info.name} cannot be a draft model, because its cache cannot go back.")

@@ -9,7 +9,7 @@ from modules.errors import LoadError
 from modules.loaders.contract import Loader, PagedLoader
 from modules.loaders.devices import torch_device
 from modules.loaders.gguf.header import read_metadata
-from modules.loaders.layout import projector_for, read_json
+from modules.loaders.layout import projector_of, read_json
 from modules.loaders.options import LoadOptions
 from modules.loaders.vision import Features, ImageLayout, Vision
 
@@ -53,15 +53,13 @@ def _from_projector(loader: Loader, path: Path, options: LoadOptions) -> Vision 
     from modules.loaders.gguf.loader import GgufLoader
     from modules.loaders.gguf.vision import MtmdVision
 
-    beside = projector_for(path.name, (each.name for each in path.parent.iterdir()))
-    if not (options.mmproj or beside):
+    if (projector := projector_of(path, options.mmproj)) is None:
         return None
-    projector = Path(options.mmproj or path.with_name(str(beside)))
     if options.mmproj:
         read_metadata(projector)  # so that a wrong name is met at once
     vocabulary, threads = loader.info.vocabulary, options.thread_count
     if isinstance(loader, GgufLoader):
         width = loader.file.api.llama_model_n_embd_inp(loader.file.model)
-        return MtmdVision(projector, loader.file, vocabulary, width, threads, loader.is_on_gpu)
+        return MtmdVision(projector, loader.file, vocabulary, width, threads, loader.is_encoder_on_gpu)
     assert loader.state_shape is not None
     return MtmdVision(projector, path, vocabulary, loader.state_shape[1], threads, on_gpu=False)

@@ -34,22 +34,6 @@ class KvShape(NamedTuple):
         head_size = first("head_dim", "d_kv") or first("hidden_size", "n_embd", "d_model") // heads
         return cls(layers, first("num_key_value_heads") or heads, head_size)
 
-    @classmethod
-    def from_gguf(cls, metadata: Config) -> "KvShape":
-        """Layers that differ are counted as one, with all their heads."""
-
-        def value(name: str, default: Any = 0) -> Any:
-            return metadata.get(f"{metadata.get('general.architecture')}.{name}", default)
-
-        def by_layer(given: int | list[int]) -> list[int]:
-            return given if isinstance(given, list) else [given] * value("block_count")
-
-        heads = by_layer(value("attention.head_count"))
-        kv_heads, interval = by_layer(value("attention.head_count_kv", heads)), value("full_attention_interval", 1)
-        usual_size = value("embedding_length") // max([1, *heads])
-        sizes = value("attention.key_length", usual_size) + value("attention.value_length", usual_size)
-        return cls(1, sum(kv_heads[interval - 1 :: interval or 1]), sizes // 2)
-
     def token_bytes(self, element_bytes: float) -> int:
         return int(2 * self.layers * self.heads * self.head_size * element_bytes)
 

@@ -18,7 +18,7 @@ from modules.router.request import Request
 from modules.settings import Dial
 from modules.store.dials import Passages, SavedDials
 
-CANNOT_STEER = "this model's loader cannot steer; the fused step and transformers' decoders can"
+CANNOT_STEER = "this model's loader cannot steer; ExLlamaV2 and encoder-decoder models have no dials"
 _IN_MEMORY = 32
 
 

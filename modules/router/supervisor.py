@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol
 
 from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
-from modules.errors import LoadError, TillerError
+from modules.errors import LoadError, OutOfGpuMemory, TillerError
 from modules.extensions.registry import Edition
 from modules.loaders.contract import ModelInfo
 from modules.progress import Progress
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 State = Literal["empty", "loading", "ready", "restarting", "failed"]
 _MOST_RESTARTS, _RESTART_WINDOW = 3, 600.0
+_GPU_SHARES = (0.85, 0.7, 0.5)  # of the memory that the last try planned for, in each further try at a load
 
 
 class Client(Protocol):
@@ -47,11 +48,14 @@ class Supervisor:
         self._watchdog: asyncio.TimerHandle | None = None
         self._last_heard = 0.0
         self._restarts: list[float] = []
+        self._gpu_shares = iter(_GPU_SHARES)
+        self._gpu_bytes = 0  # that the worker which is loading has planned to take
 
     async def load(self, load: Load) -> ModelInfo:
         """Raises a `TillerError`, and then no model is loaded."""
         self.unload("The model was switched")
         self.state, self._load, self._restarts = "loading", load, []
+        self._gpu_shares = iter(_GPU_SHARES)
         self._loading = asyncio.get_running_loop().create_future()
         self._open()
         return await asyncio.shield(self._loading)
@@ -105,7 +109,7 @@ class Supervisor:
         if self._link is not None:
             self._closing = self._link.close()
         self._link = self._watchdog = self._opening = None
-        self._is_up = False
+        self._is_up, self._gpu_bytes = False, 0
 
     def _watch(self) -> None:
         self._watchdog = None
@@ -122,18 +126,32 @@ class Supervisor:
         if isinstance(news, StepOutput):
             self._client.on_step(news)
         elif isinstance(news, Progress):
+            self._gpu_bytes = max(self._gpu_bytes, news.gpu_bytes)
             self._client.on_progress(news)
         elif isinstance(news, Ready):
-            self.state, self._is_up = "ready", True
+            self.state, self._is_up, self._gpu_bytes = "ready", True, 0
             self._client.on_ready(news)
             if self._loading is not None and not self._loading.done():
                 self._loading.set_result(news.info)
+        elif self._ran_out_of_gpu_memory(news) and (share := next(self._gpu_shares, None)):
+            self._load_with_less(int(share * self._gpu_bytes) >> 20)
         elif isinstance(news, LoadFailed):
             self._fail(news.error)
         elif self.state == "loading":
             self._fail(LoadError(f"The worker stopped while loading the model: {news.why}."))
         else:
             self._restart(news.why)
+
+    def _ran_out_of_gpu_memory(self, news: LoadFailed | Lost) -> bool:
+        """Some of llama.cpp's back ends end the process when an allocation fails."""
+        return self._gpu_bytes > 0 and (isinstance(news, Lost) or isinstance(news.error, OutOfGpuMemory))
+
+    def _load_with_less(self, megabytes: int) -> None:
+        assert self._load is not None
+        logger.warning("The model did not fit on the GPU as planned; trying again with %d MB there", megabytes)
+        self._load = dataclasses.replace(self._load, options=self._load.options.changed({"gpu_memory": megabytes}))
+        self._close()
+        self._open()
 
     def _restart(self, why: str) -> None:
         now = time.monotonic()

@@ -40,8 +40,7 @@ def check_request(model: LoadedModel, request: Request) -> None:
     if request.score_prompt and model.info.decoder_start:
         raise BadRequest("echo", "an encoder-decoder model cannot score its prompt")
     if settings.speculate not in (None, *model.speculations):
-        why = "needs --draft-model" if "lookup" in model.speculations else "needs a model whose cache can go back"
-        raise BadRequest("speculate", f"{settings.speculate} {why}")
+        raise BadRequest("speculate", f"{settings.speculate} needs --draft-model")
 
 
 def checked_grammars(model: LoadedModel, settings: Settings, reply: ReplyFormat | None) -> Grammars:

@@ -11,9 +11,11 @@ from modules.loaders import disk_cache, disk_space, files, hub
 from modules.loaders.contract import ModelInfo
 from modules.loaders.downloads import Download
 from modules.loaders.estimate import memory_estimate
+from modules.loaders.gguf.gpus import Gpu
 from modules.loaders.hub import HubName
 from modules.loaders.options import LoadOptions, usage
 from modules.loaders.receipts import Receipts
+from modules.router.gpus import find_gpus_in_child
 from modules.services import Services
 from modules.settings import choices
 from modules.store.run_names import rename_runs_once
@@ -193,7 +195,15 @@ class ModelCommands:
             raise BadRequest(str(usage(fields[error.field]).label), error.problem) from None
 
     async def estimate(self, name: str, options: Mapping[str, str]) -> str:
-        return await asyncio.to_thread(memory_estimate, await self._chosen(name, options))
+        return await asyncio.to_thread(memory_estimate, await self._chosen(name, options), self._gpus_once_unloaded)
+
+    def _gpus_once_unloaded(self) -> list[Gpu]:
+        """The next load begins by freeing what the loaded model holds."""
+        held = info.gpu_bytes if (info := self._loaded()) else {}
+        return [
+            gpu._replace(free_bytes=min(gpu.free_bytes + held.get(gpu.backend_name, 0), gpu.total_bytes))
+            for gpu in find_gpus_in_child()
+        ]
 
     async def load(self, name: str, options: Mapping[str, str]) -> str | None:
         """Returns what the user should know."""

@@ -63,6 +63,9 @@ class KvCache(ABC):
         moves = self._moves.get(sequence)
         return min(end, moves[0].start) if moves else end
 
+    def mark(self, sequence: Sequence) -> None:  # noqa: B027 (most caches can go back to any length)
+        """Guesses follow, so the next commit may cut the sequence back as far as its present length."""
+
     def forward(self, chunks: list[Chunk], meanwhile: Callable[[], object] = lambda: None) -> Logits:
         """After an exception each sequence is usable, though it may have to compute more again."""
         try:

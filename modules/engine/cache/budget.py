@@ -33,6 +33,8 @@ def allocate_caches(loaders: Sequence[Loader], parallel: int = 8, megabytes: int
         contexts = max(contexts, Fraction(_MIN_CONTEXTS))
         checkpoints = math.floor(contexts * _checkpoints(loader))
         size = CacheSize(math.floor(contexts * context_blocks), _slots(loader, parallel), checkpoints)
+        if loader.planned_cache:
+            size = loader.planned_cache._replace(checkpoints=checkpoints)
         loader.allocate(size)
         caches.append(_cache_for(loader, size))
     return caches

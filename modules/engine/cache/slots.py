@@ -20,6 +20,7 @@ class _Slot:
     blocks: list[int] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     prompt_checkpoint: int = 0  # the length at which one is due
+    before_guesses: tuple[int, object] = (0, None)  # a length and its state, kept only until the next commit
 
 
 class SlotCache(KvCache):
@@ -78,12 +79,18 @@ class SlotCache(KvCache):
         is_due = sequence.num_computed < due < end and not self.loader.can_rollback
         return super().chunk_end(sequence, due if is_due else end)
 
+    def mark(self, sequence: Sequence) -> None:
+        if not self.loader.can_rollback and sequence.num_computed:
+            slot = self._attached[sequence]
+            with contextlib.suppress(MemoryError):  # an earlier checkpoint will do
+                slot.before_guesses = sequence.num_computed, self.loader.save_state(slot.number)
+
     def _detach(self, sequence: Sequence, keep: bool) -> None:
         length = sequence.num_computed
         is_news = all(sequence.common_prefix(slot.sequence, length) < length for slot in self._idle)
         keep = keep and length > 0 and is_news and self.reserve(sequence, length)
         slot = self._attached.pop(sequence)
-        slot.sequence = replace(sequence, tokens=sequence.tokens[:length])
+        slot.sequence, slot.before_guesses = replace(sequence, tokens=sequence.tokens[:length]), (0, None)
         if keep:
             self._release_blocks(slot, self._blocks_for(sequence, length))
             self._idle.append(slot)
@@ -118,8 +125,9 @@ class SlotCache(KvCache):
     def _truncate(self, sequence: Sequence, length: int) -> None:
         slot, state = self._attached[sequence], None
         if not self.loader.can_rollback:
-            checkpoint = checkpoints.latest(slot.checkpoints, length)
-            length, state = (checkpoint.length, checkpoint.state) if checkpoint else (0, None)
+            saved = [(0, None), slot.before_guesses, *((each.length, each.state) for each in slot.checkpoints)]
+            length, state = max((each for each in saved if each[0] <= length), key=lambda each: each[0])
+            slot.before_guesses = 0, None
         sequence.num_computed = length = self.loader.truncate(slot.number, length, state)
         self._release_blocks(slot, length // BLOCK_SIZE)  # the next one may be shared, and is about to differ
         while slot.checkpoints and slot.checkpoints[-1].length > length:
@@ -129,6 +137,7 @@ class SlotCache(KvCache):
         if self.loader.can_rollback:
             return
         slot, length = self._attached[sequence], sequence.num_computed
+        slot.before_guesses = 0, None
         gap = length - (slot.checkpoints[-1].length if slot.checkpoints else 0)
         is_boundary = length == slot.prompt_checkpoint
         if gap >= (1 if is_boundary else checkpoints.INTERVAL):

@@ -40,6 +40,8 @@ class DraftModel:
             logits = iter(self._cache.forward(chunks))
             for group, (sequence, _, rows, _) in zip(following, chunks, strict=True):
                 if rows:
+                    if not drafts[group] and wanted[group] > 1:  # it has read the real text, and its guesses follow
+                        self._cache.mark(sequence)
                     sequence.tokens.append(self._guess(group, drafts[group], next(logits)))
                     drafts[group].append(sequence.tokens[-1])
             if all(len(chunk.tokens) <= 2 for chunk in chunks):

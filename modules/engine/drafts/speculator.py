@@ -29,16 +29,14 @@ class Speculator:
         self._stats: defaultdict[str, DraftStats] = defaultdict(DraftStats)  # by cache salt
         self._share = 1  # the most guesses for one reply in this step
         self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by the number of sequences in the step
-        possible = get_args(Speculation) if loader.can_rollback else ("auto", "off")
-        self.methods: tuple[str, ...] = tuple(method for method in possible if method != "draft" or draft_model)
+        self.methods: tuple[str, ...] = tuple(each for each in get_args(Speculation) if each != "draft" or draft_model)
         if default not in self.methods:
-            why = "--draft-model" if loader.can_rollback else "a model whose cache can go back"
-            raise LoadError(f"--speculate {default} needs {why}.")
+            raise LoadError(f"--speculate {default} needs --draft-model.")
 
     def drafter_for(self, settings: Settings, chain: Chain, submit: Submit) -> Drafter | None:
         max_tokens = submit.max_tokens
         method, block, pad = settings.speculate or self._default, settings.speculate_block, self._loader.info.pad_token
-        if method == "off" or not self._loader.can_rollback or max_tokens < 1:
+        if method == "off" or max_tokens < 1:
             return None
         if method == "auto":
             return AutoDrafter(chain, self._stats[submit.cache_salt])
@@ -67,11 +65,11 @@ class Speculator:
             if isinstance(group.drafter, AutoDrafter):
                 group.drafter.model_tokens = 0
                 drafters[group] = group.drafter
-            elif group.drafter is not None and plan.samples:
+            elif group.drafter is not None and self._may_guess(plan):
                 drafts[group] = group.drafter.propose(self._limit(group))
         if drafters and self._is_decoding(plans):
             drafts |= self._best_drafts(drafters, plans, sum(map(len, drafts.values())))
-        drafts |= self._model_drafts([plan.group for plan in plans if plan.samples])
+        drafts |= self._model_drafts([plan.group for plan in plans if self._may_guess(plan)])
         for plan in plans:
             if (draft := drafts.get(plan.group)) and scheduler.reserve(plan.group, len(draft)):
                 plan.extend(draft)
@@ -80,6 +78,13 @@ class Speculator:
         if self._is_decoding(plans):
             widths = [len(chunk.tokens) for plan in plans for chunk in plan.chunks]
             self._costs[len(widths)].note(sum(widths), seconds)
+
+    def _may_guess(self, plan: Plan) -> bool:
+        """After a wrong guess a recurrent model goes back to where the guesses began, and reads the right ones again.
+
+        That step has no guesses, or the part that is read again could grow without end.
+        """
+        return plan.samples and (self._loader.can_rollback or all(len(chunk.tokens) == 1 for chunk in plan.chunks))
 
     @staticmethod
     def _is_decoding(plans: list[Plan]) -> bool:

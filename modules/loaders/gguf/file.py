@@ -1,38 +1,71 @@
 """A GGUF file's model and tokenizer. The web process opens the tokenizer alone."""
 
 import ctypes
-import logging
 import os
 import threading
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from modules.errors import LoadError
+from modules.errors import LoadError, OutOfGpuMemory
 from modules.loaders.extras import import_extra
+from modules.loaders.gguf.footprint import EXPERT_TENSORS
+from modules.loaders.gguf.gpus import device_handle, ggml_function
+from modules.loaders.gguf.log import captured_log
+from modules.loaders.gguf.plan import Plan
 from modules.text.vocabulary import Vocabulary
+
+
+class _BufferOverride(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 class GgufFile:
     def __init__(
-        self, path: Path, gpu_layers: int = 0, only_gpu: int | None = None, vocabulary_only: bool = False
+        self,
+        path: Path,
+        plan: Plan | None = None,
+        overrides: dict[str, int] | None = None,
+        vocabulary_only: bool = False,
     ) -> None:
+        """Without a plan it is on the CPU. `overrides` replace whole numbers in the file's metadata."""
         self.api: Any = import_extra("gguf")
         self._path = path
-        import_extra("gguf", "_logger").set_verbose(False)
-        self.api.llama_backend_init()
         parameters = self.api.llama_model_default_params()
-        parameters.n_gpu_layers, parameters.vocab_only = gpu_layers, vocabulary_only
-        if only_gpu is not None:
-            parameters.split_mode, parameters.main_gpu = self.api.LLAMA_SPLIT_MODE_NONE, only_gpu
-        self.model = self.api.llama_model_load_from_file(os.fsencode(path), parameters)
+        parameters.vocab_only = vocabulary_only
+        # llama.cpp keeps pointers into these arrays.
+        self._arrays = [*self._place(parameters, plan), self._override(parameters, overrides or {})]
+        with captured_log() as log:
+            self.api.llama_backend_init()
+            self.model = self.api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not self.model:
-            raise LoadError(
-                f"{path} could not be loaded: it is truncated or damaged, is too big for memory, "
-                "or needs a newer llama-cpp-python."
-            )
-        # What it says from here on misleads: it takes the shared cache for one context that is too long.
-        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
+            if log.is_out_of_memory:
+                raise (OutOfGpuMemory if plan else LoadError)(f"{path} does not fit in memory.")
+            raise LoadError(f"{path} is damaged, or needs a newer llama-cpp-python: {log.reason}")
+        self.buffer_bytes: Counter[str] = log.buffer_bytes
         self._vocab = self.api.llama_model_get_vocab(self.model)
+
+    @staticmethod
+    def _place(parameters: Any, plan: Plan | None) -> list[Any]:
+        """With no devices in its list, llama.cpp leaves the GPUs alone."""
+        used = [(gpu, count) for gpu, count in zip(plan.gpus, plan.layers_by_gpu, strict=True) if count] if plan else []
+        devices = (ctypes.c_void_p * (len(used) + 1))(*(device_handle(gpu) for gpu, _ in used))
+        split = (ctypes.c_float * import_extra("gguf").llama_max_devices())(*(count for _, count in used))
+        on_cpu = (_BufferOverride * 2)()
+        if plan and plan.cpu_expert_layers:
+            layers = "|".join(map(str, range(plan.cpu_expert_layers)))
+            cpu = ggml_function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+            on_cpu[0] = _BufferOverride(rf"^blk\.({layers})\.{EXPERT_TENSORS}".encode(), cpu)
+            parameters.tensor_buft_overrides = ctypes.addressof(on_cpu)
+        parameters.devices, parameters.tensor_split = ctypes.addressof(devices), split
+        parameters.n_gpu_layers = plan.gpu_layers if plan else 0
+        return [devices, split, on_cpu]
+
+    def _override(self, parameters: Any, overrides: dict[str, int]) -> Any:
+        parameters.kv_overrides = entries = (self.api.llama_model_kv_override * (len(overrides) + 1))()
+        for entry, (key, value) in zip(entries, overrides.items(), strict=False):
+            entry.tag, entry.key, entry.value.val_i64 = self.api.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode(), value
+        return entries
 
     def encode(self, text: str) -> list[int]:
         data = text.encode()

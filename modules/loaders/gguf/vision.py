@@ -15,8 +15,8 @@ from modules.chat.images import Image, Size
 from modules.errors import BadRequest, LoadError
 from modules.loaders.extras import import_extra
 from modules.loaders.gguf.file import GgufFile
+from modules.loaders.gguf.footprint import BATCH
 from modules.loaders.gguf.header import read_tensors
-from modules.loaders.gguf.offload import BATCH
 from modules.loaders.vision import MOST_TILE_TOKENS, Features, ImageLayout, ImageSpan, Tile, Vision
 from modules.text.vocabulary import Vocabulary
 
