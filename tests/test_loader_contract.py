@@ -1,6 +1,7 @@
 """What every loader must do, each against transformers' plain forward pass in 32-bit floats."""
 
 import dataclasses
+import itertools
 import pickle
 import re
 
@@ -106,6 +107,7 @@ class Subject:
     reference: object
     tokens: list
     source: tuple
+    options: LoadOptions
 
     def expected(self, tokens, source=None):
         source, fed = torch.tensor([source or self.source]), torch.tensor([tokens])
@@ -140,7 +142,8 @@ def subject(request, tmp_path_factory):
     reference = auto.from_pretrained(folder, **arguments)
     tokens = loader.info.vocabulary.encode_prompt(TEXT)
     assert len(tokens) > 66  # more than a block of the cache
-    return Subject(name, kind, loader, reference, tokens, tuple(tokens[-20:]) if loader.info.decoder_start else ())
+    source = tuple(tokens[-20:]) if loader.info.decoder_start else ()
+    return Subject(name, kind, loader, reference, tokens, source, options)
 
 
 def test_says_how_it_runs(subject):
@@ -179,10 +182,11 @@ def test_a_fork_and_a_cut_leave_each_sequence_its_own_past(subject):
 
 
 def test_control_vectors_and_states(subject):
-    cannot = subject.source or re.search("llama.cpp|ExLlama", subject.kind.way)
+    cannot = subject.source or subject.kind.way == "ExLlamaV2"
     assert (subject.loader.state_shape is None) == bool(cannot)
     if not cannot:
-        assert_steers(subject.loader, subject.reference, subject.tokens[:12], 1.5 * subject.kind.tolerance)
+        first_layer = int(subject.kind.way == "llama.cpp")  # it has no direction for the first
+        assert_steers(subject.loader, subject.reference, subject.tokens[:12], 1.5 * subject.kind.tolerance, first_layer)
 
 
 def assert_greedy(subject, prompt, reply):
@@ -213,6 +217,25 @@ def test_greedy_text(subject):
         assert driver.text("The capital of France is", **fields).startswith(" Paris")
     if subject.kind.model == "google-t5/t5-small":
         assert driver.text(prompts[0], **fields) == " Das Haus ist klein."
+
+
+@pytest.mark.parametrize("subject", [name for name, kind in KINDS.items() if not kind.can_rollback], indirect=True)
+@pytest.mark.parametrize("method", ["lookup", "draft"])
+def test_drafts_on_a_recurrent_model_leave_the_text_and_read_little_again(subject, method, monkeypatch):
+    """The draft model is the same one, and so is recurrent too. Each fifth of its guesses is made wrong."""
+    prompt, fed, passes = subject.tokens[:40], [], itertools.count()
+    fields = {"max_tokens": 60, "speculate_block": 4, "temperature": 5}
+    fields["logit_bias"] = dict.fromkeys(prompt[:2], 100)  # so that the reply repeats itself, and lookup has guesses
+    expected = Driver(subject.loader, cache_megabytes=0).run(prompt, speculate="off", **fields).tokens
+    if draft := open_model(subject.options) if method == "draft" else None:
+        guess, wrong = draft.forward, 500 * (np.arange(len(draft.info.vocabulary)) == 7).astype(np.float32)
+        monkeypatch.setattr(draft, "forward", lambda batch: guess(batch) + wrong * (next(passes) % 5 == 0))
+    driver, forward = Driver(subject.loader, cache_megabytes=0, draft_loader=draft), subject.loader.forward
+    monkeypatch.setattr(subject.loader, "forward", lambda batch: fed.append(batch.feeds[0]) or forward(batch))
+    result = driver.run(prompt, speculate=method, **fields)
+    assert result.tokens == expected and 0 < result.last.accepted_tokens < result.last.drafted_tokens
+    read_again = [len(feed.tokens) - feed.rows for feed in fed if feed.end > len(prompt)]
+    assert 0 < max(read_again) < 16
 
 
 def test_a_grammar_and_a_ban(subject):

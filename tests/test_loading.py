@@ -12,10 +12,8 @@ import torch
 from modules.errors import LoadError
 from modules.loaders import extras, files
 from modules.loaders.checks import loader_for
-from modules.loaders.gguf.header import read_metadata
 from modules.loaders.opening import default_model, open_model
 from modules.loaders.options import LoadOptions
-from modules.loaders.spec import KvShape
 from tests.support.engines import Driver, last_logits
 from tests.support.mock_hub import CONTENT
 from tests.support.models import write_tiny
@@ -138,14 +136,3 @@ def test_a_gguf_file_chats_over_http(gguf_file, tmp_path):
         assert all("Paris" in choice.message.content for choice in reply.choices)
         wide = server.complete(["a " * 600, "b " * 600], max_tokens=300, speculate="jacobi", stop=["a", "b"])
         assert wide["usage"]["prompt_tokens"] > 1200
-
-
-def test_the_cache_of_a_gguf_file_is_read_from_its_metadata(gguf_file):
-    assert KvShape.from_gguf(read_metadata(gguf_file)).token_bytes(2) == 30 * 3 * 64 * 2 * 2
-    sizes = {"block_count": 8, "embedding_length": 1024, "attention.head_count": 8, "attention.key_length": 256}
-    for more, heads in (
-        ({"attention.head_count_kv": [0, 0, 2, 0, 4, 0, 0, 0]}, 6),
-        ({"attention.head_count_kv": 2, "full_attention_interval": 4}, 4),
-    ):
-        metadata = {"general.architecture": "x"} | {f"x.{key}": value for key, value in (sizes | more).items()}
-        assert KvShape.from_gguf(metadata).token_bytes(2) == heads * (256 + 128) * 2

@@ -27,10 +27,11 @@ def steered_pass(reference, tokens, control):
     return logits.float().cpu().numpy(), np.stack(states, 1)
 
 
-def assert_steers(loader, reference, tokens, tolerance):
+def assert_steers(loader, reference, tokens, tolerance, first_layer=0):
     """Steering begins inside a chunk, beside a sequence that has none."""
     plain, states = steered_pass(reference, tokens, None)
     noise = np.random.default_rng(0).standard_normal(loader.state_shape)
+    noise[:first_layer] = 0
     spread = np.median(np.abs(states[1:]), axis=(0, 2))[:, None]
     control, count = ControlVector.of((noise * spread).astype(np.float32), len(tokens) - 3), len(tokens)
     steered, states = steered_pass(reference, tokens, control)
