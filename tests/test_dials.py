@@ -4,6 +4,7 @@ import ctypes
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -18,6 +19,7 @@ from modules.store.dials import Passages, SavedDials, control_vector_file, read_
 from tests.support.engines import Driver, last_logits
 from tests.support.models import write_tiny
 from tests.support.pages import ask
+from tests.support.servers import REAL, Server
 
 MOOD = {"toward": "cheerful", "away_from": "gloomy"}
 PROMPT = "The keeper climbed the stairs, lit the lamp and looked out. That evening she felt so"
@@ -131,11 +133,24 @@ def test_llama_cpp_adds_an_exported_vector_at_the_same_layers(tmp_path, as_gguf,
     data, tokens = np.concatenate([tensors["direction.1"], tensors["direction.2"]]), [5, 6, 7]
     plain, driver = last_logits(ours, tokens, 1)[0], Driver(theirs)
     pointer = data.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-    assert llama_cpp.llama_set_adapter_cvec(theirs._context, pointer, len(data), 128, 1, 3) == 0
+    assert llama_cpp.llama_set_adapter_cvec(theirs._context.handle, pointer, len(data), 128, 1, 3) == 0
     expected = driver.run(tokens, {"logits_after": ()}, max_tokens=0).last.logits
     steering = Steering(read_control_vector(file), len(tokens))
     found = Driver(ours).run(tokens, {"logits_after": (), "steering": steering}, max_tokens=0).last.logits
     assert (found - expected).std() < 0.05 * expected.std() < 0.2 * (plain - expected).std()
+
+
+def test_a_dial_is_made_on_llama_cpp_and_each_request_keeps_its_own(tmp_path, gguf_file, llama_cpp):
+    with Server(tmp_path, "--model", gguf_file, "--loader", "gguf", "--ctx-size", 1024, command=REAL) as server:
+        strengths = (-1, 0, 1)
+        gloomy, plain, cheerful = alone = [odds(server, MOOD | {"strength": strength}) for strength in strengths]
+        assert 2 * gloomy < plain < cheerful / 2
+        beside = server.events(prompt=PROMPT, dials=[MOOD | {"strength": 2}], max_tokens=900, ban_eos_token=True)
+        next(beside)
+        with ThreadPoolExecutor(3) as pool:
+            together = list(pool.map(lambda strength: odds(server, MOOD | {"strength": strength}), strengths))
+        beside.close()
+        assert together == pytest.approx(alone, rel=0.25)
 
 
 def test_files_of_dials(tmp_path):

@@ -79,6 +79,14 @@ def test_an_architecture(tmp_path, llama_cpp, name):
     assert spread(logits, from_safetensors) < 0.005 and spread(logits, theirs) < 0.02
 
 
+def test_longropes_factors_on_llama_cpp_follow_the_context_and_not_the_cache(tmp_path, llama_cpp):
+    folder = write_tiny(tmp_path / "tiny", "phi3", **long_rope())
+    path = write_gguf(tmp_path / "tiny.gguf", folder, changes={"phi3.rope.scaling.attn_factor": (1 + 3 / 8) ** 0.5})
+    short, long = (last_logits(opened(folder, ctx_size=size), TOKENS[:200], 150) for size in (256, 512))
+    theirs = last_logits(opened(path, loader="gguf", ctx_size=256), TOKENS[:200], 150)
+    assert spread(theirs, short) < 0.02 and spread(theirs, long) > 0.1
+
+
 @pytest.mark.parametrize("recipe", ["Q4_K_M", "Q2_K", "IQ4_XS", "BF16"])
 def test_files_that_llama_cpp_has_quantised(tiny_file, tmp_path, llama_cpp, recipe):
     parameters, path = llama_cpp.llama_model_quantize_default_params(), tmp_path / "small.gguf"

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from modules import progress
 from modules.chat.image_files import pixels
-from modules.errors import LoadError
+from modules.errors import LoadError, OutOfGpuMemory
 from modules.loaders.batch import BLOCK_SIZE, Batch, blocks_for
 from modules.loaders.contract import ModelInfo, PagedLoader, SlotLoader
 from modules.loaders.vision import ImageLayout, Tile, Vision
@@ -216,6 +217,12 @@ class ScriptedSlotLoader(_Scripted, SlotLoader):
 def open_scripted(options):
     while options.model == "slow" and not Path(options.model_dir).with_name("go on").exists():
         time.sleep(0.02)
+    if str(options.model).startswith("gpu that"):
+        progress.report("Loading", gpu_bytes=(options.gpu_memory or 1000) << 20)
+        if (options.gpu_memory or 1000) > 700:
+            if options.model.endswith("aborts"):
+                os._exit(134)
+            raise OutOfGpuMemory("It does not fit.")
     if options.model == "broken":
         raise LoadError("This model is broken on purpose.")
     return ScriptedLoader(options.ctx_size or 8192, options.model == "sentencepiece", name=options.model or "scripted")

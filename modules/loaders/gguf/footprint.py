@@ -90,7 +90,9 @@ class Footprint:
         masks = 2 * BATCH * (shape.cells + shape.window_cells(self.window) * bool(self.window))
         in_layers = 4 * BATCH * max((layer.working_values for layer in self.layers), default=0)
         logits = 4 * shape.logit_rows * self.vocabulary_size * has_head
-        return max(in_layers + masks + borrowed_bytes, logits + 4 * BATCH * self.hidden_size)
+        at_head = logits + 12 * BATCH * self.hidden_size
+        # Only in a pass that goes between devices do the logits reuse the masks' memory.
+        return max(in_layers + masks + borrowed_bytes, at_head) if borrowed_bytes else masks + max(in_layers, at_head)
 
 
 class _Keys:

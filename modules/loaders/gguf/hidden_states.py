@@ -45,18 +45,22 @@ def read_hidden_states(
 
     parameters = api.llama_context_default_params()
     parameters.n_ctx, parameters.offload_kqv, parameters.cb_eval = len(tokens) + _BATCH, False, observe
-    parameters.n_batch = parameters.n_ubatch = _BATCH
-    parameters.n_outputs_max = 1
+    parameters.n_batch = parameters.n_ubatch = parameters.n_outputs_max = _BATCH
     parameters.n_threads = parameters.n_threads_batch = threads
     try:
         context = LlamaContext(file, parameters)
     except ContextFailed:
         raise MemoryError from None
     try:
-        context.forward(Batch([Feed(tokens, 0, 0, control=control)]))
+        start = len(tokens) - len(states)
+        context.forward(Batch([Feed(tokens[:start], 0, 0, control=control)]))
+        for own in pieces:
+            own.clear()
+        # Logits are asked for because some models leave the other tokens out of their later layers.
+        context.forward(Batch([Feed(tokens[start:], start, len(states), control=control)]))
     finally:
         context.free()
     for layer, own in enumerate(pieces):
-        if sum(map(len, own)) != len(tokens) * states.shape[2]:
+        if sum(map(len, own)) != len(states) * states.shape[2]:
             raise GenerationFailed("llama.cpp does not show this model's hidden states, so it cannot have dials.")
-        states[:, layer] = np.concatenate(own).reshape(len(tokens), -1)[len(tokens) - len(states) :]
+        states[:, layer] = np.concatenate(own).reshape(len(states), -1)

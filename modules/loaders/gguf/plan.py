@@ -97,7 +97,7 @@ class Plan:
         layers = "all" if self.gpu_layers == self.layer_count else f"{self.gpu_layers} of"
         experts = sum(bool(layer.expert_bytes) for layer in self.footprint.layers[: self.cpu_expert_layers])
         place = " and ".join(gpu.name for gpu, count in zip(self.gpus, self.layers_by_gpu, strict=True) if count)
-        aside = f", the experts of {experts} layers on the CPU" if experts else ""
+        aside = f", the experts of {experts} of them on the CPU" if experts else ""
         return f"{layers} {self.layer_count} layers on {place}{aside}"
 
 
