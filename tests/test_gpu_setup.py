@@ -1,24 +1,24 @@
-"""Finding the card, choosing builds for it, and fitting a model on it. Small scripts stand in for NVIDIA's programs."""
+"""Finding the card, and fitting a model on it. Small scripts stand in for NVIDIA's programs."""
 
-import importlib.util
 import os
-import re
 import sys
 
 import pytest
 
 from modules.errors import LoadError
-from modules.loaders import devices, gpu_setup
-from modules.loaders.cards import find_cards
+from modules.loaders import devices
+from modules.loaders.cards import DriverError, find_cards
 from modules.loaders.estimate import memory_estimate
 from modules.loaders.exllama import ExllamaLoader
 from modules.loaders.files import locate
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.setup.graphics import Graphics
+from modules.setup.machine import find_machine
 from tests.support import exllama_stand_in
 from tests.support.engines import Driver
 from tests.support.models import write_tiny
-from tests.support.servers import MODEL, ROOT
+from tests.support.servers import MODEL
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are shell scripts")
 
@@ -40,58 +40,23 @@ def machine(tmp_path, monkeypatch):
     return machine
 
 
-@pytest.mark.parametrize(
-    ("capability", "driver", "nvcc", "torch_build", "backend", "advice"),
-    [
-        (8.9, "580.65.06", "13.0", "cu130", "CUDA", ""),
-        (8.6, "581.29", "12.4", "cu130", "CUDA", ""),
-        (8.6, "550.54", "12.4", "cu126", "CUDA", ""),
-        (6.1, "580.65", "12.6", "cu126", "CUDA", ""),
-        (6.1, "580.65", "13.0", "cu126", "", "for GGUF files: .* Toolkit 12"),
-        (8.9, "580.65", "", "cu130", "", "for GGUF files: .* Toolkit 13"),
-        (12.0, "580.65", "12.4", "cu130", "", "for GGUF files: .* Toolkit 13"),
-        (12.0, "570.86", "12.8", "", "", "driver from 570 to 580"),
-        (7.5, "515.43", "11.7", "", "", "driver from 515 to 528"),
-        (3.5, "535.1", "", "", "", "GTX 750 or newer"),
-    ],
-)
-def test_the_builds_suit_the_card_and_its_driver(machine, capability, driver, nvcc, torch_build, backend, advice):
-    machine((capability, 1), driver=driver, nvcc=nvcc)
-    setup = gpu_setup.plan_setup()
-    assert (setup.torch_build, setup.llama_backend) == (torch_build, backend)
-    assert re.fullmatch(f"The Card 0 will stay idle.*{advice}.*" if advice else "", setup.advice)
+def test_the_machine_is_described_from_the_driver_and_the_toolkit(machine):
+    machine((8.6, 1), driver="550.54", nvcc="12.4")
+    found = find_machine()
+    assert found.cuda_card == Graphics("NVIDIA", "Card 0", 24564 << 20, "550", capability=8.6)
+    assert found.cuda_toolkit == (12, 4)
+    machine((8.6, 2), driver="550.54", nvcc="12.4")
+    assert find_machine() == found  # Free memory is no change of machine.
 
 
 def test_a_broken_driver_and_hidden_cards(machine, monkeypatch):
     machine(status=18)
-    assert "version mismatch" in gpu_setup.plan_setup().advice
+    with pytest.raises(DriverError, match="version mismatch"):
+        find_cards()
     machine((8.6, 1), (8.9, "[N/A]"))
     for visible, names in (("1,0", ["Card 1", "Card 0"]), ("GPU-1f", ["Card 1"]), ("", []), ("-1", [])):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert [card.name for card in find_cards()] == names
-
-
-def test_start_installs_for_the_card_once_and_goes_on_after_a_failed_build(machine, tmp_path, capsys):
-    spec = importlib.util.spec_from_file_location("start", ROOT / "start.py")
-    spec.loader.exec_module(start := importlib.util.module_from_spec(spec))
-    start.ENVIRONMENT, start.PYTHON, log = tmp_path, tmp_path / "python", tmp_path / "log"
-    start.PYTHON.write_text(f'#!/bin/sh\necho "$CMAKE_ARGS $*" >> {log}\n[ -z "$CUDACXX" -o -e {tmp_path}/mended ]\n')
-    start.PYTHON.chmod(0o755)
-
-    def commands(*arguments):
-        log.write_text("")
-        start._set_up(list(arguments))
-        return log.read_text()
-
-    machine((8.6, 1), driver="550.54", nvcc="12.4")
-    assert re.search(
-        r"cu126 torch==[\d.]+\+cu126\n.*requirements.txt.*\n-DGGML_CUDA=on .*llama-cpp", commands(), re.DOTALL
-    )
-    assert commands() == "" and capsys.readouterr().out.count("will stay idle for GGUF files") == 2
-    (tmp_path / "mended").touch()
-    assert "-DGGML_CUDA=on" in commands("install", "gguf") and commands() == ""
-    machine((8.6, 1), nvcc="12.4")
-    assert commands("--device=cpu") == "" and "+cu130" in commands() and "idle" not in capsys.readouterr().out
 
 
 def test_the_estimate_knows_the_card(machine):

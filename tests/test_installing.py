@@ -6,18 +6,34 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
+from modules.setup.record import read_record
 from tests.support.servers import MODEL, ROOT, Server
+from tests.support.wheel_index import borrow_packages, offline_variables, wheel_index
 
 
-def test_the_installed_command_runs_the_main_job(tmp_path):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
     subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True, capture_output=True
+        [sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True, capture_output=True
     )
+    return next(folder.glob("*.whl"))
+
+
+def install(wheel, tmp_path):
+    """Returns the new environment's folders of packages and of programs."""
     venv.create(tmp_path / "env")
     paths = sysconfig.get_paths("venv", {"base": tmp_path / "env", "platbase": tmp_path / "env"})
     packages, scripts = Path(paths["purelib"]), Path(paths["scripts"])
     pip = [sys.executable, "-m", "pip", "--python", next(scripts.glob("python*")), "install", "--no-deps"]
-    subprocess.run([*pip, next(tmp_path.glob("*.whl"))], check=True, capture_output=True)
+    subprocess.run([*pip, wheel], check=True, capture_output=True)
+    return packages, scripts
+
+
+def test_the_installed_command_runs_the_main_job(wheel, tmp_path):
+    packages, scripts = install(wheel, tmp_path)
     assert sorted(path.name.partition("-")[0] for path in packages.iterdir()) == ["tiller", "tiller"]
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # instead of installing torch again
     before = set(packages.rglob("*"))
@@ -33,3 +49,14 @@ def test_the_installed_command_runs_the_main_job(tmp_path):
             for path in ("/", "/ui/static/main.js", "/ui/static/styles/base.css")
         )
     assert set(packages.rglob("*")) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it borrows packages through links, and hides the GPU by the path")
+def test_the_installed_command_installs_llama_cpp(wheel, tmp_path, llama_cpp):
+    packages, scripts = install(wheel, tmp_path)
+    borrow_packages(packages, tmp_path / "borrowed")
+    with wheel_index(tmp_path / "index", "cpu") as (index, _):
+        variables = offline_variables(index, scripts)
+        result = subprocess.run([scripts / "tiller", "install"], env=variables, cwd=tmp_path, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    assert read_record(tmp_path / "env").build == "cpu" and (packages / "llama_cpp").is_dir()

@@ -79,7 +79,7 @@ def test_a_model_too_big_for_memory(tiny, monkeypatch):
 def test_a_missing_extra(tmp_path, monkeypatch):
     (tmp_path / "model.gguf").write_bytes(CONTENT)
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    with pytest.raises(extras.MissingExtra, match=r"\[gguf\]"):
+    with pytest.raises(extras.MissingExtra, match="install gguf"):
         open_model(LoadOptions(model=str(tmp_path)))
 
 

@@ -22,6 +22,10 @@ def run(arguments: list[str], opener: "Opener | None" = None) -> int:
             from modules.cli.backups import backup_command, restore_command
 
             return (backup_command if arguments[0] == "backup" else restore_command)(arguments[1:])
+        if arguments[:1] == ["install"]:
+            from modules.cli.install import install
+
+            return install(arguments[1:])
         return _run_command(arguments, opener, WorkerProcess())
     except TillerError as error:
         print(f"Error: {error}", file=sys.stderr)

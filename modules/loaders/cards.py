@@ -1,8 +1,10 @@
-"""The NVIDIA cards, as their driver reports them. `start.py` imports this, so it uses no packages."""
+"""NVIDIA's cards as their driver reports them, and Apple's GPU. `modules.setup` needs this before any package."""
 
 import csv
 import os
+import platform
 import subprocess
+import sys
 from typing import NamedTuple
 
 _FIELDS = "index,uuid,name,driver_version,compute_cap,memory.total,memory.free"
@@ -18,6 +20,10 @@ class Card(NamedTuple):
 
 class DriverError(Exception):
     """A driver is installed, and does not answer."""
+
+
+def is_apple_silicon() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
 def find_cards() -> list[Card]:
