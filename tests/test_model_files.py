@@ -19,7 +19,7 @@ from modules.loaders.precision import INT8
 from modules.loaders.spec import gguf_trained_length
 from tests.support.engines import Driver, last_logits
 from tests.support.mock_hub import content_of, mock_hub
-from tests.support.models import copy_tokenizer, write_tiny
+from tests.support.models import copy_tokenizer, write_raw_gguf, write_tiny
 from tests.support.servers import MODEL, ROOT, wait_until
 
 
@@ -66,6 +66,33 @@ def test_a_quantisation_means_no_other():
     files = ["m-IQ4_K.gguf", "m-Q4_K_M.gguf", "m.q4_k.gguf", "m-UD-Q4_K_M.gguf", "m-BF16.gguf", "m_f16.gguf"]
     chosen = [HubName("a/b", quantisation=each).ggufs_among(files) for each in ("Q4_K", "q4_k_m", "F16", "Q4")]
     assert chosen == [["m.q4_k.gguf"], ["m-Q4_K_M.gguf"], ["m_f16.gguf"], []]
+
+
+SIDE_FILES = [
+    *("mtp-m-Q8_0.gguf", "MTP/m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "m-DFlash-Q8_0.gguf", "dspark-m-Q8_0.gguf"),
+    *("draft-m-Q8_0.gguf", "mmproj-m-Q8_0.gguf", "imatrix_unsloth.gguf", "m.imatrix.gguf", "imatrix-Q8_0.gguf"),
+]
+
+
+def test_a_side_file_is_no_model_unless_it_is_named():
+    model = "Q8_0/a-long-name-Q8_0-00001-of-00002.gguf"
+    for quantisation in ("Q8_0", ""):
+        assert HubName("a/b", quantisation=quantisation).ggufs_among([*SIDE_FILES, model]) == [model]
+    assert HubName("a/b", file=SIDE_FILES[0]).ggufs_among(SIDE_FILES) == SIDE_FILES[:1]
+    models = ["m-MTP-Q8_0.gguf", "m-NEO-Imatrix-Q4_K_M.gguf", "m-IQ4_XS-imatrix.gguf", "m-DRAFT-0.5B.Q6_K.gguf"]
+    assert HubName("a/b").ggufs_among(models) == models
+    assert HubName("a/b", quantisation="Q8_0").ggufs_among(["m-MTP-Q8_0.gguf", model]) == [model]
+
+
+def test_side_files_on_this_machine_are_known_by_name_or_by_header(tmp_path):
+    (folder := tmp_path / "repository").mkdir()
+    for name in SIDE_FILES:
+        if "/" not in name:
+            (folder / name).touch()
+    write_raw_gguf(folder / "m-Q8_0.gguf", "llama", {"general.type": "model"}, [], "F32")
+    write_raw_gguf(folder / "m-Q8_0-MTP.gguf", "gemma4-assistant", {}, [], "F32")
+    write_raw_gguf(folder / "style.gguf", "llama", {"general.type": "adapter"}, [], "F32")
+    assert local_models(tmp_path) == ["repository"] and locate(str(folder)) == folder / "m-Q8_0.gguf"
 
 
 def locating(environment, *names):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modules.errors import LoadError, suggestion
 from modules.loaders import hub
-from modules.loaders.layout import gguf_models, is_encoder, is_gguf, only_gguf, weight_files
+from modules.loaders.layout import gguf_models_in, is_encoder, is_gguf, only_gguf, weight_files
 
 _DEEPEST = 4  # publisher/repository/quantisation/file.gguf
 
@@ -19,7 +19,7 @@ def local_models(folder: str | Path | None) -> list[str]:
 def _models_in(folder: Path, depth: int) -> Iterator[Path]:
     with contextlib.suppress(OSError):
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-        ggufs = gguf_models(entry.name for entry in entries if entry.is_file())
+        ggufs = [name for name in gguf_models_in(folder) if not name.startswith(".")]
         is_checkpoint = (
             depth > 1 and (folder / "config.json").is_file() and (not ggufs or any(folder.glob("*.safetensors")))
         )
@@ -60,4 +60,4 @@ def _within(path: Path) -> Path:
         return path.parent
     if ((path / "config.json").is_file() and weight_files(path)) or (path / "adapter_config.json").is_file():
         return path
-    return path / only_gguf([entry.name for entry in sorted(path.iterdir())], str(path))
+    return path / only_gguf(gguf_models_in(path), str(path))

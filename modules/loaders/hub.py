@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _SMALL_FILES = (".json", ".txt", ".model", ".spm", ".jinja", ".py", ".tiktoken")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.model", "adapter_config.json")
 _DEEPER = re.compile(r"additional_chat_templates/|\d+_[A-Za-z]+/")  # the latter are sentence-transformers' modules
+_MAY_BE_A_DRAFT = re.compile(r"(?<![a-z])(mtp|draft|dspark|assistant)(?![a-z])", re.IGNORECASE)
 _SITE = r"(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)"
 _REPOSITORY = r"(?P<repository>[^/@:?]+(?:/[^/@:?]+)?)"
 _ADDRESS = rf"{_SITE}{_REPOSITORY}/(?:tree|blob|resolve)/(?P<revision>refs/pr/\d+|[^/?]+)(?:/(?P<file>[^?]*))?(?:\?.*)?"
@@ -66,7 +67,8 @@ class HubName:
         models = gguf_models(files)
         if not self.quantisation:
             return models
-        return sorted((name for name in models if wanted.search(name) or loosely.search(name)), key=len)[:1]
+        matching = (name for name in models if wanted.search(name) or loosely.search(name))
+        return sorted(matching, key=lambda name: (bool(_MAY_BE_A_DRAFT.search(name)), len(name)))[:1]
 
     def wanted_files(self, files: list[str]) -> list[str]:
         """What marks a model as complete comes last, so that an interrupted download is noticed."""

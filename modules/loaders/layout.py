@@ -12,6 +12,16 @@ from modules.errors import LoadError
 Shape = tuple[int, ...]
 
 NOT_TEXT = re.compile(r"(vision|audio)_(tower|model|encoder)|visual\.|multi_modal_projector|\.connector\.")  # tensors
+QUANTISATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32)|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE)
+# In the middle of a name, "MTP" and "imatrix" say what a whole model contains or how it was quantised.
+_SIDE_FILE = re.compile(r"^(mtp|draft|dspark|imatrix)[-_.]|mmproj|eagle3|dflash", re.IGNORECASE)
+# A string in a GGUF header follows its key after four bytes for its type and eight for its length.
+_SIDE_HEADER = re.compile(
+    rb"general\.type.{12}(adapter|imatrix|mmproj)"
+    rb"|general\.architecture.{12}(clip|controlvector|dflash|eagle3|\w+[-_]assistant)",
+    re.DOTALL,
+)
+_HEADER_BYTES = 512  # The converters write both of those keys first.
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
@@ -26,8 +36,29 @@ def gguf_parts(first: str) -> list[str]:
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
-    """Without vision projectors, and without the later parts of a split file."""
-    return [n for n in names if is_gguf(n) and "mmproj" not in Path(n).name.lower() and gguf_parts(n)[:1] == [n]]
+    """Without side files, and without the later parts of a split file."""
+    return [name for name in names if is_gguf(name) and not _is_side_file(name) and gguf_parts(name)[:1] == [name]]
+
+
+def _is_side_file(name: str) -> bool:
+    """Whether it is a vision projector, a head that drafts for another model, or an importance matrix."""
+    path = Path(name.lower())
+    is_matrix = "imatrix" in path.name and not QUANTISATION.search(path.name)
+    return is_matrix or path.parent.name in ("mtp", "draft") or bool(_SIDE_FILE.search(path.name))
+
+
+def gguf_models_in(folder: Path) -> list[str]:
+    """A file that is on this machine also says in its header if it is no model, whatever it is called."""
+
+    def is_model(file: Path) -> bool:
+        try:
+            with file.open("rb") as opened:
+                return not _SIDE_HEADER.search(opened.read(_HEADER_BYTES))
+        except OSError:
+            return True  # Loading it will say what is wrong.
+
+    names = gguf_models(sorted(entry.name for entry in folder.iterdir()))
+    return [name for name in names if (folder / name).is_file() and is_model(folder / name)]
 
 
 def projectors(names: Iterable[str]) -> list[str]:

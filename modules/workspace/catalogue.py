@@ -1,6 +1,5 @@
 """Models that could be downloaded, and whether each would fit this machine."""
 
-import re
 from collections.abc import Callable
 from pathlib import PurePosixPath
 
@@ -11,7 +10,7 @@ from huggingface_hub.utils import build_hf_headers
 from modules.errors import BadRequest, LoadError
 from modules.loaders.cards import DriverError, find_cards
 from modules.loaders.hub import HubName, explaining_hub_errors, gguf_files, remote_files
-from modules.loaders.layout import is_gguf
+from modules.loaders.layout import QUANTISATION, is_gguf
 from modules.workspace.events import Json
 
 _SUGGESTED = (  # with the size of the download in GB
@@ -22,7 +21,6 @@ _SUGGESTED = (  # with the size of the download in GB
     ("unsloth/Mistral-Small-3.2-24B-Instruct-2506-GGUF:Q4_K_M", 14.3, "Strong prose; slow without a GPU"),
     ("unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF:Q4_K_M", 18.6, "A mixture of experts: large, yet quick on a CPU"),
 )
-_QUANTISATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32)|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE)
 _FOR_THE_SYSTEM = 2e9
 TOO_LARGE = "Too large"
 
@@ -93,4 +91,4 @@ def downloads_of(name: str) -> list[Json]:
 
 def _label(name: str) -> str:
     file = PurePosixPath(name).name
-    return found[-1].upper() if (found := _QUANTISATION.findall(file)) else file
+    return found[-1].upper() if (found := QUANTISATION.findall(file)) else file
