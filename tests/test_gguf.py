@@ -18,7 +18,9 @@ from modules.loaders.gguf.bpe import PRE_TOKENIZERS
 from modules.loaders.gguf.file import GgufFile
 from modules.loaders.gguf.header import read_metadata, read_tensors
 from modules.loaders.gguf.metadata import ARCHITECTURES
+from modules.loaders.gguf.opening import open_gguf
 from modules.loaders.gguf.vocabulary import gguf_vocabulary
+from modules.loaders.options import LoadOptions
 from tests.support.engines import last_logits
 from tests.support.models import vocabulary_metadata, write_gguf, write_raw_gguf, write_tiny
 from tests.support.servers import MODEL
@@ -118,12 +120,47 @@ def test_a_split_file(tiny_file, tmp_path):
         ("TQ2_0", {}, "weights in TQ2_0"),
         ("F16", {"tokenizer.ggml.pre": "falcon"}, "'falcon'"),
         ("F16", {"llama.novel": 1}, "the setting 'novel'"),
+        ("F16", {"novel.rotation": 1}, "the setting 'novel.rotation'"),
     ],
 )
 def test_the_rest_goes_to_llama_cpp(tiny, tmp_path, llama_cpp, caplog, kind, changes, words):
     caplog.set_level(logging.INFO, "modules")
     assert "llama.cpp" in opened(write_gguf(tmp_path / "other.gguf", tiny, kind, changes)).info.method
     assert words in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "is_harmless"),
+    [
+        *((key, False) for key in ("prism.hadamard.block_size", "xielu.beta", "adapter.type", "tokenizer.novel")),
+        *((key, True) for key in ("quantize.imatrix.chunks_count", "mradermacher.quantize_version", "unsloth.note")),
+        *((key, True) for key in ("general.quantized_by", "split.count", "tokenizer.chat_template.rag")),
+    ],
+)
+def test_only_keys_that_are_known_to_be_harmless_stay_on_the_fused_step(tiny, tmp_path, monkeypatch, key, is_harmless):
+    monkeypatch.setattr("modules.loaders.gguf.opening.GgufLoader", lambda *_: None)
+    loader = open_gguf(write_gguf(tmp_path / "other.gguf", tiny, "F16", {key: 1}), LoadOptions(device="cpu"))
+    assert (loader is not None) == is_harmless
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["blk.0.attn_q.scale"],
+        ["blk.1.attn_q.bias"],
+        ["rope_freqs.bias"],
+        ["rope_factors_long.weight"],
+        ["rope_freqs.weight", "rope_factors_short.weight"],
+    ],
+)
+def test_a_tensor_that_the_fused_step_would_not_read_keeps_a_file_off_it(tiny_file, tmp_path, monkeypatch, names):
+    monkeypatch.setattr("modules.loaders.gguf.opening.GgufLoader", lambda *_: None)
+    metadata, places = read_tensors(tiny_file)
+    del metadata["general.architecture"]
+    tensors = [(name, place.mapped().floats().reshape(place.shape)) for name, place in places.items()]
+    tensors += [(name, np.ones(32, np.float32)) for name in names]
+    path = write_raw_gguf(tmp_path / "other.gguf", "llama", metadata, tensors, "F16")
+    assert open_gguf(path, LoadOptions(device="cpu")) is None
 
 
 def patched(path, target, name, skipped, form, value):

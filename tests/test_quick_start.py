@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numba
@@ -14,7 +15,11 @@ import pytest
 from modules.loaders import disk_cache
 from modules.loaders.disk_cache import Entry
 from modules.loaders.files import locate
+from modules.loaders.fused import quick_start
+from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
 from tests.support.engines import last_logits
+from tests.support.models import write_gguf, write_tiny
 from tests.support.servers import MODEL, ROOT
 from tests.test_families import TOKENS, opened
 
@@ -67,6 +72,19 @@ def test_a_damaged_entry_is_made_again(folder, gguf_file, caplog, damage):
     assert np.array_equal(logits_of(gguf_file), first) and "is damaged" in caplog.text
     caplog.clear()
     assert np.array_equal(logits_of(gguf_file), first) and "is damaged" not in caplog.text
+
+
+def test_what_an_earlier_version_let_onto_the_fused_step_is_not_started_from_its_entry(tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "m.gguf", write_tiny(tmp_path / "tiny", "llama"), "F16", {"prism.hadamard.version": 1})
+    options = LoadOptions(model=str(path), device="cpu")
+    monkeypatch.setattr(quick_start, "_SMALLEST_BYTES", 0)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("modules.loaders.gguf.metadata._KNOWN_PREFIXES", ("",))
+        open_model(options)
+    assert quick_start.reopen(path, options) is not None
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda file: read(file) + b"# changed" * (file.name == "metadata.py"))
+    assert quick_start.reopen(path, options) is None
 
 
 def test_an_edited_config_is_noticed(tmp_path):

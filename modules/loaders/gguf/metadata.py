@@ -35,6 +35,13 @@ ARCHITECTURES: Mapping[str, Architecture] = MappingProxyType(
     }
 )
 _GEMMA_27B = (("gemma2", 46), ("gemma3", 62))  # by their layers; the file does not say that they scale otherwise
+# Any other key outside the architecture's own may change the arithmetic, as `prism.hadamard.*` does.
+_KNOWN_PREFIXES = (
+    *("general.", "split."),
+    *("tokenizer.ggml.", "tokenizer.chat_template", "tokenizer.huggingface.json"),  # `vocabulary.py` checks the first
+    *("quantize.", "mradermacher.", "unsloth."),  # quantisers' notes
+)
+_ROPE_TENSORS = ({"rope_freqs.weight"}, {"rope_factors_short.weight", "rope_factors_long.weight"})  # either, or none
 
 
 class _Keys(BaseModel):
@@ -82,6 +89,9 @@ def architecture_of(metadata: Metadata) -> str:
 
 
 def _keys(metadata: Metadata, name: str) -> _Keys:
+    for key in metadata:
+        if not key.startswith((f"{name}.", *_KNOWN_PREFIXES)):
+            raise Unsupported(f"the setting {key[:80]!r}")
     given = {key[len(name) + 1 :]: value for key, value in metadata.items() if key.startswith(f"{name}.")}
     for key, value in given.items():
         if isinstance(value, list) and not key.endswith("pattern"):  # one for each layer
@@ -155,6 +165,8 @@ def _rope(keys: _Keys, head_size: int, source: TensorSource) -> Rope:
         is_there = f"{name}.weight" in source.shapes
         return tuple(source.read(f"{name}.weight").floats()[0].tolist()) if is_there else ()
 
+    if (tensors := {name for name in source.shapes if name.startswith("rope_")}) and tensors not in _ROPE_TENSORS:
+        raise Unsupported(f"RoPE with the tensors {', '.join(sorted(tensors))}")
     factor = keys.rope_scaling_factor or 1
     rope = Rope(
         keys.rope_freq_base,
