@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modules.loaders.fast_tokenizer import FastTokenizer, byte_level
+from modules.loaders.tekken import correct_tekken
 from modules.text.vocabulary import Vocabulary
 
 
@@ -30,7 +31,9 @@ class SlowTokenizer:
 def open_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    correct_tekken(tokenizer, folder)
+    return tokenizer
 
 
 def _sentencepiece(piece: str) -> bytes:
