@@ -17,6 +17,7 @@ from modules.encoders.heads import Heads, activation, optional_json
 from modules.errors import BadRequest, LoadError
 from modules.loaders.files import locate
 from modules.loaders.options import LoadOptions
+from modules.loaders.tekken import correct_tekken
 
 Tokens = dict[str, list[int]]  # one text's ids, and their types if the model has any
 
@@ -30,6 +31,7 @@ class EncoderModel(ABC):
     def __init__(self, folder: Path, model_class: Any, options: LoadOptions) -> None:
         trust = {"trust_remote_code": options.trust_remote_code}
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **trust)
+        correct_tekken(self._tokenizer, folder)
         self._module = model_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **trust).eval()
         own = optional_json(folder / "sentence_bert_config.json")
         self._general = optional_json(folder / "config_sentence_transformers.json")
