@@ -12,7 +12,7 @@ import torch
 from modules.errors import LoadError
 from modules.loaders import extras, files
 from modules.loaders.checks import loader_for
-from modules.loaders.opening import default_model, open_model
+from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from tests.support.engines import Driver, last_logits
 from tests.support.mock_hub import CONTENT
@@ -33,12 +33,6 @@ def copy(tiny, tmp_path):
         return folder
 
     return copy
-
-
-def test_the_default_model_suits_the_machine():
-    assert [
-        default_model(cuda, gigabytes * 1e9).split("-")[1] for cuda, gigabytes in ((True, 4), (False, 16), (False, 8))
-    ] == ["1.7B", "1.7B", "360M"]
 
 
 def test_ways_to_name_a_local_model(tiny):

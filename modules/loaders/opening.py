@@ -1,29 +1,21 @@
-"""Chooses the model, if the user did not, and the loader for its files."""
+"""Finds a model's files, and chooses the loader for them."""
 
 import dataclasses
 import logging
 import os
 from pathlib import Path
 
-import psutil
-
 from modules import progress
 from modules.loaders import files
 from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader
-from modules.loaders.devices import has_cuda, wants_gpu
+from modules.loaders.default_model import with_default_model
+from modules.loaders.devices import wants_gpu
 from modules.loaders.options import LoadOptions
 from modules.loaders.recommended import recommended_settings
 from modules.loaders.sight import vision_for
 
 logger = logging.getLogger(__name__)
-
-_MEMORY_FOR_LARGER_DEFAULT = 12e9
-
-
-def default_model(has_cuda: bool, memory_bytes: int) -> str:
-    size = "1.7B" if has_cuda or memory_bytes >= _MEMORY_FOR_LARGER_DEFAULT else "360M"
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def open_model(options: LoadOptions) -> Loader:
@@ -31,7 +23,8 @@ def open_model(options: LoadOptions) -> Loader:
     from modules.loaders.fused import quick_start
     from modules.loaders.fused.loader import FusedLoader
 
-    name = options.model or default_model(options.device != "cpu" and has_cuda(), psutil.virtual_memory().total)
+    options = options if options.model else with_default_model(options)
+    name = str(options.model)
     path, given = files.locate(name, options.model_dir), Path(os.path.abspath(Path(name).expanduser()))
     is_path = os.path.exists(given)
     options = options.changed({"model": given.name if is_path else name})

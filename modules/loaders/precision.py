@@ -1,5 +1,6 @@
 """The forms that a safetensors model's weights can take in memory."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -24,3 +25,12 @@ FLOAT32 = Precision("32-bit floats", 4, 4, 1e-3)
 HALF = Precision("half precision", 2, 2, 0.002)
 NF4 = Precision("nf4", 0.6, 2, 0.05)
 AS_STORED = Precision("its own quantisation", 0, 2, 0.05)
+
+BFLOAT16_CAPABILITY = 8  # NVIDIA's cards have bf16 from this compute capability on.
+_OVERFLOWING_TYPES = frozenset({"gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "glm4", "plamo2"})
+
+
+def overflows_in_float16(config: Mapping[str, object]) -> bool:
+    """Whether the family's activations are known to pass 65,504, so that it needs bf16 or 32-bit floats."""
+    text = config.get("text_config")
+    return config.get("model_type") in _OVERFLOWING_TYPES or (isinstance(text, dict) and overflows_in_float16(text))

@@ -12,8 +12,16 @@ from modules.loaders.batch import Batch, Feed, Ints
 from modules.loaders.contract import CacheSize, Loader, Logits, ModelInfo, PagedLoader
 from modules.loaders.hf.paged_kv import PagedKv
 from modules.loaders.hf.tap import decoder_layers
+from modules.loaders.precision import BFLOAT16_CAPABILITY
 from modules.loaders.rope import cos_sin_tables, turn_by
 from modules.loaders.spec import KvShape, ModelSpec
+
+# On `mps` torch raises a plain RuntimeError with the first or the second, and CUDA's driver reports the third.
+_OUT_OF_MEMORY = ("MPS backend out of memory", "Invalid buffer size", "CUDA error: out of memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in _OUT_OF_MEMORY)
 
 
 @contextmanager
@@ -21,14 +29,16 @@ def inference() -> Iterator[None]:
     try:
         with torch.inference_mode():
             yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError from error
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise MemoryError from error
+        raise
 
 
 def has_bfloat16(index: int | None = None) -> bool:
     """On that CUDA device, or on all."""
     indices = range(torch.cuda.device_count()) if index is None else [index]
-    return all(torch.cuda.get_device_capability(each)[0] >= 8 for each in indices)
+    return all(torch.cuda.get_device_capability(each)[0] >= BFLOAT16_CAPABILITY for each in indices)
 
 
 class TorchLoader(Loader):
@@ -54,7 +64,7 @@ class ModuleLoader(TorchLoader):
         kv = KvShape.from_config(
             config.to_dict() | {name: getattr(config, name, None) for name in config.attribute_map}
         )
-        self.token_bytes = kv.token_bytes(4 if self._device.type == "cpu" else 2)
+        self.token_bytes = kv.token_bytes(4 if self._device.type == "cpu" else module.dtype.itemsize)
         if layers := decoder_layers(module):
             self.state_shape = len(layers), config.hidden_size
         if self._device.type != "cpu":

@@ -1,5 +1,6 @@
 """Loads a transformers model, and finds the fastest way to run it that gives the right logits."""
 
+import gc
 import logging
 from functools import partial
 from pathlib import Path
@@ -20,14 +21,15 @@ from modules.loaders.fused.model import FusedModel, fits_fused_step
 from modules.loaders.fused.packing import PackedWeights
 from modules.loaders.fused.quick_start import packed_weights
 from modules.loaders.fused.self_check import kernels_are_right
-from modules.loaders.hf.base import PagedModuleLoader, has_bfloat16
+from modules.loaders.hf.base import PagedModuleLoader, has_bfloat16, is_out_of_memory
 from modules.loaders.hf.description import describe
+from modules.loaders.hf.trial import has_finite_logits
 from modules.loaders.hf.ways import FUSED_STEP, gpu_loader, plain_loader, run_by
 from modules.loaders.hf.weights import build_packed, in_memory, pack_in_place
 from modules.loaders.layout import read_json
 from modules.loaders.memory import check_memory
 from modules.loaders.options import LoadOptions
-from modules.loaders.precision import AS_STORED, EXACT, FLOAT32, HALF, INT8, NF4, Precision
+from modules.loaders.precision import AS_STORED, EXACT, FLOAT32, HALF, INT8, NF4, Precision, overflows_in_float16
 from modules.loaders.rope import cos_sin_tables
 from modules.loaders.spec import ModelSpec
 from modules.loaders.tensor_names import MissingTensor, find_parts, unused_tensors
@@ -35,6 +37,10 @@ from modules.loaders.tensors import SafetensorsSource, TensorSource
 from modules.native import cpu
 
 logger = logging.getLogger(__name__)
+
+
+class _Float16Overflow(Exception):
+    """A model that was loaded in fp16 gave logits that are not finite."""
 
 
 def open_transformers(folder: Path, options: LoadOptions) -> Loader:
@@ -46,9 +52,12 @@ def open_transformers(folder: Path, options: LoadOptions) -> Loader:
     source = SafetensorsSource(folder)
     device = _device(options)
     precision = _choose_precision(config, device, options)
+    attempt = partial(_open, folder, config, source, device, options)
     try:
         try:
-            return _open(folder, config, source, device, precision, options)
+            return attempt(precision, _float_type(config, device, options))
+        except _Float16Overflow:
+            logger.warning("%s overflows in fp16, and this card has no bf16; using 32-bit floats", options.model)
         except (AttributeError, TypeError) as error:  # a module that reaches into its layers' weights
             if not precision.packed:
                 raise
@@ -57,8 +66,15 @@ def open_transformers(folder: Path, options: LoadOptions) -> Loader:
                     f"{options.model} cannot run with int8 layers ({error}); use --quantize none."
                 ) from None
             logger.warning("This architecture cannot run on Tiller's kernels (%s); using torch's", error)
-        return _open(folder, config, source, device, FLOAT32, options)
-    except torch.OutOfMemoryError:
+            precision = FLOAT32
+        gc.collect()  # The memory check must not count the first attempt's weights as taken.
+        torch.cuda.empty_cache()
+        return attempt(precision, torch.float32)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        if device == "cpu":
+            raise LoadError(f"{options.model} does not fit in memory. Try a GGUF file or a smaller model.") from None
         advice = "Try --quantize nf4, a GGUF file or a smaller model."
         raise LoadError(f"{options.model} does not fit on the GPU. {advice}") from None
     except ImportError as error:
@@ -107,8 +123,17 @@ def _choose_precision(config: Any, device: str, options: LoadOptions) -> Precisi
     return INT8 if options.quantize == "auto" and not config.is_encoder_decoder else EXACT
 
 
-def _check_memory(folder: Path, precision: Precision, device: str, options: LoadOptions) -> None:
-    needed = weight_bytes(folder, precision, device == "cpu")
+def _float_type(config: Any, device: str, options: LoadOptions) -> torch.dtype:
+    """The type of the activations, and of the weights that are not quantised."""
+    if device == "cpu":
+        return torch.float32
+    if device == "mps" or has_bfloat16(options.device_index):
+        return torch.bfloat16
+    return torch.float32 if overflows_in_float16(config.to_dict()) else torch.float16
+
+
+def _check_memory(folder: Path, precision: Precision, dtype: torch.dtype, device: str, options: LoadOptions) -> None:
+    needed = weight_bytes(folder, precision, dtype == torch.float32)
     smaller = "--quantize int8, " if device == "cpu" else "--quantize nf4, "
     advice = f"{'' if precision in (INT8, NF4, AS_STORED) else smaller}a GGUF file or a smaller model"
     devices = [device] if ":" in device else range(torch.cuda.device_count())
@@ -117,20 +142,30 @@ def _check_memory(folder: Path, precision: Precision, device: str, options: Load
 
 
 def _open(
-    folder: Path, config: Any, source: SafetensorsSource, device: str, precision: Precision, options: LoadOptions
+    folder: Path,
+    config: Any,
+    source: SafetensorsSource,
+    device: str,
+    options: LoadOptions,
+    precision: Precision,
+    dtype: torch.dtype,
 ) -> Loader:
-    _check_memory(folder, precision, device, options)
+    precision = FLOAT32 if precision is HALF and dtype == torch.float32 else precision
+    _check_memory(folder, precision, dtype, device, options)
     info = describe(folder, config, options, f"{precision.name} on {'the CPU' if device == 'cpu' else device}")
-    convert = partial(_from_pretrained, _model_class(config), folder, device, precision, options)
+    convert = partial(_from_pretrained, _model_class(config), folder, device, precision, dtype, options)
     spec, fused = spec_from_config(read_json(folder / "config.json") | {"model_type": config.model_type}), None
     if device.startswith("cuda"):
-        return _with_shifts(gpu_loader(convert(), info, precision.tolerance, spec), spec)
+        module = convert()
+        if dtype == torch.float16 and not has_finite_logits(module, info):
+            raise _Float16Overflow
+        return _with_shifts(gpu_loader(module, info, precision.tolerance, spec), spec)
     if not precision.packed:
         return _with_shifts(plain_loader(convert(), info, precision.tolerance), spec)
     weights = None if options.lora else packed_weights(source, precision is INT8, options.thread_count)
     if spec is not None and fits_fused_step(spec):
         if weights is None or not _holds(source, spec):
-            _check_memory(folder, FLOAT32, device, options)
+            _check_memory(folder, FLOAT32, dtype, device, options)
             weights = PackedWeights(in_memory(convert()), precision is INT8, options.thread_count)
         untested = [*spec.unread, *unused_tensors(spec, weights.source)]
         model = FusedModel(spec, weights, options.cache_kind(precision.cache_kind))
@@ -143,7 +178,7 @@ def _open(
     built = text if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else config
     module = build_packed(_model_class(built), built, weights, options.trust_remote_code) if weights else None
     if module is None:
-        _check_memory(folder, FLOAT32, device, options)
+        _check_memory(folder, FLOAT32, dtype, device, options)
         module = convert()
         pack_in_place(module, precision is INT8)
     is_rounded = fused is not None and options.cache_type != "auto"
@@ -174,13 +209,12 @@ def _model_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if only_sees else transformers.AutoModelForCausalLM
 
 
-def _from_pretrained(model_class: Any, folder: Path, device: str, precision: Precision, options: LoadOptions) -> Any:
+def _from_pretrained(
+    model_class: Any, folder: Path, device: str, precision: Precision, dtype: torch.dtype, options: LoadOptions
+) -> Any:
     peft = import_extra("lora") if options.lora else None
-    dtype = torch.float32
     # By default transformers downloads native code from the hub at each load on a GPU, and runs it.
     arguments: dict[str, Any] = {"device_map": "auto" if device == "cuda" else {"": device}, "use_kernels": False}
-    if device != "cpu":
-        dtype = torch.bfloat16 if device == "mps" or has_bfloat16(options.device_index) else torch.float16
     if precision is NF4 or "bitsandbytes" in str(read_json(folder / "config.json").get("quantization_config")):
         import_extra("nf4")
     if precision is NF4:

@@ -32,6 +32,18 @@ def sample_texts(info: ModelInfo, lengths: Sequence[int]) -> list[list[int]]:
     return [(tokens * length)[: min(length, info.context_size)] for tokens, length in texts]
 
 
+def has_finite_logits(module: Any, info: ModelInfo) -> bool:
+    """A model's largest activations are at its first tokens, so a short text shows most overflows."""
+    device = module.get_input_embeddings().weight.device
+    names = ("input_ids", "decoder_input_ids") if info.decoder_start else ("input_ids",)
+    with torch.inference_mode():
+        for text in sample_texts(info, [32] * len(_TEXTS)):
+            logits = module(**dict.fromkeys(names, torch.tensor([text], device=device)), use_cache=False).logits
+            if not logits.amax(-1).isfinite().all():  # Some models rule tokens out with minus infinity.
+                return False
+    return True
+
+
 def verdict(worst: float, limit: float) -> str | None:
     return None if worst <= limit else f"its logits differ by {worst:.1%} of their spread, and {limit:.1%} is the limit"
 

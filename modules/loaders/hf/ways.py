@@ -8,6 +8,7 @@ from typing import Any
 
 from modules.errors import LoadError
 from modules.loaders.contract import Loader, ModelInfo
+from modules.loaders.hf.base import is_out_of_memory
 from modules.loaders.hf.forward import Forward, ModuleForward, may_be_packed
 from modules.loaders.hf.packed import PackedLoader
 from modules.loaders.hf.sequential import SequentialLoader
@@ -18,6 +19,7 @@ from modules.loaders.spec import ModelSpec
 logger = logging.getLogger(__name__)
 
 FUSED_STEP = "the fused step"
+_NO_MEMORY = "it ran out of memory"
 Way = tuple[str, Callable[[ModelInfo], Loader]]
 
 
@@ -34,7 +36,7 @@ def _first_that_agrees(module: Any, ways: Iterable[Way], info: ModelInfo, trial:
             loader = build(run_by(info, way))
             problem = trial.difference(loader)
         except Exception as error:
-            problem = f"{type(error).__name__}: {error}"
+            problem = _NO_MEMORY if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
         if problem is None:
             return loader
         logger.warning("Not using %s, because %s", way, problem)
@@ -47,6 +49,8 @@ def plain_loader(
 ) -> Loader:
     ways = _plain_ways(module, fused, has_packed_weights)
     found = _first_that_agrees(module, ways, info, Trial(module, info, tolerance))
+    if found == _NO_MEMORY:
+        raise MemoryError
     if isinstance(found, str):
         raise LoadError(f"{info.name} does not give the same logits with a cache as without: {found}")
     return found

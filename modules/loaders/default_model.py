@@ -1,0 +1,53 @@
+"""The small model that is loaded when the user has named none."""
+
+from typing import NamedTuple
+
+import psutil
+
+from modules.loaders.devices import torch_device
+from modules.loaders.gguf.plan import draft_bytes
+from modules.loaders.options import LoadOptions
+
+
+class _Model(NamedTuple):
+    name: str
+    weight_bytes: float  # in half precision
+    token_bytes: int  # of keys and values
+
+
+_LARGE = _Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", 3.43e9, 196_608)
+_SMALL = _Model("HuggingFaceTB/SmolLM2-360M-Instruct", 0.73e9, 40_960)
+DEFAULT_MODELS = (_LARGE.name, _SMALL.name)
+
+_TRAINED_LENGTH = 8192
+_MEMORY_FOR_LARGE = 12e9  # On a CPU this also holds its draft model.
+_WORKING_BYTES = 0.4e9  # Activations, logits and cuBLAS take this on a card.
+
+
+def with_default_model(options: LoadOptions) -> LoadOptions:
+    """The larger model if it fits. If neither fits the card, the smaller one runs on the CPU."""
+    if (free := _free_on_card(options)) is None:
+        return options.changed(
+            {"model": (_LARGE if psutil.virtual_memory().total >= _MEMORY_FOR_LARGE else _SMALL).name}
+        )
+    for model in (_LARGE, _SMALL):
+        if _bytes_on_card(model, options) <= free:
+            return options.changed({"model": model.name})
+    return options.changed({"model": _SMALL.name, "device": "cpu" if options.device == "auto" else options.device})
+
+
+def _free_on_card(options: LoadOptions) -> int | None:
+    """None if the model would run on no card with memory of its own."""
+    if not torch_device(options).startswith("cuda"):
+        return None
+    import torch
+
+    index = options.device_index or 0
+    return torch.cuda.mem_get_info(index)[0] if index < torch.cuda.device_count() else None
+
+
+def _bytes_on_card(model: _Model, options: LoadOptions) -> float:
+    """The cache is never less than two contexts. On a card there is a draft model only if one is named."""
+    contexts = 2 * min(options.ctx_size or _TRAINED_LENGTH, _TRAINED_LENGTH) * model.token_bytes
+    cache = max(contexts, (options.cache_size or 0) << 20)
+    return model.weight_bytes + cache + draft_bytes(options) + _WORKING_BYTES
