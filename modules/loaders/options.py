@@ -56,7 +56,7 @@ class LoadOptions(BaseModel):
     # fmt: off
     model: str | None = _option(
         None, "A Hugging Face name, a folder or a GGUF file.",
-        Usage("SmolLM2-1.7B-Instruct with CUDA or 12 GB of memory, else the 360M"))
+        Usage("SmolLM2-1.7B-Instruct if it fits the card, or without one 12 GB of memory; else the 360M"))
     model_dir: _Folder | None = _option(
         None, "A folder of local models, which can then be named alone.", Usage("models in the data folder"))
     loader: Annotated[Literal["auto", "transformers", "gguf", "exllamav2"], _ANY_CASE] = _option(
