@@ -10,6 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from modules.errors import LoadError
+from modules.loaders import estimate
+from modules.loaders.cards import Card
 from modules.loaders.default_model import with_default_model
 from modules.loaders.hf import opening, ways
 from modules.loaders.hf.sequential import SequentialLoader
@@ -112,6 +114,15 @@ def test_gemma_3_is_in_half_precision_only_with_bf16(gpu, tmp_path, tiny):
     assert "32-bit floats" in opened(gemma).info.method and "half precision" in opened(tiny).info.method
     gpu.capability = (8, 6)
     assert "half precision" in opened(gemma).info.method
+
+
+def test_the_estimate_knows_that_gemma_3_takes_twice_the_memory_without_bf16(gpu, tmp_path, monkeypatch):
+    options, needs = LoadOptions(model=str(write_tiny(tmp_path, "gemma3_text")), device="cuda"), []
+    monkeypatch.setattr(estimate, "_needs", lambda weights, context, *_: needs.append(np.array([weights, context])))
+    for capability in (8.6, 7.5):
+        monkeypatch.setattr(estimate, "find_cards", lambda own=capability: [Card("RTX", 580, own, 10**10, 10**10)])
+        estimate.memory_estimate(options)
+    assert needs[0].all() and np.array_equal(2 * needs[0], needs[1])
 
 
 @pytest.mark.parametrize("message", MPS_ERRORS)

@@ -15,13 +15,23 @@ from modules.loaders.gguf.gpus import Gpu
 from modules.loaders.gguf.plan import Plan, draft_bytes, encoder_bytes, make_plan, most_slots
 from modules.loaders.layout import NOT_TEXT, Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
 from modules.loaders.options import LoadOptions
-from modules.loaders.precision import AS_STORED, EXACT, HALF, INT8, NF4, Precision
+from modules.loaders.precision import (
+    AS_STORED,
+    BFLOAT16_CAPABILITY,
+    EXACT,
+    FLOAT32,
+    HALF,
+    INT8,
+    NF4,
+    Precision,
+    overflows_in_float16,
+)
 from modules.loaders.spec import KvShape, trained_length
 
 _RUNTIME_BYTES = 0.6e9
 
 
-def weight_bytes(folder: Path, precision: Precision, on_cpu: bool = True) -> float:
+def weight_bytes(folder: Path, precision: Precision, in_float32: bool = True) -> float:
     """The most that the weights take while they load."""
     config, file_bytes = read_json(folder / "config.json"), weight_file_bytes(folder)
     shapes = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
@@ -32,7 +42,7 @@ def weight_bytes(folder: Path, precision: Precision, on_cpu: bool = True) -> flo
     if not shapes:
         return file_bytes / stored_bytes * (4 if precision.packed else packed)
     spec = spec_from_config(config) if precision.packed else None
-    return _bytes_of(shapes, precision, packed, 4 if on_cpu else 2, spec is not None)
+    return _bytes_of(shapes, precision, packed, 4 if in_float32 else 2, spec is not None)
 
 
 def _bytes_of(shapes: Mapping[str, Shape], precision: Precision, packed: float, unpacked: int, is_fused: bool) -> float:
@@ -98,13 +108,18 @@ def _for_plan(plan: Plan) -> str:
 
 def _for_folder(folder: Path, options: LoadOptions) -> str:
     config, on_gpu = read_json(folder / "config.json"), wants_gpu(folder, options)
-    precision = NF4 if options.quantize == "nf4" else HALF if on_gpu else EXACT if options.quantize == "none" else INT8
-    weights = weight_bytes(folder, AS_STORED if config.get("quantization_config") else precision, not on_gpu)
+    cards = _cards(options) if on_gpu else []
+    is_widened = overflows_in_float16(config) and any(card.capability < BFLOAT16_CAPABILITY for card in cards)
+    plain = FLOAT32 if is_widened else HALF if on_gpu else EXACT if options.quantize == "none" else INT8
+    precision = NF4 if options.quantize == "nf4" else plain
+    weights = weight_bytes(
+        folder, AS_STORED if config.get("quantization_config") else precision, is_widened or not on_gpu
+    )
     encoder = _encoder_bytes(folder) if precision.packed else 0  # otherwise it is among the weights
     token_bytes = KvShape.from_config(config).token_bytes(options.cache_element_bytes(precision.cache_element_bytes))
     context = token_bytes * options.context_size(trained) if (trained := trained_length(config)) else 0
     needs = _needs(weights, context, draft_bytes(options), encoder)
-    if not (cards := _cards(options) if on_gpu else []):
+    if not cards:
         return f"{needs} {_free_memory()}."
     free = sum(card.free_bytes for card in cards)
     return f"{needs} {free / 1e9:.1f} GB is free now on the {' and the '.join(card.name for card in cards)}."
