@@ -22,7 +22,6 @@ from tests.support.servers import ROOT, Server, wait_until
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     with mock_hub() as hub:
-        hub.starts.append(0)  # so that it is not slow
         hub.cache = tmp_path_factory.mktemp("hub")
         hub.environment |= {"HF_HUB_CACHE": str(hub.cache)}
         yield hub
@@ -96,7 +95,7 @@ def test_the_users_files_links_and_the_loaded_model_stay(server, tmp_path):
 
 def test_a_model_stays_while_a_download_beside_it_runs(server, hub):
     download(server, "e/model/q4.gguf")
-    hub.starts.clear()  # the next file comes slowly
+    hub.faults.append("stall")
     ask(server, "model/download", name="e/model/q8.gguf")
     wait_until((server.models / "e/model/q8.gguf.part").exists)
     assert "in use" in refusal(server, "e/model/q4.gguf")

@@ -1,8 +1,5 @@
 """The ways in which people keep and name their models."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -18,9 +15,7 @@ from modules.loaders.options import LoadOptions
 from modules.loaders.precision import INT8
 from modules.loaders.spec import gguf_trained_length
 from tests.support.engines import Driver, last_logits
-from tests.support.mock_hub import content_of, mock_hub
 from tests.support.models import copy_tokenizer, write_raw_gguf, write_tiny
-from tests.support.servers import MODEL, ROOT, wait_until
 
 
 def test_what_is_listed(tmp_path):
@@ -93,50 +88,6 @@ def test_side_files_on_this_machine_are_known_by_name_or_by_header(tmp_path):
     write_raw_gguf(folder / "m-Q8_0-MTP.gguf", "gemma4-assistant", {}, [], "F32")
     write_raw_gguf(folder / "style.gguf", "llama", {"general.type": "adapter"}, [], "F32")
     assert local_models(tmp_path) == ["repository"] and locate(str(folder)) == folder / "m-Q8_0.gguf"
-
-
-def locating(environment, *names):
-    program = "import sys\nfrom modules.loaders.files import *\n"
-    program += "for name in sys.argv[1:]:\n try: print(locate(name))\n except LoadError as e: print(e)"
-    command = [sys.executable, "-c", program, *names]
-    return subprocess.Popen(command, env=environment, cwd=ROOT, text=True, stdout=subprocess.PIPE)
-
-
-def located(environment, *names):
-    return locating(environment, *names).communicate()[0].splitlines()
-
-
-def test_what_the_hub_refuses_is_explained_and_a_downloaded_model_needs_no_hub():
-    locate(MODEL)
-    with mock_hub() as hub:
-        gated, unknown, missing, cached = located(hub.environment, "a/gated", "a/unknown", "a/model:Q2_K", MODEL)
-    assert "Accept its terms" in gated and "no folder, file or Hugging Face model named a/unknown" in unknown
-    assert "has no Q2_K" in missing and "q4.gguf" in missing and cached == str(locate(MODEL))
-
-
-@pytest.mark.parametrize("lists_only_names", [False, True])
-def test_a_download_resumes_leaves_no_pieces_and_starts_offline(tmp_path, lists_only_names):
-    with mock_hub(lists_only_names) as hub:
-        environment = hub.environment | {"HF_HUB_CACHE": str(tmp_path)}
-        with locating(environment, "a/model:q4_k_m") as interrupted:
-            wait_until(lambda: any(piece.stat().st_size for piece in tmp_path.rglob("*.part")), 60)
-            interrupted.kill()
-        path, tagged = located(environment, "a/model:q4_k_m", "a/model@v2/q8.gguf")
-    assert len(hub.starts) == 2 and hub.starts[1] > 0
-    assert path.endswith("00001-of-00002.gguf") and "2222" in tagged
-    assert [blob.read_bytes() for blob in tmp_path.glob("*/blobs/*")] == [content_of("/a")]
-    assert located(environment, "a/model", "a/model:Q4_K_M", "a/model@v2") == [path, path, tagged]
-
-
-def test_two_repositories_with_one_file_name(tmp_path):
-    program = "import sys, time, pathlib\nfrom modules.loaders.downloads import *\nfor owner in 'ab':\n"
-    program += " d = Download(HubName(owner + '/model', file='q8.gguf'), pathlib.Path(sys.argv[1]))\n"
-    program += " while not d.outcome: time.sleep(0.01)"
-    with mock_hub() as hub:
-        hub.starts.append(0)
-        subprocess.run([sys.executable, "-c", program, tmp_path], env=hub.environment, cwd=ROOT, check=True)
-    contents = {name: (tmp_path / name).read_bytes() for name in local_models(tmp_path)}
-    assert contents == {f"{owner}/model/q8.gguf": content_of(f"/{owner}") for owner in "ab"}
 
 
 def test_a_link_names_its_model_and_the_file_recommends_settings(gguf_file, tmp_path):

@@ -16,7 +16,7 @@ def choose(tab, name):
 def test_finding_downloading_loading_and_failing(new_tab, tmp_path):
     for name in ("broken", "opinionated"):
         write_folder(tmp_path / "models" / name)
-    with mock_hub() as hub, Server(tmp_path, page=True, env=hub.environment) as server:
+    with mock_hub(None, "stall") as hub, Server(tmp_path, page=True, env=hub.environment) as server:
         tab = new_tab(server)
         tab.say(script("a"))
         tab.press("Tokens", "a")
@@ -31,15 +31,13 @@ def test_finding_downloading_loading_and_failing(new_tab, tmp_path):
         tab.press("Search")
         expect(found).to_have_text(["a/model1,234 downloads"])
         tab.press("a/model", "Download Q8")
-        expect(tab.page.locator("#download")).to_contain_text("of 8 MB")
-        wait_until(lambda: (tmp_path / "models/a/model/mmproj-q8.gguf.part").stat().st_size)
+        expect(tab.page.locator("#download")).to_contain_text("4 MB of 8 MB")
+        wait_until(lambda: not hub.faults)
         tab.press("Cancel download")
         expect(tab.page.locator("#download")).to_contain_text("Cancelled")
         tab.press("Download Q8")
         expect(tab.page.get_by_role("radio", name="q8.gguf")).to_be_checked()
-        assert (tmp_path / "models/a/model/q8.gguf").read_bytes() == content_of("/a") and 0 == hub.starts[
-            0
-        ] < hub.starts[1]
+        assert (tmp_path / "models/a/model/q8.gguf").read_bytes() == content_of("/a") and len(hub.starts) == 3
         expect(tab.page.locator("#estimate")).to_contain_text("Needs about")
         tab.field("Context size").fill("777")
         tab.press("Load")

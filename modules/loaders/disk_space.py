@@ -87,6 +87,10 @@ def _remove_empty_folders(deleted: list[Path], receipts: Receipts) -> None:
     for reference in references:
         reference.unlink()
     receipts.remove_if_spent()
+    # Without symbolic links, only unfinished files were ever in `blobs`, so no deleted file leads there.
+    if gone:
+        with contextlib.suppress(OSError):
+            (receipts.folder / "blobs").rmdir()
     prune([*references, receipts.folder / FILE_NAME])
 
 

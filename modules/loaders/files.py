@@ -5,8 +5,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from modules import progress
 from modules.errors import LoadError, suggestion
-from modules.loaders import hub
+from modules.loaders.destinations import find_downloaded
+from modules.loaders.downloads import DownloadProgress, download
+from modules.loaders.hub import HubName
 from modules.loaders.layout import gguf_models_in, is_encoder, is_gguf, only_gguf, weight_files
 
 _DEEPEST = 4  # publisher/repository/quantisation/file.gguf
@@ -38,7 +41,8 @@ def find(name: str, model_dir: str | None = None) -> Path | None:
     for path in (*places, Path(name).expanduser()):
         if os.path.exists(path):
             return _within(path.absolute())
-    return hub.cached(on_hub) if (on_hub := hub.HubName.parse(name)) else None
+    on_hub = HubName.parse(name)
+    return found.path if on_hub and (found := find_downloaded(on_hub, _folder(model_dir))) else None
 
 
 def locate(name: str, model_dir: str | None = None) -> Path:
@@ -46,9 +50,17 @@ def locate(name: str, model_dir: str | None = None) -> Path:
     if path := find(name, model_dir):
         return path
     hint = suggestion(name, local_models(model_dir))
-    if (on_hub := hub.HubName.parse(name)) is None:
+    if (on_hub := HubName.parse(name)) is None:
         raise LoadError(f"There is no file or folder {name}{hint}.")
-    return hub.download(on_hub, hint)
+
+    def report(now: DownloadProgress) -> None:
+        progress.report(f"Downloading {on_hub.repository}", now.done_bytes / max(now.total_bytes, 1))
+
+    return download(on_hub, _folder(model_dir), report, to_cache=True, hint=hint).path
+
+
+def _folder(model_dir: str | None) -> Path | None:
+    return Path(model_dir).absolute() if model_dir else None
 
 
 def _within(path: Path) -> Path:

@@ -1,26 +1,19 @@
 """Models on the Hugging Face hub, and in its cache on this machine."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import tqdm, validate_repo_id
+from huggingface_hub.utils import XetFileData, validate_repo_id
 
-from modules import progress
 from modules.errors import LoadError, suggestion
-from modules.loaders.disk_space import remove_abandoned_downloads
 from modules.loaders.layout import gguf_models, gguf_parts, is_encoder, is_gguf, only_gguf, projector_for, weight_files
-from modules.loaders.receipts import Receipts
-from modules.loaders.transfer import RemoteFile, fetch, is_sha256
-
-logger = logging.getLogger(__name__)
 
 _SMALL_FILES = (".json", ".txt", ".model", ".spm", ".jinja", ".py", ".tiktoken")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.model", "adapter_config.json")
@@ -83,6 +76,39 @@ class HubName:
             raise LoadError(f"{self.repository} has no {missing}{hint}.")
         return gguf_files(self.file or only_gguf(choices, self.repository), files)
 
+    def model_in(self, folder: Path) -> Path | None:
+        """The model, if all of it is in this copy of the repository."""
+        weights = [] if self.file or self.quantisation else weight_files(folder)
+        has_config = any((folder / marker).is_file() for marker in ("config.json", "adapter_config.json"))
+        has_tokenizer = any((folder / file).is_file() for file in _TOKENIZER_FILES)
+        if weights and has_config and has_tokenizer and all(map(Path.is_file, weights)):
+            return folder
+        choices = self.ggufs_among([path.relative_to(folder).as_posix() for path in folder.rglob("*")])
+        is_whole = len(choices) == 1 and all(map(Path.is_file, weight_files(folder / choices[0])))
+        return folder / choices[0] if is_whole else None
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    repository: str
+    commit: str
+    name: str
+    size: int  # Some mirrors list only names, and then this is 0 until the file is described.
+    sha256: str | None
+    etag: str = ""
+    xet: XetFileData | None = None
+
+    @property
+    def url(self) -> str:
+        return hub.hf_hub_url(self.repository, self.name, revision=self.commit)
+
+    def described(self) -> "RemoteFile":
+        """Asks the hub for what its listing leaves out. A large file's ETag is its hash."""
+        known = hub.get_hf_file_metadata(self.url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=True)
+        etag = known.etag or ""
+        sha256 = self.sha256 if self.size else etag if re.fullmatch("[0-9a-f]{64}", etag) else None
+        return replace(self, size=self.size or known.size or 0, sha256=sha256, etag=etag, xet=known.xet_file_data)
+
 
 def gguf_files(model: str, files: Iterable[str]) -> list[str]:
     """All that is downloaded for it, with its first part last."""
@@ -113,10 +139,13 @@ def explaining_hub_errors(repository: str, hint: str = "") -> Iterator[None]:
 
 
 def remote_files(name: HubName) -> dict[str, RemoteFile]:
+    """All are of one commit, even if the branch moves on while they are downloaded."""
     info = hub.model_info(name.repository, revision=name.revision, files_metadata=True)
+    if not re.fullmatch("[0-9a-f]+", commit := info.sha or ""):
+        raise LoadError(f"The hub names no commit of {name.repository}.")
     return {
         entry.rfilename: RemoteFile(
-            name.repository, info.sha, entry.rfilename, entry.size or 0, entry.lfs.sha256 if entry.lfs else None
+            name.repository, commit, entry.rfilename, entry.size or 0, entry.lfs.sha256 if entry.lfs else None
         )
         for entry in info.siblings or []
     }
@@ -124,47 +153,7 @@ def remote_files(name: HubName) -> dict[str, RemoteFile]:
 
 def cached(name: HubName) -> Path | None:
     """The model, if all of it is in the cache."""
-    folder = _snapshot(name)
-    if folder is None:
-        return None
-    weights = [] if name.file or name.quantisation else weight_files(folder)
-    has_config = any((folder / marker).is_file() for marker in ("config.json", "adapter_config.json"))
-    has_tokenizer = any((folder / file).is_file() for file in _TOKENIZER_FILES)
-    if weights and has_config and has_tokenizer and all(map(Path.is_file, weights)):
-        return folder
-    choices = name.ggufs_among([path.relative_to(folder).as_posix() for path in folder.rglob("*")])
-    is_whole = len(choices) == 1 and all(map(Path.is_file, weight_files(folder / choices[0])))
-    return folder / choices[0] if is_whole else None
-
-
-def download(name: HubName, hint: str) -> Path:
-    """Into the cache. The library starts an interrupted file again, so large ones are fetched here, for it to find."""
-    with explaining_hub_errors(name.repository, hint):
-        files, paths = remote_files(name), []
-        logger.info("Fetching %s", name.repository)
-        names, receipts = name.wanted_files(list(files)), Receipts(cache_folder(), _storage(name))
-        snapshot = receipts.folder / "snapshots" / str(files[names[-1]].revision)
-        model = snapshot / names[-1] if is_gguf(names[-1]) else snapshot
-        for wanted in names:
-            file = files[wanted].with_size()
-            is_here = isinstance(hub.try_to_load_from_cache(name.repository, wanted, revision=file.revision), str)
-            if file.sha256 and is_sha256(file.sha256) and not is_here:
-                with tqdm(desc=wanted, total=file.size, unit="B", unit_scale=True) as bar:
-                    for done in fetch(file, receipts.folder / "blobs" / file.sha256, receipts, model):
-                        bar.update(done - bar.n)
-                        progress.report(f"Downloading {name.repository}", done / file.size)
-            earlier_blobs = set(receipts.folder.glob("blobs/*"))
-            paths.append(Path(hub.hf_hub_download(name.repository, wanted, revision=file.revision)))
-            if not is_here and (link := snapshot / wanted).is_file():
-                for made in {link, link.resolve()} - earlier_blobs:
-                    if made.is_relative_to(receipts.folder):
-                        receipts.add(made)
-        # All files are of the listed commit, even if the branch has moved on since.
-        if file.revision and file.revision != name.revision:
-            _reference(name).parent.mkdir(parents=True, exist_ok=True)
-            _reference(name).write_text(file.revision, encoding="utf-8")
-    remove_abandoned_downloads(cache_folder())
-    return paths[-1] if is_gguf(paths[-1]) else paths[-1].parent
+    return name.model_in(folder) if (folder := snapshot_folder(name)) else None
 
 
 def downloaded_models() -> list[str]:
@@ -189,15 +178,22 @@ def cache_folder() -> Path:
     return Path(hub.constants.HF_HUB_CACHE).resolve()
 
 
-def _storage(name: HubName) -> Path:
+def storage_folder(name: HubName) -> Path:
     return cache_folder() / repo_folder_name(repo_id=name.repository, repo_type="model")
 
 
 def _reference(name: HubName) -> Path:
-    return _storage(name) / "refs" / (name.revision or "main")
+    return storage_folder(name) / "refs" / (name.revision or "main")
 
 
-def _snapshot(name: HubName) -> Path | None:
+def note_commit(name: HubName, commit: str) -> None:
+    """With this note, the cache knows without the network which snapshot a branch or a tag means."""
+    if commit != name.revision:
+        _reference(name).parent.mkdir(parents=True, exist_ok=True)
+        _reference(name).write_text(commit, encoding="utf-8")
+
+
+def snapshot_folder(name: HubName) -> Path | None:
     reference = _reference(name)
     commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else name.revision
-    return folder if commit and (folder := _storage(name) / "snapshots" / commit).is_dir() else None
+    return folder if commit and (folder := storage_folder(name) / "snapshots" / commit).is_dir() else None

@@ -81,7 +81,8 @@ def downloads_of(name: str) -> list[Json]:
         if not choices or (name.strip() == stem and any(file.endswith(".safetensors") for file in files)):
             choices[stem] = on_hub.wanted_files(list(files))
         sizes = {
-            key: sum(files[part].with_size().size for part in parts if part in files) for key, parts in choices.items()
+            key: sum(files[part].size or files[part].described().size for part in parts if part in files)
+            for key, parts in choices.items()
         }
     return [
         {"name": key, "label": _label(key) if is_gguf(key) else "Safetensors", "size": size, "fit": fit(size)}

@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
-from modules.loaders import files, hub
+from modules.loaders import files
+from modules.loaders.destinations import find_downloaded
+from modules.loaders.hub import HubName
 from modules.loaders.options import LoadOptions
 from modules.services import Services
 
@@ -20,7 +22,8 @@ def last_model(services: Services) -> LoadOptions | None:
     if not name or _names_a_model(flags):
         return None
     is_here = os.path.exists(name) or name in files.local_models(flags.model_dir)
-    if not (is_here or ((on_hub := hub.HubName.parse(name)) and hub.cached(on_hub))):
+    models_folder = Path(flags.model_dir) if flags.model_dir else None
+    if not (is_here or ((on_hub := HubName.parse(name)) and find_downloaded(on_hub, models_folder))):
         return None
     given = {option: value for option, value in flags if value != fields[option].default}
     return services.options_for(name).changed(given | {"model": name})

@@ -9,7 +9,6 @@ from pathlib import Path
 from modules.errors import BadRequest, LoadError, StorageError, Unavailable
 from modules.loaders import disk_cache, disk_space, files, hub
 from modules.loaders.contract import ModelInfo
-from modules.loaders.downloads import Download
 from modules.loaders.estimate import memory_estimate
 from modules.loaders.gguf.gpus import Gpu
 from modules.loaders.hub import HubName
@@ -19,6 +18,7 @@ from modules.router.gpus import find_gpus_in_child
 from modules.services import Services
 from modules.settings import choices
 from modules.store.run_names import rename_runs_once
+from modules.workspace.download_process import DownloadProcess
 from modules.workspace.events import Events, Json
 from modules.workspace.last_model import remember_model
 
@@ -29,7 +29,7 @@ _STATISTICS_INTERVAL = 2.0
 class ModelCommands:
     def __init__(self, services: Services, events: Events) -> None:
         self._services, self._router, self._events = services, services.router, events
-        self._download: Download | None = None
+        self._download: DownloadProcess | None = None
         self._tasks: set[asyncio.Future[None]] = set()
         self._told: object = None
         self._next_look: asyncio.TimerHandle | None = None
@@ -78,7 +78,6 @@ class ModelCommands:
 
     async def status(self) -> Json:
         router, download, info = self._router, self._download, self._loaded()
-        facts = ("done_bytes", "total_bytes", "outcome", "model")
         return {
             "state": router.state,
             "name": info.name if info else self._services.loaded.model,
@@ -90,7 +89,13 @@ class ModelCommands:
             "draft_model": info and info.draft_model,
             "missing_draft_model": info and info.missing_draft_model,
             "download": download
-            and {"name": download.name.repository} | {key: getattr(download, key) for key in facts},
+            and {
+                "name": download.name.repository,
+                "done_bytes": download.progress.done_bytes,
+                "total_bytes": download.progress.total_bytes,
+                "outcome": download.outcome,
+                "model": download.model,
+            },
         }
 
     async def statistics(self) -> Json:
@@ -164,7 +169,7 @@ class ModelCommands:
         download = self._download
         if self._router.state == "loading":
             return True
-        if download and download.outcome is None and download.folder == receipts.folder:
+        if download and download.outcome is None and download.progress.folder == receipts.folder:
             return True
         return any(file.resolve() in in_use for file in disk_space.files_to_delete(model, receipts))
 
@@ -238,13 +243,13 @@ class ModelCommands:
         draft = (await asyncio.shield(self._services.switch(self._services.loaded))).draft_model
         return f"{info.name} now has the draft model {draft}." if draft else f"{download.model} does not fit."
 
-    def _start_download(self, name: HubName) -> Download:
+    def _start_download(self, name: HubName) -> DownloadProcess:
         if self._download is not None and self._download.outcome is None:
             raise BadRequest("Download", f"{self._download.name.repository} is still being downloaded")
-        self._download = Download(name, self._roots[0])
+        self._download = DownloadProcess(name, self._roots[0])
         return self._download
 
-    async def _watch(self, download: Download) -> None:
+    async def _watch(self, download: DownloadProcess) -> None:
         while download.outcome is None:
             self._events.publish("download")
             await asyncio.sleep(_INTERVAL)

@@ -1,0 +1,66 @@
+"""Runs the page's download in a child process, because huggingface_hub has no way to cancel one."""
+
+import multiprocessing
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from modules.errors import LoadError
+from modules.loaders.destinations import Downloaded
+from modules.loaders.downloads import DownloadProgress, download
+from modules.loaders.hub import HubName
+from modules.logs import configure_logging
+from modules.processes import become_child
+
+
+class DownloadProcess:
+    """It runs from the moment it is made."""
+
+    def __init__(self, name: HubName, models_folder: Path) -> None:
+        self.name, self.progress = name, DownloadProgress()
+        self.outcome: str | None = None  # in words, once it has ended
+        self.model: str | None = None  # the name to load it by, once it is complete
+        self.is_cancelled = False
+        threading.Thread(target=self._run, args=(models_folder,), daemon=True).start()
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+
+    def _run(self, models_folder: Path) -> None:
+        try:
+            result = self._follow_child(models_folder)
+        except (EOFError, OSError):
+            result = "The download stopped unexpectedly. Download it again to resume."
+        if isinstance(result, Downloaded):
+            self.model, result = result.name, f"Downloaded {result.name}."
+        self.outcome = result
+
+    def _follow_child(self, models_folder: Path) -> Downloaded | str:
+        """The child has ended when this returns, so its files may be deleted or resumed."""
+        context = multiprocessing.get_context("spawn")
+        inbox, outbox = context.Pipe(duplex=False)
+        child = context.Process(
+            target=_main, args=(self.name, models_folder, outbox), name="tiller-download", daemon=True
+        )
+        with outbox:
+            child.start()
+        try:
+            while not self.is_cancelled:
+                if inbox.poll(0.1):
+                    if not isinstance(news := inbox.recv(), DownloadProgress):
+                        return news
+                    self.progress = news
+            return "Cancelled. Download it again to resume."
+        finally:
+            child.kill()
+            child.join()
+            inbox.close()
+
+
+def _main(name: HubName, models_folder: Path, outbox: Connection) -> None:
+    become_child()
+    configure_logging()
+    try:
+        outbox.send(download(name, models_folder, outbox.send, to_cache=False))
+    except LoadError as error:
+        outbox.send(str(error))
