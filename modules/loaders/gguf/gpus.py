@@ -14,6 +14,7 @@ class Gpu(NamedTuple):
     backend_name: str  # as llama.cpp has it, such as CUDA0 or Vulkan1
     free_bytes: int
     total_bytes: int
+    is_integrated: bool = False  # as ggml has it, which does not count Apple's GPU
 
 
 def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -43,5 +44,5 @@ def find_gpus() -> list[Gpu]:
             free, total = size(), size()
             ask_memory = ggml_function("ggml_backend_dev_memory", None, pointer, pointer, pointer)
             ask_memory(device, ctypes.byref(free), ctypes.byref(total))
-            by_kind[kind].append(Gpu(name.strip(), backend_name, free.value, total.value))
+            by_kind[kind].append(Gpu(name.strip(), backend_name, free.value, total.value, kind == _INTEGRATED_GPU))
     return by_kind[_GPU] or by_kind[_INTEGRATED_GPU]
