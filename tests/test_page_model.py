@@ -1,10 +1,14 @@
 import os
 import re
 import shutil
+import time
 
+from filelock import FileLock
 from playwright.sync_api import expect
 
+from modules.loaders.default_model import DEFAULT_MODELS
 from tests.support.mock_hub import content_of, mock_hub
+from tests.support.pages import ask
 from tests.support.scripted import script, write_folder
 from tests.support.servers import MODEL, REAL, Server, wait_until
 
@@ -63,6 +67,44 @@ def test_finding_downloading_loading_and_failing(new_tab, tmp_path):
         tab.open("Chat")
         tab.press("Choose a model")
         expect(status).to_contain_text("No model is loaded.")
+
+
+def test_the_first_screen_downloads_and_loads_the_best_model_with_one_click(new_tab, tmp_path, llama_cpp):
+    files = ["mtp-m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-MXFP4.gguf"]
+    with mock_hub("stall", files=files) as hub, Server(tmp_path, page=True, env=hub.environment) as server:
+        tab, best = new_tab(server), ask(server, "catalogue/best")
+        offer = tab.page.locator("#offer")
+        assert not ask(server, "model/status")["wants_offer"]
+        ask(server, "model/unload")
+        expect(offer).to_contain_text(best["label"])
+        tab.press("Download and load")
+        expect(offer).to_contain_text("of 4 MB")
+        wait_until(lambda: not hub.faults)
+        tab.page.keyboard.press("Enter")  # The focus has moved to Cancel.
+        expect(offer).to_contain_text("Cancelled")
+        assert ask(server, "model/status")["state"] == "empty"
+        tab.press("Download and load")
+        expect(tab.page.locator("#model-summary")).to_have_text(re.compile(r"^m-.*\.gguf"))
+        expect(offer).to_be_hidden()
+
+        hub.shutdown()
+        hub.server_close()
+        write_folder(tmp_path / "models" / DEFAULT_MODELS[0])
+        ask(server, "model/load", name=DEFAULT_MODELS[0], options={})
+        tab.press("Load it")
+        expect(tab.page.locator("#model-summary")).to_have_text(re.compile(r"^m-.*\.gguf"))
+
+
+def test_a_model_that_is_loaded_during_the_download_stays(tmp_path):
+    write_folder(tmp_path / "models/opinionated")
+    with mock_hub(files=["m.gguf"]) as hub, Server(tmp_path, page=True, env=hub.environment) as server:
+        (folder := tmp_path / "models/a/model").mkdir(parents=True)
+        with FileLock(folder / "m.gguf.lock"):  # The download waits for this lock.
+            ask(server, "model/download_and_load", name="a/model")
+            ask(server, "model/load", name="opinionated", options={})
+        wait_until(lambda: ask(server, "model/status")["download"]["model"])
+        time.sleep(1)
+        assert ask(server, "model/status")["chosen"] == "opinionated"
 
 
 def test_a_draft_model_is_offered_until_one_is_there(new_tab, tmp_path, gguf_file):

@@ -44,9 +44,10 @@ def page_routes(workspace: Workspace) -> APIRouter:
         ("token", workspace.inspection, "chart"),
         ("comparison", workspace.comparison, "play vote scores"),
         ("model", workspace.models, "status statistics listed options estimate load unload"),
-        ("model", workspace.models, "delete download cancel_download add_draft_model"),
+        ("model", workspace.models, "delete download download_and_load cancel_download add_draft_model"),
         ("template", workspace.templates, "view preview use"),
-        ("catalogue", catalogue, "suggestions search downloads_of"),
+        ("catalogue", catalogue, "search"),
+        ("catalogue", workspace.catalogue, "suggestions best downloads_of"),
     ]
     for part, owner, names in commands:
         for name in names.split():

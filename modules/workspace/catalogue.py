@@ -1,6 +1,9 @@
 """Models that could be downloaded, and whether each would fit this machine."""
 
-from collections.abc import Callable
+import contextlib
+import importlib.util
+from dataclasses import replace
+from functools import cached_property
 from pathlib import PurePosixPath
 
 import huggingface_hub as hub
@@ -8,42 +11,74 @@ import psutil
 from huggingface_hub.utils import build_hf_headers
 
 from modules.errors import BadRequest, LoadError
+from modules.loaders import files
 from modules.loaders.cards import DriverError, find_cards
+from modules.loaders.extras import MissingExtra
 from modules.loaders.hub import HubName, explaining_hub_errors, gguf_files, remote_files
 from modules.loaders.layout import QUANTISATION, is_gguf
+from modules.loaders.options import LoadOptions
+from modules.router.gpus import find_gpus_in_child
 from modules.workspace.events import Json
-
-_SUGGESTED = (  # with the size of the download in GB
-    ("HuggingFaceTB/SmolLM2-360M-Instruct", 0.7, "Tiny and quick, for trying things out"),
-    ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 3.4, "Small, and fast enough on any laptop"),
-    ("unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M", 2.5, "A capable assistant for its size"),
-    ("bartowski/Mistral-Nemo-Instruct-2407-GGUF:Q4_K_M", 7.5, "A favourite for fiction and role-play"),
-    ("unsloth/Mistral-Small-3.2-24B-Instruct-2506-GGUF:Q4_K_M", 14.3, "Strong prose; slow without a GPU"),
-    ("unsloth/Qwen3-30B-A3B-Instruct-2507-GGUF:Q4_K_M", 18.6, "A mixture of experts: large, yet quick on a CPU"),
-)
-_FOR_THE_SYSTEM = 2e9
-TOO_LARGE = "Too large"
+from modules.workspace.machine import TOO_LARGE, Machine
+from modules.workspace.suggestions import SUGGESTIONS, Suggestion, best_for
 
 
-def _fitting() -> Callable[[float], str]:
-    """From a model's bytes, to which a cache and the runtime are added."""
-    try:
-        on_cards = sum(card.total_bytes for card in find_cards())
-    except DriverError:
-        on_cards = 0
-    in_all = on_cards + psutil.virtual_memory().total - _FOR_THE_SYSTEM
-    return lambda size: next(
-        verdict
-        for verdict, room in (("Fits the GPU", on_cards), ("Fits", in_all), (TOO_LARGE, float("inf")))
-        if 1.1 * size + 1e9 <= room
-    )
+class Catalogue:
+    def __init__(self, options: LoadOptions) -> None:
+        self._options = options
 
+    @cached_property
+    def _for_gguf(self) -> Machine:
+        """It is kept, because asking llama.cpp for its GPUs takes a second."""
+        options = self._options
+        gpus = [] if options.device == "cpu" or options.gpu_layers == 0 else find_gpus_in_child()
+        if (index := options.device_index) is not None:
+            gpus = gpus[index : index + 1]
+        return Machine.with_gpus(psutil.virtual_memory().total, options.thread_count, gpus)
 
-def suggestions() -> list[Json]:
-    """The largest few that fit."""
-    fit = _fitting()
-    found = [{"name": name, "size": 1e9 * gb, "about": about, "fit": fit(1e9 * gb)} for name, gb, about in _SUGGESTED]
-    return [each for each in found if each["fit"] != TOO_LARGE][-4:]
+    @cached_property
+    def _for_safetensors(self) -> Machine:
+        """torch does not run on a card that only Vulkan reaches, and needs no llama.cpp for NVIDIA's."""
+        cards = []
+        with contextlib.suppress(DriverError):
+            cards = [] if self._options.device == "cpu" else find_cards()
+        return replace(self._for_gguf, card_bytes=sum(card.total_bytes for card in cards))
+
+    def suggestions(self) -> list[Json]:
+        """Those that fit, the smallest first."""
+        rows = map(self._row, sorted(SUGGESTIONS, key=lambda each: each.size))
+        return [row for row in rows if row["fit"] != TOO_LARGE]
+
+    def best(self) -> Json | None:
+        """With the reason, if it could not be loaded once it is here. Every suggestion needs llama.cpp."""
+        if (best := best_for(self._for_gguf)) is None:
+            return None
+        return self._row(best) | {
+            "is_here": files.find(best.name, self._options.model_dir) is not None,
+            "problem": None if importlib.util.find_spec("llama_cpp") else str(MissingExtra("gguf")),
+        }
+
+    def _row(self, model: Suggestion) -> Json:
+        return {
+            "name": model.name,
+            "label": model.label,
+            "about": model.about,
+            "size": model.size,
+            "fit": self._for_gguf.verdict(model.size, model.token_bytes),
+            "is_best": model == best_for(self._for_gguf),
+        }
+
+    def downloads_of(self, name: str) -> list[Json]:
+        """A repository's quantisations, the smallest first."""
+        return [
+            {"name": key, "size": size}
+            | (
+                {"label": _label(key), "fit": self._for_gguf.verdict(size)}
+                if is_gguf(key)
+                else {"label": "Safetensors", "fit": self._for_safetensors.verdict(size)}
+            )
+            for key, size in sorted(_download_sizes(name).items(), key=lambda entry: entry[1])
+        ]
 
 
 def search(words: str) -> list[Json]:
@@ -70,24 +105,19 @@ def _unreachable(error: Exception) -> LoadError:
     return LoadError(f"Hugging Face {problem}. The models on this machine still work.")
 
 
-def downloads_of(name: str) -> list[Json]:
-    """A repository's quantisations, the smallest first."""
+def _download_sizes(name: str) -> dict[str, int]:
     if (on_hub := HubName.parse(name)) is None:
         raise BadRequest("Name", "should be like owner/repository, or its address")
-    stem, fit = on_hub.repository + (f"@{on_hub.revision}" if on_hub.revision else ""), _fitting()
+    stem = on_hub.repository + (f"@{on_hub.revision}" if on_hub.revision else "")
     with explaining_hub_errors(on_hub.repository):
-        files = remote_files(on_hub)
-        choices = {f"{stem}/{first}": gguf_files(first, files) for first in on_hub.ggufs_among(list(files))}
-        if not choices or (name.strip() == stem and any(file.endswith(".safetensors") for file in files)):
-            choices[stem] = on_hub.wanted_files(list(files))
-        sizes = {
-            key: sum(files[part].size or files[part].described().size for part in parts if part in files)
+        listed = remote_files(on_hub)
+        choices = {f"{stem}/{first}": gguf_files(first, listed) for first in on_hub.ggufs_among(list(listed))}
+        if not choices or (name.strip() == stem and any(file.endswith(".safetensors") for file in listed)):
+            choices[stem] = on_hub.wanted_files(list(listed))
+        return {
+            key: sum(listed[part].size or listed[part].described().size for part in parts if part in listed)
             for key, parts in choices.items()
         }
-    return [
-        {"name": key, "label": _label(key) if is_gguf(key) else "Safetensors", "size": size, "fit": fit(size)}
-        for key, size in sorted(sizes.items(), key=lambda entry: entry[1])
-    ]
 
 
 def _label(name: str) -> str:

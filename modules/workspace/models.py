@@ -6,9 +6,11 @@ import os
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
-from modules.errors import BadRequest, LoadError, StorageError, Unavailable
+from modules.errors import BadRequest, LoadError, StorageError, TillerError, Unavailable
 from modules.loaders import disk_cache, disk_space, files, hub
 from modules.loaders.contract import ModelInfo
+from modules.loaders.default_model import DEFAULT_MODELS
+from modules.loaders.destinations import find_downloaded
 from modules.loaders.estimate import memory_estimate
 from modules.loaders.gguf.gpus import Gpu
 from modules.loaders.hub import HubName
@@ -24,6 +26,12 @@ from modules.workspace.last_model import remember_model
 
 _INTERVAL = 0.25  # between two reports of progress
 _STATISTICS_INTERVAL = 2.0
+
+
+def _hub_name(text: str) -> HubName:
+    if (name := HubName.parse(text)) is None:
+        raise BadRequest("Name", "should be like owner/repository, or its address")
+    return name
 
 
 class ModelCommands:
@@ -88,6 +96,7 @@ class ModelCommands:
             "sees": info and info.sees,
             "draft_model": info and info.draft_model,
             "missing_draft_model": info and info.missing_draft_model,
+            "wants_offer": self._has_only_the_default(),
             "download": download
             and {
                 "name": download.name.repository,
@@ -97,6 +106,13 @@ class ModelCommands:
                 "model": download.model,
             },
         }
+
+    def _has_only_the_default(self) -> bool:
+        """Whether no model, or only the small default one, is loaded or on its way."""
+        if self._router.state in ("empty", "failed"):
+            return True
+        name = self._services.loaded.model or (info.name if (info := self._loaded()) else None)
+        return name is None or name in DEFAULT_MODELS
 
     async def statistics(self) -> Json:
         statistics = self._router.statistics
@@ -222,9 +238,29 @@ class ModelCommands:
         await self._router.unload()
 
     async def download(self, name: str) -> None:
-        if (on_hub := HubName.parse(name)) is None:
-            raise BadRequest("Name", "should be like owner/repository, or its address")
-        self._in_background(self._watch(self._start_download(on_hub)))
+        self._in_background(self._watch(self._start_download(_hub_name(name))))
+
+    async def download_and_load(self, name: str) -> None:
+        """It goes on when the tab is closed. A model that is on this machine is loaded without the network."""
+        on_hub, chosen_before = _hub_name(name), self._services.loaded
+
+        async def load_when_here(download: DownloadProcess) -> None:
+            await self._watch(download)
+            while download.model and self._router.is_answering:
+                await asyncio.sleep(_INTERVAL)
+            if download.model and self._services.loaded is chosen_before:  # The user may have loaded another since.
+                await self._load_or_tell(download.model)
+
+        if found := await asyncio.to_thread(find_downloaded, on_hub, self._roots[0]):
+            self._in_background(self._load_or_tell(found.name))
+        else:
+            self._in_background(load_when_here(self._start_download(on_hub)))
+
+    async def _load_or_tell(self, name: str) -> None:
+        try:
+            await self._services.switch(await asyncio.to_thread(self._services.options_for, name))
+        except TillerError as error:
+            self._events.publish("notice", text=str(error))
 
     async def cancel_download(self) -> None:
         if self._download:

@@ -12,6 +12,7 @@ from modules.store.memory import Memories
 from modules.store.notebooks import Notebooks
 from modules.workspace.backups import BackupCommands
 from modules.workspace.bans import BanCommands
+from modules.workspace.catalogue import Catalogue
 from modules.workspace.characters import CharacterCommands
 from modules.workspace.chat_transfer import ChatTransfer
 from modules.workspace.chats import ChatCommands
@@ -64,6 +65,7 @@ class Workspace:
         self.inspection = Inspection(services, self.settings, stores.chats, prompts, self.writing)
         self.comparison = Comparison(services)
         self.models = ModelCommands(services, self.events)
+        self.catalogue = Catalogue(services.options)
         self.templates = TemplateCommands(services, self.events)
 
     def saved_texts(self) -> list[str]:

@@ -1,6 +1,7 @@
 // What an empty chat shows: a few ways to begin.
 
 import { box, element, fill, isShown, whenShown } from "../core/dom.js";
+import { modelOffer } from "../model/offer.js";
 import { button } from "../widgets/buttons.js";
 import { quietly } from "../widgets/notices.js";
 import { portrait } from "./characters.js";
@@ -31,6 +32,7 @@ export function welcome(tab) {
   const node = box(
     "welcome",
     element("h2", {}, "What shall we write?"),
+    modelOffer(session),
     box(
       "cards",
       ways,

@@ -4,8 +4,9 @@ import { box, element, fill } from "../core/dom.js";
 import { count, shortName, size } from "../core/format.js";
 import { Problem } from "../core/server.js";
 import { button } from "../widgets/buttons.js";
+import { downloadState } from "./download.js";
 
-/** @typedef {{name: string, size: number, fit: string, label?: string, about?: string}} Offer */
+/** @typedef {{name: string, size: number, fit: string, label: string, about?: string, is_best?: boolean}} Offer */
 
 /** @param {import("../core/session.js").Session} session */
 export function catalogue(session) {
@@ -40,17 +41,16 @@ export function catalogue(session) {
     }
   }
 
-  const offer = (
-    /** @type {Offer} */ { name, label = shortName(name).replace("-GGUF:", " "), about, fit, size: bytes },
-  ) => {
+  const offer = (/** @type {Offer} */ { name, label, about, fit, is_best, size: bytes }) => {
     const start = button("Download", () => server.ask("model/download", { name }), {
       "aria-label": `Download ${label}`,
+      class: is_best && "primary",
     });
-    const verdict = element("span", { class: fit.startsWith("Fits") ? "chip" : "chip warning" }, fit);
+    const verdict = element("span", { class: ["Fits", "Fits the GPU"].includes(fit) ? "chip" : "chip warning" }, fit);
     return element(
       "li",
       {},
-      box("grow", label, element("small", {}, about ?? shortName(name))),
+      box("grow", label, is_best && " · the best for this machine", element("small", {}, about ?? shortName(name))),
       element("span", {}, size(bytes)),
       verdict,
       start,
@@ -78,26 +78,12 @@ export function catalogue(session) {
   words.addEventListener("input", () => words.value || search());
   search();
 
-  const [bar, progress] = [
-    element("progress", { "aria-label": "Download progress" }),
-    element("span", { class: "grow", role: "status" }),
-  ];
-  const cancel = button("Cancel download", () => server.ask("model/cancel_download"));
-  const download = element("div", { id: "download", class: "model-state" }, progress, bar, cancel);
-  const drawDownload = () => {
-    const { name, outcome, done_bytes, total_bytes } = session.model?.download ?? {};
-    [download.hidden, bar.hidden, cancel.hidden] = [!name, Boolean(outcome), Boolean(outcome)];
-    bar.value = done_bytes / total_bytes || 0;
-    fill(progress, outcome ?? `${name}: ${size(done_bytes)} of ${size(total_bytes)}`);
-  };
-  session.addEventListener("model", drawDownload);
-  drawDownload();
   return element(
     "section",
     { class: "card stack" },
     element("h2", {}, "Get a model"),
     form,
-    download,
+    downloadState(session, { id: "download" }),
     title,
     found,
     note,
