@@ -98,7 +98,7 @@ def write_raw_gguf(path, architecture, metadata, tensors=(), kind="F32"):
         if value is not None:
             writer.add_key_value(key, value, types.UINT32 if type(value) is int else types.get_type(value))
     for name, values in tensors:
-        own = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or "gate_inp" in name else kind]
+        own = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or re.search(r"gate_inp|conv\.conv", name) else kind]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -26,7 +26,7 @@ _WINDOW_PERIODS: Mapping[str, int] = MappingProxyType(
 class LayerFootprint(NamedTuple):
     weight_bytes: int  # without its experts
     expert_bytes: int
-    largest_tensor: int
+    borrowed_bytes: int  # of its weights that a GPU holds at once to read a prompt, if they lie on the CPU
     kv_values: int  # that it keeps for each token
     has_window: bool
     state_bytes: int  # of the recurrent state that it keeps for each sequence
@@ -146,7 +146,7 @@ def _layer(keys: _Keys, index: int, tensors: Mapping[str, Place]) -> LayerFootpr
     return LayerFootprint(
         weight_bytes=sum(place.size for place in tensors.values()) - experts,
         expert_bytes=experts,
-        largest_tensor=max((place.size for place in tensors.values()), default=0),
+        borrowed_bytes=sum(sorted(place.size for place in tensors.values())[-2 if experts else -1 :]),
         kv_values=_kv_values(keys, index, has_window) if "attn_output.weight" in tensors and not shares_kv else 0,
         has_window=has_window,
         state_bytes=4 * _state_values(keys, tensors),

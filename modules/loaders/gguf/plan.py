@@ -86,7 +86,7 @@ class Plan:
     def working_bytes(self, has_head: bool) -> int:
         """To read a prompt, llama.cpp copies the CPU's weights to the GPU one by one."""
         on_cpu = self.footprint.layers[: max(self.cpu_expert_layers, self.layer_count - self.gpu_layers)]
-        borrowed = max((layer.largest_tensor for layer in on_cpu), default=0)
+        borrowed = max((layer.borrowed_bytes for layer in on_cpu), default=0)
         return self.footprint.working_bytes(self.cache, has_head, borrowed)
 
     @property
