@@ -84,7 +84,7 @@ def axe():
 @pytest.fixture(scope="session")
 def llama_cpp():
     if importlib.util.find_spec("llama_cpp") is None:
-        lacking("llama-cpp-python, which needs a compiler: python start.py install gguf")
+        lacking("llama-cpp-python: python start.py install gguf")
     return importlib.import_module("llama_cpp")
 
 

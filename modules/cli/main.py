@@ -26,6 +26,10 @@ def run(arguments: list[str], opener: "Opener | None" = None) -> int:
             from modules.cli.install import install
 
             return install(arguments[1:])
+        if arguments[:1] == ["doctor"]:
+            from modules.cli.doctor import doctor_command
+
+            return doctor_command(arguments[1:])
         return _run_command(arguments, opener, WorkerProcess())
     except TillerError as error:
         print(f"Error: {error}", file=sys.stderr)

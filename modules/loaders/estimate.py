@@ -1,6 +1,7 @@
 """How much memory a model will take, from its files alone."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def _bytes_of(shapes: Mapping[str, Shape], precision: Precision, packed: float, 
     total = 0.0
     for name, shape in shapes.items():
         is_linear = is_fused or (len(shape) == 2 and ".experts." not in name and not is_converted)
+        is_linear &= not (precision is NF4 and re.search("embed|lm_head|wte", name))  # bitsandbytes leaves those
         is_read = not (precision.packed and NOT_TEXT.search(name))
         total += math.prod(shape) * is_read * (packed if is_linear else unpacked)
     return total

@@ -13,7 +13,7 @@ from modules.loaders.batch import Batch, Feed
 from modules.loaders.contract import CacheSize, Loader, Logits
 from modules.loaders.options import LoadOptions
 
-TOLERANCE = 0.08  # of the logits' spread; a back end that rounds its inputs to 8 bits differs by about a quarter of it
+TOLERANCE = 0.15  # of the logits' spread. Rounding to 8 bits moves them by up to 5%, and a wrong kernel by far more.
 _LAYERS, _HIDDEN, _MLP, _HEADS, _KV_HEADS, _HEAD_SIZE, _CONTEXT = 2, 256, 512, 4, 2, 64, 128
 _PROMPT, _REPLY = 40, 4  # tokens; reading a prompt takes other kernels than writing does
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0

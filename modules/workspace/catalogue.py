@@ -18,8 +18,8 @@ from modules.loaders.hub import HubName, explaining_hub_errors, gguf_files, remo
 from modules.loaders.layout import QUANTISATION, is_gguf
 from modules.loaders.options import LoadOptions
 from modules.router.gpus import find_gpus_in_child
+from modules.workspace.capacity import TOO_LARGE, Capacity
 from modules.workspace.events import Json
-from modules.workspace.machine import TOO_LARGE, Machine
 from modules.workspace.suggestions import SUGGESTIONS, Suggestion, best_for
 
 
@@ -28,16 +28,16 @@ class Catalogue:
         self._options = options
 
     @cached_property
-    def _for_gguf(self) -> Machine:
+    def _for_gguf(self) -> Capacity:
         """It is kept, because asking llama.cpp for its GPUs takes a second."""
         options = self._options
         gpus = [] if options.device == "cpu" or options.gpu_layers == 0 else find_gpus_in_child()
         if (index := options.device_index) is not None:
             gpus = gpus[index : index + 1]
-        return Machine.with_gpus(psutil.virtual_memory().total, options.thread_count, gpus)
+        return Capacity.with_gpus(psutil.virtual_memory().total, options.thread_count, gpus)
 
     @cached_property
-    def _for_safetensors(self) -> Machine:
+    def _for_safetensors(self) -> Capacity:
         """torch does not run on a card that only Vulkan reaches, and needs no llama.cpp for NVIDIA's."""
         cards = []
         with contextlib.suppress(DriverError):

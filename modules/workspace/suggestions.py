@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from modules.workspace.machine import FITS, FITS_THE_GPU, Machine
+from modules.workspace.capacity import FITS, FITS_THE_GPU, Capacity
 
 _LARGEST_OFFERED = 25e9  # A larger download is too much to begin with one click.
 
@@ -44,7 +44,7 @@ SUGGESTIONS = (
 # fmt: on
 
 
-def best_for(machine: Machine) -> Suggestion | None:
+def best_for(machine: Capacity) -> Suggestion | None:
     """The most capable one that writes quickly and leaves room for other programs."""
     for each in reversed(SUGGESTIONS):
         is_quick = machine.verdict(each.size, each.token_bytes) in (FITS, FITS_THE_GPU)

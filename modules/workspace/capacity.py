@@ -19,14 +19,14 @@ def _needed(size: float) -> float:
 
 
 @dataclass(frozen=True)
-class Machine:
+class Capacity:
     memory_bytes: float
     cores: int
     card_bytes: float = 0  # of all GPUs that have memory of their own
     apple_bytes: float = 0  # the part of the main memory that Apple's GPU may use
 
     @classmethod
-    def with_gpus(cls, memory_bytes: float, cores: int, gpus: Sequence[Gpu]) -> "Machine":
+    def with_gpus(cls, memory_bytes: float, cores: int, gpus: Sequence[Gpu]) -> "Capacity":
         """Other graphics that are built into the processor add no memory, and read it no faster."""
         apple = [gpu for gpu in gpus if gpu.backend_name.startswith("MTL")]
         cards = [gpu for gpu in gpus if gpu not in apple and not gpu.is_integrated]
