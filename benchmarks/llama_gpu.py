@@ -1,7 +1,8 @@
 """Checks llama.cpp on a GPU against llama.cpp on the CPU, and the plan's estimate against what llama.cpp took.
 
 It makes tiny random models. Any GPU back end will do, even Vulkan on Mesa's software driver, with
-GGML_VK_VISIBLE_DEVICES=0. The status is 1 if a check fails.
+GGML_VK_VISIBLE_DEVICES=0 and GGML_VK_DISABLE_COOPMAT=1 (its cooperative matrices spoil an image's last rows).
+The status is 1 if a check fails.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from modules.loaders.gguf.loader import GgufLoader
 from modules.loaders.gguf.plan import make_plan
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.processes import exit_at_once
 from tests.support.engines import Driver, Feeder
 from tests.support.models import write_gguf, write_tiny
 from tests.support.pictures import noise, write_tiny_seeing
@@ -32,7 +34,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "windowed": ("gemma3_text", {"sliding_window": 16, "query_pre_attn_scalar": 64}),
     "hybrid": (
         "lfm2",
-        {"layer_types": ["conv", "full_attention"] * 3, "block_auto_adjust_ff_dim": False, "head_dim": 32},
+        {"layer_types": ["conv", "full_attention"] * 3, "block_auto_adjust_ff_dim": False, "hidden_size": 256},
     ),
     "experts": ("qwen3_moe", {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}),
 }
@@ -161,7 +163,7 @@ def main() -> None:
         for loader, checks in _checks(Path(folder), files):
             print(f"{loader.info.name}: {loader.info.method}\n  {'; '.join(map(str, checks))}", flush=True)
             has_failed |= not all(abs(check.value) <= check.limit for check in checks)
-    sys.exit(has_failed)
+    exit_at_once(has_failed)
 
 
 if __name__ == "__main__":

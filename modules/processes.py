@@ -1,10 +1,12 @@
-"""What the server's processes do first."""
+"""What Tiller's processes do first and last."""
 
 import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+from typing import NoReturn
 
 
 def become_child() -> None:
@@ -17,6 +19,13 @@ def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(0)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """For a program that has used a GPU through llama.cpp. With Vulkan on NVIDIA's driver, a usual exit crashes."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def collect_less_often() -> None:

@@ -101,10 +101,11 @@ def _for_plan(plan: Plan) -> str:
     encoder = f"the image encoder on the {'GPU' if plan.is_encoder_on_gpu else 'CPU'}"
     parts = [plan.placement, f"a cache of {plan.cache.tokens:,} tokens", *[encoder] * bool(plan.encoder_bytes)]
     parts += ["the draft model"] * bool(plan.draft_bytes)
+    on_gpus, in_main = sum(gpu.free_bytes for gpu in plan.gpus), psutil.virtual_memory().available
     return (
-        f"The plan: {'; '.join(parts)}. That takes {_gigabytes(sum(plan.gpu_bytes))} of the "
-        f"{sum(gpu.free_bytes for gpu in plan.gpus) / 1e9:.1f} GB that is free on the GPU, and "
-        f"{_gigabytes(plan.cpu_bytes + _RUNTIME_BYTES)} of main memory, where {_free_memory()}."
+        f"The plan: {'; '.join(parts)}. That takes {_gigabytes(sum(plan.gpu_bytes))} of GPU memory "
+        f"({on_gpus / 1e9:.1f} free), and {_gigabytes(plan.cpu_bytes + _RUNTIME_BYTES)} of main memory "
+        f"({in_main / 1e9:.1f} free)."
     )
 
 

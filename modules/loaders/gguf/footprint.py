@@ -69,6 +69,7 @@ class Footprint:
     total_bytes: int  # of the tensors that are loaded, with the embeddings, which always stay on the CPU
     vocabulary_size: int
     hidden_size: int
+    head_size: int
     window: int
     trained_length: int | None
     element_bytes: float  # of a key or a value
@@ -132,6 +133,7 @@ def read_footprint(path: Path, element_bytes: float = 2) -> Footprint:
         total_bytes=sum(place.size for index in (None, *range(count)) for place in by_layer[index].values()),
         vocabulary_size=head.shape[0] if head else 0,
         hidden_size=keys.number("embedding_length"),
+        head_size=_head_size(keys, "key", 0, has_window=False),
         window=keys.number("attention.sliding_window") * any(layer.has_window for layer in layers),
         trained_length=gguf_trained_length(metadata),
         element_bytes=element_bytes,
@@ -164,19 +166,16 @@ def _has_window(keys: _Keys, index: int) -> bool:
     return period == 0 or (index + 1) % period != 0
 
 
+def _head_size(keys: _Keys, part: str, index: int, has_window: bool) -> int:
+    usual = keys.number("embedding_length") // max(keys.number("attention.head_count", index), 1)
+    size = keys.number(f"attention.{part}_length", default=usual)
+    return keys.number(f"attention.{part}_length_swa", default=size) if has_window else size
+
+
 def _kv_values(keys: _Keys, index: int, has_window: bool) -> int:
-    heads = keys.number("attention.head_count", index)
-    sizes = [
-        keys.number(f"attention.{part}_length", default=keys.number("embedding_length") // max(heads, 1))
-        for part in ("key", "value")
-    ]
-    if has_window:
-        sizes = [
-            keys.number(f"attention.{part}_length_swa", default=usual)
-            for part, usual in zip(("key", "value"), sizes, strict=True)
-        ]
     is_latent = keys.number("attention.key_length_mla")  # its values are a part of its keys
-    return keys.number("attention.head_count_kv", index, heads) * (sizes[0] if is_latent else sum(sizes))
+    size = sum(_head_size(keys, part, index, has_window) for part in (("key",) if is_latent else ("key", "value")))
+    return size * keys.number("attention.head_count_kv", index, keys.number("attention.head_count", index))
 
 
 def _state_values(keys: _Keys, tensors: Mapping[str, Place]) -> int:

@@ -116,6 +116,14 @@ class GgufLoader(SlotLoader):
         # Whole layers can go back any distance, so they stay whole unless windows take less.
         self._keeps_only_windows = self._window > 0 and shape.window_cells(self._window) < shape.cells
         parameters.swa_full = not self._keeps_only_windows
+        # llama.cpp may take the border between devices for a lack of flash attention, and then needs far more memory.
+        # Every back end has it for these head sizes.
+        if (
+            self.plan
+            and self.plan.gpu_layers < self.plan.layer_count
+            and self.plan.footprint.head_size in (64, 128, 256)
+        ):
+            parameters.flash_attn_type = self._api.LLAMA_FLASH_ATTN_TYPE_ENABLED
         try:
             context = LlamaContext(self.file, parameters)
             if self.plan:  # a back end claims more memory at its first large pass, and that must not fail in a reply

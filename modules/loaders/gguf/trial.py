@@ -13,6 +13,7 @@ import numpy as np
 from modules.loaders import tiny_model
 from modules.loaders.gguf.gpus import find_gpus
 from modules.loaders.gguf.loader import GgufLoader
+from modules.processes import exit_at_once
 
 
 def main(device: str) -> str | None:
@@ -33,4 +34,6 @@ def main(device: str) -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    if problem := main(sys.argv[1]):
+        print(problem, file=sys.stderr)
+    exit_at_once(bool(problem))
