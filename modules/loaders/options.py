@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import psutil
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
+from modules.loaders.cpu_cores import performance_core_count
 from modules.settings import Speculation, lower_case, validated
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class LoadOptions(BaseModel):
         "auto", "For safetensors models; auto is int8 on a CPU where it works.",
         Usage(label="Quantisation", first_model_only=True))
     device: _Device = _option("auto", "auto, cpu, mps (Apple's GPU), cuda (all GPUs) or cuda:N.")
-    threads: int | None = _option(None, "Threads for the model.", Usage("the physical cores"), ge=1, le=1024)
+    threads: int | None = _option(None, "Threads for the model.", Usage("the performance cores"), ge=1, le=1024)
     ctx_size: int | None = _option(
         None, "Tokens per request.",
         Usage(f"the model's, at most {_DEFAULT_CONTEXT}", label="Context size", aliases=("n_ctx", "max_seq_len")),
@@ -126,9 +126,7 @@ class LoadOptions(BaseModel):
 
     @property
     def thread_count(self) -> int:
-        process = psutil.Process()
-        allowed = len(process.cpu_affinity() or [0]) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
-        return self.threads or min(allowed, psutil.cpu_count(logical=False) or allowed)
+        return self.threads or performance_core_count()
 
     def context_size(self, trained: int | None) -> int:
         if trained and self.ctx_size and self.ctx_size > trained:
