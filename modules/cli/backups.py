@@ -1,7 +1,6 @@
 """The commands `backup` and `restore`."""
 
 import argparse
-import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from modules.data_folder.folder import WORK, DataFolder
 from modules.data_folder.opening import open_database, set_aside_if_damaged
 from modules.data_folder.restoring import from_folder, restore, staging
 from modules.errors import StorageError
+from modules.store.file_system import remove_folder
 
 
 def _parse(command: str, description: str, file_help: str, arguments: list[str]) -> tuple[DataFolder, Path]:
@@ -53,6 +53,6 @@ def restore_command(arguments: list[str]) -> int:
             with closing(open_database(folder)) as database:
                 kept = restore(folder, database, staged)
         if was_empty:
-            shutil.rmtree(kept)
+            remove_folder(kept)
     print(f"Restored {source} into {folder.path}." + ("" if was_empty else f" What it replaced is kept in {kept}."))
     return 0

@@ -1,9 +1,10 @@
 """A backup as one zip file: the data folder's files under their own paths, and a manifest with the format's version."""
 
 import json
-import os
+import re
 import shutil
 import stat
+import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -25,11 +26,14 @@ from modules.data_folder.folder import (
 from modules.data_folder.restoring import finish_restore
 from modules.errors import StorageError
 from modules.store import files
+from modules.store.file_system import is_link, move, remove_file
 
 FORMAT_VERSION = 1
 MANIFEST, _VERSION_KEY = "tiller-backup.json", "tiller_backup"
 _NEVER_INSIDE = frozenset({MODELS, SNAPSHOTS, WORK, *DATABASE_FILES} - {DATABASE})
 _WEIGHTS = (".gguf", ".safetensors")
+# Windows refuses such a path, or takes it for another: for a device, a hidden stream, or the name without its last dot.
+_NOT_ON_WINDOWS = re.compile(r'[\x00-\x1f:*?"<>|]|[. ](/|$)|(^|/)(con|prn|aux|nul|com\d|lpt\d)([./]|$)', re.IGNORECASE)
 
 
 def write_archive(folder: DataFolder, output: BinaryIO, scratch: Path, skipped: tuple[Path, ...] = ()) -> list[str]:
@@ -59,7 +63,7 @@ def _files(folder: DataFolder, skipped: set[Path], warnings: list[str]) -> Itera
             return
         if not _is_plain(name):
             warnings.append(f"{name!r} is left out: not every system can have a file of that name.")
-        elif path.is_symlink() and (not is_own or not path.exists() or any(map(real.samefile, above))):
+        elif is_link(path) and (not is_own or not path.exists() or any(map(real.samefile, above))):
             warnings.append(f"{name} is left out: it is a link.")
         elif not is_own and any(each.suffix.lower() in _WEIGHTS for each in (path, *path.rglob("*"))):
             warnings.append(f"{name} is left out: it holds a model.")
@@ -88,9 +92,9 @@ def save_archive(folder: DataFolder, target: Path) -> list[str]:
         (unfinished := scratch / "backup.zip").touch(0o600)
         with unfinished.open("wb") as output:
             warnings = write_archive(folder, output, scratch, (target,))
-        (scratch / DATABASE).unlink()
+        remove_file(scratch / DATABASE)
         flush(scratch)
-        os.replace(unfinished, target)
+        move(unfinished, target)
     return warnings
 
 
@@ -141,6 +145,8 @@ def _checked_members(packed: zipfile.ZipFile, name: str) -> list[zipfile.ZipInfo
         path = member.orig_filename
         if not _is_plain(path) or stat.S_ISLNK(member.external_attr >> 16):
             raise StorageError(f"{name} is refused: its entry {path!r} leads outside the data folder.")
+        if sys.platform == "win32" and _NOT_ON_WINDOWS.search(path):
+            raise StorageError(f"{name} cannot be restored here: Windows cannot have a file named {path!r}.")
         if PureWindowsPath(path).parts[0].lower() in _NEVER_INSIDE:
             raise StorageError(f"{name} is refused: no backup of Tiller's holds {path!r}.")
     return [each for each in packed.infolist() if not each.is_dir() and each.filename != MANIFEST]

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import shutil
 import sqlite3
 import stat
 import tempfile
@@ -16,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from modules.errors import StorageError
 from modules.store.database import connect, is_damage
+from modules.store.file_system import flush_to_disk, remove_folder
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class DataFolder:
         """A killed process may have left a copy of the database in a scratch folder."""
         with self.locked():
             for path in self.work.glob("scratch-*"):
-                shutil.rmtree(path)
+                remove_folder(path)
 
     @contextmanager
     def temporary_file(self) -> Iterator[BinaryIO]:
@@ -113,12 +113,12 @@ class DataFolder:
 @contextmanager
 def temporary_folder(path: Path) -> Iterator[Path]:
     """It has a fixed name, so that the next run removes it if this one is killed."""
-    shutil.rmtree(path, ignore_errors=True)
+    remove_folder(path, ignore_errors=True)
     path.mkdir(0o700)
     try:
         yield path
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        remove_folder(path, ignore_errors=True)
 
 
 def copy_database(source: Path, target: Path) -> None:
@@ -162,4 +162,4 @@ def flush(folder: Path) -> None:
     for path in folder.rglob("*"):
         if path.is_file() and not path.is_symlink() and os.access(path, os.W_OK):
             with path.open("r+b") as file:
-                os.fsync(file.fileno())
+                flush_to_disk(file.fileno())

@@ -8,6 +8,7 @@ from modules.data_folder.restoring import finish_restore
 from modules.data_folder.snapshots import keep_as_snapshot, list_snapshots
 from modules.data_folder.upgrading import upgrade
 from modules.store.database import Database
+from modules.store.file_system import move
 from modules.store.preferences import Preferences
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def set_aside_if_damaged(folder: DataFolder) -> None:
         if good and good.kind == "daily":  # Or the new database's snapshots would soon push it out.
             offered = keep_as_snapshot(folder, good.path, "last-good", good.time)
             for copy in folder.path.glob(UPGRADE_COPIES):
-                copy.rename(offered / copy.name)
+                move(copy, offered / copy.name)
         aside = _set_aside(folder)
         report = {"problem": damage, "set_aside": aside, "snapshot": offered and offered.name}
         with closing(open_database(folder)) as database:
@@ -54,5 +55,5 @@ def _set_aside(folder: DataFolder) -> str | None:
     with folder.scratch("damaged") as empty:
         aside = keep_as_snapshot(folder, empty, "damaged")
     for path in found:
-        path.rename(aside / path.name)
+        move(path, aside / path.name)
     return str(aside)

@@ -29,6 +29,7 @@ from modules.data_folder.upgrading import upgrade
 from modules.errors import StorageError
 from modules.store.database import NEW_UID, Database, connect
 from modules.store.erasure import PARTS
+from modules.store.file_system import move, remove_file, remove_folder
 from modules.store.migrations import NEWEST, migrate, version_of
 
 Unpack = Callable[[Path], object]  # fills an empty folder with the state that is to be restored
@@ -73,11 +74,11 @@ def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
     with database.without_writers():
         copy_database(folder.database, replaced / DATABASE)
         flush(replaced)
-        pending = staged.parent.rename(folder.work / _PENDING)
+        pending = move(staged.parent, folder.work / _PENDING)
         try:
             _load_database(folder, pending)
         except sqlite3.Error:  # SQLite has rolled it back, and nothing else has changed yet.
-            pending.rename(staged.parent)
+            move(pending, staged.parent)
             raise
     return _swap_files(folder, pending)
 
@@ -102,7 +103,7 @@ def finish_restore(folder: DataFolder) -> None:
         if (pending / _REPLACED).exists():
             _load_database(folder, pending)
             _swap_files(folder, pending)
-        shutil.rmtree(pending, ignore_errors=True)
+        remove_folder(pending, ignore_errors=True)
 
 
 def _check(database: Path, name: str) -> None:
@@ -129,9 +130,9 @@ def leave_out_code(staged: Path, database: Database) -> None:
         if path.name in (DATABASE, *FILE_FOLDERS) or fnmatchcase(path.name, UPGRADE_COPIES):
             continue
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
+            remove_folder(path)
         else:
-            path.unlink()
+            remove_file(path)
     with closing(connect(staged / DATABASE)) as connection:
         connection.execute("DELETE FROM preferences WHERE key = ?", (EXTENSIONS,))
         turned_on = database.rows("SELECT key, value FROM preferences WHERE key = ?", EXTENSIONS)
@@ -143,7 +144,7 @@ def _load_database(folder: DataFolder, pending: Path) -> None:
     if (staged := pending / _STAGED / DATABASE).exists():
         with closing(connect(staged)) as source, closing(connect(folder.database)) as target:
             source.backup(target)
-        staged.unlink()
+        remove_file(staged)
 
 
 def _swap_files(folder: DataFolder, pending: Path) -> Path:
@@ -152,11 +153,11 @@ def _swap_files(folder: DataFolder, pending: Path) -> Path:
         # The copies from before upgrades go with the database that they are copies of.
         for path in (*folder.path.glob(UPGRADE_COPIES), *(folder.path / each.name for each in staged.iterdir())):
             with contextlib.suppress(FileNotFoundError):
-                path.rename(replaced / path.name)
-        staged.rename(incoming)
+                move(path, replaced / path.name)
+        move(staged, incoming)
     for path in incoming.iterdir():
         if not path.is_dir() or any(path.iterdir()):
-            path.rename(folder.path / path.name)
+            move(path, folder.path / path.name)
     kept = keep_as_snapshot(folder, replaced, "before-restore")
-    shutil.rmtree(pending)
+    remove_folder(pending)
     return kept

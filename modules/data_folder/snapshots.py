@@ -8,9 +8,11 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
+from urllib.parse import quote
 
 from modules.data_folder.folder import DATABASE, FILE_FOLDERS, DataFolder, checked_copy, flush
 from modules.errors import Stale
+from modules.store.file_system import move
 
 MOST_DAILY, MOST_DAILY_BYTES = 5, 2 * 10**9
 
@@ -34,8 +36,10 @@ class Snapshot(NamedTuple):
         """How many chats and notebooks with something in them it has, by kind. None if it cannot be read."""
         if self.kind == "damaged":
             return None
+        # `Path.as_uri` would name the host of a Windows network folder, and SQLite refuses a URI with a host.
+        uri = f"file:{quote(bytes(self.path / DATABASE), safe='')}?mode=rw"
         try:
-            with closing(sqlite3.connect(f"{(self.path / DATABASE).absolute().as_uri()}?mode=rw", uri=True)) as copy:
+            with closing(sqlite3.connect(uri, uri=True)) as copy:
                 return dict(
                     copy.execute("SELECT kind, count(*) FROM documents WHERE NOT (deleted OR is_blank) GROUP BY 1")
                 )
@@ -62,13 +66,13 @@ def keep_as_snapshot(folder: DataFolder, source: Path, kind: Kind, time: datetim
     folder.snapshots.mkdir(0o700, exist_ok=True)
     name = f"{(time or datetime.now()):{_TIME}}-{kind}"
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return source.rename(next(path for each in names if not (path := folder.snapshots / each).exists()))
+    return move(source, next(path for each in names if not (path := folder.snapshots / each).exists()))
 
 
 def delete_snapshot(folder: DataFolder, snapshot: Snapshot) -> None:
     """It is moved away first, so that a crash leaves no half of it in the list."""
     with folder.scratch("deleting") as scratch:
-        snapshot.path.rename(scratch / snapshot.path.name)
+        move(snapshot.path, scratch / snapshot.path.name)
 
 
 def update_daily_snapshot(folder: DataFolder, now: datetime) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from modules.data_folder.folder import UPGRADE_COPIES, copy_database, flush, temporary_folder
 from modules.errors import StorageError
 from modules.store.database import connect, explained
+from modules.store.file_system import move
 from modules.store.migrations import NEWEST, migrate, version_of
 
 
@@ -24,5 +25,5 @@ def upgrade(path: Path) -> None:
                 with temporary_folder(copy.with_suffix(".copy.part")) as scratch:
                     copy_database(path, scratch / copy.name)
                     flush(scratch)
-                    (scratch / copy.name).rename(copy)
+                    move(scratch / copy.name, copy)
             migrate(connection)

@@ -23,6 +23,7 @@ _CHECKPOINT_SECONDS = 1.0
 def connect(path: Path | str) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=60, check_same_thread=False, isolation_level=None)
     connection.execute("PRAGMA secure_delete = ON")
+    connection.execute("PRAGMA fullfsync = ON")  # Without it, macOS leaves a commit in the drive's own cache.
     return connection
 
 

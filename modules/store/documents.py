@@ -75,8 +75,10 @@ class Documents(ABC):
         return dict(self.database.rows("SELECT id, stamp FROM documents WHERE kind = ? AND NOT deleted", self.kind))
 
     def newest(self, limit: int = -1, deleted: bool = False) -> list[tuple[int, str]]:
-        """Ids and titles."""
-        statement = "SELECT id, title FROM documents WHERE kind = ? AND deleted = ? ORDER BY updated DESC LIMIT ?"
+        """Ids and titles. Times can be equal, since Windows' clock ticks only 64 times a second."""
+        statement = (
+            "SELECT id, title FROM documents WHERE kind = ? AND deleted = ? ORDER BY updated DESC, id DESC LIMIT ?"
+        )
         return self.database.rows(statement, self.kind, deleted, limit)
 
     def unused(self) -> set[int]:

@@ -14,6 +14,7 @@ import chardet
 import yaml
 
 from modules.errors import BadRequest, StorageError
+from modules.store.file_system import flush_to_disk, move
 
 LARGEST_FILE = 64 << 20
 _DEEPEST = 64
@@ -130,8 +131,8 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         with open(descriptor, "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
-            os.fsync(descriptor)
-        os.replace(temporary, path)
+            flush_to_disk(descriptor)
+        move(Path(temporary), path)
     except OSError as error:
         if temporary is not None:
             with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from modules.errors import BadRequest, StorageError, suggestion
 from modules.store import files
+from modules.store.file_system import remove_file
 
 
 class Imported(NamedTuple):
@@ -59,7 +60,7 @@ class NamedFiles:
 
     def delete(self, name: str) -> None:
         try:
-            (self._folder / self.path(name).name).unlink()
+            remove_file(self._folder / self.path(name).name)
         except OSError as error:
             raise StorageError(f"{name} could not be deleted: {error.strerror}.") from None
 

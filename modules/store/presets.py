@@ -14,6 +14,7 @@ from modules.errors import BadRequest, StorageError, suggestion
 from modules.sampling.effects import foreign_fields
 from modules.settings import Settings, split_fields, validated
 from modules.store import files
+from modules.store.file_system import move, remove_file
 from modules.store.sillytavern_presets import translate
 
 FORMAT_VERSION = 1
@@ -114,14 +115,14 @@ class Presets:
         if files.check_name("preset", new_name).casefold() in self._paths().keys() - {name.casefold()}:
             raise BadRequest("preset", f"there is one named {new_name} already")
         try:
-            path.rename(path.with_name(new_name + path.suffix))
+            move(path, path.with_name(new_name + path.suffix))
         except OSError as error:
             raise StorageError(f"{path} could not be renamed: {error.strerror}.") from None
 
     def delete(self, name: str) -> None:
         """A shipped one that it hid comes back."""
         try:
-            self._saved_path(name).unlink()
+            remove_file(self._saved_path(name))
         except OSError as error:
             raise StorageError(f"The preset {name} could not be deleted: {error.strerror}.") from None
 
