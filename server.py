@@ -10,7 +10,9 @@ def main() -> None:
     # Installed, this file and its packages lie inside `tiller/`, not at the top of site-packages.
     sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
     from modules.cli.main import run
+    from modules.processes import write_utf8
 
+    write_utf8()
     sys.exit(run(sys.argv[1:]))
 
 

@@ -1,6 +1,7 @@
 """What Tiller's processes do first and last."""
 
 import gc
+import io
 import multiprocessing
 import os
 import signal
@@ -10,8 +11,16 @@ from typing import NoReturn
 
 
 def become_child() -> None:
-    """Leaves Ctrl-C, which reaches the whole process group, to the server; and ends when the server does."""
+    """Leaves the terminal's signals, which reach all its processes, to the server; and ends when the server does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "win32":
+        import msvcrt
+
+        signal.signal(signal.SIGBREAK, signal.SIG_IGN)
+        msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)  # A crash would otherwise wait behind a dialog box.
+    else:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    write_utf8()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
@@ -26,6 +35,14 @@ def exit_at_once(status: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
+
+
+def write_utf8() -> None:
+    """On Windows, Python writes to a pipe or a file in a legacy code page, which cannot spell most scripts."""
+    if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def collect_less_often() -> None:

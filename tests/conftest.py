@@ -22,6 +22,8 @@ collect_ignore = [] if sys.platform == "linux" else ["test_gpu_step.py"]  # Trit
 def pytest_configure():
     # A shell's background jobs ignore Ctrl-C, and would pass that on to the programs under test.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP"):  # `nohup` would do the same for a closing terminal.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if not has_cuda():
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 

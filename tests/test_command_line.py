@@ -1,4 +1,5 @@
 import csv
+import os
 import signal
 import subprocess
 from xml.etree import ElementTree
@@ -54,6 +55,7 @@ def test_generate_from_a_file_to_a_file(start, tmp_path):
     assert [row["position"] for row in csv.DictReader((tmp_path / "t.csv").read_text().splitlines())] == ["0", "1"]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs signals")
 def test_ctrl_c_flushes_what_was_buffered(start):
     process = start("generate", script("a", loop=True, delay=0.01), "--buffer-tokens", "100", "--speculate", "off")
     assert process.stdout.read(100) == b"a" * 100

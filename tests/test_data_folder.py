@@ -32,7 +32,8 @@ from tests.support.scripted import script
 from tests.support.servers import Server, wait_until
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.skipif(os.name == "nt", reason="needs signals; tests/test_windows.py stops a server as Windows does")
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_after_a_stop_the_database_alone_holds_everything_and_nothing_that_was_erased(tmp_path, stop):
     (folder := tmp_path / "data").mkdir()
     with Server(folder, page=True) as server, closing(sqlite3.connect(folder / "tiller.db")) as another_program:
@@ -45,7 +46,7 @@ def test_after_a_stop_the_database_alone_holds_everything_and_nothing_that_was_e
         ask(server, "chat/delete", id=chat)
         assert ask(server, "bin/empty") == {"warnings": []}
         ask(server, "notebook/import_file", b"And its sequel.", name="sequel.txt")
-        server.process.send_signal(stop)
+        server.process.send_signal(getattr(signal, stop))
         server.process.wait(30)
         shutil.copy(folder / "tiller.db", tmp_path)
         assert files_with(folder, "edoary") == []

@@ -1,6 +1,8 @@
 """Runs a chat template. It comes with the model, so it runs in a sandbox."""
 
 import json
+import re
+import sys
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -34,6 +36,13 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _strftime_now(pattern: str) -> str:
+    """Templates are written for Linux, where `%-d` is the day without a leading zero. Windows spells that `%#d`."""
+    if sys.platform == "win32":
+        pattern = re.sub("%[-%]", lambda found: found[0].replace("-", "#"), pattern)
+    return datetime.now().strftime(pattern)
+
+
 def _copied(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
@@ -52,7 +61,7 @@ class Template:
         environment.filters.update(tojson=_to_json, from_json=json.loads)
         environment.globals.update(
             raise_exception=_refuse,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+            strftime_now=_strftime_now,
             bos_token=bos_text,
             eos_token=eos_text,
         )

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import csv
+import errno
 import itertools
 import logging
 import sys
@@ -46,10 +47,11 @@ def generate(arguments: list[str], build: Builder) -> int:
     prompting.check_writable(flags.timings)
     try:
         asyncio.run(_run(services, request, flags))
-    except BrokenPipeError:
-        pass  # the reader has all that it wanted
     except OSError as error:
-        raise StorageError(f"The output could not be written: {error.strerror}.") from None
+        # A reader that closes the pipe has all that it wanted. Windows reports that as an invalid argument.
+        is_closed_on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and flags.output is None
+        if not (isinstance(error, BrokenPipeError) or is_closed_on_windows):
+            raise StorageError(f"The output could not be written: {error.strerror}.") from None
     return 0
 
 

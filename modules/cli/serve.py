@@ -20,7 +20,9 @@ import uvicorn
 
 from api.access import Access
 from api.protocol import BoundedProtocol
+from modules.cli import event_loop
 from modules.cli.flags import server_parser
+from modules.cli.terminal_closing import closing_as_ctrl_c
 from modules.cli.wiring import Builder
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.opening import set_aside_if_damaged
@@ -104,16 +106,17 @@ def serve(arguments: list[str], build: Builder) -> int:
     if has_page := not (flags.nowebui or other_page):
         set_aside_if_damaged(folder)
     services = build(flags)
-    try:
+    with closing_as_ctrl_c():
+        try:
+            if has_page:
+                erase_unfinished(services.database)
+            event_loop.run(_serve(flags, services, sockets, address, other_page))
+        finally:
+            services.close_database()
         if has_page:
-            erase_unfinished(services.database)
-        asyncio.run(_serve(flags, services, sockets, address, other_page))
-    finally:
-        services.close_database()
-    if has_page:
-        from modules.workspace.upkeep import snapshot_at_stop
+            from modules.workspace.upkeep import snapshot_at_stop
 
-        snapshot_at_stop(folder)
+            snapshot_at_stop(folder)
     return 0
 
 

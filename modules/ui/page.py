@@ -1,5 +1,6 @@
 """Puts the tabs together and mounts them on the server."""
 
+import mimetypes
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from modules.ui.sampler import sampler_tab
 from modules.workspace.workspace import Workspace
 
 _STATIC = Path(__file__).with_name("static")
+_MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 
 class _Static(StaticFiles):
@@ -61,6 +63,9 @@ async def _closing(blocks: gr.Blocks, _: FastAPI) -> AsyncIterator[None]:
 
 
 def with_page(app: FastAPI, workspace: Workspace, routes: APIRouter, subpath: str = "") -> FastAPI:
+    # On Windows, Python takes these from the registry, where many machines have wrong ones that browsers then refuse.
+    for suffix, media_type in _MEDIA_TYPES.items():
+        mimetypes.add_type(media_type, suffix)
     fields = described(workspace.settings.model.model_fields)
     with gr.Blocks(title="Tiller", analytics_enabled=False, fill_width=True) as blocks, gr.Column(elem_id="tiller"):
         screen("masthead")
