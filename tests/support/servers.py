@@ -36,11 +36,15 @@ def command_line(process):
 
 
 class Server:
-    def __init__(self, folder, *flags, command=SCRIPTED, page=False, port=0, cwd=ROOT, env=None, waits=True):
+    def __init__(
+        self, folder, *flags, command=SCRIPTED, page=False, port=0, cwd=ROOT, env=None, waits=True, stdin=None
+    ):
         self.folder, self._log = folder, folder / "server.log"
         flags = ["--data-dir", folder, "--listen-port", port, "--no-browser" if page else "--nowebui", *flags]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen([*command, *map(str, flags)], stdout=log, stderr=log, cwd=cwd, env=env)
+            self.process = subprocess.Popen(
+                [*command, *map(str, flags)], stdin=stdin, stdout=log, stderr=log, cwd=cwd, env=env
+            )
         try:
             self.url = wait_until(lambda: self._alive() and re.search(r"Listening on (\S+);", self.log), 300)[1]
             self.port = int(self.url.rpartition(":")[2])
@@ -69,7 +73,7 @@ class Server:
 
     @property
     def log(self):
-        return self._log.read_text(errors="replace")
+        return self._log.read_text(encoding="utf-8", errors="replace")
 
     @property
     def children(self):
