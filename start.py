@@ -134,6 +134,8 @@ def _make_environment() -> None:
 def _run(*arguments: str | Path, folder: Path | None = None) -> int:
     process = subprocess.Popen([str(part) for part in (PYTHON, *arguments)], cwd=folder)
     signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    if sys.platform == "win32":  # The child gets Ctrl-Break too, and stops cleanly.
+        signal.signal(signal.SIGBREAK, lambda *_: None)
     while True:
         try:
             return process.wait()

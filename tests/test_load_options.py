@@ -16,6 +16,7 @@ def test_every_flag_of_the_first_release(tmp_path):
     line += " --parallel 2 --cache-size 0 --gpu-layers -1 --lora l --speculate LOOKUP --draft-model d"
     values = dict(load_options(parsed(f"{line} --trust-remote-code")))
     assert values.pop("cache_type") == "auto" and values.pop("context_shift") is False and not values.pop("mmproj")
+    assert values.pop("gpu_memory") is None
     assert list(values.values()) == [
         *("m", str(tmp_path), "gguf", "int8", "cuda:1", 3, 99),
         *(2, 0, -1, "l", "lookup", "d", True),

@@ -12,7 +12,7 @@ from modules.data_folder.folder import WORK, DataFolder
 from modules.data_folder.opening import open_database, set_aside_if_damaged
 from modules.data_folder.restoring import from_folder, restore, staging
 from modules.errors import StorageError
-from modules.store.file_system import remove_folder
+from modules.file_system import remove_folder
 
 
 def _parse(command: str, description: str, file_help: str, arguments: list[str]) -> tuple[DataFolder, Path]:

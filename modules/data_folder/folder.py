@@ -14,8 +14,8 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from modules.errors import StorageError
+from modules.file_system import flush_to_disk, remove_folder
 from modules.store.database import connect, is_damage
-from modules.store.file_system import flush_to_disk, remove_folder
 
 logger = logging.getLogger(__name__)
 

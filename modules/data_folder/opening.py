@@ -7,8 +7,8 @@ from modules.data_folder.folder import DATABASE, DATABASE_FILES, UPGRADE_COPIES,
 from modules.data_folder.restoring import finish_restore
 from modules.data_folder.snapshots import keep_as_snapshot, list_snapshots
 from modules.data_folder.upgrading import upgrade
+from modules.file_system import move
 from modules.store.database import Database
-from modules.store.file_system import move
 from modules.store.preferences import Preferences
 
 logger = logging.getLogger(__name__)

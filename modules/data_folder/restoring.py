@@ -27,9 +27,9 @@ from modules.data_folder.folder import (
 from modules.data_folder.snapshots import keep_as_snapshot
 from modules.data_folder.upgrading import upgrade
 from modules.errors import StorageError
+from modules.file_system import move, remove_file, remove_folder
 from modules.store.database import NEW_UID, Database, connect
 from modules.store.erasure import PARTS
-from modules.store.file_system import move, remove_file, remove_folder
 from modules.store.migrations import NEWEST, migrate, version_of
 
 Unpack = Callable[[Path], object]  # fills an empty folder with the state that is to be restored

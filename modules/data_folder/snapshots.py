@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from modules.data_folder.folder import DATABASE, FILE_FOLDERS, DataFolder, checked_copy, flush
 from modules.errors import Stale
-from modules.store.file_system import move
+from modules.file_system import move
 
 MOST_DAILY, MOST_DAILY_BYTES = 5, 2 * 10**9
 

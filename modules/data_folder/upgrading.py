@@ -5,8 +5,8 @@ from pathlib import Path
 
 from modules.data_folder.folder import UPGRADE_COPIES, copy_database, flush, temporary_folder
 from modules.errors import StorageError
+from modules.file_system import move
 from modules.store.database import connect, explained
-from modules.store.file_system import move
 from modules.store.migrations import NEWEST, migrate, version_of
 
 

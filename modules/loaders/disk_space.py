@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from modules.errors import LoadError
+from modules.file_system import remove_file
 from modules.loaders.layout import gguf_models, is_gguf, projector_for, weight_files
 from modules.loaders.receipts import FILE_NAME, Receipts
 
@@ -66,7 +67,8 @@ def files_to_delete(model: Path, receipts: Receipts) -> list[Path]:
 def delete_model(model: Path, receipts: Receipts) -> None:
     try:
         for file in (files := files_to_delete(model, receipts)):
-            file.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                remove_file(file)
         _remove_empty_folders(files, receipts)
     except OSError as error:
         raise LoadError(f"{error.filename} could not be deleted: {error.strerror}.") from None

@@ -4,6 +4,7 @@ huggingface_hub moves the bytes, through Xet or over HTTP with its retries. Its 
 it throws away a file that was interrupted. The two functions beneath it write to a file of the caller's choice.
 """
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -18,6 +19,7 @@ from huggingface_hub.file_download import are_symlinks_supported, http_get, xet_
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, tqdm
 
 from modules.errors import LoadError
+from modules.file_system import move
 from modules.loaders import hub
 from modules.loaders.destinations import Destination, Downloaded, earlier_destinations, in_cache, in_models_folder
 from modules.loaders.disk_space import remove_abandoned_downloads
@@ -115,14 +117,15 @@ def _fetch(file: RemoteFile, place: Destination, model: Path, report: Callable[[
             if not (target.exists() or stored.exists()):
                 place.receipts.add_part(part, model)
                 _complete(file, part, report)
-                part.replace(stored)
+                move(part, stored)
                 place.receipts.add(stored)
             if not target.exists():
                 target.unlink(missing_ok=True)  # It may be a link whose blob has been deleted.
                 target.symlink_to(os.path.relpath(stored, target.parent))
                 place.receipts.add(target)
     finally:
-        lock.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Windows refuses while another download waits for it.
+            lock.unlink()
     if not _is_at(file, target):
         raise LoadError(f"{target} exists and is another file; move it away first.")
 

@@ -5,6 +5,7 @@ import sys
 
 from modules.errors import TillerError
 from modules.loaders.extras import EXIT_CODES
+from modules.processes import write_utf8
 from modules.setup.commands import install_command, install_extras, prepare_start
 from modules.setup.environment import Environment
 from modules.setup.machine import find_machine
@@ -35,6 +36,7 @@ def main(step: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
+    write_utf8()
     try:
         sys.exit(main(*sys.argv[1:]))
     except TillerError as error:

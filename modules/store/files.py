@@ -14,7 +14,7 @@ import chardet
 import yaml
 
 from modules.errors import BadRequest, StorageError
-from modules.store.file_system import flush_to_disk, move
+from modules.file_system import flush_to_disk, move
 
 LARGEST_FILE = 64 << 20
 _DEEPEST = 64

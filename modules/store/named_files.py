@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modules.errors import BadRequest, StorageError, suggestion
+from modules.file_system import remove_file
 from modules.store import files
-from modules.store.file_system import remove_file
 
 
 class Imported(NamedTuple):
