@@ -9,6 +9,7 @@ from datetime import datetime
 import psutil
 import pytest
 
+from modules import file_system
 from modules.chat.template import Template
 from modules.cli.event_loop import next_connection
 from modules.cli.main import run
@@ -16,7 +17,7 @@ from modules.data_folder.folder import DataFolder
 from modules.data_folder.snapshots import delete_snapshot, list_snapshots, update_daily_snapshot
 from modules.errors import StorageError
 from modules.loaders.cpu_cores import windows_core_records, windows_cores
-from modules.store import file_system, files
+from modules.store import files
 from tests.support.folders import files_with, small_folder, state_of
 from tests.support.servers import Server
 
