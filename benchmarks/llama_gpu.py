@@ -109,7 +109,7 @@ def _placements(path: Path, options: LoadOptions) -> Iterator[LoadOptions]:
     yield options
     yield options.changed({"gpu_layers": plan.layer_count // 2})
     if experts := sum(layer.expert_bytes for layer in plan.footprint.layers):
-        yield options.changed({"gpu_memory": (max(plan.gpu_bytes) - experts * 3 // 4) >> 20})
+        yield options.changed({"gpu_memory": (max(plan.gpu_bytes) - experts * 3 // 4) // 10**6})
 
 
 def _open(options: LoadOptions) -> GgufLoader:

@@ -375,6 +375,6 @@ def validated(model: type[Model], fields: Mapping[str, Any]) -> Model:
         return model.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
-        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to parse")[0]
         name, *inside = [str(part) for part in problem["loc"]] or ["body"]
         raise BadRequest(name, f"{message} (at {'.'.join([name, *inside])})" if inside else message) from None

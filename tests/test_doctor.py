@@ -17,10 +17,10 @@ def doctor(tmp_path, **variables):
 
 def test_each_back_end_is_compared_with_the_first(tmp_path, llama_cpp):
     status, report = doctor(tmp_path)
-    trials = report.partition("Tried on")[2].splitlines()[1:]
+    trials = report.partition("Tried on")[2].splitlines()[1:-1]
     assert status == 0 and "Threads: " in report and "llama-cpp-python 0.3" in report, report
     assert all(line.startswith("  ok ") for line in trials) and trials[0].endswith("the reference")
-    assert any("llama.cpp; differs by" in line for line in trials) and any("int8" in line for line in trials)
+    assert any("llama.cpp; results" in line for line in trials) and any("int8" in line for line in trials)
 
 
 def test_a_broken_back_end_fails_alone_and_its_error_names_nobody(tmp_path):

@@ -1,12 +1,14 @@
 """Fitting a GGUF file on GPUs. `benchmarks.llama_gpu` checks the same on a real back end."""
 
+from types import SimpleNamespace
+
 import gguf
 import numpy as np
 import pytest
 
 from modules.errors import LoadError
 from modules.loaders.contract import CacheSize
-from modules.loaders.estimate import memory_estimate
+from modules.loaders.estimate import TOO_LARGE, memory_estimate
 from modules.loaders.gguf.footprint import CacheShape, read_footprint
 from modules.loaders.gguf.gpus import Gpu
 from modules.loaders.gguf.plan import make_plan
@@ -90,17 +92,17 @@ def test_the_layers_come_first_and_the_cache_takes_what_is_left(gemma_12b):
     assert middling.placement == "all 49 layers on Card 0" and 9 * GIB < middling.gpu_bytes[0] <= 9.5 * GIB
     assert 8192 <= tight.cache.tokens < middling.cache.tokens < roomy.cache.tokens == 4 * 8192
     assert tight.placement == "25 of 49 layers on Card 0" and (tight.cache.slots, roomy.cache.slots) == (3, 18)
-    assert planned(gemma_12b, 24, gpu_memory=4608).layers_by_gpu == tight.layers_by_gpu
+    assert planned(gemma_12b, 24, gpu_memory=4832).layers_by_gpu == tight.layers_by_gpu
     assert planned(gemma_12b, 0.6).gpu_layers == 0
 
 
 def test_experts_go_to_the_cpu_before_layers_do(experts_30b):
     plan = planned(experts_30b, 7.5)
-    assert plan.placement == "all 49 layers on Card 0, the experts of 32 of them on the CPU"
+    assert plan.placement == "all 49 layers on Card 0, with the experts of 32 layers on the CPU"
     assert plan.cpu_bytes == (32 * 3 * 128 * 768 + 151936) * 2048 // 256 * 144
     assert planned(experts_30b, 24).cpu_expert_layers == 0
     assert planned(experts_30b, 7.5, gpu_layers=999).placement == plan.placement
-    assert planned(experts_30b, 1.5).placement.endswith("of 49 layers on Card 0, the experts of 48 of them on the CPU")
+    assert planned(experts_30b, 1.5).placement.endswith("of 49 layers on Card 0, with all experts on the CPU")
 
 
 @pytest.mark.parametrize("model", ["gemma_12b", "experts_30b"])
@@ -115,6 +117,7 @@ def test_no_plan_takes_more_than_is_free_and_more_memory_never_gives_fewer_layer
 
 def test_the_users_choices_hold(gemma_12b):
     assert [planned(gemma_12b, 5, gpu_layers=count).gpu_layers for count in (10, 40, 999)] == [10, 40, 49]
+    assert planned(gemma_12b, 24, gpu_layers=40, gpu_memory=2000).gpu_bytes[0] <= 2e9
     assert planned(gemma_12b, 6, 6).placement == "all 49 layers on Card 0 and Card 1"
     assert planned(gemma_12b, 5, 24, device="cuda:1").placement == "all 49 layers on Card 1"
     assert planned(gemma_12b, 10, cache_size=12_000).cache.tokens > 90_000
@@ -136,6 +139,14 @@ def test_a_draft_model_and_an_image_encoder_are_counted(gemma_12b, gguf_file):
     )
     on_cpu = memory_estimate(options.changed({"device": "cpu"}))
     assert on_cpu.startswith("Needs about 9.0 GB with its draft model and its image encoder")
+
+
+def test_the_estimate_says_what_does_not_fit(gemma_12b, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5e9))
+    options = LoadOptions(model=str(gemma_12b), device="cuda")
+    roomy, tight, none = (memory_estimate(options, lambda free=free: cards(free)) for free in (24, 2, 0.6))
+    assert roomy.startswith("The plan") and tight.startswith(f"{TOO_LARGE} The plan")
+    assert none.startswith(f"{TOO_LARGE} No layer fits")
 
 
 def test_the_caches_of_todays_families(tmp_path):

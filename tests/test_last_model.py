@@ -4,8 +4,9 @@ import pytest
 
 from modules.workspace.last_model import last_model
 from tests.support.desk import services_for
+from tests.support.mock_hub import mock_hub
 from tests.support.scripted import write_folder
-from tests.support.servers import Server
+from tests.support.servers import REAL, Server, wait_until
 
 
 @pytest.fixture
@@ -39,3 +40,12 @@ def test_a_flag_that_names_a_models_files_does_not(folder, flag):
 def test_a_server_without_a_draft_model_loads_the_last_model(folder):
     with Server(folder, "--draft-model", "none", page=True) as server:
         assert server.http.get("/v1/internal/model/info").json()["model_name"] == "last"
+
+
+def test_the_page_stays_when_the_default_model_cannot_be_had(tmp_path):
+    with mock_hub() as hub:  # it has no SmolLM2
+        environment = hub.environment | {"HF_HUB_CACHE": str(tmp_path / "cache")}
+        with Server(tmp_path, command=REAL, page=True, env=environment, waits=False) as server:
+            wait_until(lambda: "The default model could not be loaded" in server.log, 60)
+            status = server.http.post("/ui/model/status").json()
+            assert status["state"] == "failed" and status["wants_offer"]

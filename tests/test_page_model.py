@@ -79,6 +79,7 @@ def test_the_first_screen_downloads_and_loads_the_best_model_with_one_click(new_
         expect(offer).to_contain_text(best["label"])
         tab.press("Download and load")
         expect(offer).to_contain_text("of 4 MB")
+        expect(tab.page.locator("#chat .under").first).to_contain_text("Downloading")
         wait_until(lambda: not hub.faults)
         tab.page.keyboard.press("Enter")  # The focus has moved to Cancel.
         expect(offer).to_contain_text("Cancelled")

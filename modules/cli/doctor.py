@@ -41,6 +41,7 @@ def doctor_command(arguments: list[str]) -> int:
         for is_right, line in _trials(Path(folder)):
             print(f"  {'ok    ' if is_right else 'FAILED'} {without_names(line)}", flush=True)
             has_failed |= not is_right
+    print("Something does not work. Please put this report into a bug report." if has_failed else "Everything works.")
     return int(has_failed)
 
 
@@ -62,7 +63,9 @@ def _found(machine: Machine) -> Iterator[str]:
         size = "built in" if each.is_built_in else each.memory_bytes and f"{each.memory_bytes / 1e9:.1f} GB"
         yield "Graphics: " + ", ".join(filter(None, (each.name, size or "", each.driver and f"driver {each.driver}")))
     if not machine.graphics:
-        yield "Graphics: none"
+        yield "Graphics: the system lists none"
+    for gpu in find_gpus_in_child():
+        yield f"llama.cpp's {gpu.backend_name}: {gpu.name}, with {gpu.free_bytes / 1e9:.1f} GB free"
     installed = []
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -78,7 +81,7 @@ def _chosen(machine: Machine) -> Iterator[str]:
     elif record and record.build in reasons:
         yield f"llama.cpp: the build {record.build}, for {record.backend}. {reasons[record.build]}"
     else:
-        yield f"llama.cpp: a build that Tiller did not choose. It would try {', '.join(reasons) or 'none'}."
+        yield "llama.cpp: the build that was installed already, which is fine if it passes below."
     for failure in record.failures if record else ():
         yield f"Not the build {failure.build}: {failure.reason}"
     yield from advice(machine)
@@ -115,7 +118,11 @@ def _trials(folder: Path) -> Iterator[tuple[bool, str]]:
             continue
         is_reference, expected = expected is None, logits if expected is None else expected
         share = tiny_model.difference(logits, expected)
-        verdict = "the reference" if is_reference else f"differs by {share:.1%} (at most {tiny_model.TOLERANCE:.0%})"
+        verdict = (
+            "the reference"
+            if is_reference
+            else f"results {share:.1%} from the reference (limit: {tiny_model.TOLERANCE:.0%})"
+        )
         yield share <= tiny_model.TOLERANCE, f"{method}{f' (the default for {kind})' * is_default}; {verdict}"
 
 

@@ -27,6 +27,7 @@ from modules.cli.wiring import Builder
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.opening import set_aside_if_damaged
 from modules.errors import TillerError
+from modules.loaders.extras import MissingExtra
 from modules.loaders.options import LoadOptions
 from modules.router.router import MOST_WAITING
 from modules.services import Services
@@ -192,9 +193,13 @@ async def _serve(
         try:
             await asyncio.wait((loading, serving), return_when=asyncio.FIRST_COMPLETED)
             if loading.done() and loading.exception() and services.router.state == "failed":
-                server.should_exit = True
-                await serving
-                await loading
+                if workspace and not services.options.model and not isinstance(loading.exception(), MissingExtra):
+                    # Nobody asked for that model, and the page can show the user's texts and offer another.
+                    logger.warning("The default model could not be loaded: %s", loading.exception())
+                else:
+                    server.should_exit = True
+                    await serving
+                    await loading
             if not server.should_exit:
                 page = f"the page is at {address}{flags.subpath}, " if workspace else ""
                 logger.info("Ready: %sthe API is at %s/v1", page, address)

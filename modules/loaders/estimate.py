@@ -30,6 +30,7 @@ from modules.loaders.precision import (
 from modules.loaders.spec import KvShape, trained_length
 
 _RUNTIME_BYTES = 0.6e9
+TOO_LARGE = "It does not fit in the memory that is free now."
 
 
 def weight_bytes(folder: Path, precision: Precision, in_float32: bool = True) -> float:
@@ -88,13 +89,20 @@ def memory_estimate(options: LoadOptions, llama_gpus: Callable[[], Sequence[Gpu]
     path = locate(options.model, options.model_dir)
     if not path.is_file():
         return _for_folder(path, options)
-    if wants_gpu(path, options) and (gpus := llama_gpus()) and (plan := make_plan(path, options, gpus)).gpu_layers:
-        return _for_plan(plan)
+    gpus = llama_gpus() if wants_gpu(path, options) else ()
+    if gpus and (plan := make_plan(path, options, gpus)).gpu_layers:
+        return _with_verdict(plan.cpu_bytes, _for_plan(plan))
     footprint, encoder = read_footprint(path, options.cache_element_bytes()), encoder_bytes(path, options)
     token_bytes = sum(footprint.token_bytes(in_windows) for in_windows in (False, True))
     context = token_bytes * options.context_size(footprint.trained_length)
     states = footprint.state_bytes * (most_slots(options) + 1)
-    return f"{_needs(footprint.total_bytes + states, context, draft_bytes(options), encoder)} {_free_memory()}."
+    needs = f"{_needs(footprint.total_bytes + states, context, draft_bytes(options), encoder)} {_free_memory()}."
+    idle = "No layer fits in the GPU memory that it may use, so it runs on the CPU. " * bool(gpus)
+    return _with_verdict(footprint.total_bytes, idle + needs)
+
+
+def _with_verdict(main_memory_bytes: float, text: str) -> str:
+    return f"{TOO_LARGE} {text}" if main_memory_bytes > psutil.virtual_memory().available else text
 
 
 def _for_plan(plan: Plan) -> str:
@@ -123,7 +131,7 @@ def _for_folder(folder: Path, options: LoadOptions) -> str:
     context = token_bytes * options.context_size(trained) if (trained := trained_length(config)) else 0
     needs = _needs(weights, context, draft_bytes(options), encoder)
     if not cards:
-        return f"{needs} {_free_memory()}."
+        return _with_verdict(weights, f"{needs} {_free_memory()}.")
     free = sum(card.free_bytes for card in cards)
     return f"{needs} {free / 1e9:.1f} GB is free now on the {' and the '.join(card.name for card in cards)}."
 

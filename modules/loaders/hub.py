@@ -134,8 +134,11 @@ def explaining_hub_errors(repository: str, hint: str = "") -> Iterator[None]:
     except LoadError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        raise LoadError(f"{repository} is not on this machine{hint} and could not be downloaded: {reason}") from None
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        advice = "Check the connection and try again; a download goes on from where it stopped."
+        raise LoadError(
+            f"{repository} is not on this machine{hint} and could not be downloaded ({reason}). {advice}"
+        ) from None
 
 
 def remote_files(name: HubName) -> dict[str, RemoteFile]:

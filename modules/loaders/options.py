@@ -81,7 +81,7 @@ class LoadOptions(BaseModel):
         Usage("as many as fit", label="GPU layers", aliases=("n_gpu_layers",)), ge=-1, le=10_000)
     gpu_memory: int | None = _option(
         None, "The most megabytes that a GGUF file takes on each GPU.",
-        Usage("what is free, less 512", "MB", label="GPU memory (MB)"), ge=0, le=2**24)
+        Usage("nearly all that is free", "MB", label="GPU memory (MB)"), ge=0, le=2**24)
     lora: str | None = _option(None, "A PEFT adapter: a Hugging Face name or a folder.", Usage(first_model_only=True))
     mmproj: _Folder | None = _option(
         None, "The file with which a GGUF model sees images.", Usage("one beside it", "FILE", first_model_only=True))

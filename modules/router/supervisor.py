@@ -134,7 +134,7 @@ class Supervisor:
             if self._loading is not None and not self._loading.done():
                 self._loading.set_result(news.info)
         elif self._ran_out_of_gpu_memory(news) and (share := next(self._gpu_shares, None)):
-            self._load_with_less(int(share * self._gpu_bytes) >> 20)
+            self._load_with_less(round(share * self._gpu_bytes / 10**6))
         elif isinstance(news, LoadFailed):
             self._fail(news.error)
         elif self.state == "loading":

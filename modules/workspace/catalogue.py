@@ -54,7 +54,6 @@ class Catalogue:
         if (best := best_for(self._for_gguf)) is None:
             return None
         return self._row(best) | {
-            "is_here": files.find(best.name, self._options.model_dir) is not None,
             "problem": None if importlib.util.find_spec("llama_cpp") else str(MissingExtra("gguf")),
         }
 
@@ -65,6 +64,7 @@ class Catalogue:
             "about": model.about,
             "size": model.size,
             "fit": self._for_gguf.verdict(model.size, model.token_bytes),
+            "is_here": files.find(model.name, self._options.model_dir) is not None,
             "is_best": model == best_for(self._for_gguf),
         }
 

@@ -50,7 +50,9 @@ class DownloadProcess:
                     if not isinstance(news := inbox.recv(), DownloadProgress):
                         return news
                     self.progress = news
-            return "Cancelled. Download it again to resume."
+            return (
+                f"Cancelled. Download {self.name.repository} again to resume; what has arrived is kept for two weeks."
+            )
         finally:
             child.kill()
             child.join()

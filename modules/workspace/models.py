@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from modules.loaders import disk_cache, disk_space, files, hub
 from modules.loaders.contract import ModelInfo
 from modules.loaders.default_model import DEFAULT_MODELS
 from modules.loaders.destinations import find_downloaded
-from modules.loaders.estimate import memory_estimate
+from modules.loaders.estimate import TOO_LARGE, memory_estimate
 from modules.loaders.gguf.gpus import Gpu
 from modules.loaders.hub import HubName
 from modules.loaders.options import LoadOptions, usage
@@ -26,6 +27,11 @@ from modules.workspace.last_model import remember_model
 
 _INTERVAL = 0.25  # between two reports of progress
 _STATISTICS_INTERVAL = 2.0
+
+
+def _plain(typed: str) -> str:
+    """The page writes 8,192 itself, and others write 8.192 or 8 192."""
+    return re.sub(r"(?<=\d)[,.\s](?=\d{3}(?!\d))", "", typed.strip())
 
 
 def _hub_name(text: str) -> HubName:
@@ -211,12 +217,13 @@ class ModelCommands:
             raise BadRequest("Model", "choose one from the list")
         options, fields = await asyncio.to_thread(self._services.options_for, name), LoadOptions.per_model_fields()
         try:
-            return options.changed({key: typed[key].strip() or fields[key].default for key in fields if key in typed})
+            return options.changed({key: _plain(typed[key]) or fields[key].default for key in fields if key in typed})
         except BadRequest as error:
             raise BadRequest(str(usage(fields[error.field]).label), error.problem) from None
 
-    async def estimate(self, name: str, options: Mapping[str, str]) -> str:
-        return await asyncio.to_thread(memory_estimate, await self._chosen(name, options), self._gpus_once_unloaded)
+    async def estimate(self, name: str, options: Mapping[str, str]) -> Json:
+        text = await asyncio.to_thread(memory_estimate, await self._chosen(name, options), self._gpus_once_unloaded)
+        return {"text": text, "fits": not text.startswith(TOO_LARGE)}
 
     def _gpus_once_unloaded(self) -> list[Gpu]:
         """The next load begins by freeing what the loaded model holds."""

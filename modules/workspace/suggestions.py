@@ -19,9 +19,9 @@ class Suggestion(NamedTuple):
 # fmt: off
 SUGGESTIONS = (
     Suggestion("Qwen3.5 0.8B", "unsloth/Qwen3.5-0.8B-GGUF:Q4_K_M", 0.74e9, 0.5e9,
-               "Tiny and quick, for trying things out"),
+               "Tiny, for trying things out"),
     Suggestion("Qwen3.5 2B", "unsloth/Qwen3.5-2B-GGUF:Q4_K_M", 1.95e9, 1.3e9,
-               "Small, and quick on an old laptop"),
+               "Small enough for an old laptop"),
     Suggestion("Qwen3.5 4B", "unsloth/Qwen3.5-4B-GGUF:Q4_K_M", 3.41e9, 2.7e9,
                "A capable assistant for its size"),
     Suggestion("Gemma 4 E4B", "unsloth/gemma-4-E4B-it-GGUF:Q4_K_M", 5.97e9, 3.0e9,
@@ -33,9 +33,9 @@ SUGGESTIONS = (
     Suggestion("gpt-oss 20B", "ggml-org/gpt-oss-20b-GGUF:MXFP4", 12.11e9, 2.6e9,
                "OpenAI's mixture of experts, for reasoning and tools"),
     Suggestion("Gemma 4 26B-A4B", "unsloth/gemma-4-26B-A4B-it-GGUF:UD-Q4_K_M", 18.14e9, 3.0e9,
-               "A mixture of experts: large, yet quick without a large GPU"),
+               "A mixture of experts: large, yet it needs no large GPU"),
     Suggestion("Qwen3.5 35B-A3B", "unsloth/Qwen3.5-35B-A3B-GGUF:Q4_K_M", 22.92e9, 2.5e9,
-               "Qwen's mixture of experts: large, yet quick without a large GPU"),
+               "Qwen's mixture of experts: large, yet it needs no large GPU"),
     Suggestion("Gemma 4 31B", "unsloth/gemma-4-31B-it-GGUF:Q4_K_M", 19.52e9, 18.3e9,
                "The largest Gemma, for a large GPU"),
     Suggestion("gpt-oss 120B", "ggml-org/gpt-oss-120b-GGUF:MXFP4", 63.39e9, 3.7e9,

@@ -218,7 +218,7 @@ def open_scripted(options):
     while options.model == "slow" and not Path(options.model_dir).with_name("go on").exists():
         time.sleep(0.02)
     if str(options.model).startswith("gpu that"):
-        progress.report("Loading", gpu_bytes=(options.gpu_memory or 1000) << 20)
+        progress.report("Loading", gpu_bytes=(options.gpu_memory or 1000) * 10**6)
         if (options.gpu_memory or 1000) > 700:
             if options.model.endswith("aborts"):
                 os._exit(134)

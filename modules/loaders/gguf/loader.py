@@ -35,7 +35,9 @@ def _gpu_plan(path: Path, options: LoadOptions) -> Plan | None:
             logger.warning("This llama.cpp finds no GPU, so the model runs on the CPU. `tiller doctor` says why")
         return None
     if not (plan := make_plan(path, options, gpus)).gpu_layers:
-        logger.warning("No layer of %s fits in the GPU's free memory, so it runs on the CPU", path.name)
+        logger.warning(
+            "No layer of %s fits in the GPU's free memory or in --gpu-memory, so it runs on the CPU", path.name
+        )
         return None
     return plan
 

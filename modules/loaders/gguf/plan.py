@@ -95,9 +95,11 @@ class Plan:
         if not self.gpu_layers:
             return "no layer on the GPU"
         layers = "all" if self.gpu_layers == self.layer_count else f"{self.gpu_layers} of"
-        experts = sum(bool(layer.expert_bytes) for layer in self.footprint.layers[: self.cpu_expert_layers])
+        has_experts = [bool(layer.expert_bytes) for layer in self.footprint.layers]
+        experts = sum(has_experts[: self.cpu_expert_layers])
+        which = "all experts" if experts == sum(has_experts) else f"the experts of {experts} layer{'s' * (experts > 1)}"
         place = " and ".join(gpu.name for gpu, count in zip(self.gpus, self.layers_by_gpu, strict=True) if count)
-        aside = f", the experts of {experts} of them on the CPU" if experts else ""
+        aside = f", with {which} on the CPU" if experts else ""
         return f"{layers} {self.layer_count} layers on {place}{aside}"
 
 
@@ -112,7 +114,7 @@ def make_plan(path: Path, options: LoadOptions, gpus: Sequence[Gpu]) -> Plan:
         if index >= len(gpus):
             raise LoadError(f"--device {options.device}: llama.cpp finds {len(gpus)} GPUs.")
         gpus = [gpus[index]]
-    limit = float("inf") if options.gpu_memory is None else options.gpu_memory << 20
+    limit = float("inf") if options.gpu_memory is None else options.gpu_memory * 10**6
     rooms = [min(gpu.free_bytes - _MARGIN, limit) for gpu in gpus]
     footprint = read_footprint(path, options.cache_element_bytes())
     smallest, *larger = _cache_shapes(footprint, options)
@@ -121,7 +123,8 @@ def make_plan(path: Path, options: LoadOptions, gpus: Sequence[Gpu]) -> Plan:
     )
     wanted = plan.layer_count if options.gpu_layers < 0 else min(options.gpu_layers, plan.layer_count)
     plan = _place_weights(plan, rooms, wanted)
-    if options.gpu_layers > plan.gpu_layers < wanted:  # the user's number holds, even where it seems not to fit
+    # The user's number of layers holds even where it seems not to fit, but not against the user's own limit.
+    if options.gpu_layers > 0 and plan.gpu_layers < wanted and options.gpu_memory is None:
         first, *others = plan.layers_by_gpu
         return replace(plan, layers_by_gpu=(first + wanted - plan.gpu_layers, *others))
     for change in ({"is_encoder_on_gpu": plan.gpu_layers > 0}, *({"cache": shape} for shape in larger)):

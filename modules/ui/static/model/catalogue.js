@@ -6,7 +6,7 @@ import { Problem } from "../core/server.js";
 import { button } from "../widgets/buttons.js";
 import { downloadState } from "./download.js";
 
-/** @typedef {{name: string, size: number, fit: string, label: string, about?: string, is_best?: boolean}} Offer */
+/** @typedef {{name: string, size: number, fit: string, label: string, about?: string, is_best?: boolean, is_here?: boolean}} Offer */
 
 /** @param {import("../core/session.js").Session} session */
 export function catalogue(session) {
@@ -41,7 +41,7 @@ export function catalogue(session) {
     }
   }
 
-  const offer = (/** @type {Offer} */ { name, label, about, fit, is_best, size: bytes }) => {
+  const offer = (/** @type {Offer} */ { name, label, about, fit, is_best, is_here, size: bytes }) => {
     const start = button("Download", () => server.ask("model/download", { name }), {
       "aria-label": `Download ${label}`,
       class: is_best && "primary",
@@ -53,7 +53,7 @@ export function catalogue(session) {
       box("grow", label, is_best && " · the best for this machine", element("small", {}, about ?? shortName(name))),
       element("span", {}, size(bytes)),
       verdict,
-      start,
+      is_here ? element("small", {}, "Downloaded") : start,
     );
   };
   const repository = (/** @type {{name: string, downloads: number | null}} */ { name, downloads }) => {
@@ -76,6 +76,7 @@ export function catalogue(session) {
     search();
   });
   words.addEventListener("input", () => words.value || search());
+  server.on("models", () => words.value || search());
   search();
 
   return element(

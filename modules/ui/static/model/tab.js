@@ -198,17 +198,15 @@ export class ModelTab {
   }
 
   async #showEstimate() {
+    let [text, fits] = ["Choose a model, or download one.", true];
     try {
-      fill(
-        this.#estimate,
-        this.#shownFor
-          ? await this.session.server.ask("model/estimate", this.#typed())
-          : "Choose a model, or download one.",
-      );
+      if (this.#shownFor) ({ text, fits } = await this.session.server.ask("model/estimate", this.#typed()));
     } catch (error) {
       if (!(error instanceof Problem)) throw error;
-      fill(this.#estimate, error.message);
+      [text, fits] = [error.message, false];
     }
+    fill(this.#estimate, text);
+    this.#estimate.className = `grow ${fits ? "faint" : "note"}`;
   }
 
   async #load() {

@@ -14,8 +14,15 @@ export function modelState(session) {
   const [bar, words] = [element("progress", { max: 100, "aria-label": "Loading the model" }), element("span")];
   const choose = button("Choose a model", () => session.openTab("Model"));
   const draw = () => {
-    const { state, name, progress, problem } = session.model ?? { state: "ready" };
-    const isLoading = state === "loading" || state === "restarting";
+    const { state, name, problem, download } = session.model ?? { state: "ready" };
+    const isDownloading = ["empty", "failed"].includes(state) && download && !download.outcome;
+    const isLoading = isDownloading || state === "loading" || state === "restarting";
+    const progress = isDownloading
+      ? {
+          stage: `Downloading ${shortName(download.name)}`,
+          percent: download.total_bytes ? Math.floor((100 * download.done_bytes) / download.total_bytes) : null,
+        }
+      : session.model?.progress;
     node.hidden = state === "ready";
     [bar.hidden, choose.hidden] = [!isLoading, isLoading];
     const stage = progress?.stage ?? `Loading ${name ? shortName(name) : "the model"}`;
