@@ -12,11 +12,11 @@ import torch
 import transformers
 
 from benchmarks.workloads import MEDIUM, prose
+from modules.hub.locating import locate
 from modules.loaders.contract import Loader
-from modules.loaders.files import locate
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from modules.loaders.tensors import SafetensorsSource
+from modules.models.tensors import SafetensorsSource
 from tests.support.engines import last_logits
 
 WINDOW = 512

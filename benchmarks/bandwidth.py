@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from benchmarks.comparing import compare
 from benchmarks.workloads import LARGE
-from modules.loaders.fused.loader import FusedLoader
+from modules.loaders.cpu.loader import FusedLoader
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.native.compiler import parallel_kernel

@@ -16,7 +16,7 @@ from benchmarks.comparing import compare
 from benchmarks.harness import tiller, tokens_a_second
 from benchmarks.workloads import MEDIUM, NO_DRAFTS, completions, prose
 from modules.encoders.calls import DEFAULT_EMBEDDER
-from modules.loaders.files import locate
+from modules.hub.locating import locate
 
 
 def _passages(count: int) -> list[str]:

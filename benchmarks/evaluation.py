@@ -13,7 +13,7 @@ import lm_eval
 
 from benchmarks.harness import tiller
 from benchmarks.workloads import SMALL, prose
-from modules.loaders.files import locate
+from modules.hub.locating import locate
 
 
 def _task(folder: Path, count: int) -> dict[str, object]:

@@ -16,11 +16,11 @@ from benchmarks.comparing import in_turns
 from modules.loaders.batch import Batch, Feed, blocks_for
 from modules.loaders.contract import CacheSize, Loader, ModelInfo
 from modules.loaders.precision import HALF
-from modules.loaders.spec import KvShape, ModelSpec, Rope
+from modules.models.spec import KvShape, ModelSpec, Rope
 from modules.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from modules.loaders.gpu.loader import GpuLoader
+    from modules.loaders.triton.loader import GpuLoader
 
 _PROMPT, _TOKENS, _STREAMS, _CONTEXT = 512, 128, 8, 2048
 
@@ -59,7 +59,7 @@ def _random_model(spec: ModelSpec, device: str) -> Any:
     import torch
     import transformers
 
-    from modules.loaders.hf.base import has_bfloat16
+    from modules.loaders.transformers.base import has_bfloat16
 
     config = transformers.LlamaConfig(
         vocab_size=spec.vocabulary_size,
@@ -81,11 +81,11 @@ def _random_model(spec: ModelSpec, device: str) -> Any:
 
 def _checked(module: Any, spec: ModelSpec) -> "GpuLoader":
     """Ends the program unless every part agrees with transformers. The loader that it returns has them all."""
-    from modules.loaders.gpu.dense import DenseForward
-    from modules.loaders.gpu.graphs import WIDTHS, CudaCapture
-    from modules.loaders.gpu.loader import GpuLoader
-    from modules.loaders.hf.forward import ModuleForward
-    from modules.loaders.hf.trial import LONG, Trial
+    from modules.loaders.transformers.forward import ModuleForward
+    from modules.loaders.transformers.trial import LONG, Trial
+    from modules.loaders.triton.dense import DenseForward
+    from modules.loaders.triton.graphs import WIDTHS, CudaCapture
+    from modules.loaders.triton.loader import GpuLoader
     from tests.support.tapes import Tape
 
     is_cuda = module.device.type == "cuda"

@@ -18,9 +18,9 @@ from modules.chat.chat import Chat
 from modules.chat.image_files import read_image
 from modules.engine.sequence import Chunk
 from modules.loaders.batch import ControlVector
-from modules.loaders.gguf.gpus import find_gpus
-from modules.loaders.gguf.loader import GgufLoader
-from modules.loaders.gguf.plan import make_plan
+from modules.loaders.llama_cpp.gpus import find_gpus
+from modules.loaders.llama_cpp.loader import GgufLoader
+from modules.loaders.llama_cpp.plan import make_plan
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.processes import exit_at_once

@@ -12,7 +12,7 @@ import transformers
 from benchmarks.comparing import compare
 from benchmarks.harness import Body, tiller, tokens_a_second
 from benchmarks.workloads import GREEDY, OPENINGS, SAMPLERS, SMALL, completions, unused_phrases
-from modules.loaders.files import locate
+from modules.hub.locating import locate
 
 
 def side(port: int, streams: int, tokens: int, settings: Body) -> Callable[[int], float]:

@@ -14,8 +14,8 @@ import transformers
 from benchmarks.flops import Flops
 from modules.engine.engine import Engine
 from modules.engine.messages import Submit
+from modules.hub.locating import locate
 from modules.loaders.contract import Loader
-from modules.loaders.files import locate
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.sampler_hijack import SamplerInput

@@ -13,12 +13,12 @@ from benchmarks.store_scaling import CASES, Page, pages
 from benchmarks.workloads import prose, unused_phrases
 from modules.chat.chat import Chat
 from modules.cli.serve import SWITCH_SECONDS
-from modules.context.lore import Scene
-from modules.context.macros import Macros
-from modules.context.memory import gather
 from modules.processes import collect_less_often
 from modules.store.lore import Lorebook
 from modules.store.memory import Memory
+from modules.story.lore import Scene
+from modules.story.macros import Macros
+from modules.story.memory import gather
 from tests.support.engines import Driver
 from tests.support.scripted import ScriptedLoader
 

@@ -16,7 +16,7 @@ from modules.data_folder.opening import open_database
 from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER, EncoderCalls
 from modules.engine.messages import Load
 from modules.errors import BadRequest, LoadError, StorageError, Unavailable
-from modules.loaders import files, hub
+from modules.hub import locating, repositories
 from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.options import LoadOptions
@@ -111,7 +111,9 @@ class Services:
 
     async def model_names(self) -> list[str]:
         """The models that are on this machine."""
-        return await asyncio.to_thread(lambda: files.local_models(self.options.model_dir) + hub.downloaded_models())
+        return await asyncio.to_thread(
+            lambda: locating.local_models(self.options.model_dir) + repositories.downloaded_models()
+        )
 
     def options_for(self, model: str) -> LoadOptions:
         """The flags, and over them what was remembered for this model."""

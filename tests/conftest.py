@@ -11,12 +11,12 @@ import pytest
 from benchmarks.browsing import find_chromium, open_browser
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.opening import open_database
+from modules.hub.locating import locate
 from modules.loaders.devices import has_cuda
-from modules.loaders.files import locate
 from tests.support.servers import MODEL, REAL, ROOT, Server
 
 pytest_plugins = ["tests.support.desk", "tests.support.pages"]
-collect_ignore = [] if sys.platform == "linux" else ["test_gpu_step.py"]  # Triton's own builds are for Linux
+collect_ignore = [] if sys.platform == "linux" else ["loaders/test_gpu_step.py"]  # Triton is built for Linux
 
 
 def pytest_configure():

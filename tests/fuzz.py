@@ -7,7 +7,7 @@ from pathlib import Path
 
 import atheris
 
-PARSERS = ["modules.chat", "modules.context", "modules.loaders.gguf", "modules.store", "modules.text"]
+PARSERS = ["modules.chat", "modules.story", "modules.models.gguf", "modules.store", "modules.text"]
 
 with atheris.instrument_imports(include=[*PARSERS, "modules.settings"]):
     from modules.errors import TillerError

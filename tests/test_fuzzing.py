@@ -7,7 +7,7 @@ import random
 import pytest
 
 from modules.errors import TillerError
-from modules.loaders.gguf.header import read_metadata
+from modules.models.gguf.header import read_metadata
 from tests.support.fuzz_targets import SEEDS
 from tests.support.models import write_raw_gguf
 

@@ -16,7 +16,7 @@ from modules.cli.main import run
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.snapshots import delete_snapshot, list_snapshots, update_daily_snapshot
 from modules.errors import StorageError
-from modules.loaders.cpu_cores import windows_core_records, windows_cores
+from modules.hardware.cores import windows_core_records, windows_cores
 from modules.store import files
 from tests.support.folders import files_with, small_folder, state_of
 from tests.support.servers import Server

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from modules.errors import LoadError
-from modules.loaders.layout import read_json
+from modules.models.model_files import read_json
 
 Tensor = torch.Tensor
 Head = Callable[[Tensor], Tensor]

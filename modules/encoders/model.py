@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from modules.encoders.calls import Job, Kind
 from modules.encoders.heads import Heads, activation, optional_json
 from modules.errors import BadRequest, LoadError
-from modules.loaders.files import locate
+from modules.hub.locating import locate
 from modules.loaders.options import LoadOptions
-from modules.loaders.tekken import correct_tekken
+from modules.models.tekken import correct_tekken
 
 Tokens = dict[str, list[int]]  # one text's ids, and their types if the model has any
 

@@ -41,13 +41,16 @@ class Feed(NamedTuple):
     start: int  # the sequence's length before these tokens
     rows: int  # logits are wanted for this many of the last tokens
     blocks: Sequence[int] = ()  # for a paged loader: the block table, which reaches to the last token or further
-    slot: int = 0  # for a loader with a cache of its own
+    slot: int = 0  # for a loader with a cache of its own, and for a paged loader's recurrent state
     source: tuple[int, ...] = ()  # the encoder's input
     source_blocks: Sequence[int] = ()  # for a paged loader: room for what it makes of the source when `start` is 0
     control: ControlVector | None = None
     states: States | None = None  # to be filled for the tokens that have logits, in all layers but the last
     images: Sequence[ImageSpan] = ()  # all of the sequence's
     features: Sequence[tuple[ImageSpan, Features]] = ()  # of those that these tokens reach
+    # For a paged loader with a window: the block table of its sliding-window layers, indexed like `blocks`. An entry
+    # that none of these tokens sees may be any number from 0 up, since its block may have been given back.
+    window_blocks: Sequence[int] = ()
 
     @property
     def end(self) -> int:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from modules.errors import LoadError
-from modules.loaders import files
-from modules.loaders.gguf.header import read_tensors
-from modules.loaders.layout import read_json, tensor_shapes, weight_file_bytes, weight_files
+from modules.hub import locating
 from modules.loaders.options import LoadOptions
+from modules.models.gguf.header import read_tensors
+from modules.models.model_files import read_json, tensor_shapes, weight_file_bytes, weight_files
 
 
 def loader_for(path: Path) -> str:
@@ -22,7 +22,7 @@ def loader_for(path: Path) -> str:
 def check_model(options: LoadOptions) -> tuple[Path, str]:
     """Returns the model's path and its kind of loader."""
     assert options.model is not None
-    path = files.locate(options.model, options.model_dir)
+    path = locating.locate(options.model, options.model_dir)
     kind = loader_for(path) if options.loader == "auto" else options.loader
     if (kind == "gguf") != path.is_file():
         raise LoadError(f"The {kind} loader cannot read {path}; leave --loader out.")

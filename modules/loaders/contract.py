@@ -84,8 +84,22 @@ class Loader(ABC):
 class PagedLoader(Loader):
     """Holds only the memory behind the block numbers in a batch."""
 
+    window = 0  # the longest sliding window, if those layers have blocks of their own, numbered apart from the others
+    window_token_bytes = 0  # of those layers' keys and values, which `token_bytes` then leaves out
+
     @abstractmethod
     def copy_block(self, source: int, target: int) -> None: ...
+
+    def copy_window_block(self, source: int, target: int) -> None:
+        raise NotImplementedError
+
+    def save_state(self, slot: int) -> object:
+        """Only asked of a loader that cannot roll back: a copy of a slot's recurrent state."""
+        raise NotImplementedError
+
+    def restore_state(self, slot: int, state: object) -> None:
+        """The saved state stays as it is. A feed that starts at position 0 needs none."""
+        raise NotImplementedError
 
 
 class SlotLoader(Loader):

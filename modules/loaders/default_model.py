@@ -5,7 +5,7 @@ from typing import NamedTuple
 import psutil
 
 from modules.loaders.devices import torch_device
-from modules.loaders.gguf.plan import draft_bytes
+from modules.loaders.llama_cpp.plan import draft_bytes
 from modules.loaders.options import LoadOptions
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from modules.loaders.cards import is_apple_silicon
+from modules.hardware.gpus import is_apple_silicon
 from modules.loaders.options import LoadOptions
 
 

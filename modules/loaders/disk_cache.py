@@ -48,7 +48,8 @@ def _checksum(data: Any) -> int:
 def _code_digest() -> str:
     """It stands for the format's version: an entry is only read by the code and the libraries that made it."""
     digest, modules = hashlib.sha256(), Path(__file__).parents[1]
-    for path in sorted(path for part in ("loaders", "native", "text") for path in (modules / part).rglob("*.py")):
+    parts = ("kernels", "loaders", "models", "native", "text")
+    for path in sorted(path for part in parts for path in (modules / part).rglob("*.py")):
         digest.update(path.read_bytes())
     digest.update(version("transformers").encode())
     return digest.hexdigest()[:16]

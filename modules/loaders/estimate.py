@@ -7,14 +7,12 @@ from pathlib import Path
 
 import psutil
 
-from modules.loaders.cards import Card, DriverError, find_cards
-from modules.loaders.config_json import spec_from_config
+from modules.hardware.gpus import Card, DriverError, find_cards
+from modules.hub.locating import locate
 from modules.loaders.devices import wants_gpu
-from modules.loaders.files import locate
-from modules.loaders.gguf.footprint import read_footprint
-from modules.loaders.gguf.gpus import Gpu
-from modules.loaders.gguf.plan import Plan, draft_bytes, encoder_bytes, make_plan, most_slots
-from modules.loaders.layout import NOT_TEXT, Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
+from modules.loaders.llama_cpp.footprint import read_footprint
+from modules.loaders.llama_cpp.gpus import Gpu
+from modules.loaders.llama_cpp.plan import Plan, draft_bytes, encoder_bytes, make_plan, most_slots
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import (
     AS_STORED,
@@ -27,7 +25,9 @@ from modules.loaders.precision import (
     Precision,
     overflows_in_float16,
 )
-from modules.loaders.spec import KvShape, trained_length
+from modules.models.config_json import spec_from_config
+from modules.models.model_files import NOT_TEXT, Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
+from modules.models.spec import KvShape, trained_length
 
 _RUNTIME_BYTES = 0.6e9
 TOO_LARGE = "It does not fit in the memory that is free now."

@@ -15,13 +15,13 @@ from modules.errors import LoadError
 from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
 from modules.loaders.contract import CacheSize, Logits, SlotLoader
 from modules.loaders.extras import import_extra
-from modules.loaders.hf.base import TorchLoader, inference
-from modules.loaders.hf.description import describe
-from modules.loaders.hf.trial import deviation, sample_texts, verdict
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED
-from modules.loaders.spec import KvShape
-from modules.loaders.tensors import SafetensorsSource
+from modules.loaders.transformers.base import TorchLoader, inference
+from modules.loaders.transformers.description import describe
+from modules.loaders.transformers.trial import deviation, sample_texts, verdict
+from modules.models.spec import KvShape
+from modules.models.tensors import SafetensorsSource
 
 logger = logging.getLogger(__name__)
 

@@ -6,26 +6,26 @@ import os
 from pathlib import Path
 
 from modules import progress
-from modules.loaders import files
+from modules.hub import locating
 from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader
 from modules.loaders.default_model import with_default_model
 from modules.loaders.devices import wants_gpu
 from modules.loaders.options import LoadOptions
-from modules.loaders.recommended import recommended_settings
-from modules.loaders.sight import vision_for
+from modules.loaders.vision_support import vision_for
+from modules.models.recommended import recommended_settings
 
 logger = logging.getLogger(__name__)
 
 
 def open_model(options: LoadOptions) -> Loader:
     """Runs in the worker. The web process imports this file too, and is spared the kernels."""
-    from modules.loaders.fused import quick_start
-    from modules.loaders.fused.loader import FusedLoader
+    from modules.loaders.cpu import quick_start
+    from modules.loaders.cpu.loader import FusedLoader
 
     options = options if options.model else with_default_model(options)
     name = str(options.model)
-    path, given = files.locate(name, options.model_dir), Path(os.path.abspath(Path(name).expanduser()))
+    path, given = locating.locate(name, options.model_dir), Path(os.path.abspath(Path(name).expanduser()))
     is_path = os.path.exists(given)
     options = options.changed({"model": given.name if is_path else name})
     progress.report(f"Reading {Path(name).name}")
@@ -34,7 +34,7 @@ def open_model(options: LoadOptions) -> Loader:
         progress.report(f"Preparing {Path(name).name}; the first time can take a minute or two")
         _, kind = check_model(options.changed({"model": str(path)}))
         if options.lora:
-            options = options.changed({"lora": str(files.locate(options.lora, options.model_dir))})
+            options = options.changed({"lora": str(locating.locate(options.lora, options.model_dir))})
         loader = _open(path, kind, options)
         loader.info = dataclasses.replace(loader.info, recommended=recommended_settings(path))
         if isinstance(loader, FusedLoader):
@@ -49,13 +49,13 @@ def open_model(options: LoadOptions) -> Loader:
 def _open(path: Path, kind: str, options: LoadOptions) -> Loader:
     """Each loader is imported only when it is needed."""
     if kind == "gguf":
-        from modules.loaders.gguf.opening import open_gguf
+        from modules.loaders.llama_cpp.opening import open_gguf
 
         return open_gguf(path, options)
     if kind == "exllamav2":
         from modules.loaders.exllama import open_exllama
 
         return open_exllama(path, options)
-    from modules.loaders.hf.opening import open_transformers
+    from modules.loaders.transformers.opening import open_transformers
 
     return open_transformers(path, options)

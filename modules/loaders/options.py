@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
-from modules.loaders.cpu_cores import performance_core_count
+from modules.hardware.cores import performance_core_count
 from modules.settings import Speculation, lower_case, validated
 
 logger = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modules.errors import LoadError
-from modules.loaders import files, hub
+from modules.hub import locating, repositories
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.devices import wants_gpu
 from modules.loaders.disk_cache import Entry
-from modules.loaders.gguf.header import read_metadata
-from modules.loaders.layout import read_json, weight_file_bytes
 from modules.loaders.options import LoadOptions
+from modules.models.gguf.header import read_metadata
+from modules.models.model_files import read_json, weight_file_bytes
 from modules.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -61,9 +61,9 @@ def _sample(path: Path) -> list[str | None]:
 def siblings_on_disk(path: Path, model_dir: str | None) -> Iterator[str]:
     """The smallest first."""
     sized, unreadable = [], (LoadError, OSError, KeyError, TypeError, AttributeError)
-    for name in files.local_models(model_dir) + hub.downloaded_models():
+    for name in locating.local_models(model_dir) + repositories.downloaded_models():
         with contextlib.suppress(*unreadable):
-            other = files.locate(name, model_dir)
+            other = locating.locate(name, model_dir)
             sized.append((_running_bytes(other), name, other))
     for size, name, other in sorted(sized):
         with contextlib.suppress(*unreadable):

@@ -17,7 +17,7 @@ def _source_digest() -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
-        if b"modules.native" in source or path.parent.name in ("native", "fused") or path.name == "quants.py":
+        if b"modules.native" in source or path.parent.name in ("native", "kernels", "cpu") or path.name == "quants.py":
             digest.update(source)
     return digest.hexdigest()[:16]
 

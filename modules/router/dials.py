@@ -9,7 +9,7 @@ from modules.engine.messages import Steering
 from modules.errors import BadRequest
 from modules.loaders.batch import States
 from modules.loaders.disk_cache import Entry
-from modules.loaders.layout import weight_files
+from modules.models.model_files import weight_files
 from modules.router import dial_making
 from modules.router.dial_making import DialMaker, Words
 from modules.router.generation import Generation

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from modules.loaders.devices import llama_cpp_has_gpu
-from modules.loaders.gguf.gpus import Gpu, find_gpus
+from modules.loaders.llama_cpp.gpus import Gpu, find_gpus
 from modules.router.sandbox import Sandbox, SandboxFailed
 
 

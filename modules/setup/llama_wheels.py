@@ -12,7 +12,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from modules.loaders.gguf.libraries import find_cuda_libraries
+from modules.loaders.llama_cpp.libraries import find_cuda_libraries
 from modules.setup.builds import Build, llama_index
 from modules.setup.compilers import find_nvcc
 from modules.setup.environment import Environment
@@ -67,7 +67,7 @@ def _download(environment: Environment, build: Build, requirement: str, folder: 
 
 
 def _compile(environment: Environment, build: Build, requirement: str, folder: Path) -> None:
-    include = f"CMAKE_PROJECT_ggml_INCLUDE={(ROOT / 'modules/loaders/gguf/build.cmake').as_posix()}"
+    include = f"CMAKE_PROJECT_ggml_INCLUDE={(ROOT / 'modules/setup/llama.cmake').as_posix()}"
     variables = {"SKBUILD_CMAKE_DEFINE": os.environ.get("SKBUILD_CMAKE_DEFINE", include)}
     flags = ["--no-deps"]
     if build.backend != "CPU":
@@ -88,7 +88,7 @@ def _dependencies(unpacked: Path, build: Build) -> list[str]:
 def run_trial(environment: Environment, backend: str, unpacked: Path | None = None) -> None:
     """Runs a tiny model on an unpacked wheel, or else on the installed one."""
     path = os.pathsep.join(str(each) for each in (unpacked, ROOT, os.environ.get("PYTHONPATH")) if each)
-    command = ("modules.loaders.gguf.trial", "cpu" if backend == "CPU" else "gpu")
+    command = ("modules.loaders.llama_cpp.trial", "cpu" if backend == "CPU" else "gpu")
     try:
         answer = environment.run(*command, variables={"PYTHONPATH": path}, keep_errors=True, timeout=_TRIAL_SECONDS)
     except subprocess.TimeoutExpired:

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-from modules.loaders.cards import DriverError, find_cards, is_apple_silicon
+from modules.hardware.gpus import DriverError, find_cards, is_apple_silicon
 from modules.setup import compilers
 from modules.setup.graphics import Graphics, find_graphics
 

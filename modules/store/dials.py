@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, StringConstraints
 
 from modules.errors import BadRequest, LoadError, StorageError
 from modules.loaders.batch import States
-from modules.loaders.gguf.header import read_tensors
+from modules.models.gguf.header import read_tensors
 from modules.settings import validated
 from modules.store import files
 from modules.store.named_files import Imported, NamedFiles

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from modules.loaders.gguf.gpus import Gpu
+from modules.loaders.llama_cpp.gpus import Gpu
 
 FITS_THE_GPU, FITS, SLOW, TOO_LARGE = "Fits the GPU", "Fits", "Fits, but slow", "Too large"
 

@@ -11,12 +11,12 @@ import psutil
 from huggingface_hub.utils import build_hf_headers
 
 from modules.errors import BadRequest, LoadError
-from modules.loaders import files
-from modules.loaders.cards import DriverError, find_cards
+from modules.hardware.gpus import DriverError, find_cards
+from modules.hub import locating
+from modules.hub.repositories import HubName, explaining_hub_errors, gguf_files, remote_files
 from modules.loaders.extras import MissingExtra
-from modules.loaders.hub import HubName, explaining_hub_errors, gguf_files, remote_files
-from modules.loaders.layout import QUANTISATION, is_gguf
 from modules.loaders.options import LoadOptions
+from modules.models.model_files import QUANTISATION, is_gguf
 from modules.router.gpus import find_gpus_in_child
 from modules.workspace.capacity import TOO_LARGE, Capacity
 from modules.workspace.events import Json
@@ -64,7 +64,7 @@ class Catalogue:
             "about": model.about,
             "size": model.size,
             "fit": self._for_gguf.verdict(model.size, model.token_bytes),
-            "is_here": files.find(model.name, self._options.model_dir) is not None,
+            "is_here": locating.find(model.name, self._options.model_dir) is not None,
             "is_best": model == best_for(self._for_gguf),
         }
 

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from modules.context.chat import speaker_names
 from modules.errors import StorageError
 from modules.router.sandbox import Sandbox, SandboxFailed
 from modules.store import chat_files
 from modules.store.chat_files import ChatFile
 from modules.store.chat_import import read_chat
 from modules.store.chats import Message
+from modules.story.chat import speaker_names
 from modules.workspace.events import Events, Json
 from modules.workspace.prompts import Stores
 from modules.workspace.settings import SettingsBook

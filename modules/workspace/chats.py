@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from pydantic import TypeAdapter
 
 from modules.chat.image_files import is_image
-from modules.context.chat import greeting, speaker_names, with_names
-from modules.context.macros import Macros
 from modules.errors import BadRequest, Stale
 from modules.router.images import cannot_see
 from modules.router.uploads import Uploads
 from modules.services import Services
 from modules.store.chats import Attachment, Chats, Message, Setup, Turn, Version
 from modules.store.documents import title_from
+from modules.story.chat import greeting, speaker_names, with_names
+from modules.story.macros import Macros
 from modules.text.splices import merge
 from modules.workspace.documents import DocumentCommands
 from modules.workspace.events import Events, Json

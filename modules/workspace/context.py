@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from pydantic import NonNegativeInt
 
-from modules.context.memory import Part, budgets
 from modules.errors import BadRequest
 from modules.router.request import Prompt, Request
 from modules.services import Services
@@ -15,6 +14,7 @@ from modules.store.chats import Turn
 from modules.store.documents import CONTINUE
 from modules.store.lore import AT_DEPTH
 from modules.store.notebooks import Version
+from modules.story.memory import Part, budgets
 from modules.text.matcher import common_length
 from modules.text.utf16 import units
 from modules.workspace.chats import ChatCommands

@@ -6,9 +6,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from modules.errors import LoadError
-from modules.loaders.destinations import Downloaded
-from modules.loaders.downloads import DownloadProgress, download
-from modules.loaders.hub import HubName
+from modules.hub.destinations import Downloaded
+from modules.hub.downloads import DownloadProgress, download
+from modules.hub.repositories import HubName
 from modules.logs import configure_logging
 from modules.processes import become_child
 

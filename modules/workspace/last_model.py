@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from modules.loaders import files
-from modules.loaders.destinations import find_downloaded
-from modules.loaders.hub import HubName
+from modules.hub import locating
+from modules.hub.destinations import find_downloaded
+from modules.hub.repositories import HubName
 from modules.loaders.options import LoadOptions
 from modules.services import Services
 
@@ -21,7 +21,7 @@ def last_model(services: Services) -> LoadOptions | None:
     name = services.preferences.get("last_model", None)
     if not name or _names_a_model(flags):
         return None
-    is_here = os.path.exists(name) or name in files.local_models(flags.model_dir)
+    is_here = os.path.exists(name) or name in locating.local_models(flags.model_dir)
     models_folder = Path(flags.model_dir) if flags.model_dir else None
     if not (is_here or ((on_hub := HubName.parse(name)) and find_downloaded(on_hub, models_folder))):
         return None

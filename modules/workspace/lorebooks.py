@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from modules.context.macros import unknown_macros
 from modules.errors import BadRequest
 from modules.store import lore_files
 from modules.store.lore import Lorebook
 from modules.store.lore_entries import Owner, RemovedEntry
 from modules.store.lorebooks import Lorebooks
+from modules.story.macros import unknown_macros
 from modules.workspace.events import Events, Json
 
 _MOST_NAMED = 30

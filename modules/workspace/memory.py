@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from modules.chat.chat import Chat
-from modules.context.memory import budgets, trimmed
 from modules.errors import BadRequest, Stale, TillerError
 from modules.services import Services
 from modules.store.memory import Memory
+from modules.story.memory import budgets, trimmed
 from modules.text.prose import Length, paragraph_starts
 from modules.text.splices import merge
 from modules.workspace.context import ContextView, Cursor

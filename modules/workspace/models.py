@@ -8,15 +8,16 @@ from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
 from modules.errors import BadRequest, LoadError, StorageError, TillerError, Unavailable
-from modules.loaders import disk_cache, disk_space, files, hub
+from modules.hub import disk_space, locating, repositories
+from modules.hub.destinations import find_downloaded
+from modules.hub.receipts import Receipts
+from modules.hub.repositories import HubName
+from modules.loaders import disk_cache
 from modules.loaders.contract import ModelInfo
 from modules.loaders.default_model import DEFAULT_MODELS
-from modules.loaders.destinations import find_downloaded
 from modules.loaders.estimate import TOO_LARGE, memory_estimate
-from modules.loaders.gguf.gpus import Gpu
-from modules.loaders.hub import HubName
+from modules.loaders.llama_cpp.gpus import Gpu
 from modules.loaders.options import LoadOptions, usage
-from modules.loaders.receipts import Receipts
 from modules.router.gpus import find_gpus_in_child
 from modules.services import Services
 from modules.settings import choices
@@ -48,7 +49,7 @@ class ModelCommands:
         self._told: object = None
         self._next_look: asyncio.TimerHandle | None = None
         self._deleted: set[str] = set()  # they are no longer listed just because a flag or the last load named them
-        self._roots = [Path(services.options.model_dir or "").absolute(), hub.cache_folder()]
+        self._roots = [Path(services.options.model_dir or "").absolute(), repositories.cache_folder()]
         self._router.on_change = self._on_change
         self._on_change()
         self._in_background(asyncio.to_thread(self._clean_up))
@@ -172,7 +173,7 @@ class ModelCommands:
         disk_cache.remove_stale_entries()
 
     def _find(self, name: str) -> Path | None:
-        return files.find(name, self._services.options.model_dir)
+        return locating.find(name, self._services.options.model_dir)
 
     def _files_in_use(self) -> set[Path]:
         """Those of the loaded model and of its helpers. They may go by other names, through links."""

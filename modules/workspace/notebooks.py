@@ -12,9 +12,9 @@ from typing import Literal
 
 from pydantic import BaseModel, NonNegativeInt
 
-from modules.context.tools import REWRITES
 from modules.store.files import decode_text
 from modules.store.notebooks import EMPTY, Node, Notebooks, Version
+from modules.story.tools import REWRITES
 from modules.text.pieces import Piece
 from modules.text.splices import Splice
 from modules.text.utf16 import place, units

@@ -9,10 +9,6 @@ from typing import Any
 
 from modules.chat.images import MOST_IMAGES
 from modules.chat.infill import infill_tokens
-from modules.context import chat, notebook, tools
-from modules.context.lore import Scene
-from modules.context.macros import Macros
-from modules.context.memory import Material, Part, gather
 from modules.errors import Stale
 from modules.router.request import Request
 from modules.router.router import Router
@@ -25,6 +21,10 @@ from modules.store.lore import AT_DEPTH, Lorebook
 from modules.store.lorebooks import Lorebooks
 from modules.store.memory import Memories
 from modules.store.notebooks import Node, Notebooks
+from modules.story import chat, notebook, tools
+from modules.story.lore import Scene
+from modules.story.macros import Macros
+from modules.story.memory import Material, Part, gather
 from modules.workspace.jobs import TRUNCATION_STEP, Completion, page_request
 from modules.workspace.settings import SettingsBook
 

@@ -9,7 +9,6 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
-from modules.context import notebook, tools
 from modules.errors import BadRequest, Stale
 from modules.router.preprocessing import prepare
 from modules.router.request import Prepared, Request
@@ -17,6 +16,7 @@ from modules.router.router import Router
 from modules.settings import Settings
 from modules.store.documents import CONTINUE, Run, Task
 from modules.store.notebooks import Node, Version
+from modules.story import notebook, tools
 from modules.text.decoding import Decoder
 from modules.text.splices import Splice, word_differences
 from modules.text.utf16 import units

@@ -16,14 +16,11 @@ from modules.chat.events import Content, Thinking, ToolCall
 from modules.chat.format import ChatFormat
 from modules.chat.image_files import BadImage, pixels, read_image
 from modules.chat.reader import ReplyReader
-from modules.context import chat
-from modules.context.macros import Macros
-from modules.context.memory import gather
 from modules.errors import TillerError
 from modules.loaders.estimate import memory_estimate
-from modules.loaders.gguf.header import Unsupported
-from modules.loaders.gguf.opening import _describe as describe_gguf
+from modules.loaders.llama_cpp.opening import _describe as describe_gguf
 from modules.loaders.options import LoadOptions
+from modules.models.gguf.header import Unsupported
 from modules.settings import Settings
 from modules.store import chat_files, lore_files
 from modules.store.card_files import parse_card, to_charx, to_png
@@ -32,6 +29,9 @@ from modules.store.chats import Setup, Turn
 from modules.store.lore import Lorebook, join_book, split_book
 from modules.store.memory import Memory
 from modules.store.presets import parse_preset, preset_text
+from modules.story import chat
+from modules.story.macros import Macros
+from modules.story.memory import gather
 from modules.text.ban_lines import BanTable, phrases_of
 from modules.text.ban_scanner import BanScanner, Scan
 from modules.text.decoding import Decoder

@@ -10,11 +10,11 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from modules.loaders.batch import Feed
-from modules.loaders.config_json import spec_from_config
-from modules.loaders.gpu.attention import TritonAttention
-from modules.loaders.gpu.dense import DenseForward
-from modules.loaders.gpu.inputs import Shape
-from modules.loaders.hf.paged_kv import PagedKv
+from modules.loaders.transformers.paged_kv import PagedKv
+from modules.loaders.triton.attention import TritonAttention
+from modules.loaders.triton.dense import DenseForward
+from modules.loaders.triton.inputs import Shape
+from modules.models.config_json import spec_from_config
 from tests.support.tapes import KERNELS, recording
 
 LLAMA = {"model_type": "llama", "hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 1}

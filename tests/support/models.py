@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from modules.loaders.files import locate
+from modules.hub.locating import locate
 from tests.support.servers import MODEL
 
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}

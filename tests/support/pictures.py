@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from modules.chat.image_metadata import png_chunks, png_of
-from modules.loaders.files import locate
+from modules.hub.locating import locate
 from tests.support.servers import MODEL
 
 SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 
-from modules.loaders.files import locate
+from modules.hub.locating import locate
 from tests.support.models import model_metadata, vocabulary_metadata, write_raw_gguf
 from tests.support.pictures import ADDED_TOKENS
 from tests.support.servers import MODEL

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from modules.loaders.gpu import attention_kernels, layer_kernels
+from modules.loaders.triton import attention_kernels, layer_kernels
 
 KERNELS = (
     attention_kernels.store_kv,

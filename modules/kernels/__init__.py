@@ -1,0 +1,1 @@
+"""Matrix products on packed weights, for the CPU."""

@@ -1,0 +1,149 @@
+"""Matrix products on packed weights, and the preparing of their inputs."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from modules.kernels import tiles
+from modules.kernels.quant_tiles import CHUNK, CHUNK_BYTES, store_chunks
+from modules.kernels.tile_functions import multiply_panel
+from modules.kernels.tiles import QUANT_BLOCK, QUANT_BLOCK_BYTES, ROWS, WIDTH
+from modules.models.quants import Bytes
+from modules.native import simd
+from modules.native.compiler import kernel, parallel_kernel, shared_kernel
+from modules.native.memory import bytes_at, floats_at, ints_at
+from modules.native.work_queue import WorkQueue, new_work_queue, next_item
+
+Floats = NDArray[np.float32]
+
+FLOATS, ROTATED, CHUNKS = range(3)  # the forms in which a matrix may take its inputs
+
+# `outputs` is padded. `tile` and the last three are addresses; `scales` and `bias` may be 0.
+_FIELDS = ("tile", "input_form", "outputs", "depth", "row_bytes", "panels", "scales", "bias")
+MATRIX = np.dtype([(name, np.int64) for name in _FIELDS])
+
+_PREFETCH_BYTES = 4096
+ROWS_AT_ONCE = 64  # their inputs stay in the second-level cache while the weights stream past
+
+
+@shared_kernel
+def row_address(array: NDArray[Any], row: int) -> int:
+    return np.int64(array.ctypes.data) + row * array.strides[0]  # type: ignore[return-value]
+
+
+@shared_kernel
+def _store_rotated(address: int, values: Any) -> None:
+    values = simd.hadamard(values)
+    # Bounding each pair's sum as well keeps CPUs without VNNI from saturating: 255 * 128 < 2**15.
+    bound = simd.reduce_max(simd.maximum(simd.absolute(values), simd.absolute(values + simd.swap_pairs(values))))
+    scale = max(bound, np.float32(1e-30)) / np.float32(127)
+    quants = simd.rint(values * (np.float32(1) / scale))
+    simd.store(bytes_at(address), 0, quants)
+    floats_at(address + QUANT_BLOCK)[0] = scale + np.float32(0) * simd.reduce_sum(values)  # so that NaN is not lost
+    ints_at(address + QUANT_BLOCK + 4)[0] = -128 * np.int32(simd.reduce_sum(quants))
+
+
+@shared_kernel
+def store_activations(floats: Floats, quants: Bytes, form: int) -> None:
+    """Quantises one row of inputs, which is whole blocks long."""
+    for block in range(0 if form == FLOATS else len(floats) // QUANT_BLOCK):
+        values = simd.load(floats, block * QUANT_BLOCK)
+        if form == ROTATED:
+            _store_rotated(row_address(quants, block * QUANT_BLOCK_BYTES), values)
+        else:
+            store_chunks(row_address(quants, block * (QUANT_BLOCK // CHUNK) * CHUNK_BYTES), values)
+
+
+@shared_kernel
+def _runs(rows: int, threads: int) -> int:
+    """Into how many runs the panels are cut: long ones stream best, short ones share out best."""
+    return threads if rows <= ROWS else 4 * threads
+
+
+@shared_kernel
+def matmul_items(rows: int, threads: int) -> int:
+    return _runs(rows, threads) * ((rows + ROWS_AT_ONCE - 1) // ROWS_AT_ONCE)
+
+
+@shared_kernel
+def matmul_item(
+    matrices: Any, floats: Floats, quants: Bytes, start: int, end: int, out: Floats, threads: int, item: int
+) -> None:
+    """One share of `out = inputs @ matrices` for the rows from `start` to `end`."""
+    runs = _runs(end - start, threads)
+    first_row = start + item // runs * ROWS_AT_ONCE
+    matmul_run(matrices, floats, quants, first_row, min(ROWS_AT_ONCE, end - first_row), out, runs, item % runs)
+
+
+@shared_kernel
+def matmul_run(
+    matrices: Any, floats: Floats, quants: Bytes, first_row: int, rows: int, out: Floats, runs: int, run: int
+) -> None:
+    """The matrices' outputs lie side by side. Runs have equal shares of their bytes, which is what they wait for."""
+    total = 0
+    for matrix in matrices:
+        total += matrix.outputs * matrix.row_bytes
+    start, end, target = run * total // runs, (run + 1) * total // runs, row_address(out, first_row)
+    for matrix in matrices:
+        panel_bytes, panels = WIDTH * matrix.row_bytes, matrix.outputs // WIDTH
+        if matrix.input_form == FLOATS:
+            inputs, stride = row_address(floats, first_row), floats.strides[0]
+        else:
+            inputs, stride = row_address(quants, first_row), quants.strides[0]
+        for index in range(max(-(-start // panel_bytes), 0), min(-(-end // panel_bytes), panels)):
+            panel, offset = matrix.panels + index * panel_bytes, 4 * WIDTH * index
+            ahead, out_stride = panel + _PREFETCH_BYTES, out.strides[0]
+            multiply_panel(
+                matrix.tile, (rows, inputs, stride, panel, matrix.depth, ahead, target + offset, out_stride, 0)
+            )
+            for row in range(rows if matrix.scales or matrix.bias else 0):
+                if matrix.scales:
+                    tiles.scale_outputs(target + offset + row * out_stride, matrix.scales + offset)
+                if matrix.bias:
+                    tiles.shift_outputs(target + offset + row * out_stride, matrix.bias + offset)
+        start, end, target = start - panels * panel_bytes, end - panels * panel_bytes, target + 4 * matrix.outputs
+
+
+@shared_kernel
+def _linear_thread(matrices: Any, floats: Floats, quants: Bytes, out: Floats, queue: WorkQueue, threads: int) -> None:
+    rows = len(floats)
+    row = next_item(queue, 0, rows, False)
+    while row >= 0:
+        store_activations(floats[row], quants[row], matrices[0].input_form)
+        row = next_item(queue, 0, rows, True)
+    item = next_item(queue, 1, matmul_items(rows, threads), False)
+    while item >= 0:
+        matmul_item(matrices, floats, quants, 0, rows, out, threads, item)
+        item = next_item(queue, 1, matmul_items(rows, threads), True)
+
+
+@parallel_kernel
+def _linear(matrices: Any, floats: Floats, quants: Bytes, out: Floats, queue: WorkQueue, threads: int) -> None:
+    for _ in numba.prange(threads):
+        _linear_thread(matrices, floats, quants, out, queue, threads)
+
+
+def multiply(matrix: Any, inputs: Floats, threads: int) -> Floats:
+    """One product on its own, from a record of `MATRIX`. The outputs are padded."""
+    if missing := -inputs.shape[1] % QUANT_BLOCK:
+        inputs = np.pad(inputs, ((0, 0), (0, missing)))
+    quants = np.empty((len(inputs), inputs.shape[1] // CHUNK * CHUNK_BYTES), np.uint8)
+    out = np.empty((len(inputs), matrix["outputs"][0]), np.float32)
+    _linear(matrix, inputs, quants, out, new_work_queue(2), threads)
+    return out
+
+
+@kernel
+def quantise_rows(weights: Floats, quants: NDArray[np.int8], scales: Floats) -> None:
+    """Rotates each row in place, as `store_activations` will rotate the inputs, and gives it one scale."""
+    for row in range(len(weights)):
+        values, largest = weights[row], simd.splat(1e-30)
+        for start in range(0, len(values), QUANT_BLOCK):
+            rotated = simd.hadamard(simd.load(values, start))
+            simd.store(values, start, rotated)
+            largest = simd.maximum(largest, simd.absolute(rotated))
+        scales[row] = simd.reduce_max(largest) / 127
+        for start in range(0, len(values), QUANT_BLOCK):
+            simd.store(quants[row], start, simd.rint(simd.load(values, start) / scales[row]))

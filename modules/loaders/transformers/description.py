@@ -1,0 +1,37 @@
+"""What the rest of the app needs to know about a model in transformers' layout."""
+
+from pathlib import Path
+from typing import Any
+
+from modules.loaders.contract import ModelInfo
+from modules.loaders.options import LoadOptions
+from modules.loaders.transformers.vocabulary import read_vocabulary
+from modules.models.model_files import read_json
+from modules.models.spec import trained_length
+
+
+def describe(folder: Path, config: Any, options: LoadOptions, method: str) -> ModelInfo:
+    text = config.get_text_config(decoder=True)
+    stored = read_json(folder / "config.json")
+    if (folder / "generation_config.json").is_file():
+        stored |= {
+            key: value for key, value in read_json(folder / "generation_config.json").items() if value is not None
+        }
+
+    def tokens(key: str) -> list[int]:
+        value = stored.get(key, getattr(text, key, None))
+        return [value] if isinstance(value, int) else value if isinstance(value, list) else []
+
+    has_encoder = config.is_encoder_decoder
+    start = (tokens("decoder_start_token_id") or tokens("bos_token_id")) + tokens("forced_bos_token_id")
+    trained = trained_length(text.to_dict() | {"max_position_embeddings": getattr(text, "max_position_embeddings", 0)})
+    return ModelInfo(
+        name=options.model or folder.name,
+        method=method,
+        vocabulary=read_vocabulary(
+            folder, text.vocab_size, tokens("eos_token_id"), has_encoder, options.trust_remote_code
+        ),
+        context_size=options.context_size(trained),
+        decoder_start=tuple(start) if has_encoder else (),
+        pad_token=next((token for token in tokens("pad_token_id") if 0 <= token < text.vocab_size), 0),
+    )

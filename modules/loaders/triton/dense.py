@@ -1,0 +1,99 @@
+"""A dense family's forward pass, with fused norms and RoPE.
+
+The matrices stay transformers' modules, so bitsandbytes and adapters work as they are.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+
+from modules.loaders.transformers.forward import Attention
+from modules.loaders.transformers.hidden_state_hook import Tap
+from modules.loaders.triton import layer_kernels as kernels
+from modules.models.rope import cos_sin_tables
+from modules.models.spec import ModelSpec
+
+_COLUMNS = 2048
+
+
+class DenseForward:
+    def __init__(self, module: Any, spec: ModelSpec, context_size: int) -> None:
+        decoder, self._spec = module.get_decoder(), spec
+        self._embeddings, self._head = module.get_input_embeddings(), module.get_output_embeddings()
+        self._layers = list(decoder.layers)
+
+        def weights(names: Sequence[str]) -> Sequence[torch.Tensor | None]:
+            found = [decoder.get_parameter(name.removeprefix("model.")) for name in names]
+            return found or [None] * (2 * spec.kv.layers)
+
+        self._norms, self._post_norms, self._qk_norms = map(weights, (spec.norms(), spec.post_norms(), spec.qk_norms()))
+        tables = torch.from_numpy(cos_sin_tables(spec, context_size, torch))
+        self._cos_sin = [table.contiguous().to(decoder.norm.weight.device) for table in tables.unbind(1)]
+        # Gemma's module scales what it looks up.
+        self._embedding_scale = 1 if hasattr(self._embeddings, "embed_scale") else spec.embedding_scale
+
+    def __call__(
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        rows: list[int] | None,
+        attention: Attention,
+        tap: Tap | None,
+    ) -> torch.Tensor:
+        spec = self._spec
+        with torch.cuda.device_of(tokens):
+            hidden = self._embeddings(tokens) * self._embedding_scale
+            if tap:
+                tap.before(hidden)
+            normed = self._add_norm(hidden, None, 0)
+            for index, layer in enumerate(self._layers):
+                query, key, value = self._heads(index, layer.self_attn, normed, positions)
+                window = spec.windows[index]
+                attended = attention(index, query, key, value, spec.attention_scale, window, spec.attention_cap)
+                normed = self._add_norm(hidden, layer.self_attn.o_proj(attended.flatten(1)), 2 * index + 1)
+                normed = self._add_norm(hidden, self._mlp(layer.mlp, normed), 2 * index + 2)
+                if tap:
+                    tap.after(index, hidden)
+                    normed = self._add_norm(hidden, None, 2 * index + 2)
+            logits: torch.Tensor = self._head(normed if rows is None else normed[rows])
+        if spec.logit_divisor != 1:
+            logits = logits.float() / spec.logit_divisor
+        return torch.tanh(logits.float() / spec.logit_cap) * spec.logit_cap if spec.logit_cap else logits
+
+    def _add_norm(self, hidden: torch.Tensor, addition: torch.Tensor | None, norm: int) -> torch.Tensor:
+        spec, out = self._spec, torch.empty_like(hidden)
+        kernels.add_rms_norm[(len(hidden),)](
+            *(hidden, addition, self._post_norms[norm - 1], float(spec.residual_scale)),
+            *(self._norms[norm], float(spec.norm_epsilon), out, spec.hidden_size, spec.norm_offset),
+            num_warps=8,
+        )
+        return out
+
+    def _heads(self, layer: int, module: Any, normed: torch.Tensor, positions: torch.Tensor) -> list[torch.Tensor]:
+        spec, (_, key_heads, size) = self._spec, self._spec.kv
+        if hasattr(module, "qkv_proj"):
+            projected = module.qkv_proj(normed).split([spec.heads * size, key_heads * size, key_heads * size], 1)
+        else:
+            projected = [projection(normed) for projection in (module.q_proj, module.k_proj, module.v_proj)]
+        query, key, value = (each.unflatten(1, (-1, size)) for each in projected)
+        rotated = [query.new_empty(query.shape), key.new_empty(key.shape)]
+        cos_sin = self._cos_sin[-1 if spec.windows[layer] else 0]
+        kernels.rope[(len(normed),)](
+            *(query, query.stride(0), key, key.stride(0), *self._qk_norms[2 * layer : 2 * layer + 2]),
+            *(float(spec.norm_epsilon), positions, cos_sin, *rotated, spec.heads, key_heads, size),
+            *(cos_sin.shape[1] // 2 * spec.uses_rope[layer], spec.norm_offset),
+            num_warps=8,
+        )
+        return [*rotated, value]
+
+    def _mlp(self, module: Any, normed: torch.Tensor) -> torch.Tensor:
+        if hasattr(module, "gate_up_proj"):
+            gate, up = module.gate_up_proj(normed).chunk(2, 1)
+        else:
+            gate, up = module.gate_proj(normed), module.up_proj(normed)
+        out, size, is_gelu = gate.new_empty(gate.shape), self._spec.mlp_size, self._spec.activation != "silu"
+        grid = len(gate), triton.cdiv(size, _COLUMNS)
+        kernels.gated_activation[grid](gate, up, gate.stride(0), out, size, is_gelu, _COLUMNS)
+        return module.down_proj(out)

@@ -1,0 +1,1 @@
+"""Reading GGUF files without llama.cpp."""

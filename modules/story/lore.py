@@ -1,0 +1,167 @@
+"""Decides which lore entries are in a prompt, as SillyTavern does."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from modules.store import lore
+from modules.store.lore import Lorebook, LoreEntry
+from modules.story.macros import Macros
+from modules.text.keys import Haystack
+
+Count = Callable[[str], int]  # a text's tokens
+
+
+class Scene(NamedTuple):
+    """The story as its lore sees it."""
+
+    recent: Sequence[str]  # the last messages, or more
+    length: int  # of the whole story, in messages
+    woke_at: Mapping[str, int]  # as the last reply left it
+
+
+@dataclass
+class Woken:
+    book: str
+    slot: str
+    entry: LoreEntry
+    source: Lorebook
+    why: str = ""
+    text: str = ""
+    tokens: int = 0
+    left_out: str = ""  # why it is not in the prompt after all
+
+    @property
+    def id(self) -> str:
+        return f"{self.book}/{self.slot}"
+
+    @property
+    def groups(self) -> set[str]:
+        return {group.strip() for group in self.entry.group.split(",")} - {""}
+
+
+@dataclass
+class Waking:
+    """One prompt's search for lore."""
+
+    scene: Scene
+    macros: Macros
+    count: Count
+    budget: int
+    woken: list[Woken] = field(default_factory=list)
+    woke_at: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._started, self._spent = time.monotonic(), Counter[str]()
+        self._told: dict[str, Woken] = {}  # by their texts, with the spacing evened out
+        self._added = ""  # the entries that may wake others
+        self._haystacks: dict[int, Haystack] = {}
+
+    def run(self, books: Mapping[str, Lorebook]) -> None:
+        delays = {entry.delay_until_recursion for book in books.values() for entry in book.restless.values()}
+        levels, level = sorted(delays - {0}, reverse=True), 0  # 0 is the first scan, of the story alone
+        unread = {name: self._haystack(book.options.scan_depth) for name, book in books.items()}
+        while True:
+            woken = [each for name, book in books.items() for each in self._wake(name, book, unread[name], level)]
+            self._admit(woken)
+            news = "".join(f"\n{each.text}" for each in woken if not (each.left_out or each.entry.prevent_recursion))
+            self._added, self._haystacks = self._added + news, {}
+            if not (news and level) and levels and self._added:
+                level = levels.pop()
+            elif not news:
+                return
+            level, unread = level or 1, dict.fromkeys(books, Haystack(news, self._started))
+
+    def _wake(self, name: str, book: Lorebook, unread: Haystack, level: int) -> Iterator[Woken]:
+        """Most entries need a look only when one of their keys is in what has not been scanned yet."""
+        slots = (book.keys.stirred_by(unread) | book.restless.keys()) - {w.slot for w in self.woken if w.book == name}
+        for slot in filter(slots.__contains__, book.working):
+            each = Woken(name, slot, book.working[slot], book)
+            if self._may_wake(each) and (why := self._why(each, level)):
+                yield replace(each, why=why)
+
+    def _may_wake(self, each: Woken) -> bool:
+        entry, age = each.entry, self._age(each)
+        if age is not None and age <= entry.sticky + entry.cooldown:
+            self.woke_at[each.id] = self.scene.woke_at[each.id]
+            return age <= entry.sticky
+        return self.scene.length >= entry.delay
+
+    def _age(self, each: Woken) -> int | None:
+        """In messages. One that woke at a later place has not woken yet."""
+        then = self.scene.woke_at.get(each.id) if each.entry.sticky or each.entry.cooldown else None
+        return self.scene.length - then if then is not None and then <= self.scene.length else None
+
+    def _why(self, each: Woken, level: int) -> str:
+        entry, options = each.entry, each.source.options
+        if each.id in self.woke_at:
+            return "still on"
+        if entry.delay_until_recursion > level or (
+            level and (entry.exclude_recursion or not options.recursive_scanning)
+        ):
+            return ""
+        if entry.constant:
+            return "always on"
+        depth = options.scan_depth if entry.scan_depth is None else entry.scan_depth
+        haystack = self._haystack(depth)
+        whole_words = options.match_whole_words if entry.whole_words is None else entry.whole_words
+        case_sensitive = options.case_sensitive if entry.case_sensitive is None else entry.case_sensitive
+
+        def has(key: str) -> bool:
+            if pattern := each.source.keys.pattern(key := self.macros.fill(key).strip()):
+                return haystack.matches(pattern)
+            return bool(key) and haystack.has(key, whole_words, case_sensitive)
+
+        if (key := next(filter(has, entry.keys), None)) is None:
+            return ""
+        if entry.selective and (others := [has(other) for other in entry.secondary_keys if other.strip()]):
+            tests = {lore.ANY: any(others), lore.NOT_ALL: not all(others), lore.NONE: not any(others)}
+            if not tests.get(entry.logic, all(others)):
+                return ""
+        return f"“{key}” in another entry" if level else f"“{key}”"
+
+    def _haystack(self, depth: int) -> Haystack:
+        if depth not in self._haystacks:
+            recent = self.scene.recent[-depth:] if depth else ()
+            self._haystacks[depth] = Haystack("\n".join(recent) + self._added, self._started)
+        return self._haystacks[depth]
+
+    def _admit(self, woken: list[Woken]) -> None:
+        """The most important go first, so that the budget costs the others."""
+        woken.sort(key=lambda w: (w.id not in self.woke_at, not w.entry.constant, -w.entry.priority, -w.entry.order))
+        self._keep_one_of_each_group(woken)
+        self.woken += woken
+        for each in (each for each in woken if not each.left_out):
+            entry, each.text = each.entry, self.macros.fill(each.entry.content).strip()
+            each.tokens, is_new = self.count(each.text), each.id not in self.woke_at
+            if is_new and entry.uses_probability and self._rng(each.id).random() * 100 >= entry.probability:
+                each.left_out = f"it missed its chance of {entry.probability:g}%"
+            elif first := self._told.get(words := " ".join(each.text.split())):
+                each.left_out = f"“{first.entry.title}” has the same text"
+            elif self._spent.total() + each.tokens > self.budget:
+                each.left_out = f"its {each.tokens} tokens do not fit what is left of lore's budget of {self.budget}"
+            elif 0 < (own := each.source.options.token_budget) < self._spent[each.book] + each.tokens:
+                each.left_out = f"its {each.tokens} tokens do not fit what is left of its book's budget of {own}"
+            else:
+                self._spent[each.book] += each.tokens
+                self._told |= {words: each} if words else {}
+                if is_new and (entry.sticky or entry.cooldown):
+                    self.woke_at[each.id] = self.scene.length
+
+    def _keep_one_of_each_group(self, woken: list[Woken]) -> None:
+        for group in sorted({group for each in woken for group in each.groups}):
+            earlier, members = ([w for w in own if group in w.groups and not w.left_out] for own in (self.woken, woken))
+            favoured = earlier or [each for each in members if each.id in self.woke_at]
+            favoured = favoured or sorted((w for w in members if w.entry.group_override), key=lambda w: -w.entry.order)
+            if not members:
+                continue
+            weights = [each.entry.group_weight + 1e-9 for each in members]
+            winner = favoured[0] if favoured else self._rng(group).choices(members, weights)[0]
+            for each in members:
+                each.left_out = "" if each is winner else f"“{winner.entry.title}” stands for its group"
+
+    def _rng(self, name: str) -> random.Random:
+        return random.Random(f"{self.macros.seed}/{name}")

@@ -1,0 +1,87 @@
+"""Gathers what stands in a prompt besides the story, the same for chats and notebooks."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from modules.store import lore
+from modules.store.lore import Lorebook
+from modules.store.memory import Memory
+from modules.story.lore import Count, Scene, Waking, Woken
+from modules.story.macros import Macros
+
+# Of the room for a prompt, unless the user sets a budget.
+_SHARES = MappingProxyType({"memory": 0.25, "summary": 0.15, "note": 0.1, "lore": 0.25})
+MEMORY = -1  # a position, beside those of lore
+
+
+@dataclass(frozen=True)
+class Part:
+    label: str
+    text: str
+    position: int = MEMORY
+    depth: int = 0  # for `AT_DEPTH`: how many messages follow it
+    role: str | None = None  # of a message of its own; without one it is an aside
+    is_lore: bool = False
+    remark: str = ""
+
+
+@dataclass
+class Material:
+    parts: list[Part] = field(default_factory=list)  # those of one position or depth are in their order
+    woken: list[Woken] = field(default_factory=list)
+    woke_at: dict[str, int] = field(default_factory=dict)
+
+    def at(self, *positions: int) -> list[Part]:
+        return [part for position in positions for part in self.parts if part.position == position]
+
+
+def budgets(memory: Memory, room: int) -> dict[str, int]:
+    given = {name: getattr(memory, f"{name}_budget") for name in _SHARES}
+    return {name: int(_SHARES[name] * room) if given[name] is None else min(given[name], room) for name in given}
+
+
+def trimmed(text: str, budget: int, count: Count) -> str:
+    """As much of its start as fits, up to a word's end."""
+    if count(text) <= budget:
+        return text
+    length = bisect_right(range(1, min(len(text), 32 * budget)), budget, key=lambda end: count(text[:end]))
+    return text[: length + 1].rpartition(" ")[0].rstrip() or text[:length]
+
+
+def gather(
+    memory: Memory, books: Mapping[str, Lorebook], scene: Scene, macros: Macros, count: Count, room: int
+) -> Material:
+    """`room` is that for the whole prompt."""
+    limits = budgets(memory, room)
+    waking = Waking(scene, macros, count, limits["lore"])
+    waking.run(books)
+
+    def own(name: str, label: str, heading: str = "", position: int = MEMORY) -> list[Part]:
+        whole = macros.fill(getattr(memory, name)).strip()
+        text = trimmed(whole, limits[name], count)
+        remark = f"Its end is left out: it has {count(whole)} tokens, and its budget is {limits[name]}."
+        part = Part(label, text and heading + text, position, memory.note_depth, remark=remark * (text != whole))
+        return [part] if whole else []
+
+    used = sorted((each for each in waking.woken if each.text and not each.left_out), key=lambda w: w.entry.order)
+    around_note = {lore.ABOVE_NOTE: 1, lore.BELOW_NOTE: 2}
+    others, above, below = (
+        [_part(w, memory) for w in used if around_note.get(w.entry.position or 0, 0) == n] for n in range(3)
+    )
+    parts = [*own("memory", "Memory"), *own("summary", "Summary", "What has happened so far: "), *others]
+    parts += [*above, *own("note", "Author's note", "Author's note: ", lore.AT_DEPTH), *below]
+    return Material(parts, waking.woken, waking.woke_at)
+
+
+def _part(woken: Woken, memory: Memory) -> Part:
+    entry, position, depth, role = woken.entry, woken.entry.position, lore.LATE, None
+    if position is None:
+        is_steady = entry.constant and (entry.probability == 100 or not entry.uses_probability) and not entry.group
+        position = lore.AFTER_CHARACTER if is_steady else lore.AT_DEPTH
+    elif position == lore.AT_DEPTH:
+        depth, role = entry.depth, lore.ROLES[entry.role]
+    elif position in (lore.ABOVE_NOTE, lore.BELOW_NOTE):
+        position, depth = lore.AT_DEPTH, memory.note_depth
+    return Part(f"Lore “{entry.title}”", woken.text, position, depth, role, is_lore=True)

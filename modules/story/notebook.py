@@ -1,0 +1,77 @@
+"""From a notebook's text to the prompt that goes on with it."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from modules.chat.chat import Chat
+from modules.errors import BadRequest
+from modules.store import lore
+from modules.store.documents import Recipe
+from modules.story.lore import Count, Scene
+from modules.story.memory import MEMORY, Material, Part
+from modules.text.prose import natural_start, paragraph_starts
+
+_SCANNED = 20_000  # characters, at most
+_SHORTEST_MESSAGE = 400  # for scanning, short paragraphs are joined up to so many characters
+_SAMPLE = 2000
+_LEAST_STORY = 8  # tokens
+_TOP = (lore.BEFORE_CHARACTER, MEMORY, lore.AFTER_CHARACTER, lore.BEFORE_EXAMPLES, lore.AFTER_EXAMPLES)
+
+
+class Framed(NamedTuple):
+    recipe: Recipe
+    parts: list[Part]  # all but the story, in the prompt's order
+    sight: int  # where in the text the prompt begins
+
+
+def cooked(recipe: Recipe, text: str) -> str | Chat:
+    joined = "".join(piece if isinstance(piece, str) else text[slice(*piece)] for piece in recipe.pieces)
+    turns = [{"role": "user", "content": recipe.question}, {"role": "assistant", "content": joined}]
+    return Chat(turns, continues=True) if recipe.question else joined
+
+
+def scene(text: str, woke_at: Mapping[str, int]) -> Scene:
+    """Of a text that ends at the cursor. A paragraph counts as a message."""
+    tail, recent = text[-_SCANNED:], []
+    end = len(tail)
+    for start in reversed(paragraph_starts(tail)):
+        if end - start >= _SHORTEST_MESSAGE or not start:
+            recent.append(tail[start:end])
+            end = start
+    return Scene(recent[::-1], text.count("\n\n") or text.count("\n"), woke_at)
+
+
+def sight(text: str, room: int, step: int, count: Count) -> int:
+    """Where a prompt of that many tokens begins. The place stays as the text grows, and then moves by about a step."""
+    sample = text[:_SAMPLE]
+    stride = 2 ** max(round(math.log2(max(step * len(sample) / max(count(sample), 1), 1))), 0)
+    mark, start, used = len(text), len(text), 0
+    while mark > 0:
+        earlier = (mark - 1) // stride * stride
+        place = natural_start(text, earlier, min(earlier + stride // 2, start))
+        if used + (size := count(text[place:start]) + 1) <= room:
+            mark, start, used = earlier, place, used + size
+        elif used >= room // 2 or stride == 1:
+            break
+        else:
+            stride //= 2
+    return start
+
+
+def framed(text: str, material: Material, room: int, step: int, count: Count) -> Framed:
+    """`text` ends at the cursor."""
+    top, late = material.at(*_TOP), sorted(material.at(lore.AT_DEPTH), key=lambda part: -max(part.depth, 1))
+    head = "".join(f"{part.text}\n\n" for part in top if part.text)
+    asides = [(part.depth, f"[{part.text}]\n\n") for part in late if part.text]
+    left = room - count(head) - sum(count(aside) for _, aside in asides) - 2  # for BOS, and a split at the cut
+    if left < _LEAST_STORY and (head or asides):
+        raise BadRequest("Memory", f"with the lore it leaves no room for the text in {room} tokens; lower a budget")
+    at = first = sight(text, left, step, count)
+    starts = [first + start for start in paragraph_starts(text[first:])]
+    pieces: list[str | tuple[int, int]] = [head]
+    for depth, aside in asides:
+        place = starts[max(len(starts) - max(depth, 1), 0)]  # never inside the paragraph that is being written
+        pieces += [(at, place), aside]
+        at = place
+    return Framed(Recipe(pieces=[*pieces, (at, len(text))]), top + late, first)

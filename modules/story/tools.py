@@ -1,0 +1,108 @@
+"""What the notebook's writing tools ask of the model, and what they make of its answer."""
+
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from modules.chat.infill import Infill
+from modules.errors import BadRequest
+from modules.store.documents import Recipe, Task
+from modules.story import notebook
+from modules.story.lore import Count
+from modules.story.memory import Material, trimmed
+from modules.text.prose import Length, paragraph_starts, word_count
+
+_ORDERS = MappingProxyType(
+    {
+        "rewrite": "Rewrite this passage in other words. Keep its meaning, its tense and its point of view.",
+        "expand": "Expand this passage to twice its length, with more detail. Keep its tense and its point of view.",
+        "shorten": "Say the same in at most {half} words. Keep its tense and its point of view.",
+        "change": "Change this passage as follows, and leave the rest of it as it is:",
+    }
+)
+REWRITES = frozenset(_ORDERS)
+# These tools must repeat words of their prompt.
+_NO_PENALTIES = MappingProxyType(
+    dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0) | {"repetition_penalty": 1}
+)
+_NEARBY = 400  # tokens of the story that an instruction comes with. They are not in the cache, so they are few.
+_PARAGRAPH_WORDS = 200
+_LEADS_TO_WORDS = 4
+_QUOTED = re.compile(r'["“]([^"“”]*)["”]')
+
+
+def length(task: Task, passage: str = "") -> Length | None:
+    if task.tool in REWRITES:
+        more = 2 if task.tool == "expand" else 0
+        return Length(4 * word_count(passage) + 60, len(paragraph_starts(passage.strip())) + more)
+    if isinstance(task.length, int):
+        return Length(task.length)
+    if task.length is None:
+        return Length(2 * _PARAGRAPH_WORDS) if task.tool == "fill" else None
+    return Length(0) if task.length == "sentence" else Length(_PARAGRAPH_WORDS, 1)
+
+
+def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> Mapping[str, Any]:
+    """Those that a task needs, whatever the user's are. `before` and `after` are the text on its two sides."""
+    if task.tool in REWRITES:
+        return {**_NO_PENALTIES, "dry_multiplier": 0, "max_tokens": None, "token_healing": False}
+    # The last token is chosen again, since the word may not be whole, or its token would begin with that space.
+    healing = {"token_healing": True} if before[-1:].isalnum() or before.endswith(" ") else {}
+    if task.tool == "fill":
+        if arrival := re.match(rf"(\s*)((?:\S+\s+){{{_LEADS_TO_WORDS - 1}}}\S+)", after):
+            stop += tuple(space + arrival[2] for space in (("", " ", "\n", "\n\n") if arrival[1] else ("",)))
+        return {**_NO_PENALTIES, **healing, "min_tokens": 2, "stop": stop}
+    return {**healing, "min_tokens": 8} if task.instruction else healing
+
+
+def infilling(infill: Infill, text: str, cursor: int, material: Material, room: int, count: Count) -> Recipe:
+    after = trimmed(text[cursor : cursor + 32 * _NEARBY], min(_NEARBY, room // 4), count)
+    before = notebook.framed(text[:cursor], material, room - count(after) - 3, room // 4, count).recipe
+    return Recipe(pieces=[infill.prefix, *before.pieces, infill.suffix, (cursor, cursor + len(after)), infill.middle])
+
+
+def asking(task: Task, text: str, start: int, end: int, material: Material, room: int, count: Count) -> Recipe:
+    """The prompt as a chat. Its answer is begun, so that the model neither thinks nor introduces it."""
+    nearby = min(_NEARBY, room // 6)
+    first = notebook.sight(text[:start], nearby, nearby // 4, count)
+    # A small model retells what it is told, in the place of the passage.
+    told = [
+        part for part in material.parts if task.tool not in REWRITES or (part.label, task.tool) == ("Memory", "expand")
+    ]
+    facts = "\n".join(part.text for part in told if part.text)
+    known = f"Facts about the story:\n{facts}\n\n" if facts else ""
+    if task.tool in REWRITES:
+        passage = text[start:end].strip()
+        if count(passage) > (room - count(known)) // 2:
+            raise BadRequest("Selection", f"its {count(passage)} tokens are too many for the context; select less")
+        order = f"{_ORDERS[task.tool].format(half=max(word_count(passage) // 2, 1))} {task.instruction.strip()}".strip()
+        question = f"{passage}\n\n{order}" if task.tool == "shorten" else f"{order}\n\n{passage}"
+        return Recipe(question=known + question, pieces=["Here is the new passage:\n\n"])
+    story, begun = text[first:start].strip(), first + paragraph_starts(f"{text[first:start]}.")[-1]
+    if task.tool == "fill":
+        after = trimmed(text[end : end + 32 * _NEARBY], nearby // 2, count).strip()
+        order = "Write what happens between these two parts of a story, so that the first leads to the second."
+        question, lead = f"First part:\n{story}\n\nSecond part:\n{after}\n\n{order}", "Here is what happens in between"
+    elif story:
+        order = "Write the next paragraph, in the same style." if begun == start else "Go on, in the same style."
+        question, lead = f"A story so far:\n{story}\n\n{order}", "Here is how it goes on"
+    else:
+        question, lead = "Write the opening of a story.", "Here is the opening"
+    question += f" In what you write, {task.instruction.strip()}" if task.instruction.strip() else ""
+    return Recipe(question=known + question, pieces=[f"{lead}:\n\n", (begun, start)])
+
+
+def joint(before: str, filling: str, after: str) -> str:
+    """The space that a filled gap still lacks at its end."""
+    if not filling[-1:].strip() or not re.match(r"[\w\"“]", after):
+        return ""
+    return "\n" * (len(before) - len(before.rstrip("\n"))) or " "
+
+
+def rewritten(passage: str, answer: str) -> str:
+    """The answer, fit to take the passage's place."""
+    answer = answer.strip()
+    if (quoted := _QUOTED.fullmatch(answer)) and not passage.strip().startswith(('"', "“")):
+        answer = quoted[1]
+    return passage[: len(passage) - len(passage.lstrip())] + answer + passage[len(passage.rstrip()) :]

@@ -1,0 +1,131 @@
+"""The promises of Tiller's own kernels: accuracy, the same bits in any batch, and on any x86 CPU."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
+from tests.loaders.test_loader_contract import TEXT
+from tests.models.test_families import CASES, opened
+from tests.support.engines import Driver, Feeder, last_logits
+from tests.support.models import write_tiny
+from tests.support.servers import MODEL, ROOT
+
+
+@pytest.fixture(scope="module")
+def loaders():
+    return {form: open_model(LoadOptions(model=MODEL, device="cpu", quantize=form)) for form in ("int8", "none")}
+
+
+def assert_batch_invariant(loader):
+    tokens, rng = loader.info.vocabulary.encode_prompt(TEXT * 2), random.Random(0)
+    feeder = Feeder(loader)
+    junk = feeder.start(tokens[::-1])
+    feeder.feed((junk, len(tokens), 0))
+    feeder.cache.detach(junk, keep=True)
+    expected = feeder.feed((feeder.start(tokens), len(tokens), len(tokens)))
+    feeder.cache.evict_all()  # its blocks come back with stale keys
+    running = [feeder.start(tokens, reusable=length) for length in (0, 70, 5)]
+    assert [sequence.num_computed for sequence in running] == [0, 70, 5]
+    while running := [sequence for sequence in running if sequence.num_computed < len(tokens)]:
+        loader._threads = rng.choice([1, len(loader._scratch.heads)])
+        spans = [(s.num_computed, min(s.num_computed + rng.choice([1, 1, 2, 7, 33]), len(tokens))) for s in running]
+        logits = feeder.feed(*((s, end, end - start) for s, (start, end) in zip(running, spans, strict=True)))
+        assert logits.tobytes() == np.concatenate([expected[start:end] for start, end in spans]).tobytes()
+    loader._threads = len(loader._scratch.heads)
+
+
+@pytest.mark.parametrize("form", ["int8", "none"])
+def test_logits_are_bit_identical_whatever_the_batch(loaders, form):
+    assert_batch_invariant(loaders[form])
+
+
+def divergence(reference, loader, tokens):
+    exact, rough = (torch.tensor(last_logits(each, tokens, len(tokens))).log_softmax(1) for each in (reference, loader))
+    return (exact.exp() * (exact - rough)).sum(1).mean()
+
+
+def test_int8_is_close_to_32_bit_floats(loaders):
+    assert 0 < divergence(loaders["none"], loaders["int8"], loaders["none"].info.vocabulary.encode_prompt(TEXT)) < 0.01
+
+
+def test_an_8_bit_cache(loaders):
+    usual, small = loaders["int8"], open_model(LoadOptions(model=MODEL, device="cpu", cache_type="q8_0"))
+    tokens = usual.info.vocabulary.encode_prompt(TEXT)
+    assert small.token_bytes == usual.token_bytes * 17 // 32
+    assert 0 < divergence(loaders["none"], small, tokens) < 0.012
+    assert_batch_invariant(small)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "none"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gemma2", "phi3"])
+def test_other_families_are_bit_identical_too(tmp_path, family, quantize):
+    assert_batch_invariant(opened(write_tiny(tmp_path, family, **CASES[family]), quantize))
+
+
+def test_a_real_draft_model_changes_nothing(loaders):
+    driver = Driver(loaders["none"], speculate="auto", draft_loader=loaders["int8"])
+    fields = {"max_tokens": 20, "min_tokens": 20, "temperature": 0.5, "dry_multiplier": 0.8}
+    plain, drafted = (driver.run(TEXT[:60], speculate=method, **fields) for method in ("off", "draft"))
+    assert plain.tokens == drafted.tokens and drafted.last.accepted_tokens >= 4
+
+
+def test_eight_replies_share_a_long_prompt_in_a_small_cache():
+    driver = Driver(open_model(LoadOptions(model=MODEL, device="cpu", ctx_size=2048)), cache_megabytes=0)
+    prompt, fields = (driver.loader.info.vocabulary.encode_prompt(TEXT) * 30)[:1800], {"max_tokens": 8, "min_tokens": 8}
+    results = [driver.submit(prompt, seed=seed, speculate="off", **fields) for seed in range(8)]
+    while not all(result.tokens for result in results):
+        driver.step()
+    assert len(driver.engine.scheduler.running) == 8 and driver.engine.cache.pool.size == 4096 // 64
+    driver.finish()
+    assert results[5].tokens == driver.run(prompt, seed=5, **fields).tokens
+
+
+NARROWED = """
+import sys
+from modules.native import cpu
+assert cpu.AVX2 and not cpu.AVX512 and not cpu.VNNI
+from tests.loaders.test_fused_step import *
+from modules.kernels.self_check import QUANT_TYPES, quant_kernels_are_right
+loader = open_model(LoadOptions(model=MODEL, device="cpu", quantize="int8"))
+assert "fused" in loader.info.method
+assert_batch_invariant(loader)
+assert quant_kernels_are_right(QUANT_TYPES)
+"""
+COMPILED_ONLY = """
+import numba
+from modules.kernels.tile_functions import _tile
+for kind in ("rotated_int8", "Q4_K", "Q6_K", "IQ4_NL"):
+    product = numba.njit((numba.types.UniTuple(numba.int64, 9),))(lambda arguments: _tile(kind, arguments))
+    assert "vpdpbusd" in product.inspect_asm(product.signatures[0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("features", "program"),
+    [("", NARROWED), (",+avxvnni", COMPILED_ONLY), (",+avx512f,+avx512bw,+avx512vl,+avx512vnni", COMPILED_ONLY)],
+    ids=["runs with AVX2 alone", "compiles for AVX-VNNI", "compiles for AVX-512 VNNI"],
+)
+def test_other_x86_processors(features, program):
+    from modules.native import cpu
+
+    if not cpu.AVX2:
+        pytest.skip("needs an x86 processor with AVX2")
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c" + features}
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | target, cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_a_draft_model_draws_what_the_model_draws(loaders):
+    sampled = {"temperature": 1.5, "xtc_probability": 0.5, "dry_multiplier": 0.8, "repetition_penalty": 1.2}
+    driver = Driver(loaders["none"], draft_loader=loaders["int8"])
+    last = driver.run("The keeper", speculate="draft", max_tokens=60, ban_eos_token=True, **sampled).last
+    assert last.accepted_tokens > 0.7 * last.drafted_tokens > 20

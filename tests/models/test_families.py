@@ -1,0 +1,163 @@
+"""The fused step against transformers, for each family and for all that a spec can say."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
+from modules.models.config_json import spec_from_config
+from modules.models.families import FAMILIES
+from modules.models.spec import KvShape
+from tests.support.engines import last_logits
+from tests.support.models import write_tiny
+
+WINDOW = {"sliding_window": 100, "use_sliding_window": True}
+BIASES = {"attention_bias": True, "mlp_bias": True}
+GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 12, "residual_multiplier": 0.2, "logits_scaling": 8}
+GEMMA = {"sliding_window": 100, "query_pre_attn_scalar": 48, "final_logit_softcapping": 3.0}
+LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_type": "default"}}
+CASES = {
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 2, "rope_parameters": LINEAR},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3},
+    "mixtral": {"num_local_experts": 4},
+    "phi3": {"hidden_size": 384, "head_dim": 96, "sliding_window": 100},
+    "qwen3_moe": {"num_experts": 40, "num_experts_per_tok": 4, "moe_intermediate_size": 96},
+    "llama": BIASES | {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 4096},
+    "qwen2": WINDOW | {"max_window_layers": 1},
+    "qwen3": WINDOW | {"max_window_layers": 1, "head_dim": 128, "intermediate_size": 200, "attention_bias": True},
+    "smollm3": WINDOW | BIASES | {"no_rope_layer_interval": 2},
+}
+SCALED = {"factor": 8.0, "original_max_position_embeddings": 1024}
+ROPES = {
+    "linear": {"rope_type": "linear", "factor": 3.0},
+    "llama3": {"rope_type": "llama3", "low_freq_factor": 2.0, "high_freq_factor": 6.0, "rope_theta": 5e5, **SCALED},
+    "yarn": {"rope_type": "yarn", **SCALED},
+    "yarn, tuned": {"rope_type": "yarn", "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False, **SCALED},
+    "yarn, mscale": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.5, **SCALED},
+    "yarn, amplitude": {"rope_type": "yarn", "attention_factor": 1.5, **SCALED},
+}
+TOKENS = np.random.default_rng(0).integers(3, 49152, 4300).tolist()
+
+
+@pytest.fixture(autouse=True)
+def log_everything(caplog):
+    caplog.set_level(logging.INFO, "modules")
+
+
+def opened(folder, quantize="none", **options):
+    return open_model(LoadOptions(model=str(folder), device="cpu", quantize=quantize, **options))
+
+
+def assert_agrees(loader, folder, length):
+    """The rows that are compared lie on both sides of a window of 100, or of 4,096."""
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    rows = min(length, 250)
+    with torch.inference_mode():
+        expected = reference(torch.tensor([TOKENS[:length]]), logits_to_keep=rows, use_cache=False).logits[0].numpy()
+    errors = last_logits(loader, TOKENS[:length], rows) - expected
+    assert np.abs(errors).max() < 1e-3 * expected.std()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family(tmp_path, caplog, family):
+    loader = opened(write_tiny(tmp_path, family, max_position_embeddings=8192, **CASES[family]))
+    assert "fused" in loader.info.method and "Trying" not in caplog.text
+    for length in (200, 4300):
+        assert_agrees(loader, tmp_path, length)
+    exact, rough = (last_logits(each, TOKENS[:200], 200) for each in (loader, opened(tmp_path, "int8")))
+    assert 0 < np.median((rough - exact).std(axis=1)) < 0.08 * exact.std()
+
+
+def long_rope():
+    factors = {name: np.linspace(1, most, 24).tolist() for name, most in (("short_factor", 2), ("long_factor", 30))}
+    rope = {"rope_type": "longrope", "partial_rotary_factor": 0.75, **factors}
+    sizes = {"max_position_embeddings": 2048, "original_max_position_embeddings": 256, "hidden_size": 256}
+    return sizes | {"rope_parameters": rope}
+
+
+def test_the_context_size_chooses_longropes_factors(tmp_path):
+    write_tiny(tmp_path, "phi3", **long_rope())
+    short, long = (opened(tmp_path, ctx_size=size) for size in (256, 512))
+    assert "fused" in short.info.method
+    assert_agrees(short, tmp_path, 200)
+    assert_agrees(long, tmp_path, 300)
+
+
+@pytest.mark.parametrize("rope", ROPES)
+def test_scaled_rope(tmp_path, caplog, rope):
+    loader = opened(write_tiny(tmp_path, "llama", max_position_embeddings=8192, rope_parameters=dict(ROPES[rope])))
+    assert "fused" in loader.info.method and "Trying" not in caplog.text
+    assert_agrees(loader, tmp_path, 4300)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "said",
+    [{}, {"use_sliding_window": True, "sliding_window": 9}, {"rope_scaling": {"type": "yarn", "factor": 2.0}}],
+    ids=["least", "window", "old rope"],
+)
+def test_what_a_config_leaves_out_is_what_transformers_assumes(family, said):
+    sizes = {"vocab_size": 9, "hidden_size": 2048, "intermediate_size": 64, "num_attention_heads": 32}
+    stored = {"model_type": family, "num_hidden_layers": 32, "max_position_embeddings": 99, **sizes, **said}
+    if family == "phi3" and "rope_scaling" in said:  # it takes no other scaling
+        stored["rope_scaling"] = {"type": "su", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
+    if family == "gemma3_text" and "rope_scaling" in said:  # transformers overlooks the older name here
+        stored["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    completed = transformers.AutoConfig.for_model(**json.loads(json.dumps(stored))).to_dict()
+    assert vars(spec_from_config(stored)) | {"unread": ()} == vars(spec_from_config(completed)) | {"unread": ()}
+
+
+def test_an_unknown_key_gets_a_trial(tmp_path, caplog):
+    loader = opened(write_tiny(tmp_path, "llama", novel_setting=3), "int8")
+    assert "fused" in loader.info.method and "no test covers novel_setting" in caplog.text
+
+
+def test_a_fused_step_that_fails_its_trial_is_not_used(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("modules.loaders.transformers.opening.fits_fused_step", lambda spec: True)
+    loader = opened(write_tiny(tmp_path, "llama", hidden_act="relu", novel_setting=3), "int8")
+    assert "packed batch" in loader.info.method and "Not using the fused step" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"hidden_act": "gelu"}, {"head_dim": 80}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}],
+    ids=str,
+)
+def test_what_the_fused_step_cannot_do_runs_on_transformers(tmp_path, changes):
+    loader = opened(write_tiny(tmp_path, "llama", **changes))
+    assert "transformers' modules" in loader.info.method
+    assert_agrees(loader, tmp_path, 200)
+
+
+def test_weights_that_transformers_has_to_read_reach_the_fused_step(tmp_path):
+    write_tiny(tmp_path, "llama", tie_word_embeddings=True)
+    torch.save(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    loader = opened(tmp_path)
+    assert "fused" in loader.info.method
+    assert_agrees(loader, tmp_path, 200)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shape"),
+    [
+        ("gpt2", (12, 12, 64)),
+        ("t5", (6, 8, 64)),
+        ("bart", (12, 16, 64)),
+        ("gemma3", (26, 4, 256)),
+        ("qwen3_5_text", (8, 4, 256)),
+        ("mamba2", (0, 0, 0)),
+    ],
+)
+def test_the_cache_of_any_model_is_read_from_its_config(model_type, shape):
+    assert KvShape.from_config(transformers.AutoConfig.for_model(model_type).to_dict()) == shape

@@ -1,0 +1,231 @@
+"""GGUF files on the fused step, against transformers and against llama.cpp."""
+
+import ctypes
+import io
+import logging
+import pickle
+import random
+import struct
+
+import numpy as np
+import pytest
+import sentencepiece
+
+from benchmarks.workloads import prose
+from modules.errors import LoadError
+from modules.hub.locating import locate
+from modules.loaders.llama_cpp.file import GgufFile
+from modules.loaders.llama_cpp.opening import open_gguf
+from modules.loaders.options import LoadOptions
+from modules.models.gguf.bpe import PRE_TOKENIZERS
+from modules.models.gguf.header import read_metadata, read_tensors
+from modules.models.gguf.metadata import ARCHITECTURES
+from modules.models.gguf.vocabulary import gguf_vocabulary
+from tests.loaders.test_fused_step import assert_batch_invariant
+from tests.models.test_families import CASES, ROPES, TOKENS, long_rope, opened
+from tests.support.engines import last_logits
+from tests.support.models import vocabulary_metadata, write_gguf, write_raw_gguf, write_tiny
+from tests.support.servers import MODEL
+
+# Without what a GGUF file cannot say, or llama.cpp leaves out.
+GEMMA = {"query_pre_attn_scalar": 64}
+MODELS = {
+    "gemma2": ("gemma2", CASES["gemma2"] | GEMMA),
+    "gemma3": ("gemma3_text", CASES["gemma3_text"] | GEMMA | {"sliding_window_pattern": 6, "num_hidden_layers": 6}),
+    "granite": ("granite", CASES["granite"]),
+    "granitemoe": ("granitemoe", CASES["granitemoe"]),
+    "llama": ("llama", CASES["llama"]),
+    "mixtral": ("mixtral", CASES["mixtral"]),
+    "phi3": ("phi3", long_rope()),
+    "qwen2": ("qwen2", {"hidden_size": 256, "max_position_embeddings": 8192, "rope_parameters": ROPES["yarn"]}),
+    "qwen3": ("qwen3", {"head_dim": 128}),
+    "qwen3moe": ("qwen3_moe", CASES["qwen3_moe"] | {"norm_topk_prob": True}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+}
+SNIPPETS = [
+    *["The", " keeper", "'s", "'LL", "don't", "camelCaseURL", "ÉCOLE", "naïve", "e\u0301", "ß", "Привет", "مرحبا"],
+    *["灯台守は", "你好，世界。", "한국어", "ไทย", "हिन्दी", "😀", "👩‍👩‍👧", "🇩🇪", "\U0010fffd", "▁", "\x04", "\x00"],
+    *[" ", "  ", " " * 9, "\t", "\n", "\n\n\n", "\r\n", "\xa0", "\u3000", "1", "1234567", "3.14", "²", "٣", "...", "/"],
+    *["def f(x):", "{'a': [0]}", "</div>", "<|im_start|>", "<|end|>", "<s>", "</s>", "<|im_", "<tag>", "_", "=="],
+]
+
+
+def texts(count):
+    rng = random.Random(0)
+    return [prose()[:20_000], *SNIPPETS, *("".join(rng.choices(SNIPPETS, k=rng.randint(0, 14))) for _ in range(count))]
+
+
+def spread(logits, expected):
+    return np.median((logits - expected).std(axis=1)) / expected.std()
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("tiny"), "llama", hidden_size=256, intermediate_size=256)
+
+
+@pytest.fixture(scope="module")
+def tiny_file(tiny):
+    return write_gguf(tiny.parent / "tiny.gguf", tiny, "F16")
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "mixtral"])
+def test_an_architecture(tmp_path, llama_cpp, name):
+    family, changes = MODELS[name]
+    folder = write_tiny(tmp_path / "tiny", family, **changes)
+    amplitude = {"phi3.rope.scaling.attn_factor": (1 + 3 / 8) ** 0.5} if name == "phi3" else {}
+    path = write_gguf(tmp_path / "tiny.gguf", folder, changes=amplitude)
+    loaders = [opened(folder, ctx_size=512), *(opened(path, loader=each, ctx_size=512) for each in ("auto", "gguf"))]
+    assert "fused" in loaders[1].info.method and "llama.cpp" in loaders[2].info.method
+    from_safetensors, logits, theirs = (last_logits(loader, TOKENS[:300], 250) for loader in loaders)
+    assert spread(logits, from_safetensors) < 0.005 and spread(logits, theirs) < 0.02
+
+
+def test_longropes_factors_on_llama_cpp_follow_the_context_and_not_the_cache(tmp_path, llama_cpp):
+    folder = write_tiny(tmp_path / "tiny", "phi3", **long_rope())
+    path = write_gguf(tmp_path / "tiny.gguf", folder, changes={"phi3.rope.scaling.attn_factor": (1 + 3 / 8) ** 0.5})
+    short, long = (last_logits(opened(folder, ctx_size=size), TOKENS[:200], 150) for size in (256, 512))
+    theirs = last_logits(opened(path, loader="gguf", ctx_size=256), TOKENS[:200], 150)
+    assert spread(theirs, short) < 0.02 and spread(theirs, long) > 0.1
+
+
+@pytest.mark.parametrize("recipe", ["Q4_K_M", "Q2_K", "IQ4_XS", "BF16"])
+def test_files_that_llama_cpp_has_quantised(tiny_file, tmp_path, llama_cpp, recipe):
+    parameters, path = llama_cpp.llama_model_quantize_default_params(), tmp_path / "small.gguf"
+    parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{recipe}")
+    assert llama_cpp.llama_model_quantize(bytes(tiny_file), bytes(path), ctypes.byref(parameters)) == 0
+    ours, theirs = (opened(path, loader=each, ctx_size=512) for each in ("auto", "gguf"))
+    assert "fused" in ours.info.method
+    assert spread(*(last_logits(loader, TOKENS[:100], 100) for loader in (ours, theirs))) < 0.08
+    assert_batch_invariant(ours)
+
+
+def test_quantised_experts_are_bit_identical_whatever_the_batch(tmp_path):
+    folder = write_tiny(tmp_path / "tiny", "qwen3_moe", **MODELS["qwen3moe"][1])
+    assert_batch_invariant(opened(write_gguf(tmp_path / "tiny.gguf", folder, "Q5_1")))
+
+
+def test_a_split_file(tiny_file, tmp_path):
+    metadata, places = read_tensors(tiny_file)
+    del metadata["general.architecture"]
+    tensors = [(name, place.mapped().floats().reshape(place.shape)) for name, place in places.items()]
+    first = write_raw_gguf(tmp_path / "m-00001-of-00002.gguf", "llama", metadata, tensors[:7], "F16")
+    write_raw_gguf(tmp_path / "m-00002-of-00002.gguf", "llama", {}, tensors[7:], "F16")
+    assert np.array_equal(*(last_logits(opened(path), TOKENS[:9], 9) for path in (first, tiny_file)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "words"),
+    [
+        ("TQ2_0", {}, "weights in TQ2_0"),
+        ("F16", {"tokenizer.ggml.pre": "falcon"}, "'falcon'"),
+        ("F16", {"llama.novel": 1}, "the setting 'novel'"),
+        ("F16", {"novel.rotation": 1}, "the setting 'novel.rotation'"),
+    ],
+)
+def test_the_rest_goes_to_llama_cpp(tiny, tmp_path, llama_cpp, caplog, kind, changes, words):
+    caplog.set_level(logging.INFO, "modules")
+    assert "llama.cpp" in opened(write_gguf(tmp_path / "other.gguf", tiny, kind, changes)).info.method
+    assert words in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "is_harmless"),
+    [
+        *((key, False) for key in ("prism.hadamard.block_size", "xielu.beta", "adapter.type", "tokenizer.novel")),
+        *((key, True) for key in ("quantize.imatrix.chunks_count", "mradermacher.quantize_version", "unsloth.note")),
+        *((key, True) for key in ("general.quantized_by", "split.count", "tokenizer.chat_template.rag")),
+    ],
+)
+def test_only_keys_that_are_known_to_be_harmless_stay_on_the_fused_step(tiny, tmp_path, monkeypatch, key, is_harmless):
+    monkeypatch.setattr("modules.loaders.llama_cpp.opening.GgufLoader", lambda *_: None)
+    loader = open_gguf(write_gguf(tmp_path / "other.gguf", tiny, "F16", {key: 1}), LoadOptions(device="cpu"))
+    assert (loader is not None) == is_harmless
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["blk.0.attn_q.scale"],
+        ["blk.1.attn_q.bias"],
+        ["rope_freqs.bias"],
+        ["rope_factors_long.weight"],
+        ["rope_freqs.weight", "rope_factors_short.weight"],
+    ],
+)
+def test_a_tensor_that_the_fused_step_would_not_read_keeps_a_file_off_it(tiny_file, tmp_path, monkeypatch, names):
+    monkeypatch.setattr("modules.loaders.llama_cpp.opening.GgufLoader", lambda *_: None)
+    metadata, places = read_tensors(tiny_file)
+    del metadata["general.architecture"]
+    tensors = [(name, place.mapped().floats().reshape(place.shape)) for name, place in places.items()]
+    tensors += [(name, np.ones(32, np.float32)) for name in names]
+    path = write_raw_gguf(tmp_path / "other.gguf", "llama", metadata, tensors, "F16")
+    assert open_gguf(path, LoadOptions(device="cpu")) is None
+
+
+def patched(path, target, name, skipped, form, value):
+    data = bytearray(path.read_bytes())
+    struct.pack_into(form, data, data.index(name.encode()) + len(name) + skipped, value)
+    target.write_bytes(data)
+    return target
+
+
+@pytest.mark.parametrize("loader", ["auto", "gguf"])
+@pytest.mark.parametrize(
+    ("name", "skipped", "form", "value", "words"),
+    [
+        ("blk.0.attn_q.weight", 24, "<Q", 2**40, "attn_q.weight' reaches beyond"),
+        ("blk.0.attn_q.weight", 24, "<Q", 1, "attn_q.weight' is described wrongly"),
+        ("blk.0.attn_q.weight", 12, "<Q", 2**62, "reaches beyond"),
+        ("blk.0.attn_q.weight", 12, "<Q", 64, "calls for model.layers.0.self_attn.q_proj.weight"),
+        ("blk.0.attn_q.weight", 0, "<I", 2**31, "header"),
+        ("llama.block_count", 4, "<I", 3, "calls for model.layers.2"),
+        ("llama.block_count", 4, "<I", 2**31, "block_count"),
+        ("llama.attention.head_count", 4, "<I", 0, "head_count"),
+        ("llama.rope.dimension_count", 4, "<I", 128, "RoPE"),
+        ("llama.rope.freq_base", 4, "<f", float("nan"), "freq_base"),
+        ("tokenizer.ggml.tokens", 8, "<Q", 2**60, "header"),
+    ],
+)
+def test_a_file_that_lies(tiny_file, tmp_path, loader, name, skipped, form, value, words):
+    with pytest.raises(LoadError, match=f"lying.gguf is truncated or damaged .*{words}"):
+        opened(patched(tiny_file, tmp_path / "lying.gguf", name, skipped, form, value), loader=loader)
+
+
+def assert_reads_like_llama_cpp(path):
+    ours = pickle.loads(pickle.dumps(gguf_vocabulary(read_metadata(path))))
+    theirs = GgufFile(path, vocabulary_only=True).vocabulary()
+    assert vars(ours) | {"tokenizer": None} == vars(theirs) | {"tokenizer": None}
+    for text in texts(400):
+        assert ours.tokenizer.encode(text) == theirs.tokenizer.encode(text), text
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_bpe(tmp_path, llama_cpp, pre):
+    metadata = vocabulary_metadata(locate(MODEL)) | {"tokenizer.ggml.pre": pre, "tokenizer.ggml.add_bos_token": None}
+    assert_reads_like_llama_cpp(write_raw_gguf(tmp_path / "bpe.gguf", "llama", metadata))
+
+
+@pytest.mark.parametrize(("name", "pads"), [("Llama", True), ("Gemma", False), ("Phi-3 Mini", True)])
+def test_sentencepiece(tmp_path, llama_cpp, name, pads):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts(300)[1:] + prose().split("\n\n")[:200]),
+        model_writer=(model := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=2000,
+        byte_fallback=True,
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    added = {"<|end|>": 3, "<|endoftext|>": 3, "<tag>": 4, "<pad>": 5}
+    metadata = {
+        "model": "llama",
+        "tokens": [*map(trained.id_to_piece, range(2000)), *added],
+        "scores": [*map(trained.get_score, range(2000)), *[0.0] * 4],
+        "token_type": [2, 3, 3, *[6] * 256, *[1] * 1741, *added.values()],
+        "add_space_prefix": pads,
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()} | {"general.name": name}
+    assert_reads_like_llama_cpp(write_raw_gguf(tmp_path / "spm.gguf", "llama", metadata))
