@@ -18,8 +18,8 @@ from modules.chat.image_files import BadImage, pixels, read_image
 from modules.chat.reader import ReplyReader
 from modules.errors import TillerError
 from modules.loaders.estimate import memory_estimate
-from modules.loaders.llama_cpp.opening import _describe as describe_gguf
 from modules.loaders.options import LoadOptions
+from modules.models.gguf.description import describe_gguf
 from modules.models.gguf.header import Unsupported
 from modules.settings import Settings
 from modules.store import chat_files, lore_files

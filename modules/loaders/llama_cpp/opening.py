@@ -5,7 +5,6 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from pydantic import ValidationError
 
 from modules.errors import LoadError
 from modules.hardware.free_memory import check_memory
@@ -17,14 +16,11 @@ from modules.loaders.cpu.quick_start import packed_weights
 from modules.loaders.devices import wants_gpu
 from modules.loaders.llama_cpp.loader import GgufLoader
 from modules.loaders.options import LoadOptions
-from modules.models.gguf.header import Unsupported, damaged, read_tensors
-from modules.models.gguf.metadata import architecture_of, spec_from_gguf
-from modules.models.gguf.source import gguf_source
-from modules.models.gguf.vocabulary import gguf_vocabulary
-from modules.models.model_files import weight_file_bytes, weight_files
+from modules.models.gguf.description import describe_gguf
+from modules.models.gguf.header import Unsupported
+from modules.models.model_files import weight_file_bytes
 from modules.models.rope import cos_sin_tables
-from modules.models.spec import ModelSpec, gguf_trained_length
-from modules.models.tensor_names import MissingTensor, unused_tensors
+from modules.models.spec import ModelSpec
 from modules.models.tensors import FileSource
 from modules.native import cpu
 from modules.text.vocabulary import Vocabulary
@@ -36,33 +32,13 @@ def open_gguf(path: Path, options: LoadOptions) -> Loader:
     if options.lora:
         raise LoadError("--lora takes a PEFT adapter for a safetensors model; it cannot be applied to a GGUF file.")
     try:
-        described = _describe(path)  # also for llama.cpp, which ends the process on some lies
+        described = describe_gguf(path)  # also for llama.cpp, which ends the process on some lies
         if options.loader == "auto" and not wants_gpu(path, options):
             return _on_fused_step(path, options, *described)
     except Unsupported as what:
         if options.loader == "auto":
             logger.info("Using llama.cpp, because Tiller's kernels do not cover %s", what)
     return GgufLoader(path, options)
-
-
-def _describe(path: Path) -> tuple[ModelSpec, FileSource, Vocabulary, int | None]:
-    parts = [read_tensors(file) for file in weight_files(path)]
-    metadata, places = parts[0][0], {name: place for _, own in parts for name, place in own.items()}
-    source = gguf_source(places, architecture_of(metadata))
-    try:
-        spec = spec_from_gguf(metadata, source)
-        if unused := [name for name in unused_tensors(spec, source) if not name.startswith("rope_")]:
-            raise Unsupported(f"the tensor {unused[0]}")
-        vocabulary = gguf_vocabulary(metadata)
-        if len(vocabulary) != spec.vocabulary_size:
-            raise ValueError(f"it has {len(vocabulary)} tokens and {spec.vocabulary_size} embeddings")
-    except ValidationError as error:
-        raise damaged(path, f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg'].lower()}") from None
-    except MissingTensor as tensor:
-        raise damaged(path, f"its metadata calls for {tensor}") from None
-    except ValueError as error:
-        raise damaged(path, str(error)) from None
-    return spec, source, vocabulary, gguf_trained_length(metadata)
 
 
 def _on_fused_step(
