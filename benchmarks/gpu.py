@@ -16,7 +16,7 @@ from benchmarks.comparing import in_turns
 from modules.loaders.batch import Batch, Feed, blocks_for
 from modules.loaders.contract import CacheSize, Loader, ModelInfo
 from modules.loaders.precision import HALF
-from modules.models.spec import KvShape, ModelSpec, Rope
+from modules.models.spec import Attention, FeedForward, LayerSpec, ModelSpec, Rope
 from modules.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -32,27 +32,9 @@ class _Bytes:
 
 def _llama(is_tiny: bool, layers: int) -> ModelSpec:
     vocabulary, hidden, mlp, heads, key_heads = (256, 64, 96, 2, 1) if is_tiny else (128_256, 4096, 14_336, 32, 8)
-    return ModelSpec(
-        vocabulary_size=vocabulary,
-        hidden_size=hidden,
-        mlp_size=mlp,
-        heads=heads,
-        kv=KvShape(layers, key_heads, hidden // heads),
-        activation="silu",
-        norm_epsilon=1e-5,
-        ropes=(Rope(500_000.0),),
-        uses_rope=(True,) * layers,
-        windows=(None,) * layers,
-        qk_norm=False,
-        qkv_bias=False,
-        output_bias=False,
-        mlp_bias=False,
-        tied_embeddings=False,
-        attention_scale=(hidden // heads) ** -0.5,
-        embedding_scale=1.0,
-        residual_scale=1.0,
-        logit_divisor=1.0,
-    )
+    size = hidden // heads
+    layer = LayerSpec(Attention(heads, key_heads, size, size**-0.5, Rope(500_000.0, size)), FeedForward(mlp, "silu"))
+    return ModelSpec(vocabulary, hidden, (layer,) * layers, norm_epsilon=1e-5)
 
 
 def _random_model(spec: ModelSpec, device: str) -> Any:
@@ -64,10 +46,10 @@ def _random_model(spec: ModelSpec, device: str) -> Any:
     config = transformers.LlamaConfig(
         vocab_size=spec.vocabulary_size,
         hidden_size=spec.hidden_size,
-        intermediate_size=spec.mlp_size,
-        num_hidden_layers=spec.kv.layers,
-        num_attention_heads=spec.heads,
-        num_key_value_heads=spec.kv.heads,
+        intermediate_size=spec.layers[0].feed_forward.size,
+        num_hidden_layers=len(spec.layers),
+        num_attention_heads=spec.attentions[0].heads,
+        num_key_value_heads=spec.attentions[0].kv_heads,
         rms_norm_eps=spec.norm_epsilon,
         rope_parameters={"rope_type": "default", "rope_theta": spec.ropes[0].theta},
         initializer_range=spec.hidden_size**-0.5,
@@ -181,7 +163,7 @@ def main() -> None:
         sys.exit("The model does not fit on this card; try --layers 8.")
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "triton"))
     place = "Triton's interpreter" if flags.interpret else torch.cuda.get_device_name()
-    print(f"{place}; {spec.kv.layers} layers in {module.dtype}; {versions}")
+    print(f"{place}; {len(spec.layers)} layers in {module.dtype}; {versions}")
     loader = _checked(module, spec)
     print(f"\nOperations launched from Python in a decoding step: {_operations(loader)} (target: under 20)")
     if not flags.interpret:

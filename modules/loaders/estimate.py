@@ -27,7 +27,7 @@ from modules.loaders.precision import (
 )
 from modules.models.config_json import spec_from_config
 from modules.models.model_files import NOT_TEXT, Shape, read_json, tensor_shapes, weight_file_bytes, weight_files
-from modules.models.spec import KvShape, trained_length
+from modules.models.sizes import KvShape, trained_length
 
 _RUNTIME_BYTES = 0.6e9
 TOO_LARGE = "It does not fit in the memory that is free now."

@@ -20,7 +20,7 @@ from modules.loaders.precision import AS_STORED
 from modules.loaders.transformers.base import TorchLoader, inference
 from modules.loaders.transformers.description import describe
 from modules.loaders.transformers.trial import deviation, sample_texts, verdict
-from modules.models.spec import KvShape
+from modules.models.sizes import KvShape
 from modules.models.tensors import SafetensorsSource
 
 logger = logging.getLogger(__name__)

@@ -18,10 +18,22 @@ def cos_sin_tables(spec: ModelSpec, context_size: int, library: ModuleType) -> N
     """[positions, ropes, the rotated part of a head]: the cosines, then the sines."""
     tables, positions = [], library.arange(context_size + 1, dtype=library.float32)
     for rope in spec.ropes:
-        size = rope.rotated_size(spec.kv.head_size)
-        angles = library.outer(positions, _frequencies(rope, size, context_size, library))
+        angles = library.outer(positions, _frequencies(rope, rope.size, context_size, library))
         tables.append(np.asarray(library.hstack([library.cos(angles), library.sin(angles)]) * rope.amplitude))
-    return np.stack(tables, axis=1)
+    return np.stack(tables, axis=1) if tables else np.ones((context_size + 1, 0, 2), np.float32)
+
+
+def cos_sin_at(spec: ModelSpec, cos_sin: NDArray[np.float32], positions: NDArray[np.int64]) -> NDArray[np.float32]:
+    """The tables' rows for some tokens. With M-RoPE, `positions` has three rows: the times, rows and columns."""
+    if positions.ndim == 1:
+        return cos_sin[positions]
+    found = cos_sin[positions[0]]
+    for table, rope in enumerate(spec.ropes):
+        for axis, count in enumerate(rope.mrope_sections[1:], 1):
+            pairs = np.arange(axis, min(3 * count, rope.size // 2), 3)  # The three axes take turns.
+            columns = np.concatenate([pairs, pairs + rope.size // 2])
+            found[:, table, columns] = cos_sin[positions[axis], table][:, columns]
+    return found
 
 
 def turn_by(cos_sin: NDArray[np.float32], distance: int) -> NDArray[np.float32]:

@@ -13,7 +13,7 @@ from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.loaders.precision import INT8
 from modules.models.model_files import weight_file_bytes
-from modules.models.spec import gguf_trained_length
+from modules.models.sizes import gguf_trained_length
 from tests.support.engines import Driver, last_logits
 from tests.support.models import copy_tokenizer, write_raw_gguf, write_tiny
 

@@ -12,7 +12,7 @@ from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.models.config_json import spec_from_config
 from modules.models.families import FAMILIES
-from modules.models.spec import KvShape
+from modules.models.sizes import KvShape
 from tests.support.engines import last_logits
 from tests.support.models import write_tiny
 

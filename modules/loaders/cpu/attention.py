@@ -11,6 +11,8 @@ from modules.kernels.tile_functions import multiply_panel
 from modules.kernels.tiles import QUANT_BLOCK, WIDTH, load_float16, store_float16
 from modules.loaders.batch import BLOCK_SIZE, Ints
 from modules.loaders.cpu.arguments import Inputs, Model, Scratch
+from modules.loaders.cpu.norms import rms_norm, times_sigmoid
+from modules.loaders.cpu.operations import STORE_KV, Operation
 from modules.native import simd
 from modules.native.compiler import kernel, shared_kernel
 from modules.native.memory import bytes_at, floats_at
@@ -19,33 +21,22 @@ _LARGEST_FLOAT16 = np.float32(65504)
 
 
 @shared_kernel
-def inverse_rms(values: Floats, epsilon: float) -> np.float32:
-    squares = simd.splat(0.0)
-    for start in range(0, len(values), QUANT_BLOCK):
-        block = simd.load(values, start)
-        squares = squares + block * block
-    return np.float32(1 / np.sqrt(simd.reduce_sum(squares) / len(values) + epsilon))
+def _norm_and_rope(model: Model, inputs: Inputs, op: Operation, norm: int, token: int, head: Floats) -> None:
+    if norm:
+        rms_norm(head, norm, model.epsilon, head)
+    if op.rope_table >= 0:
+        _rope(op, inputs.cos_sin[token, op.rope_table], head)
 
 
 @shared_kernel
-def _norm_and_rope(model: Model, inputs: Inputs, layer: int, is_key: int, token: int, head: Floats) -> None:
-    if len(model.head_norms):
-        factor, weights = inverse_rms(head, model.epsilon), model.head_norms[2 * layer + is_key]
-        for start in range(0, len(head), QUANT_BLOCK):
-            simd.store(head, start, simd.load(head, start) * factor * simd.load(weights, start))
-    if model.rope_tables[layer] >= 0:
-        _rope(model, inputs.cos_sin[token, model.rope_tables[layer]], head)
-
-
-@shared_kernel
-def _rope(model: Model, cosines: Floats, head: Floats) -> None:
+def _rope(op: Operation, cosines: Floats, head: Floats) -> None:
     half = len(cosines) // 2
     low, high, sines = head[:half], head[half:], cosines[half:]
-    for index in range(half if model.rotates_neighbours else 0):
+    for index in range(half if op.pairs_neighbours else 0):
         first, second = head[2 * index], head[2 * index + 1]
         head[2 * index] = first * cosines[index] - second * sines[index]
         head[2 * index + 1] = second * cosines[index] + first * sines[index]
-    for index in range(0 if model.rotates_neighbours else half):
+    for index in range(0 if op.pairs_neighbours else half):
         first, second = low[index], high[index]
         low[index] = first * cosines[index] - second * sines[index]
         high[index] = second * cosines[index] + first * sines[index]
@@ -59,19 +50,19 @@ def _rotate(model: Model, head: Floats) -> None:
             simd.store(head, start, simd.hadamard(simd.load(head, start)))
 
 
-def head_bytes(model: Model) -> int:
-    """Of one position's key, or its value."""
-    return model.head_size * model.cache_element_bytes + 4 * (model.cache_element_bytes == 1)
+def head_bytes(head_size: int, element_bytes: int) -> int:
+    """The bytes of one position's key in one head, or of its value."""
+    return head_size * element_bytes + 4 * (element_bytes == 1)
 
 
 _head_bytes = shared_kernel(head_bytes)
 
 
 @shared_kernel
-def _keys_offset(model: Model, layer: int, kv_head: int) -> tuple[int, int]:
+def _keys_offset(model: Model, op: Operation, kv_head: int) -> tuple[int, int]:
     """Where in a block a head's keys are, and how many bytes after them its values."""
-    size = BLOCK_SIZE * _head_bytes(model)
-    return (layer * model.kv_heads + kv_head) * 2 * size, size
+    size = BLOCK_SIZE * _head_bytes(op.head_size, model.cache_element_bytes)
+    return op.cache_offset + kv_head * 2 * size, size
 
 
 @shared_kernel
@@ -120,41 +111,57 @@ def _load_head(model: Model, head: Floats, address: int, slot: int, is_key: bool
 
 @kernel
 def move_kv(model: Model, turn: Floats, sources: Ints, source: int, targets: Ints, target: int, count: int) -> None:
-    """From position `source` on in the blocks at some addresses, to `target` in others. `turn` rotates the keys."""
-    head = np.empty(model.head_size, np.float32)
-    for layer, table in enumerate(model.rope_tables):
-        for kv_head in range(model.kv_heads):
-            keys, values_offset = _keys_offset(model, layer, kv_head)
+    """Moves keys and values from position `source` on in some blocks to position `target` in others.
+
+    The blocks are given by their addresses, with 0 for one that is gone. `turn` rotates the keys.
+    """
+    for op in model.operations:
+        head = np.empty(op.head_size, np.float32)
+        for kv_head in range(op.key_heads if op.kind == STORE_KV else 0):
+            keys, values_offset = _keys_offset(model, op, kv_head)
             for step in range(count):
                 block, slot = divmod(source + step, BLOCK_SIZE)
                 new_block, new_slot = divmod(target + step, BLOCK_SIZE)
+                old, new = sources[op.block_table, block], targets[op.block_table, new_block]
+                if not (old and new):
+                    continue
                 for is_key, offset in ((True, keys), (False, keys + values_offset)):
-                    _load_head(model, head, sources[block] + offset, slot, is_key)
-                    if is_key and table >= 0:
-                        _rope(model, turn[table], head)
-                    _store_head(model, head, targets[new_block] + offset, new_slot, is_key)
+                    _load_head(model, head, old + offset, slot, is_key)
+                    if is_key and op.rope_table >= 0:
+                        _rope(op, turn[op.rope_table], head)
+                    _store_head(model, head, new + offset, new_slot, is_key)
 
 
 @shared_kernel
-def store_kv(model: Model, inputs: Inputs, scratch: Scratch, layer: int, kv_head: int) -> None:
+def store_kv(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, kv_head: int) -> None:
     """Writes one head's new keys and values into the cache."""
-    size = model.head_size
-    offset, values_offset = _keys_offset(model, layer, kv_head)
+    size, first_key = op.head_size, op.heads * op.query_stride
+    offset, values_offset = _keys_offset(model, op, kv_head)
     for token in range(len(inputs.positions)):
-        key = scratch.wide[token, (model.heads + kv_head) * size :][:size]
-        value = scratch.wide[token, (model.heads + model.kv_heads + kv_head) * size :][:size]
-        _norm_and_rope(model, inputs, layer, 1, token, key)
+        key = scratch.wide[token, first_key + kv_head * size :][:size]
+        value = scratch.wide[token, first_key + (op.key_heads + kv_head) * size :][:size]
+        _norm_and_rope(model, inputs, op, op.key_norm, token, key)
         block, slot = divmod(inputs.positions[token], BLOCK_SIZE)
-        keys = inputs.blocks[inputs.feed_indices[token], block] + offset
+        keys = inputs.blocks[op.block_table, inputs.feed_indices[token], block] + offset
         _store_head(model, key, keys, slot, True)
         _store_head(model, value, keys + values_offset, slot, False)
 
 
 @shared_kernel
-def _apply_scales(model: Model, scores: Floats, rows: int, block: int, address: int) -> None:
+def apply_gates(scratch: Scratch, op: Operation, token: int) -> None:
+    """Multiplies what each head attended to by the sigmoid of the gate that follows its query."""
+    for head in range(op.heads):
+        attended = scratch.floats[token, head * op.head_size :]
+        gates = scratch.wide[token, head * op.query_stride + op.head_size :]
+        for start in range(0, op.head_size, QUANT_BLOCK):
+            simd.store(attended, start, times_sigmoid(simd.load(attended, start), simd.load(gates, start)))
+
+
+@shared_kernel
+def _apply_scales(model: Model, op: Operation, scores: Floats, rows: int, block: int, address: int) -> None:
     """`address` is that of the block's keys or values."""
     for row in range(rows if model.cache_element_bytes == 1 else 0):
-        scales = simd.load(floats_at(address + BLOCK_SIZE * model.head_size), 0)
+        scales = simd.load(floats_at(address + BLOCK_SIZE * op.head_size), 0)
         simd.store(scores[row], block * BLOCK_SIZE, simd.load(scores[row], block * BLOCK_SIZE) * scales)
 
 
@@ -185,30 +192,30 @@ def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_
 
 @shared_kernel
 def paged_attention(
-    model: Model, inputs: Inputs, scratch: Scratch, layer: int, first_needed: int, item: int, thread: int
+    model: Model, inputs: Inputs, scratch: Scratch, op: Operation, first_needed: int, item: int, thread: int
 ) -> None:
     """One group of tokens and one key head. The result goes to `scratch.floats`."""
-    group, kv_head = divmod(item, model.kv_heads)
+    group, kv_head = divmod(item, op.key_heads)
     if inputs.groups[group, 0] + inputs.groups[group, 1] <= first_needed:
         return
-    first_token, size, group_size = inputs.groups[group, 0], model.head_size, model.heads // model.kv_heads
+    first_token, size, group_size = inputs.groups[group, 0], op.head_size, op.heads // op.key_heads
     rows = inputs.groups[group, 1] * group_size
     heads, scores = scratch.heads[thread], scratch.scores[thread]
     for row in range(rows):
         token, head = first_token + row // group_size, kv_head * group_size + row % group_size
-        query, own = scratch.wide[token, head * size :], heads[row]
+        query, own = scratch.wide[token, head * op.query_stride :], heads[row, :size]
         for index in range(size):
             own[index] = query[index]
-        _norm_and_rope(model, inputs, layer, 0, token, own)
+        _norm_and_rope(model, inputs, op, op.query_norm, token, own)
         _rotate(model, own)
         for index in range(size):
-            own[index] *= np.float32(model.attention_scale)
+            own[index] *= np.float32(op.scale)
 
-    first_position, window, width = inputs.positions[first_token], model.windows[layer], model.cache_element_bytes
+    first_position, window, width = inputs.positions[first_token], op.window, model.cache_element_bytes
     length = inputs.last_seen[first_token + inputs.groups[group, 1] - 1] + 1
     first_block, end_block = max(first_position + 1 - window, 0) // BLOCK_SIZE, (length + BLOCK_SIZE - 1) // BLOCK_SIZE
-    blocks, tile = inputs.blocks[inputs.feed_indices[first_token]], model.cache_tile
-    keys, values_offset = _keys_offset(model, layer, kv_head)
+    blocks, tile = inputs.blocks[op.block_table, inputs.feed_indices[first_token]], model.cache_tile
+    keys, values_offset = _keys_offset(model, op, kv_head)
     heads_at, heads_stride = row_address(heads, 0), heads.strides[0]
     scores_at, scores_stride = row_address(scores, 0), scores.strides[0]
 
@@ -218,16 +225,16 @@ def paged_attention(
             offset, out = keys + slot * size * width, scores_at + 4 * (block * BLOCK_SIZE + slot)
             panel, ahead = blocks[block] + offset, following + offset
             multiply_panel(tile, (rows, heads_at, heads_stride, panel, size, ahead, out, scores_stride, 0))
-        _apply_scales(model, scores, rows, block, blocks[block] + keys)
+        _apply_scales(model, op, scores, rows, block, blocks[block] + keys)
     for row in range(rows):
         position, last = first_position + row // group_size, inputs.last_seen[first_token + row // group_size]
-        if model.attention_cap:
-            _soft_cap(scores[row], first_block * BLOCK_SIZE, end_block * BLOCK_SIZE, model.attention_cap)
+        if op.score_cap:
+            _soft_cap(scores[row], first_block * BLOCK_SIZE, end_block * BLOCK_SIZE, op.score_cap)
         _masked_softmax(scores[row], first_block * BLOCK_SIZE, end_block * BLOCK_SIZE, position + 1 - window, last)
     for block in range(first_block, end_block):
         following = blocks[block + 1] if block + 1 < end_block else blocks[first_block] + values_offset
         weights, depth = scores_at + 4 * block * BLOCK_SIZE, min(BLOCK_SIZE, length - block * BLOCK_SIZE)
-        _apply_scales(model, scores, rows, block, blocks[block] + keys + values_offset)
+        _apply_scales(model, op, scores, rows, block, blocks[block] + keys + values_offset)
         for column in range(0, size, WIDTH):
             offset, out = keys + values_offset + column * BLOCK_SIZE * width, heads_at + 4 * column
             panel, ahead, adds = blocks[block] + offset, following + offset, int(block > first_block)
@@ -235,7 +242,7 @@ def paged_attention(
 
     for row in range(rows):
         token, head = first_token + row // group_size, kv_head * group_size + row % group_size
-        _rotate(model, heads[row])
+        _rotate(model, heads[row, :size])
         own, attended, total = heads[row], scratch.floats[token, head * size :], scores[row, -1]
         for index in range(size):
             attended[index] = own[index] / total

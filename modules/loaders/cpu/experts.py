@@ -4,47 +4,48 @@ import numpy as np
 
 from modules.kernels.matmul import ROWS_AT_ONCE
 from modules.kernels.tiles import QUANT_BLOCK
-from modules.loaders.cpu.arguments import Model, Scratch
+from modules.loaders.cpu.arguments import Scratch
+from modules.loaders.cpu.operations import Operation
 from modules.native import simd
 from modules.native.compiler import shared_kernel
 
 
 @shared_kernel
-def choose_experts(model: Model, scratch: Scratch, token: int) -> None:
+def choose_experts(scratch: Scratch, op: Operation, token: int) -> None:
     """From the router's logits. Even if they are NaN, it chooses experts that exist."""
-    logits, chosen, shares = scratch.wide[token, : model.experts], scratch.choices[token], scratch.shares[token]
+    logits, chosen, shares = scratch.wide[token, : op.experts], scratch.choices[token], scratch.shares[token]
     top, everyone, total = logits[0], np.float32(0), np.float32(0)
     for logit in logits:
         top = max(top, logit)
-    for expert in range(0 if model.normalises_shares else model.experts):
+    for expert in range(0 if op.normalises_shares else op.experts):
         everyone += np.exp(logits[expert] - top)
     for rank in range(len(chosen)):
         best = 0
-        for expert in range(1, model.experts):
+        for expert in range(1, op.experts):
             best = expert if logits[expert] > logits[best] else best
         chosen[rank], shares[rank], logits[best] = best, np.exp(logits[best] - top), -np.inf
         total += shares[rank]
     for rank in range(len(chosen)):
-        shares[rank] /= total if model.normalises_shares else everyone
+        shares[rank] /= total if op.normalises_shares else everyone
 
 
 @shared_kernel
-def group_by_expert(model: Model, scratch: Scratch, layer: int, start: int, end: int) -> None:
+def group_by_expert(scratch: Scratch, op: Operation, start: int, end: int) -> None:
     """Each choice becomes a row after `end`, and each expert's rows become pieces."""
     counts, choices = scratch.expert_rows, scratch.choices
-    for expert in range(model.experts):
+    for expert in range(op.experts):
         counts[expert] = 0
     for token in range(start, end):
         for rank in range(choices.shape[1]):
             counts[choices[token, rank]] += 1
     row, pieces = end, 0
-    for expert in range(model.experts):
+    for expert in range(op.experts):
         for first in range(0, counts[expert], ROWS_AT_ONCE):
             piece = scratch.pieces[pieces]
             piece[0], piece[1], piece[2] = expert, row + first, min(ROWS_AT_ONCE, counts[expert] - first)
             pieces += 1
         counts[expert], row = row, row + counts[expert]
-    scratch.piece_counts[layer] = pieces
+    scratch.piece_counts[op.layer] = pieces
     for token in range(start, end):
         for rank in range(choices.shape[1]):
             expert = choices[token, rank]
@@ -53,11 +54,11 @@ def group_by_expert(model: Model, scratch: Scratch, layer: int, start: int, end:
 
 
 @shared_kernel
-def copy_to_experts(model: Model, scratch: Scratch, token: int) -> None:
+def copy_to_experts(scratch: Scratch, op: Operation, token: int) -> None:
     """The token's inputs, in the forms that the experts take."""
-    width, floats, quants = model.norms.shape[1], scratch.floats, scratch.quants.view(np.int64)
+    width, floats, quants = op.width, scratch.floats, scratch.quants.view(np.int64)
     for row in scratch.choices[token]:
-        for start in range(0, width if model.experts_take_floats else 0, QUANT_BLOCK):
+        for start in range(0, width if op.takes_floats else 0, QUANT_BLOCK):
             simd.store(floats[row], start, simd.load(floats[token], start))
         source, target = quants[token], quants[row]
         for word in range(width * 3 // 16):
@@ -65,9 +66,9 @@ def copy_to_experts(model: Model, scratch: Scratch, token: int) -> None:
 
 
 @shared_kernel
-def mix_experts(model: Model, scratch: Scratch, token: int) -> None:
+def mix_experts(scratch: Scratch, op: Operation, token: int) -> None:
     """In the order of their ranks, which does not depend on the batch."""
-    for start in range(0, model.norms.shape[1], QUANT_BLOCK):
+    for start in range(0, op.width, QUANT_BLOCK):
         total = simd.splat(0.0)
         for rank in range(scratch.choices.shape[1]):
             total = total + simd.load(scratch.delta[scratch.choices[token, rank]], start) * scratch.shares[token, rank]

@@ -1,8 +1,9 @@
-"""The loader around the fused step: it keeps the memory of the cache's blocks, and the step's scratch space."""
+"""The loader around the fused step. It keeps the cache's memory and the step's scratch space."""
+
+from collections.abc import Sequence
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
 from modules.hardware.free_memory import default_cpu_cache_bytes
 from modules.kernels.matmul import ROWS_AT_ONCE, Floats
@@ -11,58 +12,99 @@ from modules.loaders.batch import BLOCK_SIZE, Batch, Feed, Ints, blocks_for
 from modules.loaders.contract import CacheSize, Logits, ModelInfo, PagedLoader
 from modules.loaders.cpu import step
 from modules.loaders.cpu.arguments import Inputs, Scratch
-from modules.loaders.cpu.attention import head_bytes, move_kv
+from modules.loaders.cpu.attention import move_kv
 from modules.loaders.cpu.model import FusedModel
-from modules.models.rope import turn_by
+from modules.models.quants import Bytes
+from modules.models.rope import cos_sin_at, turn_by
 from modules.native.memory import aligned_bytes
-from modules.native.work_queue import new_work_queue
 
 _ATTENTION_ROWS = 24
-_SKEW = 16  # floats added to a row, so that rows do not all compete for one set of the cache
+_SKEW = 16  # So many floats are added to a row, so that rows do not all compete for one set of the processor's cache.
 
 
-def _floats(*shape: int) -> NDArray[np.float32]:
+def _floats(*shape: int) -> Floats:
     return aligned_bytes(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
 
 
-class FusedLoader(PagedLoader):
-    can_shift = True
+class _Buffers:
+    """Numbered buffers of one size: blocks, or recurrent states. Memory is taken as higher numbers are asked for."""
 
+    def __init__(self, size: int) -> None:
+        self._size, self._buffers, self._addresses = size, list[Bytes](), np.empty(0, np.int64)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._size * len(self._buffers)
+
+    def __getitem__(self, number: int) -> Bytes:
+        if number >= len(self._buffers):
+            new = [aligned_bytes(self._size) for _ in range(len(self._buffers), number + 1)]
+            self._addresses = np.append(self._addresses, np.array([each.ctypes.data for each in new], np.int64))
+            self._buffers += new
+        return self._buffers[number]
+
+    def addresses(self, numbers: Ints) -> Ints:
+        self[int(numbers.max())]
+        return self._addresses[numbers]
+
+
+class FusedLoader(PagedLoader):
     def __init__(self, fused: FusedModel, cos_sin: Floats, info: ModelInfo, threads: int) -> None:
         self.info, self.fused, self.cos_sin, self._threads = info, fused, cos_sin, threads
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        self._model = model = fused.arguments
-        self.token_bytes = 2 * fused.spec.kv.layers * model.kv_heads * head_bytes(model)
-        self.state_shape: tuple[int, int] = fused.spec.kv.layers, fused.spec.hidden_size
+        spec, lowering = fused.spec, fused.lowering
+        self.token_bytes, self.window_token_bytes = (size // BLOCK_SIZE for size in lowering.block_bytes)
+        self.window, self.state_bytes = fused.window, lowering.state_bytes
+        self.can_shift = self.can_rollback = not self.state_bytes
+        self.state_shape: tuple[int, int] = len(spec.layers), spec.hidden_size
         self.default_cache_bytes = default_cpu_cache_bytes()
-        self._group_tokens = max(_ATTENTION_ROWS // (model.heads // model.kv_heads), 1)
+        self._query_group = max((each.heads // each.kv_heads for each in spec.attentions), default=1)
+        self._group_tokens = max(_ATTENTION_ROWS // self._query_group, 1)
         self._scratch = self._new_scratch(self.prefill_chunk)
-        self._logits = _floats(0, int(model.matrices[-1]["outputs"]))
+        self._logits = _floats(0, padded(spec.vocabulary_size))
         self.allocate(CacheSize(0))
-        self.forward(Batch([Feed([0], 0, 1, [0])]))  # so that no request waits for the compiler
+        self.forward(Batch([Feed([0], 0, 1, [0], window_blocks=[0])]))  # No request should wait for the compiler.
 
     def allocate(self, size: CacheSize) -> None:
-        self._blocks: list[NDArray[np.uint8]] = []
-        self._addresses: Ints = np.empty(0, np.int64)
+        self._blocks = [_Buffers(size) for size in self.fused.lowering.block_bytes]  # full layers, then windows
+        self._states = _Buffers(self.state_bytes)
 
     def forward(self, batch: Batch) -> Logits:
-        rows, most = len(batch.logit_rows), self._group_tokens
-        groups = [(at, min(most, span.stop - at)) for span in batch.spans for at in range(span.start, span.stop, most)]
-        self._reach(max(max(feed.blocks) for feed in batch.feeds))
+        rows, spec = len(batch.logit_rows), self.fused.spec
         if len(batch.tokens) > len(self._scratch.choices):
             self._scratch = self._new_scratch(padded(len(batch.tokens)))
         if rows > len(self._logits):
             self._logits = _floats(rows, self._logits.shape[1])
+        inputs = self._inputs(batch)
+        step.forward(self.fused.arguments, inputs, self._scratch, self._threads)
+        for span, states in batch.probed:
+            states[:] = inputs.states[span]
+        logits = self._logits[:rows, : len(self.info.vocabulary)]
+        if spec.logit_divisor != 1:
+            logits /= spec.logit_divisor
+        if spec.logit_cap:
+            np.multiply(np.tanh(logits / spec.logit_cap), spec.logit_cap, out=logits)
+        return logits
+
+    def _inputs(self, batch: Batch) -> Inputs:
+        most = self._group_tokens
+        groups = [(at, min(most, span.stop - at)) for span in batch.spans for at in range(span.start, span.stop, most)]
         controls = np.full(len(batch.tokens), -1, np.int64)
         for index, (span, _) in enumerate(batch.steered):
             controls[span] = index
-        inputs = Inputs(
+        if batch.positions.max() >= len(self.cos_sin):
+            raise IndexError("The scratch space has no room for a position beyond the context.")
+        feeds = [
+            (span.start, span.stop, self._state_for(feed)) for span, feed in zip(batch.spans, batch.feeds, strict=True)
+        ]
+        return Inputs(
             hidden=self.fused.embed(batch),
             positions=batch.positions,
             last_seen=batch.last_seen,
-            cos_sin=self.cos_sin[batch.positions],  # also refuses a position that the scratch space has no room for
+            cos_sin=cos_sin_at(self.fused.spec, self.cos_sin, batch.rope_positions),
             feed_indices=batch.feed_indices,
-            blocks=self._addresses[batch.block_tables],
+            feeds=np.array(feeds, np.int64),
+            blocks=self._block_addresses(batch),
             groups=np.array(groups, np.int64),
             logit_rows=batch.logit_rows,
             logits=self._logits,
@@ -70,57 +112,86 @@ class FusedLoader(PagedLoader):
             directions=np.array([each for _, each in batch.steered], np.float32).reshape(-1, *self.state_shape),
             states=np.zeros((len(batch.tokens) if batch.probed else 0, *self.state_shape), np.float32),
         )
-        queue = new_work_queue(step.phase_count(len(self._model.windows)))
-        step.forward(self._model, inputs, self._scratch, queue, self._threads)
-        for span, states in batch.probed:
-            states[:] = inputs.states[span]
-        logits = self._logits[:rows, : len(self.info.vocabulary)]
-        if self.fused.spec.logit_divisor != 1:
-            logits /= self.fused.spec.logit_divisor
-        if cap := self.fused.spec.logit_cap:
-            np.multiply(np.tanh(logits / cap), cap, out=logits)
-        return logits
+
+    def _block_addresses(self, batch: Batch) -> Ints:
+        full = self._blocks[0].addresses(batch.block_tables)
+        if not self.window:
+            return full[None]
+        numbers = np.zeros_like(full)
+        for row, feed in zip(numbers, batch.feeds, strict=True):
+            row[: len(feed.window_blocks)] = feed.window_blocks
+        return np.stack([full, self._blocks[1].addresses(numbers)])
+
+    def _state_for(self, feed: Feed) -> int:
+        """Returns the address of its recurrent state, which is emptied at the start of a text."""
+        if not self.state_bytes:
+            return 0
+        if feed.start == 0:
+            self._states[feed.slot][:] = 0
+        return self._states[feed.slot].ctypes.data
 
     def copy_block(self, source: int, target: int) -> None:
-        self._reach(target)
-        self._blocks[target][:] = self._blocks[source]
+        self._blocks[0][target][:] = self._blocks[0][source]
 
-    def save_kv(self, source: Feed) -> tuple[int, list[NDArray[np.uint8]]]:
-        blocks = source.blocks[source.start // BLOCK_SIZE : blocks_for(source.end)]
-        return source.start, [self._blocks[block].copy() for block in blocks]
+    def copy_window_block(self, source: int, target: int) -> None:
+        self._blocks[1][target][:] = self._blocks[1][source]
 
-    def restore_kv(self, saved: tuple[int, list[NDArray[np.uint8]]], target: Feed) -> None:
-        self._reach(max(target.blocks))
-        start, blocks = saved
-        sources, targets = (
-            np.array([each.ctypes.data for each in blocks], np.int64),
-            self._addresses[list(target.blocks)],
+    def save_state(self, slot: int) -> Bytes:
+        return self._states[slot].copy()
+
+    def restore_state(self, slot: int, state: object) -> None:
+        self._states[slot][:] = state
+
+    def save_kv(self, source: Feed) -> tuple[int, list[list[Bytes | None]]]:
+        return source.start, [[each if each is None else each.copy() for each in own] for own in self._covering(source)]
+
+    def restore_kv(self, saved: tuple[int, list[list[Bytes | None]]], target: Feed) -> None:
+        start, turn = saved[0], turn_by(self.cos_sin, target.start - saved[0])
+        sources, targets = _addresses(saved[1]), _addresses(self._covering(target))
+        move_kv(
+            self.fused.arguments,
+            turn,
+            sources,
+            start % BLOCK_SIZE,
+            targets,
+            target.start % BLOCK_SIZE,
+            len(target.tokens),
         )
-        turn = turn_by(self.cos_sin, target.start - start)
-        move_kv(self._model, turn, sources, start % BLOCK_SIZE, targets, target.start, len(target.tokens))
 
-    def _reach(self, block: int) -> None:
-        """Takes memory for the blocks up to this one."""
-        if block >= len(self._blocks):
-            new = [aligned_bytes(BLOCK_SIZE * self.token_bytes) for _ in range(len(self._blocks), block + 1)]
-            self._addresses = np.append(self._addresses, np.array([each.ctypes.data for each in new], np.int64))
-            self._blocks += new
+    def _covering(self, feed: Feed) -> list[list[Bytes | None]]:
+        """The blocks in which the feed's tokens lie, for each table. A window's block may have been given back."""
+        span = slice(feed.start // BLOCK_SIZE, blocks_for(feed.end))
+        tables = (feed.blocks, feed.window_blocks)[: 1 + bool(self.window)]
+        return [
+            [buffers[number] if number >= 0 else None for number in table[span]]
+            for buffers, table in zip(self._blocks, tables, strict=False)
+        ]
 
     def _new_scratch(self, tokens: int) -> Scratch:
-        model, spec = self._model, self.fused.spec
-        group, rows = self._group_tokens * (model.heads // model.kv_heads), tokens * (1 + spec.experts_per_token)
-        depth = max(spec.hidden_size, model.mlp_size, model.heads * model.head_size)
-        outputs = max((model.heads + 2 * model.kv_heads) * model.head_size, 2 * model.mlp_size, padded(spec.experts))
+        spec, hidden = self.fused.spec, self.fused.spec.hidden_size
+        mixers, parts = ({getattr(layer, name) for layer in spec.layers} for name in ("mixer", "feed_forward"))
+        experts, chosen = max(part.experts for part in parts), max(part.experts_per_token for part in parts)
+        rows, group, mlp = (
+            tokens * (1 + chosen),
+            self._group_tokens * self._query_group,
+            max(padded(p.size) for p in parts),
+        )
+        depth = max(hidden, mlp, *(mixer.linears(hidden)[-1].inputs for mixer in mixers))
+        projected = (sum(padded(linear.outputs) for linear in mixer.linears(hidden)[:-1]) for mixer in mixers)
         return Scratch(
             floats=_floats(rows, depth + _SKEW),
             quants=_floats(rows, padded(depth * 3 // 8) + _SKEW).view(np.uint8),
-            wide=_floats(rows, outputs + _SKEW),
-            delta=_floats(rows, spec.hidden_size + _SKEW),
-            heads=_floats(self._threads, group, model.head_size),
+            wide=_floats(rows, max(2 * mlp, padded(experts), *projected) + _SKEW),
+            delta=_floats(rows, hidden + _SKEW),
+            heads=_floats(self._threads, group, max((each.head_size for each in spec.attentions), default=0)),
             scores=_floats(self._threads, group, padded(len(self.cos_sin)) + _SKEW),
-            choices=np.zeros((tokens, spec.experts_per_token), np.int64),
-            shares=_floats(tokens, spec.experts_per_token),
-            expert_rows=np.zeros(spec.experts, np.int64),
-            pieces=np.zeros((spec.experts + rows // ROWS_AT_ONCE, 3), np.int64),
-            piece_counts=np.zeros(spec.kv.layers, np.int64),
+            choices=np.zeros((tokens, chosen), np.int64),
+            shares=_floats(tokens, chosen),
+            expert_rows=np.zeros(experts, np.int64),
+            pieces=np.zeros((experts + rows // ROWS_AT_ONCE, 3), np.int64),
+            piece_counts=np.zeros(len(spec.layers), np.int64),
         )
+
+
+def _addresses(tables: Sequence[Sequence[Bytes | None]]) -> Ints:
+    return np.array([[0 if block is None else block.ctypes.data for block in table] for table in tables], np.int64)

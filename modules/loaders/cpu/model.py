@@ -1,72 +1,49 @@
-"""Builds the fused step's model from a spec and a tensor source."""
-
-from collections.abc import Sequence
+"""The fused step's model, built from a spec and a source of tensors."""
 
 import numpy as np
 
-from modules import progress
-from modules.kernels import matmul
 from modules.kernels.matmul import Floats
-from modules.kernels.packing import PackedWeights, padded
+from modules.kernels.packing import PackedWeights
 from modules.kernels.tile_functions import tile_address
-from modules.kernels.tiles import ELEMENT_BYTES, QUANT_BLOCK, WIDTH
-from modules.loaders.batch import Batch
+from modules.kernels.tiles import ELEMENT_BYTES
+from modules.loaders.batch import BLOCK_SIZE, Batch
 from modules.loaders.cpu.arguments import Model
-from modules.models.spec import EMBEDDINGS, ModelSpec
+from modules.loaders.cpu.lowering import Lowering
+from modules.models.spec import EMBEDDINGS, Attention, GatedDeltaNet, ModelSpec
 from modules.models.tensor_names import find_parts
-
-_NO_WINDOW = 2**31
+from modules.native.simd import LANES
 
 
 def fits_fused_step(spec: ModelSpec) -> bool:
-    whole_blocks = [spec.hidden_size, spec.heads * spec.kv.head_size, spec.kv.heads * spec.kv.head_size]
-    whole_blocks.append(spec.kv.head_size * (1 if spec.qk_norm else 2))
-    return spec.has_plain_gate and not any(size % QUANT_BLOCK for size in whole_blocks)
+    """The kernels work on whole vectors, and have two activations."""
+    sizes = [spec.hidden_size, *(size for layer in spec.layers for size in _vector_sizes(layer.mixer))]
+    return all(layer.feed_forward.has_usual_activation for layer in spec.layers) and not any(n % LANES for n in sizes)
+
+
+def _vector_sizes(mixer: Attention | GatedDeltaNet) -> tuple[int, ...]:
+    if isinstance(mixer, GatedDeltaNet):
+        return mixer.key_size, mixer.value_size
+    is_vector = mixer.qk_norm or mixer.has_output_gate  # Otherwise a head may be half a vector.
+    return mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size, mixer.head_size * (1 if is_vector else 2)
 
 
 class FusedModel:
-    """Owns the memory that `arguments` points to. Raises `MissingTensor`."""
+    """It owns the memory that `arguments` points to. Making one raises `MissingTensor`."""
 
-    def __init__(self, spec: ModelSpec, weights: PackedWeights, cache_kind: str) -> None:
-        source, parts = weights.source, find_parts(spec, weights.source)
-
-        def stacked(tensors: Sequence[str]) -> Floats:
-            rows = [source.read(parts[name].name).floats()[0] for name in tensors]
-            return np.array(rows or np.empty((0, 0)), np.float32) + np.float32(spec.norm_offset)
-
+    def __init__(self, spec: ModelSpec, weights: PackedWeights, cache_kind: str, context_size: int) -> None:
         self.spec, self.weights, self.cache_kind = spec, weights, cache_kind
-        self._embeddings = source.read(parts[EMBEDDINGS].name)  # stays in its file, of which only some rows are read
-        self._matrices, experts_take_floats = [], False
-        for done, linear in enumerate(linears := list(spec.linears())):
-            progress.report("Packing the weights", done / len(linears))
-            bias = parts[f"{linear.name}.bias"].name if linear.has_bias else None
-            matrix = weights.matrix(parts[f"{linear.name}.weight"], bias, is_exact=linear.is_router)
-            if linear.is_router:  # its padding would be most of its work
-                matrix.record["outputs"] = -(-spec.experts // WIDTH) * WIDTH
-            experts_take_floats |= ".experts." in linear.name and matrix.record["input_form"][0] == matmul.FLOATS
-            self._matrices.append(matrix)
-        records = np.frombuffer(bytearray().join(matrix.record.tobytes() for matrix in self._matrices), matmul.MATRIX)
+        # A window that is nearly as long as the context would give no block back.
+        windows = [each.window for each in spec.attentions if each.window and each.window + BLOCK_SIZE < context_size]
+        self.window = max(windows, default=0)
+        # The embeddings stay in their file, of which only some rows are ever read.
+        self._embeddings = weights.source.read(find_parts(spec, weights.source)[EMBEDDINGS].name)
+        self.lowering = Lowering(spec, weights, ELEMENT_BYTES[cache_kind], self.window)
         self.arguments = Model(
-            matrices=records,
-            norms=stacked(spec.norms()),
-            post_norms=stacked(spec.post_norms()),
-            head_norms=stacked(spec.qk_norms()),
-            windows=np.array([window or _NO_WINDOW for window in spec.windows], np.int64),
-            rope_tables=np.array(spec.rope_tables, np.int64),
-            heads=spec.heads,
-            kv_heads=spec.kv.heads,
-            head_size=spec.kv.head_size,
-            mlp_size=padded(spec.mlp_size),
-            experts=spec.experts,
-            normalises_shares=spec.normalises_shares,
-            experts_take_floats=bool(experts_take_floats),
-            uses_gelu=spec.activation != "silu",
-            rotates_neighbours=spec.rotates_neighbours,
+            operations=self.lowering.operations,
+            matrices=self.lowering.matrices,
             epsilon=float(spec.norm_epsilon),
-            attention_scale=float(spec.attention_scale),
-            attention_cap=float(spec.attention_cap or 0),
             residual_scale=float(spec.residual_scale),
-            input_form=int(records["input_form"].max()),
+            input_form=int(self.lowering.matrices["input_form"].max()),
             cache_element_bytes=ELEMENT_BYTES[cache_kind],
             cache_tile=tile_address(cache_kind),
         )
@@ -75,5 +52,5 @@ class FusedModel:
         scale = np.float32(self.spec.embedding_scale)
         hidden = self._embeddings.floats(batch.tokens) * scale
         for rows, features in batch.pictured:
-            hidden[rows] = features if self.spec.has_post_norms else features * scale  # Gemma scales only its tokens
+            hidden[rows] = features * scale if self.spec.scales_images else features
         return hidden

@@ -53,6 +53,6 @@ def reopen(path: Path, options: LoadOptions) -> FusedLoader | None:
         tile_address(cache_kind)  # meanwhile, since Numba is slow to load its first kernel
     if (ready := reading.result()) is None:
         return None
-    fused = FusedModel(spec, PackedWeights(source, int8, options.thread_count, ready), cache_kind)
     info = dataclasses.replace(info, name=options.model, context_size=options.context_size(info.context_size))
+    fused = FusedModel(spec, PackedWeights(source, int8, options.thread_count, ready), cache_kind, info.context_size)
     return FusedLoader(fused, cos_sin, info, options.thread_count)

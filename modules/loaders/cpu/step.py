@@ -1,176 +1,106 @@
-"""A whole forward pass of a decoder, in one call."""
+"""A whole forward pass in one call: every thread walks down the model's operations and takes a share of each."""
 
 import numba
 
 from modules.kernels.matmul import matmul_item, matmul_items, matmul_run, store_activations
-from modules.kernels.tiles import QUANT_BLOCK
-from modules.loaders.cpu import experts
-from modules.loaders.cpu.arguments import ATTENTION_OUT, QUERY, ROUTER, Inputs, Model, Scratch
-from modules.loaders.cpu.attention import inverse_rms, paged_attention, store_kv
-from modules.native import simd
+from modules.loaders.cpu import attention, experts, norms
+from modules.loaders.cpu import operations as ops
+from modules.loaders.cpu.arguments import Inputs, Model, Scratch
+from modules.loaders.cpu.delta_net import delta_rule
+from modules.loaders.cpu.operations import Operation
 from modules.native.compiler import parallel_kernel, shared_kernel
-from modules.native.work_queue import WorkQueue, next_item
+from modules.native.work_queue import WorkQueue, new_work_queue, next_item
 
-# The phases of a layer. After the last layer come the first two again, for the logits.
-_ATTENTION_NORM, _QKV_PROJ, _STORE_KV, _ATTENTION, _ATTENDED, _O_PROJ, _MLP_NORM = range(7)
-_ROUTER, _CHOOSE, _GROUP, _COPY, _GATE_UP_PROJ, _ACTIVATION, _DOWN_PROJ, _PHASES = range(7, 15)
 _ROWS_AN_ITEM = 4
 
 
-def phase_count(layers: int) -> int:
-    return layers * _PHASES + 2
-
-
 @shared_kernel
-def _tap(inputs: Inputs, layer: int, token: int) -> None:
-    hidden, control = inputs.hidden[token], inputs.controls[token]
-    for start in range(0, len(hidden) if control >= 0 else 0, QUANT_BLOCK):
-        simd.store(hidden, start, simd.load(hidden, start) + simd.load(inputs.directions[control, layer], start))
-    for start in range(0, len(hidden) if len(inputs.states) else 0, QUANT_BLOCK):
-        simd.store(inputs.states[token, layer], start, simd.load(hidden, start))
-
-
-@shared_kernel
-def _add_and_rms_norm(model: Model, inputs: Inputs, scratch: Scratch, norm: int, token: int, row: int) -> None:
-    hidden, delta = inputs.hidden[token], scratch.delta[token, : model.norms.shape[1]]
-    if norm > 0:
-        if model.experts and norm % 2 == 0:
-            experts.mix_experts(model, scratch, token)
-        if len(model.post_norms):
-            factor = inverse_rms(delta, model.epsilon)
-            for start in range(0, len(hidden), QUANT_BLOCK):
-                simd.store(
-                    delta, start, simd.load(delta, start) * factor * simd.load(model.post_norms[norm - 1], start)
-                )
-        for start in range(0, len(hidden), QUANT_BLOCK):
-            simd.store(hidden, start, simd.load(hidden, start) + simd.load(delta, start) * model.residual_scale)
-        if norm % 2 == 0:
-            _tap(inputs, norm // 2 - 1, token)
-    factor = inverse_rms(hidden, model.epsilon)
-    for start in range(0, len(hidden), QUANT_BLOCK):
-        simd.store(scratch.floats[row], start, simd.load(hidden, start) * factor * simd.load(model.norms[norm], start))
-    store_activations(scratch.floats[row, : len(hidden)], scratch.quants[row], model.input_form)
-
-
-@shared_kernel
-def _gated_activation(model: Model, scratch: Scratch, row: int) -> None:
-    """SiLU, or GELU in its tanh form. Both are the gate times a sigmoid."""
-    for start in range(0, model.mlp_size, QUANT_BLOCK):
-        gate, up = simd.load(scratch.wide[row], start), simd.load(scratch.wide[row], model.mlp_size + start)
-        power = gate * (gate * gate * 0.0713548163 + 1.5957691216) if model.uses_gelu else gate
-        simd.store(scratch.floats[row], start, gate / (simd.exp(simd.minimum(0.0 - power, 80.0)) + 1.0) * up)
-    store_activations(scratch.floats[row, : model.mlp_size], scratch.quants[row], model.input_form)
-
-
-@shared_kernel
-def _needed_rows(model: Model, inputs: Inputs, scratch: Scratch, layer: int, phase: int) -> tuple[int, int]:
-    """The first and the end. Once the last layer has its keys and values, only the logits are left to serve."""
+def _rows(inputs: Inputs, scratch: Scratch, op: Operation) -> tuple[int, int]:
+    """The first row of the scratch space that the operation works on, and the end."""
     start, end = 0, len(inputs.positions)
-    if layer == len(model.windows):
+    if op.tokens == ops.ONLY_LOGITS:
         return 0, len(inputs.logit_rows)
-    if layer == len(model.windows) - 1 and phase > _STORE_KV:
+    if op.tokens == ops.FROM_FIRST_LOGITS:
         start = inputs.logit_rows[0] if len(inputs.logit_rows) else end
-    if model.experts and phase == _ACTIVATION:
+    if op.kind == ops.ACTIVATE and op.experts:
         return end, end + (end - start) * scratch.choices.shape[1]
     return start, end
 
 
 @shared_kernel
 def _runs_a_piece(pieces: int, threads: int) -> int:
-    """Long runs stream best, but the threads must end together."""
+    """An expert's weights stream best in one long run, but the threads must end together."""
     return 1 if pieces % threads == 0 or pieces >= 16 * threads else threads
 
 
 @shared_kernel
-def _items(model: Model, inputs: Inputs, scratch: Scratch, layer: int, phase: int, rows: int, threads: int) -> int:
-    if phase == _STORE_KV:
-        return model.kv_heads
-    if phase == _ATTENTION:
-        return len(inputs.groups) * model.kv_heads
-    if phase == _GROUP:
-        return 1
-    if model.experts and (phase == _GATE_UP_PROJ or phase == _DOWN_PROJ):
-        return scratch.piece_counts[layer] * _runs_a_piece(scratch.piece_counts[layer], threads)
-    return matmul_items(rows, threads) if _is_product(phase) else (rows + _ROWS_AN_ITEM - 1) // _ROWS_AN_ITEM
+def _item_count(inputs: Inputs, scratch: Scratch, op: Operation, rows: int, threads: int) -> int:
+    if op.kind == ops.PROJECT:
+        return matmul_items(rows, threads)
+    if op.kind == ops.PROJECT_EXPERTS:
+        return scratch.piece_counts[op.layer] * _runs_a_piece(scratch.piece_counts[op.layer], threads)
+    if op.kind == ops.STORE_KV:
+        return op.key_heads
+    if op.kind == ops.ATTEND:
+        return len(inputs.groups) * op.key_heads
+    if op.kind == ops.DELTA_RULE:
+        return len(inputs.feeds) * op.key_heads
+    return 1 if op.kind == ops.GROUP_BY_EXPERT else (rows + _ROWS_AN_ITEM - 1) // _ROWS_AN_ITEM
 
 
 @shared_kernel
-def _is_product(phase: int) -> bool:
-    return phase == _QKV_PROJ or phase == _O_PROJ or phase == _ROUTER or phase == _GATE_UP_PROJ or phase == _DOWN_PROJ
-
-
-@shared_kernel
-def _matmul(
-    model: Model,
-    inputs: Inputs,
-    scratch: Scratch,
-    layer: int,
-    phase: int,
-    rows: tuple[int, int],
-    threads: int,
-    item: int,
+def _project(
+    model: Model, inputs: Inputs, scratch: Scratch, op: Operation, rows: tuple[int, int], threads: int, item: int
 ) -> None:
-    gate = ROUTER + (model.experts > 0)
-    if layer == len(model.windows):
-        first, count, out = 0, 1, inputs.logits
-    elif phase == _QKV_PROJ:
-        first, count, out = QUERY, 3, scratch.wide
-    elif phase == _O_PROJ:
-        first, count, out = ATTENTION_OUT, 1, scratch.delta
-    elif phase == _ROUTER:
-        first, count, out = ROUTER, 1, scratch.wide
-    elif phase == _GATE_UP_PROJ:
-        first, count, out = gate, 2, scratch.wide
+    out = scratch.wide if op.target == ops.TO_WIDE else scratch.delta if op.target == ops.TO_DELTA else inputs.logits
+    if op.kind == ops.PROJECT:
+        matrices = model.matrices[op.matrix :][: op.matrix_count]
+        matmul_item(matrices, scratch.floats, scratch.quants, rows[0], rows[1], out, threads, item)
     else:
-        first, count, out = gate + 2, 1, scratch.delta
-    first += layer * (gate + 3 * max(model.experts, 1))
-    if model.experts and phase > _ROUTER:
-        runs = _runs_a_piece(scratch.piece_counts[layer], threads)
+        runs = _runs_a_piece(scratch.piece_counts[op.layer], threads)
         piece = scratch.pieces[item // runs]
-        matrices = model.matrices[first + 3 * piece[0] :][:count]
+        matrices = model.matrices[op.matrix + 3 * piece[0] :][: op.matrix_count]  # Each expert has three.
         matmul_run(matrices, scratch.floats, scratch.quants, piece[1], piece[2], out, runs, item % runs)
-    else:
-        matmul_item(
-            model.matrices[first:][:count], scratch.floats, scratch.quants, rows[0], rows[1], out, threads, item
-        )
 
 
 @shared_kernel
-def _row(model: Model, inputs: Inputs, scratch: Scratch, layer: int, phase: int, row: int) -> None:
-    if phase == _ATTENDED:
-        store_activations(scratch.floats[row, : model.heads * model.head_size], scratch.quants[row], model.input_form)
-    elif phase == _CHOOSE:
-        experts.choose_experts(model, scratch, row)
-    elif phase == _COPY:
-        experts.copy_to_experts(model, scratch, row)
-    elif phase == _ACTIVATION:
-        _gated_activation(model, scratch, row)
+def _run_row(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, row: int) -> None:
+    if op.kind == ops.ADD_AND_NORM:
+        token = inputs.logit_rows[row] if op.tokens == ops.ONLY_LOGITS else row
+        norms.add_and_norm(model, inputs, scratch, op, token, row)
+    elif op.kind == ops.ACTIVATE:
+        norms.activate(model, scratch, op, row)
+    elif op.kind == ops.QUANTISE:
+        if op.query_stride > op.head_size:
+            attention.apply_gates(scratch, op, row)
+        store_activations(scratch.floats[row, : op.heads * op.head_size], scratch.quants[row], model.input_form)
+    elif op.kind == ops.CHOOSE_EXPERTS:
+        experts.choose_experts(scratch, op, row)
     else:
-        token = inputs.logit_rows[row] if layer == len(model.windows) else row
-        _add_and_rms_norm(model, inputs, scratch, 2 * layer + (phase == _MLP_NORM), token, row)
+        experts.copy_to_experts(scratch, op, row)
 
 
 @shared_kernel
 def _thread_main(model: Model, inputs: Inputs, scratch: Scratch, queue: WorkQueue, threads: int, thread: int) -> None:
-    for turn in range(len(queue)):
-        layer, phase = divmod(turn, _PHASES)
-        if _ROUTER <= phase <= _COPY and not model.experts:
-            continue
-        start, end = _needed_rows(model, inputs, scratch, layer, phase)
-        items = _items(model, inputs, scratch, layer, phase, end - start, threads)
+    for turn in range(len(model.operations)):
+        op = model.operations[turn]
+        start, end = _rows(inputs, scratch, op)
+        items = _item_count(inputs, scratch, op, end - start, threads)
         item = next_item(queue, turn, items, False)
         while item >= 0:
-            if phase == _STORE_KV:
-                store_kv(model, inputs, scratch, layer, item)
-            elif phase == _ATTENTION:
-                paged_attention(model, inputs, scratch, layer, start, item, thread)
-            elif phase == _GROUP:
-                experts.group_by_expert(model, scratch, layer, start, end)
-            elif _is_product(phase):
-                _matmul(model, inputs, scratch, layer, phase, (start, end), threads, item)
+            if op.kind == ops.PROJECT or op.kind == ops.PROJECT_EXPERTS:
+                _project(model, inputs, scratch, op, (start, end), threads, item)
+            elif op.kind == ops.STORE_KV:
+                attention.store_kv(model, inputs, scratch, op, item)
+            elif op.kind == ops.ATTEND:
+                attention.paged_attention(model, inputs, scratch, op, start, item, thread)
+            elif op.kind == ops.DELTA_RULE:
+                delta_rule(model, inputs, scratch, op, item)
+            elif op.kind == ops.GROUP_BY_EXPERT:
+                experts.group_by_expert(scratch, op, start, end)
             else:
                 for row in range(start + item * _ROWS_AN_ITEM, min(start + (item + 1) * _ROWS_AN_ITEM, end)):
-                    _row(model, inputs, scratch, layer, phase, row)
+                    _run_row(model, inputs, scratch, op, row)
             item = next_item(queue, turn, items, True)
 
 
@@ -180,6 +110,6 @@ def _run(model: tuple, inputs: tuple, scratch: tuple, queue: WorkQueue, threads:
         _thread_main(Model(*model), Inputs(*inputs), Scratch(*scratch), queue, threads, numba.int64(thread))
 
 
-def forward(model: Model, inputs: Inputs, scratch: Scratch, queue: WorkQueue, threads: int) -> None:
-    """Fills `inputs.logits`, and the cache's blocks."""
-    _run(tuple(model), tuple(inputs), tuple(scratch), queue, threads)
+def forward(model: Model, inputs: Inputs, scratch: Scratch, threads: int) -> None:
+    """Fills `inputs.logits`, the cache's blocks and the recurrent states."""
+    _run(tuple(model), tuple(inputs), tuple(scratch), new_work_queue(len(model.operations)), threads)

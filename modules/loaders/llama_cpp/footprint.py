@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from modules.models.gguf.header import Metadata, read_tensors
 from modules.models.model_files import weight_files
-from modules.models.spec import gguf_trained_length
+from modules.models.sizes import gguf_trained_length
 from modules.models.tensors import Place
 
 BATCH = 512  # tokens in a pass; llama.cpp aborts the process on more

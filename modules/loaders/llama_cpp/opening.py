@@ -54,5 +54,7 @@ def _on_fused_step(
         sizes[place.kind] += place.size
     method = f"GGUF, mostly {sizes.most_common(1)[0][0]}, on the CPU, the fused step"
     info = ModelInfo(options.model or path.name, method, vocabulary, options.context_size(trained))
-    fused = FusedModel(spec, packed_weights(source, False, options.thread_count), options.cache_kind())
+    fused = FusedModel(
+        spec, packed_weights(source, False, options.thread_count), options.cache_kind(), info.context_size
+    )
     return FusedLoader(fused, cos_sin_tables(spec, info.context_size, np), info, options.thread_count)

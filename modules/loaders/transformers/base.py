@@ -14,7 +14,8 @@ from modules.loaders.precision import BFLOAT16_CAPABILITY
 from modules.loaders.transformers.hidden_state_hook import decoder_layers
 from modules.loaders.transformers.paged_kv import PagedKv
 from modules.models.rope import cos_sin_tables, turn_by
-from modules.models.spec import KvShape, ModelSpec
+from modules.models.sizes import KvShape
+from modules.models.spec import ModelSpec
 
 # On `mps` torch raises a plain RuntimeError with the first or the second, and CUDA's driver reports the third.
 _OUT_OF_MEMORY = ("MPS backend out of memory", "Invalid buffer size", "CUDA error: out of memory")

@@ -7,7 +7,7 @@ from modules.loaders.contract import ModelInfo
 from modules.loaders.options import LoadOptions
 from modules.loaders.transformers.vocabulary import read_vocabulary
 from modules.models.model_files import read_json
-from modules.models.spec import trained_length
+from modules.models.sizes import trained_length
 
 
 def describe(folder: Path, config: Any, options: LoadOptions, method: str) -> ModelInfo:

@@ -168,7 +168,7 @@ def _open(
             _check_memory(folder, FLOAT32, dtype, device, options)
             weights = PackedWeights(in_memory(convert()), precision is INT8, options.thread_count)
         untested = [*spec.unread, *unused_tensors(spec, weights.source)]
-        model = FusedModel(spec, weights, options.cache_kind(precision.cache_kind))
+        model = FusedModel(spec, weights, options.cache_kind(precision.cache_kind), info.context_size)
         cos_sin = cos_sin_tables(spec, info.context_size, torch)
         fused = FusedLoader(model, cos_sin, run_by(info, FUSED_STEP), options.thread_count)
         if not untested:

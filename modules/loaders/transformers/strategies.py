@@ -70,14 +70,14 @@ def _plain_ways(module: Any, fused: Loader | None, has_packed_weights: bool) -> 
 def gpu_loader(module: Any, info: ModelInfo, tolerance: float, spec: ModelSpec | None) -> Loader:
     """Triton's attention, the fused layers and the graphs are each left out if they fail."""
     try:
-        from modules.loaders.triton.dense import DenseForward
+        from modules.loaders.triton.dense import DenseForward, fits_dense_forward
         from modules.loaders.triton.graphs import CudaCapture
         from modules.loaders.triton.loader import GpuLoader
     except ImportError as error:
         logger.warning("Not using the GPU step, because Triton is missing (%s); on Windows it is triton-windows", error)
         return plain_loader(module, info, tolerance)
     devices = {parameter.device for parameter in module.parameters()}
-    dense = spec if spec and spec.has_plain_gate and not spec.experts and len(devices) == 1 else None
+    dense = spec if spec and fits_dense_forward(spec) and len(devices) == 1 else None
     forwards: list[tuple[str, Callable[[], Forward]]] = []
     if dense:
         forwards.append(("fused layers", partial(DenseForward, module, dense, info.context_size)))
@@ -91,7 +91,9 @@ def gpu_loader(module: Any, info: ModelInfo, tolerance: float, spec: ModelSpec |
 
     ways = [way(GpuLoader, "Triton's", *each) for each in forwards]
     ways += [way(PackedLoader, "torch's", *forwards[0])] if dense else []
-    trial = Trial(module, info, tolerance, LONG, at_full_context=bool(dense and dense.ropes[0].long_divisors))
+    trial = Trial(
+        module, info, tolerance, LONG, at_full_context=bool(dense and any(rope.long_divisors for rope in dense.ropes))
+    )
     found = _first_that_agrees(module, ways, info, trial)
     if dense and isinstance(found, GpuLoader):
         found.use_graphs(CudaCapture(devices.pop()), trial)

@@ -3,7 +3,6 @@
 The matrices stay transformers' modules, so bitsandbytes and adapters work as they are.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,17 +17,25 @@ from modules.models.spec import ModelSpec
 _COLUMNS = 2048
 
 
+def fits_dense_forward(spec: ModelSpec) -> bool:
+    parts = [layer.feed_forward for layer in spec.layers]
+    is_plain = len(spec.attentions) == len(spec.layers) and not any(each.has_output_gate for each in spec.attentions)
+    return is_plain and bool(spec.ropes) and all(part.has_usual_activation and not part.experts for part in parts)
+
+
 class DenseForward:
     def __init__(self, module: Any, spec: ModelSpec, context_size: int) -> None:
-        decoder, self._spec = module.get_decoder(), spec
+        decoder, self._spec, self._attentions = module.get_decoder(), spec, spec.attentions
         self._embeddings, self._head = module.get_input_embeddings(), module.get_output_embeddings()
-        self._layers = list(decoder.layers)
-
-        def weights(names: Sequence[str]) -> Sequence[torch.Tensor | None]:
-            found = [decoder.get_parameter(name.removeprefix("model.")) for name in names]
-            return found or [None] * (2 * spec.kv.layers)
-
-        self._norms, self._post_norms, self._qk_norms = map(weights, (spec.norms(), spec.post_norms(), spec.qk_norms()))
+        self._layers, self._rope_tables = list(decoder.layers), spec.rope_tables
+        self._norms: list[torch.Tensor | None] = []  # These three lists have two entries for each layer.
+        self._post_norms: list[torch.Tensor | None] = []
+        self._qk_norms: list[torch.Tensor | None] = []
+        for own, layer in zip(self._layers, spec.layers, strict=True):
+            self._norms += map(own.get_parameter, layer.norms)
+            self._post_norms += list(map(own.get_parameter, layer.post_norms)) or [None, None]
+            self._qk_norms += list(map(own.get_parameter, layer.mixer.other_tensors())) or [None, None]
+        self._norms.append(decoder.norm.weight)
         tables = torch.from_numpy(cos_sin_tables(spec, context_size, torch))
         self._cos_sin = [table.contiguous().to(decoder.norm.weight.device) for table in tables.unbind(1)]
         # Gemma's module scales what it looks up.
@@ -50,10 +57,10 @@ class DenseForward:
             normed = self._add_norm(hidden, None, 0)
             for index, layer in enumerate(self._layers):
                 query, key, value = self._heads(index, layer.self_attn, normed, positions)
-                window = spec.windows[index]
-                attended = attention(index, query, key, value, spec.attention_scale, window, spec.attention_cap)
+                mixer = self._attentions[index]
+                attended = attention(index, query, key, value, mixer.scale, mixer.window, mixer.score_cap)
                 normed = self._add_norm(hidden, layer.self_attn.o_proj(attended.flatten(1)), 2 * index + 1)
-                normed = self._add_norm(hidden, self._mlp(layer.mlp, normed), 2 * index + 2)
+                normed = self._add_norm(hidden, self._mlp(index, layer.mlp, normed), 2 * index + 2)
                 if tap:
                     tap.after(index, hidden)
                     normed = self._add_norm(hidden, None, 2 * index + 2)
@@ -72,28 +79,30 @@ class DenseForward:
         return out
 
     def _heads(self, layer: int, module: Any, normed: torch.Tensor, positions: torch.Tensor) -> list[torch.Tensor]:
-        spec, (_, key_heads, size) = self._spec, self._spec.kv
+        spec, mixer = self._spec, self._attentions[layer]
+        heads, key_heads, size = mixer.heads, mixer.kv_heads, mixer.head_size
         if hasattr(module, "qkv_proj"):
-            projected = module.qkv_proj(normed).split([spec.heads * size, key_heads * size, key_heads * size], 1)
+            projected = module.qkv_proj(normed).split([heads * size, key_heads * size, key_heads * size], 1)
         else:
             projected = [projection(normed) for projection in (module.q_proj, module.k_proj, module.v_proj)]
         query, key, value = (each.unflatten(1, (-1, size)) for each in projected)
         rotated = [query.new_empty(query.shape), key.new_empty(key.shape)]
-        cos_sin = self._cos_sin[-1 if spec.windows[layer] else 0]
+        cos_sin = self._cos_sin[self._rope_tables[layer]]
         kernels.rope[(len(normed),)](
             *(query, query.stride(0), key, key.stride(0), *self._qk_norms[2 * layer : 2 * layer + 2]),
-            *(float(spec.norm_epsilon), positions, cos_sin, *rotated, spec.heads, key_heads, size),
-            *(cos_sin.shape[1] // 2 * spec.uses_rope[layer], spec.norm_offset),
+            *(float(spec.norm_epsilon), positions, cos_sin, *rotated, heads, key_heads, size),
+            *(cos_sin.shape[1] // 2 * (mixer.rope is not None), spec.norm_offset),
             num_warps=8,
         )
         return [*rotated, value]
 
-    def _mlp(self, module: Any, normed: torch.Tensor) -> torch.Tensor:
+    def _mlp(self, layer: int, module: Any, normed: torch.Tensor) -> torch.Tensor:
         if hasattr(module, "gate_up_proj"):
             gate, up = module.gate_up_proj(normed).chunk(2, 1)
         else:
             gate, up = module.gate_proj(normed), module.up_proj(normed)
-        out, size, is_gelu = gate.new_empty(gate.shape), self._spec.mlp_size, self._spec.activation != "silu"
+        part = self._spec.layers[layer].feed_forward
+        out, size, is_gelu = gate.new_empty(gate.shape), part.size, part.activation != "silu"
         grid = len(gate), triton.cdiv(size, _COLUMNS)
         kernels.gated_activation[grid](gate, up, gate.stride(0), out, size, is_gelu, _COLUMNS)
         return module.down_proj(out)

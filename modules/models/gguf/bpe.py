@@ -21,8 +21,8 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 
 
-def _by_letters(digits: str) -> tuple[str]:
-    return (rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+def _by_letters(digits: str, letters: str = r"\p{L}") -> tuple[str]:
+    return (rf"{_SUFFIX}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
 def _by_case(digits: str, suffix: str = "") -> tuple[str]:
@@ -41,6 +41,7 @@ PRE_TOKENIZERS: Mapping[str, PreTokenizer] = MappingProxyType(
             ("llama-bpe llama3 llama-v3 falcon3", PreTokenizer(_by_letters("{1,3}"), True, True)),
             ("dbrx smaug-bpe", PreTokenizer(_by_letters("{1,3}"))),
             ("qwen2 deepseek-r1-qwen", PreTokenizer(_by_letters(""))),
+            ("qwen35", PreTokenizer(_by_letters("", r"\p{L}\p{M}"))),
             ("tekken pixtral", PreTokenizer(_by_case(""), True, True)),
             ("gpt-4o", PreTokenizer(_by_case("{1,3}", f"(?:{_SUFFIX})?"))),
         )

@@ -5,11 +5,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from modules.models.gguf.header import Unsupported, damaged, read_tensors
-from modules.models.gguf.metadata import architecture_of, spec_from_gguf
+from modules.models.gguf.metadata import family_of, prediction_blocks, spec_from_gguf
 from modules.models.gguf.source import gguf_source
 from modules.models.gguf.vocabulary import gguf_vocabulary
 from modules.models.model_files import weight_files
-from modules.models.spec import ModelSpec, gguf_trained_length
+from modules.models.sizes import gguf_trained_length
+from modules.models.spec import ModelSpec
 from modules.models.tensor_names import MissingTensor, unused_tensors
 from modules.models.tensors import FileSource
 from modules.text.vocabulary import Vocabulary
@@ -18,8 +19,8 @@ from modules.text.vocabulary import Vocabulary
 def describe_gguf(path: Path) -> tuple[ModelSpec, FileSource, Vocabulary, int | None]:
     parts = [read_tensors(file) for file in weight_files(path)]
     metadata, places = parts[0][0], {name: place for _, own in parts for name, place in own.items()}
-    source = gguf_source(places, architecture_of(metadata))
     try:
+        source = gguf_source(places, family_of(metadata), prediction_blocks(metadata))
         spec = spec_from_gguf(metadata, source)
         if unused := [name for name in unused_tensors(spec, source) if not name.startswith("rope_")]:
             raise Unsupported(f"the tensor {unused[0]}")

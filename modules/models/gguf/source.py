@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from modules.models.family import Family
 from modules.models.gguf.header import Unsupported
 from modules.models.quants import QUANT_TYPES
+from modules.models.spec import in_layer
 from modules.models.tensors import FileSource, Place
 
 _OUTSIDE_LAYERS: Mapping[str, str] = MappingProxyType(
@@ -24,22 +26,36 @@ _IN_A_LAYER: Mapping[str, str] = MappingProxyType(
         "ffn_gate_inp": "mlp.gate",
         "post_attention_norm": "post_attention_layernorm",
         "post_ffw_norm": "post_feedforward_layernorm",
+        # The rest belong to a gated delta net.
+        "attn_gate": "linear_attn.in_proj_z",
+        "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_beta_alpha": "linear_attn.in_proj_b_a",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_a": "linear_attn.A_log",
+        "ssm_dt.bias": "linear_attn.dt_bias",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
     }
 )
 
 
-def gguf_source(places: Mapping[str, Place], architecture: str) -> FileSource:
-    in_a_layer = dict(_IN_A_LAYER)
-    if architecture.startswith("gemma"):
-        in_a_layer["ffn_norm"] = "pre_feedforward_layernorm"
-    if architecture == "phi3":
-        in_a_layer["ffn_up"] = "mlp.gate_up_proj"
-    renamed = {}
+def gguf_source(places: Mapping[str, Place], family: type[Family], left_out: range) -> FileSource:
+    """`left_out` are the numbers of the blocks that only predict several tokens at once."""
+    in_a_layer, renamed = {**_IN_A_LAYER, **family.gguf_tensors}, {}
     for name, place in places.items():
-        found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-        if not (found and (module := (in_a_layer if found[1] else _OUTSIDE_LAYERS).get(found[2]))):
+        found = re.fullmatch(r"(?:blk\.(\d{1,5})\.)?(\w+)(\.weight|\.bias|)", name)
+        if found and found[1] and int(found[1]) in left_out:
+            continue
+        table = in_a_layer if found and found[1] else _OUTSIDE_LAYERS
+        if not (
+            found and (own := table.get(found[2] + found[3]) or (found[2] in table and table[found[2]] + found[3]))
+        ):
             raise Unsupported(f"the tensor {name[:80]!r}")
         if place.kind not in (*QUANT_TYPES, "F32", "F16", "BF16"):
             raise Unsupported(f"weights in {place.kind}")
-        renamed[f"{f'model.layers.{found[1]}.' if found[1] else ''}{module}.{found[3]}"] = place
+        if found[2] == "attn_qkv" and f"blk.{found[1]}.ssm_out.weight" in places:  # Two mixers use this name.
+            own = f"linear_attn.in_proj_qkv{found[3]}"
+        renamed[in_layer(int(found[1]), own) if found[1] else own] = place
     return FileSource(renamed)

@@ -1,0 +1,132 @@
+"""What all families of models have in common. Each file in `families` holds a subclass."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt
+
+from modules.models.spec import Attention, FeedForward, LayerSpec, ModelSpec, Rope
+
+LayerTypes = list[Literal["full_attention", "sliding_attention"]] | None
+
+
+class UsualKeys(BaseModel):
+    """The config.json of any family may have these."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    max_position_embeddings: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat = 10_000.0
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None  # This is the older name of `rope_parameters`.
+    partial_rotary_factor: float | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+
+
+class Family(UsualKeys):
+    """One model's hyperparameters, under transformers' names, and the methods that make its layers from them.
+
+    `config_json.py` fills the fields from a config.json, and `gguf/metadata.py` from a GGUF file. A config.json is
+    read only for the usual keys and for the fields that a subclass declares. So a subclass repeats each field below
+    that its config.json may have, with the default that transformers gives it.
+    """
+
+    model_type: ClassVar[str] = ""  # in config.json
+    multimodal_types: ClassVar[tuple[str, ...]] = ()  # These checkpoints keep this family's keys in `text_config`.
+    rotates_part: ClassVar[bool] = False  # `partial_rotary_factor` takes effect.
+    architecture: ClassVar[str] = ""  # in GGUF files; empty if they go by another family's name
+    gguf_permutes_heads: ClassVar[bool] = False  # The converter reorders queries and keys, so RoPE pairs neighbours.
+    gguf_window_pattern: ClassVar[int | None] = None  # Every nth layer has no window. With 0 all have one.
+    gguf_keys: ClassVar[Mapping[str, str]] = MappingProxyType({})  # its own keys, and the fields that they fill
+    gguf_tensors: ClassVar[Mapping[str, str]] = MappingProxyType({})  # its own tensors, and transformers' names
+
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    sliding_window: PositiveInt | None = None
+    use_sliding_window: bool = True
+    layer_types: LayerTypes = None
+    attention_multiplier: float | None = None
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
+    attn_logit_softcapping: PositiveFloat | None = None
+    final_logit_softcapping: PositiveFloat | None = None
+    rope_local_base_freq: PositiveFloat | None = None
+    num_local_experts: PositiveInt | None = None
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: PositiveInt | None = None
+
+    # The readers work these out.
+    is_gguf: bool = False
+    qkv_bias: bool | None = None  # A GGUF file's tensors tell this apart from `attention_bias`.
+    ropes: tuple[Rope, ...] = ()  # A second one is for the layers with a window.
+
+    @classmethod
+    def config_keys(cls) -> set[str]:
+        owners = [each for each in cls.__mro__ if issubclass(each, Family) and each is not Family]
+        declared = {name for each in owners for name in each.__annotations__} & cls.model_fields.keys()
+        return declared | UsualKeys.model_fields.keys()
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def spec(self) -> ModelSpec:
+        """Raises a `ValueError` for hyperparameters that cannot be true."""
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("its kinds of layer are not one for each layer")
+        return ModelSpec(
+            vocabulary_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
+            norm_epsilon=self.rms_norm_eps,
+            tied_embeddings=self.tie_word_embeddings,
+            embedding_scale=self.embedding_multiplier,
+            residual_scale=self.residual_multiplier,
+            logit_divisor=self.logits_scaling,
+            logit_cap=self.final_logit_softcapping,
+        )
+
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.attention(index), self.feed_forward())
+
+    def has_window(self, index: int) -> bool:
+        """It is asked only if the model does not list its layers' kinds."""
+        return True
+
+    def attention(self, index: int) -> Attention:
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
+        slides = self.layer_types[index] == "sliding_attention" if self.layer_types else self.has_window(index)
+        window = self.sliding_window if slides and self.use_sliding_window else None
+        if heads % kv_heads or not self.head_size:
+            raise ValueError("its heads do not fit together")
+        if not (rope := self.ropes[-1 if window else 0]).fits(self.head_size):
+            raise ValueError("its RoPE does not fit its heads")
+        return Attention(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=self.head_size,
+            scale=self.head_size**-0.5 if self.attention_multiplier is None else self.attention_multiplier,
+            rope=rope,
+            window=window,
+            qkv_bias=self.attention_bias if self.qkv_bias is None else self.qkv_bias,
+            output_bias=self.attention_bias,
+            score_cap=self.attn_logit_softcapping,
+        )
+
+    def feed_forward(self) -> FeedForward:
+        if not (experts := self.num_local_experts):
+            return FeedForward(self.intermediate_size, self.hidden_act, self.mlp_bias)
+        if not 0 < self.num_experts_per_tok <= experts:
+            raise ValueError("it uses experts that it does not have")
+        size = self.moe_intermediate_size or self.intermediate_size
+        return FeedForward(size, self.hidden_act, self.mlp_bias, experts, self.num_experts_per_tok)
