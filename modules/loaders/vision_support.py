@@ -59,7 +59,5 @@ def _from_projector(loader: Loader, path: Path, options: LoadOptions) -> Vision 
         read_metadata(projector)  # so that a wrong name is met at once
     vocabulary, threads = loader.info.vocabulary, options.thread_count
     if isinstance(loader, GgufLoader):
-        width = loader.file.api.llama_model_n_embd_inp(loader.file.model)
-        return MtmdVision(projector, loader.file, vocabulary, width, threads, loader.is_encoder_on_gpu)
-    assert loader.state_shape is not None
-    return MtmdVision(projector, path, vocabulary, loader.state_shape[1], threads, on_gpu=False)
+        return MtmdVision(projector, loader.file, vocabulary, threads, loader.is_encoder_on_gpu)
+    return MtmdVision(projector, path, vocabulary, threads, on_gpu=False)

@@ -1,19 +1,16 @@
 """The promises of Tiller's own kernels: accuracy, the same bits in any batch, and on any x86 CPU."""
 
 import os
-import random
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.loaders.test_loader_contract import TEXT
-from tests.models.test_families import CASES, opened
-from tests.support.engines import Driver, Feeder, last_logits
+from tests.support.engines import Driver, last_logits
+from tests.support.families import CASES, TEXT, assert_batch_invariant, opened
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL, ROOT
 
@@ -21,24 +18,6 @@ from tests.support.servers import MODEL, ROOT
 @pytest.fixture(scope="module")
 def loaders():
     return {form: open_model(LoadOptions(model=MODEL, device="cpu", quantize=form)) for form in ("int8", "none")}
-
-
-def assert_batch_invariant(loader):
-    tokens, rng = loader.info.vocabulary.encode_prompt(TEXT * 2), random.Random(0)
-    feeder = Feeder(loader)
-    junk = feeder.start(tokens[::-1])
-    feeder.feed((junk, len(tokens), 0))
-    feeder.cache.detach(junk, keep=True)
-    expected = feeder.feed((feeder.start(tokens), len(tokens), len(tokens)))
-    feeder.cache.evict_all()  # its blocks come back with stale keys
-    running = [feeder.start(tokens, reusable=length) for length in (0, 70, 5)]
-    assert [sequence.num_computed for sequence in running] == [0, 70, 5]
-    while running := [sequence for sequence in running if sequence.num_computed < len(tokens)]:
-        loader._threads = rng.choice([1, len(loader._scratch.heads)])
-        spans = [(s.num_computed, min(s.num_computed + rng.choice([1, 1, 2, 7, 33]), len(tokens))) for s in running]
-        logits = feeder.feed(*((s, end, end - start) for s, (start, end) in zip(running, spans, strict=True)))
-        assert logits.tobytes() == np.concatenate([expected[start:end] for start, end in spans]).tobytes()
-    loader._threads = len(loader._scratch.heads)
 
 
 @pytest.mark.parametrize("form", ["int8", "none"])
@@ -64,7 +43,7 @@ def test_an_8_bit_cache(loaders):
 
 
 @pytest.mark.parametrize("quantize", ["int8", "none"])
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gemma2", "phi3"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gemma2", "phi3", "qwen3_5_text"])
 def test_other_families_are_bit_identical_too(tmp_path, family, quantize):
     assert_batch_invariant(opened(write_tiny(tmp_path, family, **CASES[family]), quantize))
 

@@ -26,8 +26,8 @@ from modules.loaders.triton.dense import DenseForward
 from modules.loaders.triton.inputs import Shape
 from modules.loaders.triton.loader import GpuLoader
 from modules.models.config_json import spec_from_config
-from tests.models.test_families import CASES, long_rope
 from tests.support.engines import Driver
+from tests.support.families import CASES, long_rope
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL, ROOT
 from tests.support.steering import assert_steers

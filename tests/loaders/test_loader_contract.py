@@ -17,15 +17,11 @@ from modules.loaders.options import LoadOptions
 from modules.text.matcher import common_length
 from tests.support import exllama_stand_in
 from tests.support.engines import Driver, Feeder
+from tests.support.families import TEXT
 from tests.support.models import write_tiny
 from tests.support.servers import MODEL
 from tests.support.steering import assert_steers
 
-TEXT = (
-    "The keeper climbed the stairs every evening, lit the lamp and wrote the weather in a green book. In winter the "
-    "boats stayed in the harbour, and she had time to mend the nets that the fishermen left at her door. One night a "
-    "stranger knocked, soaked to the skin, and asked whether there would be another boat before the morning tide."
-)
 SLIDING = {"sliding_window": 24, "max_position_embeddings": 512}
 ENCODER = {
     "d_model": 64,

@@ -18,8 +18,8 @@ from modules.loaders.cpu import quick_start
 from modules.loaders.disk_cache import Entry
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.models.test_families import TOKENS, opened
 from tests.support.engines import last_logits
+from tests.support.families import TOKENS, opened
 from tests.support.models import write_gguf, write_tiny
 from tests.support.servers import MODEL, ROOT
 

@@ -67,7 +67,7 @@ def assert_follows(driver, model, processor, tolerance, sizes=((170, 110), (56, 
         ("qwen2_vl", "packed batch"),
         ("qwen2_5_vl", "packed batch"),
         ("qwen3_vl", "packed batch"),
-        ("qwen3_5", "at a time"),
+        ("qwen3_5", "fused step"),
     ],
 )
 def test_logits_are_those_of_transformers(tmp_path, model_type, way):
@@ -103,7 +103,13 @@ def test_an_image_sees_all_of_itself_in_the_packed_batch_and_in_the_gpu_step(tmp
 
 @pytest.mark.parametrize(
     ("model_type", "loader", "way"),
-    [("gemma3", "auto", "fused step"), ("gemma3", "gguf", "llama.cpp"), ("qwen2_vl", "auto", "llama.cpp")],
+    [
+        ("gemma3", "auto", "fused step"),
+        ("gemma3", "gguf", "llama.cpp"),
+        ("qwen2_vl", "auto", "llama.cpp"),
+        ("qwen3_5", "auto", "fused step"),
+        ("qwen3_5", "gguf", "llama.cpp"),
+    ],
 )
 def test_a_gguf_file_sees_with_the_mmproj_beside_it(tmp_path, llama_cpp, model_type, loader, way):
     model, processor = write_tiny_seeing(tmp_path / "source", model_type)

@@ -8,52 +8,19 @@ import pytest
 import torch
 import transformers
 
-from modules.loaders.opening import open_model
-from modules.loaders.options import LoadOptions
 from modules.models.config_json import spec_from_config
-from modules.models.families import FAMILIES
+from modules.models.families import all_families
 from modules.models.sizes import KvShape
 from tests.support.engines import last_logits
+from tests.support.families import CASES, ROPES, TOKENS, long_rope, opened
 from tests.support.models import write_tiny
 
-WINDOW = {"sliding_window": 100, "use_sliding_window": True}
-BIASES = {"attention_bias": True, "mlp_bias": True}
-GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 12, "residual_multiplier": 0.2, "logits_scaling": 8}
-GEMMA = {"sliding_window": 100, "query_pre_attn_scalar": 48, "final_logit_softcapping": 3.0}
-LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_type": "default"}}
-CASES = {
-    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0},
-    "gemma3_text": GEMMA | {"sliding_window_pattern": 2, "rope_parameters": LINEAR},
-    "granite": GRANITE,
-    "granitemoe": GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3},
-    "mixtral": {"num_local_experts": 4},
-    "phi3": {"hidden_size": 384, "head_dim": 96, "sliding_window": 100},
-    "qwen3_moe": {"num_experts": 40, "num_experts_per_tok": 4, "moe_intermediate_size": 96},
-    "llama": BIASES | {"tie_word_embeddings": True},
-    "mistral": {"sliding_window": 4096},
-    "qwen2": WINDOW | {"max_window_layers": 1},
-    "qwen3": WINDOW | {"max_window_layers": 1, "head_dim": 128, "intermediate_size": 200, "attention_bias": True},
-    "smollm3": WINDOW | BIASES | {"no_rope_layer_interval": 2},
-}
-SCALED = {"factor": 8.0, "original_max_position_embeddings": 1024}
-ROPES = {
-    "linear": {"rope_type": "linear", "factor": 3.0},
-    "llama3": {"rope_type": "llama3", "low_freq_factor": 2.0, "high_freq_factor": 6.0, "rope_theta": 5e5, **SCALED},
-    "yarn": {"rope_type": "yarn", **SCALED},
-    "yarn, tuned": {"rope_type": "yarn", "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False, **SCALED},
-    "yarn, mscale": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.5, **SCALED},
-    "yarn, amplitude": {"rope_type": "yarn", "attention_factor": 1.5, **SCALED},
-}
-TOKENS = np.random.default_rng(0).integers(3, 49152, 4300).tolist()
+FAMILIES = [family.model_type for family in all_families()]
 
 
 @pytest.fixture(autouse=True)
 def log_everything(caplog):
     caplog.set_level(logging.INFO, "modules")
-
-
-def opened(folder, quantize="none", **options):
-    return open_model(LoadOptions(model=str(folder), device="cpu", quantize=quantize, **options))
 
 
 def assert_agrees(loader, folder, length):
@@ -76,13 +43,6 @@ def test_a_family(tmp_path, caplog, family):
         assert_agrees(loader, tmp_path, length)
     exact, rough = (last_logits(each, TOKENS[:200], 200) for each in (loader, opened(tmp_path, "int8")))
     assert 0 < np.median((rough - exact).std(axis=1)) < 0.08 * exact.std()
-
-
-def long_rope():
-    factors = {name: np.linspace(1, most, 24).tolist() for name, most in (("short_factor", 2), ("long_factor", 30))}
-    rope = {"rope_type": "longrope", "partial_rotary_factor": 0.75, **factors}
-    sizes = {"max_position_embeddings": 2048, "original_max_position_embeddings": 256, "hidden_size": 256}
-    return sizes | {"rope_parameters": rope}
 
 
 def test_the_context_size_chooses_longropes_factors(tmp_path):

@@ -17,13 +17,12 @@ from modules.hub.locating import locate
 from modules.loaders.llama_cpp.file import GgufFile
 from modules.loaders.llama_cpp.opening import open_gguf
 from modules.loaders.options import LoadOptions
+from modules.models.families import all_families
 from modules.models.gguf.bpe import PRE_TOKENIZERS
 from modules.models.gguf.header import read_metadata, read_tensors
-from modules.models.gguf.metadata import ARCHITECTURES
 from modules.models.gguf.vocabulary import gguf_vocabulary
-from tests.loaders.test_fused_step import assert_batch_invariant
-from tests.models.test_families import CASES, ROPES, TOKENS, long_rope, opened
 from tests.support.engines import last_logits
+from tests.support.families import CASES, ROPES, TOKENS, assert_batch_invariant, long_rope, opened
 from tests.support.models import vocabulary_metadata, write_gguf, write_raw_gguf, write_tiny
 from tests.support.servers import MODEL
 
@@ -40,6 +39,7 @@ MODELS = {
     "qwen2": ("qwen2", {"hidden_size": 256, "max_position_embeddings": 8192, "rope_parameters": ROPES["yarn"]}),
     "qwen3": ("qwen3", {"head_dim": 128}),
     "qwen3moe": ("qwen3_moe", CASES["qwen3_moe"] | {"norm_topk_prob": True}),
+    "qwen35": ("qwen3_5_text", CASES["qwen3_5_text"] | {"num_hidden_layers": 5, "layer_types": None}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
 }
 SNIPPETS = [
@@ -69,7 +69,7 @@ def tiny_file(tiny):
     return write_gguf(tiny.parent / "tiny.gguf", tiny, "F16")
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "mixtral"])
+@pytest.mark.parametrize("name", [*filter(None, (family.architecture for family in all_families())), "mixtral"])
 def test_an_architecture(tmp_path, llama_cpp, name):
     family, changes = MODELS[name]
     folder = write_tiny(tmp_path / "tiny", family, **changes)
@@ -79,6 +79,23 @@ def test_an_architecture(tmp_path, llama_cpp, name):
     assert "fused" in loaders[1].info.method and "llama.cpp" in loaders[2].info.method
     from_safetensors, logits, theirs = (last_logits(loader, TOKENS[:300], 250) for loader in loaders)
     assert spread(logits, from_safetensors) < 0.005 and spread(logits, theirs) < 0.02
+
+
+def test_qwen35_with_joint_tensors_and_a_block_that_predicts_several_tokens(tmp_path):
+    """The converter has written the delta net's projections apart, and later in pairs."""
+    apart = write_gguf(tmp_path / "apart.gguf", write_tiny(tmp_path / "tiny", "qwen3_5_text", **CASES["qwen3_5_text"]))
+    metadata, places = read_tensors(apart)
+    tensors = {name: place.mapped().floats().reshape(place.shape) for name, place in places.items()}
+    for joint, parts in (("attn_qkv_gate", ("attn_qkv", "attn_gate")), ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"))):
+        tensors[f"blk.0.{joint}.weight"] = np.concatenate([tensors.pop(f"blk.0.{part}.weight") for part in parts])
+    tensors["blk.2.nextn.enorm.weight"] = np.ones(128, np.float32)
+    del metadata["general.architecture"]
+    metadata |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    loaders = [
+        opened(path) for path in (apart, write_raw_gguf(tmp_path / "joint.gguf", "qwen35", metadata, tensors.items()))
+    ]
+    assert all("fused" in loader.info.method for loader in loaders)
+    assert np.array_equal(*(last_logits(loader, TOKENS[:70], 5) for loader in loaders))
 
 
 def test_longropes_factors_on_llama_cpp_follow_the_context_and_not_the_cache(tmp_path, llama_cpp):
@@ -194,7 +211,7 @@ def test_a_file_that_lies(tiny_file, tmp_path, loader, name, skipped, form, valu
 
 def assert_reads_like_llama_cpp(path):
     ours = pickle.loads(pickle.dumps(gguf_vocabulary(read_metadata(path))))
-    theirs = GgufFile(path, vocabulary_only=True).vocabulary()
+    theirs = GgufFile(path, reads="vocabulary").vocabulary()
     assert vars(ours) | {"tokenizer": None} == vars(theirs) | {"tokenizer": None}
     for text in texts(400):
         assert ours.tokenizer.encode(text) == theirs.tokenizer.encode(text), text

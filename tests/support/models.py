@@ -32,6 +32,10 @@ def model_metadata(config, architecture):
         "expert_used_count": "num_experts_per_tok",
         "expert_feed_forward_length": "moe_intermediate_size",
         "shortconv.l_cache": "conv_L_cache",
+        "ssm.conv_kernel": "linear_conv_kernel_dim",
+        "ssm.state_size": "linear_key_head_dim",
+        "ssm.group_count": "linear_num_key_heads",
+        "ssm.time_step_rank": "linear_num_value_heads",
         **({"attention.sliding_window": "sliding_window"} if "gemma" in architecture else {}),
     }
     floats = {
@@ -44,7 +48,13 @@ def model_metadata(config, architecture):
         "logit_scale": config.get("logits_scaling"),
         **{name: config.get(name) for name in ("attn_logit_softcapping", "final_logit_softcapping")},
     }
+    delta_net = architecture == "qwen35" and {
+        "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        "attention.recurrent_layers": [kind == "linear_attention" for kind in kinds],
+        "rope.dimension_sections": [*rope.get("mrope_section", (11, 11, 10)), 0],
+    }
     return {
+        **(delta_net or {}),
         **{key: config.get(name) for key, name in names.items()},
         **{key: value and float(value) for key, value in floats.items()},
         "attention.head_count_kv": [config["num_key_value_heads"] * (kind != "conv") for kind in kinds],
@@ -54,6 +64,23 @@ def model_metadata(config, architecture):
     }
 
 
+def qwen35_tensor(names, name, values, config):
+    """llama.cpp wants the value heads in turns over the key heads, the 1 in the norms, and the decay worked out."""
+    keys, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    order = np.arange(heads).reshape(keys, -1).T.ravel()
+    channels = (order[:, None] * config["linear_value_head_dim"] + np.arange(config["linear_value_head_dim"])).ravel()
+    if re.search("in_proj_qkv|conv1d|in_proj_z", name):
+        first = len(values) - len(channels)
+        values = np.concatenate([values[:first], values[first + channels]])
+    elif re.search("in_proj_[ab]|A_log|dt_bias", name):
+        values = -np.exp(values[order]) if "A_log" in name else values[order]
+    elif "out_proj" in name:
+        values = values[:, channels]
+    elif "norm" in name and "linear_attn" not in name:
+        values = values + 1
+    return names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias")), values
+
+
 def _tensors(folder, config, architecture):
     names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], config["num_hidden_layers"])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -61,7 +88,9 @@ def _tensors(folder, config, architecture):
         values, block = tensor.detach().numpy().squeeze(), ".".join(["blk", *name.split(".")[2:3]])
         if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search("[qk]_proj", name):
             values = values.reshape(-1, 2, 32, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)  # for its RoPE
-        if values.ndim == 3:
+        if architecture == "qwen35":
+            yield qwen35_tensor(names, name, values, config)
+        elif values.ndim == 3:
             roles = ("gate", "up") if re.search("gate_up|input_linear", name) else ("down",)
             yield from zip(
                 (f"{block}.ffn_{r}_exps.weight" for r in roles), np.split(values, len(roles), 1), strict=True
@@ -98,7 +127,9 @@ def write_raw_gguf(path, architecture, metadata, tensors=(), kind="F32"):
         if value is not None:
             writer.add_key_value(key, value, types.UINT32 if type(value) is int else types.get_type(value))
     for name, values in tensors:
-        own = gguf.GGMLQuantizationType["F32" if values.ndim == 1 or re.search(r"gate_inp|conv\.conv", name) else kind]
+        own = gguf.GGMLQuantizationType[
+            "F32" if values.ndim == 1 or re.search(r"gate_inp|conv\.conv|conv1d", name) else kind
+        ]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from modules.hub.locating import locate
-from tests.support.models import model_metadata, vocabulary_metadata, write_raw_gguf
+from tests.support.models import model_metadata, qwen35_tensor, vocabulary_metadata, write_raw_gguf
 from tests.support.pictures import ADDED_TOKENS
 from tests.support.servers import MODEL
 
@@ -17,8 +17,11 @@ def _decoder(model, architecture):
         *model.model.language_model.named_parameters("model"),
         ("lm_head.weight", model.lm_head.weight),
     ]:
-        is_offset = architecture == "gemma3" and "norm" in name
-        yield names.get_name(name, (".weight", ".bias")), tensor.detach().numpy() + is_offset
+        values = tensor.detach().numpy()
+        if architecture == "qwen35":
+            yield qwen35_tensor(names, name, values.squeeze(), model.config.text_config.to_dict())
+        else:
+            yield names.get_name(name, (".weight", ".bias")), values + (architecture == "gemma3" and "norm" in name)
 
 
 def _encoder(model):
@@ -30,7 +33,9 @@ def _encoder(model):
         )
         if name.endswith("patch_embed.proj.weight"):  # one for each of two frames
             yield from (("v.patch_embd.weight", values[:, :, 0]), ("v.patch_embd.weight.1", values[:, :, 1]))
-        elif ".qkv." in name:
+        elif merger := re.search(r"merger\.(norm|linear_fc1|linear_fc2)(\..*)", name):
+            yield {"norm": "v.post_ln", "linear_fc1": "mm.0", "linear_fc2": "mm.2"}[merger[1]] + merger[2], values
+        elif ".qkv." in name and model.config.model_type == "qwen2_vl":
             for letter, part in zip("qkv", np.split(values, 3), strict=True):
                 yield names.get_name(name.replace("qkv", letter), (".weight", ".bias")), part
         elif not re.search(r"language_model|\.head\.", name):
@@ -49,20 +54,23 @@ def write_seeing_gguf(folder, model, processor):
     metadata["tokenizer.ggml.token_type"] += [3] * len(added)
     own = {
         "projection_dim": text["hidden_size"],
-        "image_size": getattr(vision, "image_size", 560),
+        "image_size": getattr(vision, "image_size", 672),
         "patch_size": vision.patch_size,
         "embedding_length": 32,
-        "feed_forward_length": 48 if architecture == "gemma3" else 128,
+        "feed_forward_length": 128 if architecture == "qwen2vl" else 48,
         "block_count": 1 if architecture == "gemma3" else 2,
         "attention.head_count": 2,
         "attention.layer_norm_epsilon": 1e-6,
         "image_mean": list(processor.image_mean),
         "image_std": list(processor.image_std),
+        "spatial_merge_size": 2 if architecture == "qwen35" else None,
         "projector.scale_factor": 2 if architecture == "gemma3" else None,
     }
     clip = {f"clip.vision.{key}": value for key, value in own.items()} | {"clip.has_vision_encoder": True}
-    clip["clip.projector_type"] = "gemma3" if architecture == "gemma3" else "qwen2vl_merger"
+    clip["clip.projector_type"] = {"qwen2vl": "qwen2vl_merger", "qwen35": "qwen3vl_merger"}.get(
+        architecture, architecture
+    )
     write_raw_gguf(
-        folder / "mmproj-F32.gguf", "clip", clip | {"clip.use_gelu": architecture == "gemma3"}, _encoder(model)
+        folder / "mmproj-F32.gguf", "clip", clip | {"clip.use_gelu": architecture != "qwen2vl"}, _encoder(model)
     )
     return write_raw_gguf(folder / "tiny.gguf", architecture, metadata, _decoder(model, architecture))

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from modules.errors import LoadError, OutOfGpuMemory
 from modules.loaders.extras import import_extra
@@ -26,13 +26,18 @@ class GgufFile:
         path: Path,
         plan: Plan | None = None,
         overrides: dict[str, int] | None = None,
-        vocabulary_only: bool = False,
+        reads: Literal["vocabulary", "metadata", "weights"] = "weights",
     ) -> None:
-        """Without a plan it is on the CPU. `overrides` replace whole numbers in the file's metadata."""
+        """Without a plan it is on the CPU. `overrides` replace whole numbers in the file's metadata.
+
+        Each value of `reads` includes those before it.
+        """
         self.api: Any = import_extra("gguf")
         self._path = path
         parameters = self.api.llama_model_default_params()
-        parameters.vocab_only = vocabulary_only
+        parameters.vocab_only = reads == "vocabulary"
+        if reads == "metadata":
+            parameters.no_alloc, parameters.load_mode = True, self.api.LLAMA_LOAD_MODE_NONE
         # llama.cpp keeps pointers into these arrays.
         self._arrays = [*self._place(parameters, plan), self._override(parameters, overrides or {})]
         with captured_log() as log:
@@ -118,5 +123,5 @@ class GgufTokenizer:
 
     def encode(self, text: str) -> list[int]:
         with self._opening:
-            self._file = self._file or GgufFile(self._path, vocabulary_only=True)
+            self._file = self._file or GgufFile(self._path, reads="vocabulary")
         return self._file.encode(text)

@@ -23,20 +23,18 @@ from modules.text.vocabulary import Vocabulary
 
 class MtmdVision(Vision):
     def __init__(
-        self, projector: Path, model: GgufFile | Path, vocabulary: Vocabulary, width: int, threads: int, on_gpu: bool
+        self, projector: Path, model: GgufFile | Path, vocabulary: Vocabulary, threads: int, on_gpu: bool
     ) -> None:
-        """Of a model that llama.cpp does not run, it opens the vocabulary alone. `width` is that of the features."""
+        """`model` is a path when another loader runs it."""
         self._projector, self._model, self._vocabulary = projector, model, vocabulary
-        self._width, self._threads, self._on_gpu = width, threads, on_gpu
+        self._threads, self._on_gpu = threads, on_gpu
 
     def layout(self, size: Size) -> ImageLayout:
         api, texts, tiles = self._api, [b""], []
         with self._chunks(size) as chunks:
             for chunk in chunks:
                 if self._is_image(chunk):
-                    length, advance = api.mtmd_input_chunk_get_n_tokens(chunk), api.mtmd_input_chunk_get_n_pos(chunk)
-                    sees_itself = api.mtmd_decode_use_non_causal(self._context, chunk)
-                    tiles.append(Tile(length, advance, is_bidirectional=sees_itself, is_whole=True))
+                    tiles.append(self._tile(chunk))
                     texts.append(b"")
                 else:
                     tokens = api.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count := ctypes.c_size_t()))
@@ -49,7 +47,7 @@ class MtmdVision(Vision):
             chunk = list(filter(self._is_image, chunks))[index]
             if api.mtmd_encode_chunk(self._context, chunk):
                 raise RuntimeError("llama.cpp could not encode the image")
-            shape = api.mtmd_input_chunk_get_n_tokens(chunk), self._width
+            shape = api.mtmd_input_chunk_get_n_tokens(chunk), self._file.api.llama_model_n_embd_inp(self._file.model)
             return np.ctypeslib.as_array(api.mtmd_get_output_embd(self._context), shape).copy()
 
     def decode(self, context: Any, span: ImageSpan, features: Features, position: int, slot: int) -> int:
@@ -59,6 +57,14 @@ class MtmdVision(Vision):
         with self._chunks(span.image.size) as chunks:
             chunk = list(filter(self._is_image, chunks))[span.index]
             return helper(self._context, context, chunk, values, position, slot, BATCH, end, helper.argtypes[8](), None)
+
+    def _tile(self, chunk: Any) -> Tile:
+        api, columns = self._api, 0
+        length, advance = api.mtmd_input_chunk_get_n_tokens(chunk), api.mtmd_input_chunk_get_n_pos(chunk)
+        if api.mtmd_decode_use_mrope(self._context):
+            tokens = api.mtmd_input_chunk_get_tokens_image(chunk)
+            columns = api.mtmd_image_tokens_get_decoder_pos(tokens, 0, length - 1).x + 1
+        return Tile(length, advance, columns, api.mtmd_decode_use_non_causal(self._context, chunk), is_whole=True)
 
     def _is_image(self, chunk: Any) -> bool:
         return self._api.mtmd_input_chunk_get_type(chunk) == self._api.MTMD_INPUT_CHUNK_TYPE_IMAGE
@@ -83,18 +89,19 @@ class MtmdVision(Vision):
         return import_extra("gguf", "mtmd_cpp")
 
     @cached_property
+    def _file(self) -> GgufFile:
+        """The encoder needs the model's width and its kind of RoPE, but none of its weights."""
+        return GgufFile(self._model, reads="metadata") if isinstance(self._model, Path) else self._model
+
+    @cached_property
     def _context(self) -> Any:
         api = self._api
-        metadata, _ = read_tensors(self._projector)
-        if isinstance(self._model, Path):
-            if metadata.get("clip.vision.projection_dim") != self._width:  # llama.cpp then has nothing to compare
-                raise LoadError(f"{self._projector} is for another model. If it is not, add --loader gguf.")
-            self._model = GgufFile(self._model, vocabulary_only=True)
+        read_tensors(self._projector)  # It refuses a file that is cut short.
         api.mtmd_helper_log_set(import_extra("gguf", "_logger").llama_log_callback, None)
         parameters = api.mtmd_context_params_default()
         parameters.use_gpu, parameters.n_threads, parameters.warmup = self._on_gpu, self._threads, False
         parameters.print_timings, parameters.image_max_tokens = False, MOST_TILE_TOKENS
-        context = api.mtmd_init_from_file(os.fsencode(self._projector), self._model.model, parameters)
+        context = api.mtmd_init_from_file(os.fsencode(self._projector), self._file.model, parameters)
         if not (context and api.mtmd_support_vision(context)):
             raise LoadError(f"{self._projector} is damaged, is for another model, or needs a newer llama-cpp-python.")
         return context
