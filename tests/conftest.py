@@ -17,6 +17,7 @@ from tests.support.servers import MODEL, REAL, ROOT, Server
 
 pytest_plugins = ["tests.support.desk", "tests.support.pages"]
 collect_ignore = [] if sys.platform == "linux" else ["test_gpu_step.py"]  # Triton's own builds are for Linux
+collect_ignore += [] if sys.platform == "win32" else ["test_windows_only.py"]
 
 
 def pytest_configure():

@@ -1,6 +1,5 @@
 """An app learns nothing of the page's text from what is cached, and the page still shares with itself."""
 
-import asyncio
 import random
 import uuid
 from functools import partial
@@ -15,6 +14,7 @@ from modules.loaders.opening import open_model
 from modules.router.dials import Dials
 from modules.router.request import Request
 from modules.settings import Dial
+from tests.support.coroutines import run_coroutine
 from tests.support.engines import Driver
 from tests.support.pages import ask
 from tests.support.pictures import disc
@@ -130,4 +130,4 @@ def test_a_dial_of_words_is_made_again_for_another_origin(tmp_path):
         return made
 
     flags = ["--data-dir", str(tmp_path), "--model", MODEL, "--device", "cpu"]
-    assert asyncio.run(requests_made()) == [{"page dial"}, {"api dial"}, set()]
+    assert run_coroutine(requests_made()) == [{"page dial"}, {"api dial"}, set()]

@@ -204,7 +204,7 @@ def test_a_cache_of_one_context_serves_guidance_for_as_long_as_it_can():
     plain, guided, refused = (
         driver.submit("a" * 400, ban_eos_token=True),
         driver.submit("a" * 100, **guidance),
-        driver.submit("a" * 400, **guidance),
+        driver.submit("a" * 460, **guidance),
     )
     driver.finish()
     assert len(plain.tokens) > 100 and plain.last.ending.reason == guided.last.ending.reason == "length"

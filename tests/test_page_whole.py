@@ -80,7 +80,7 @@ def test_axe_finds_nothing_serious_and_the_window_never_scrolls(browser, new_tab
         check()
         tab.say(script("**bold**", "\n", "```\n", "a", "\n", "```\n", rows=[{"a": 0.6, "b": 0.4}]))
         check()
-        tab.press("Tokens", "a")
+        tab.press("Tokens", "a", within=tab.page.locator("#transcript"))
         expect(tab.page.locator("#alternatives")).to_be_visible()
         check()
         if width > 1000:

@@ -1,12 +1,9 @@
 """What Windows does differently. tests/test_windows.py runs these under Wine too."""
 
-import asyncio
 import stat
 import sys
-import zipfile
 from datetime import datetime
 
-import psutil
 import pytest
 
 from modules import file_system
@@ -15,13 +12,10 @@ from modules.cli.event_loop import next_connection
 from modules.cli.main import run
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.snapshots import delete_snapshot, list_snapshots, update_daily_snapshot
-from modules.errors import StorageError
-from modules.loaders.cpu_cores import windows_core_records, windows_cores
 from modules.store import files
+from tests.support.coroutines import run_coroutine
 from tests.support.folders import files_with, small_folder, state_of
 from tests.support.servers import Server
-
-on_windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
 
 def tiller(command, file, folder):
@@ -34,14 +28,6 @@ def test_a_save_waits_for_a_program_that_is_reading_the_file(tmp_path, monkeypat
         monkeypatch.setattr(file_system.time, "sleep", lambda _: reader.close())
         files.write_atomically(path, "new")
     assert path.read_text() == "new"
-
-
-@on_windows
-def test_a_file_that_stays_in_use_is_left_unchanged(tmp_path):
-    (path := tmp_path / "preset.yaml").write_text("old")
-    with path.open(), pytest.raises(StorageError, match="is unchanged"):
-        files.write_atomically(path, "new")
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 
 def test_a_snapshot_with_read_only_files_is_deleted_whole(tmp_path):
@@ -59,16 +45,6 @@ def test_a_snapshot_is_read_whatever_its_path(tmp_path):
     folder = DataFolder(small_folder(tmp_path / "100% мои #1", "otter"))
     update_daily_snapshot(folder, datetime.now())
     assert list_snapshots(folder)[0].contents == {"chat": 1}
-
-
-@on_windows
-@pytest.mark.parametrize("name", ["notes/why?.txt", "notes/a:b", "models./a.gguf", "notes/nul.txt"])
-def test_a_backup_with_a_name_that_windows_cannot_have_is_refused(tmp_path, capsys, name):
-    backup = tmp_path / "a.zip"
-    assert tiller("backup", backup, small_folder(tmp_path / "other", "heron")) == 0
-    with zipfile.ZipFile(backup, "a") as packed:
-        packed.writestr(name, "text")
-    assert tiller("restore", backup, tmp_path / "data") == 1 and name in capsys.readouterr().err
 
 
 def test_the_page_has_the_right_media_types_whatever_the_registry_says(tmp_path):
@@ -98,12 +74,6 @@ def test_a_client_that_hangs_up_before_it_is_accepted_costs_only_its_connection(
             raise outcome
         return outcome
 
-    assert asyncio.run(next_connection(accept)) == "a connection"
+    assert run_coroutine(next_connection(accept)) == "a connection"
     with pytest.raises(OSError, match="closed"):
-        asyncio.run(next_connection(accept))
-
-
-@on_windows
-def test_windows_lists_its_cores():
-    cores = windows_cores(windows_core_records())
-    assert len(cores) == psutil.cpu_count(logical=False) and sum(len(core.cpus) for core in cores) == psutil.cpu_count()
+        run_coroutine(next_connection(accept))

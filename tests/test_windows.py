@@ -129,5 +129,14 @@ def test_a_worker_that_hangs_ends_with_its_killed_server(python, folder):
 @pytest.mark.skipif(sys.platform == "win32", reason="they run by themselves")
 def test_the_tests_of_what_differs_between_systems_pass(python):
     closed_pipe = "tests/test_command_line.py::test_a_closed_pipe_ends_it_quietly"
-    output = run(python, "-m", "pytest", "-p", "no:cacheprovider", "tests/test_portability.py", closed_pipe)
+    output = run(
+        python,
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "tests/test_portability.py",
+        "tests/test_windows_only.py",
+        closed_pipe,
+    )
     assert "skipped" not in output

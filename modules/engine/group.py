@@ -1,10 +1,12 @@
 """One reply in the making."""
 
+from bisect import bisect_right
+
 from modules.engine.drafts.drafter import Drafter
 from modules.engine.messages import Ending, Output, Submit
 from modules.engine.sequence import EXACT, Sequence
 from modules.errors import BadRequest
-from modules.loaders.batch import BLOCK_SIZE, ControlVector, States
+from modules.loaders.batch import BLOCK_SIZE, ControlVector, States, blocks_for
 from modules.loaders.contract import Logits, ModelInfo
 from modules.sampling.chain import Chain
 from modules.sampling.records import Record
@@ -47,17 +49,19 @@ class SequenceGroup:
 
     def limit_to_cache(self, blocks: int) -> None:
         """A cache on a small GPU may hold only one context, which the group's sequences then have to share."""
-        count = len(self.sequences)
-        held = sum(len(sequence.tokens) + len(sequence.source) for sequence in self.sequences)
-        room = ((blocks - count) * BLOCK_SIZE - held) // count  # each sequence may leave most of a block empty
-        if count > 1 and room < self._max_tokens:
-            if room < 1:
-                raise BadRequest(
-                    "prompt",
-                    f"with guidance or a trace of dials it needs {held} tokens of the cache, which holds "
-                    f"{blocks * BLOCK_SIZE}; shorten it, or load the model with a larger --cache-size",
-                )
-            self._max_tokens = self.chain.max_tokens = room
+
+        def needed(reply_length: int) -> int:
+            return sum(blocks_for(len(s.tokens) + reply_length) + blocks_for(len(s.source)) for s in self.sequences)
+
+        if len(self.sequences) == 1 or needed(self._max_tokens) <= blocks:
+            return
+        if needed(1) > blocks:
+            raise BadRequest(
+                "prompt",
+                f"with guidance or a trace of dials it needs {needed(1) * BLOCK_SIZE} tokens of the cache, which holds "
+                f"{blocks * BLOCK_SIZE}; shorten it, or load the model with a larger --cache-size",
+            )
+        self._max_tokens = self.chain.max_tokens = bisect_right(range(self._max_tokens), blocks, key=needed) - 1
 
     def first_needed_row(self, sequence: Sequence) -> int:
         """Positions before this one may come from the cache."""
