@@ -1,1 +1,1 @@
-"""The Gradio page, one file per tab (private)."""
+"""The web page: its Gradio layout, its routes and its scripts. Nothing here is a public interface."""

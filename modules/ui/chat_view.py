@@ -1,4 +1,4 @@
-"""A chat as the page shows it: its messages as HTML, and a growing reply as patches to that."""
+"""Renders a chat for the page: stored messages as HTML, and a streaming reply as patches to its HTML."""
 
 import asyncio
 import functools
@@ -13,7 +13,7 @@ from modules.workspace.workspace import Workspace
 
 @dataclass
 class _Reply:
-    message: int  # 0 if it goes into the draft
+    message: int  # The id is 0 when the model writes into the user's draft.
     markdown: GrowingMarkdown
     patches: int = 0
 
@@ -25,7 +25,7 @@ class ChatView:
         self._replies: dict[int, _Reply] = {}
 
     def presented(self, event: Json) -> Json:
-        """Patches are numbered, so that a tab knows which of them its view holds already."""
+        """Turns a reply's text events into patches, numbered so that a tab can skip those it already has."""
         topic, reply = event["topic"], self._replies.get(event.get("id", 0))
         if topic == "began" and event["kind"] == "chat":
             reply = self._replies[event["id"]] = _Reply(event["targets"][0], GrowingMarkdown(self._markdown))

@@ -18,7 +18,7 @@ from modules.text.json_encoding import decode_json_body
 
 
 def _caller(function: Callable[..., Any], finish: Callable[[Any], Any]) -> Callable[[dict[str, Any]], Any]:
-    """A plain function runs in a thread, as does `finish` on its result, so that the event loop waits for neither."""
+    """Validates the arguments. A synchronous function and `finish` run in a thread to keep the event loop free."""
     checked = validate_call(config={"arbitrary_types_allowed": True})(function)
 
     async def call(arguments: dict[str, Any]) -> Any:
@@ -41,9 +41,9 @@ def _fields(pieces: list[bytes]) -> dict[str, Any]:
 
 
 def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> None:
-    """Its arguments are the body's fields.
+    """Adds a POST route that calls `function` with the fields of the JSON body as arguments.
 
-    If it takes `data`, that is the body, and the others are in the query. So it is with `stream`, the body in pieces.
+    A parameter named `data` or `stream` gets the raw body, whole or in chunks. The others then come from the query.
     """
     call, parameters = _caller(function, to_json), inspect.signature(function).parameters
 
@@ -62,7 +62,7 @@ def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> N
 
 
 def add_download(routes: APIRouter, path: str, function: Callable[..., tuple[str, str | bytes | BinaryIO]]) -> None:
-    """The function gives a file's name and its content."""
+    """Adds a GET route for a download. `function` returns the file's name and its content."""
     call = _caller(function, _as_file)
 
     @routes.get(path)

@@ -1,4 +1,4 @@
-"""A Gradio control for each setting, and the way from their values to the settings' fields and back."""
+"""Builds a Gradio control for each setting, and converts between control values and setting values."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 
 
 def _slider(field: FieldInfo) -> tuple[float, float, float] | None:
-    """An extension's number gets a slider if it has both bounds."""
+    """Returns a setting's slider range and step. An extension's number gets a slider if it has both bounds."""
     limits = bounds(field)
     if listing(field).group == "Extensions" and field.annotation in (int, float) and {"ge", "le"} <= limits.keys():
         return limits["ge"], limits["le"], 1 if field.annotation is int else 0.01
@@ -68,19 +68,19 @@ def _shown(name: str, field: FieldInfo, value: Any) -> Any:
 
 
 def described(fields: Mapping[str, FieldInfo]) -> dict[str, Json]:
-    """For the controls that the page's scripts draw and update."""
+    """Returns each setting's help text and slider range, which the page's scripts need to draw controls."""
     return {name: {"help": _help(name, field), "slider": _slider(field)} for name, field in fields.items()}
 
 
 def _field_value(name: str, field: FieldInfo | None, value: Any) -> Any:
-    """None, which is the default, for an empty box that cannot hold an empty text."""
+    """Converts a control's value to a setting's. An empty box means the default, unless "" is a valid value."""
     if _has_lines(name, field) and isinstance(value, str):
         return [re.sub(r"\\([ntr\\])", lambda found: _ESCAPES[found[1]], line) for line in value.split("\n")]
     return value if value != "" or name == "dry_sequence_breakers" or (field and field.annotation is str) else None
 
 
 class SettingsView:
-    """The settings as controls hold them."""
+    """Reads and changes settings in the form that the page's controls use."""
 
     def __init__(self, book: SettingsBook) -> None:
         self._book = book

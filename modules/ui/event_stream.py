@@ -1,4 +1,4 @@
-"""The one stream of events that a browser follows for all its tabs."""
+"""The stream of server-sent events. A browser opens it once and shares it between its tabs."""
 
 import asyncio
 import math
@@ -10,7 +10,7 @@ from sse_starlette import EventSourceResponse
 
 from modules.workspace.events import Events, Json
 
-_HEARTBEAT = 10  # seconds, so that a browser notices a line that died while it slept
+_HEARTBEAT = 10  # Seconds between heartbeats, which let a browser notice a dead connection after sleep.
 _MOST_UNSENT = 1000
 
 
@@ -21,7 +21,7 @@ class EventStream:
         events.listeners.append(self._send)
 
     def _send(self, event: Json) -> None:
-        """A browser that falls behind is dropped. It connects again and catches up."""
+        """Queues an event for every browser. One that falls behind is dropped, and catches up when it reconnects."""
         line = b"data: " + to_json(self._presented(event)) + b"\n\n"
         for queue in list(self._queues):
             if event["topic"] == "closing" or queue.qsize() > _MOST_UNSENT:

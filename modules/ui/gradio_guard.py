@@ -25,7 +25,7 @@ def _names_a_file(value: Any) -> bool:
 
 
 class GradioGuard:
-    """Gradio downloads any URL that an event's data names as a file. The page sends it no files at all."""
+    """Refuses requests that name a file, because Gradio would download any URL given as one. The page sends none."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""Model output as HTML that holds no markup of the model's own and loads nothing."""
+"""Renders model output as HTML. The model's own HTML is escaped, and nothing is loaded from other sites."""
 
 import html
 import re
@@ -20,7 +20,7 @@ _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\u3000-\u3
 
 
 def _stars_in_unspaced_text(state: Any, silent: bool) -> bool:
-    """CommonMark wants a space outside `**「`, which these scripts never have."""
+    """Allows emphasis in CJK text. CommonMark requires a space outside `**「`, but these scripts use no spaces."""
     if silent or not (stars := _STARS.match(state.src, state.pos, state.posMax)):
         return False
     before, after = state.src[: state.pos][-1:], state.src[stars.end() : stars.end() + 1]
@@ -35,7 +35,7 @@ def _stars_in_unspaced_text(state: Any, silent: bool) -> bool:
 
 
 def _render_text(_: Any, tokens: Any, index: int, options: Any, env: Any) -> str:
-    """A table's cell has no other way to break a line."""
+    """Escapes text but keeps `<br>` in tables, where Markdown has no other way to break a line."""
     lines = _BREAK.split(tokens[index].content) if env.get("in_table") else [tokens[index].content]
     return "<br>".join(html.escape(line, quote=False) for line in lines)
 
@@ -70,7 +70,7 @@ class Markdown:
         self._parser = parser
 
     def render(self, text: str) -> str:
-        """In ASCII, so that Python and JavaScript count its length alike."""
+        """Returns ASCII-only HTML, so that Python and JavaScript agree on its length."""
         return self._parser.render(text).encode("ascii", "xmlcharrefreplace").decode()
 
     def split_last_block(self, text: str) -> tuple[str, str]:
@@ -78,16 +78,16 @@ class Markdown:
             return "", text
         starts = [token.map[0] for token in self._parser.parse(text) if token.level == 0 and token.map]
         lines = text.split("\n")
-        # A block's first line must be whole: "1" may yet become an item of the list before it.
+        # Only a complete line can start a block, because "1" may still become an item of the list before it.
         start = max((line for line in starts if line < len(lines) - 1), default=0)
         return "\n".join(lines[:start]), "\n".join(lines[start:])
 
 
 @dataclass(frozen=True)
 class Patch:
-    thinking: str  # to append
-    finished: str  # HTML to append before the last block
-    keep: int  # how much of the last block's HTML stays
+    thinking: str  # The client appends this to the reasoning text.
+    finished: str  # The client inserts this HTML before the last block.
+    keep: int  # The client keeps this many characters of the last block's HTML, then appends `rest`.
     rest: str
 
 
@@ -99,7 +99,7 @@ class GrowingMarkdown:
         self._text = self._html = self._thinking = self._finished = ""
 
     def whole(self) -> Patch:
-        """All patches so far, as one."""
+        """Returns all the patches so far, merged into one."""
         return Patch(self._thinking, self._finished, 0, self._html)
 
     def add(self, text: str) -> Patch:

@@ -1,4 +1,4 @@
-"""TeX in Markdown, as MathML that holds no markup of the model's own."""
+"""A Markdown plugin that renders TeX as MathML, with only known attributes and all text escaped."""
 
 import html
 import re
@@ -16,13 +16,13 @@ _ENVIRONMENTS = {"aligned": "align*", "align": "align*", "split": "align*", "gat
 _DISPLAY = (
     r"\$\$(?P<dollars>.+?)\$\$|\\\[(?P<brackets>.+?)\\\]|(?P<bare>\\begin\{(?P<name>[a-z]+\*?)\}.+?\\end\{(?P=name)\})"
 )
-# Not prices, nor $HOME/$USER: no space inside the dollars, and no word right after them but an ending such as "th".
+# To skip prices and $HOME/$USER, no space may lie just inside the dollars, and only "th" or "s" may follow them.
 _INLINE = r"\\\((?P<round>.+?)\\\)|\$(?P<dollar>(?![\s$])(?:\\.|[^$\\\n])+?)(?<!\s)\$(?!(?!(?:th|s)\b)[A-Za-z0-9_{])"
 _BLOCK, _ANY = (
     re.compile(rf"(?:{_DISPLAY})[ \t]*$", re.DOTALL | re.MULTILINE),
     re.compile(f"{_DISPLAY}|{_INLINE}", re.DOTALL),
 )
-_LONGEST = 4000  # characters, so that an opening mark with no end costs little
+_LONGEST = 4000  # A formula has at most this many characters, which bounds the cost of an unclosed delimiter.
 
 
 def _push(state: Any, found: re.Match[str]) -> Any:
@@ -41,7 +41,7 @@ def _inline(state: Any, silent: bool) -> bool:
 
 
 def _block(state: Any, first: int, end: int, silent: bool) -> bool:
-    """On lines of its own, where a line such as `= 4` or `- x` must not be read as Markdown."""
+    """Parses a formula on lines of its own, so that a line such as `= 4` or `- x` is not read as Markdown."""
     start = state.bMarks[first] + state.tShift[first]
     if not state.src.startswith(("$$", "\\[", "\\begin"), start) or state.is_code_block(first):
         return False
@@ -56,10 +56,10 @@ def _block(state: Any, first: int, end: int, silent: bool) -> bool:
 
 
 def _mathml(node: Element) -> str:
-    """latex2mathml's own output leaves the text of a formula unescaped, and can hold links."""
+    """Serialises MathML safely. latex2mathml's own output leaves text unescaped and can contain links."""
     attributes = "".join(f' {name}="{html.escape(value)}"' for name, value in node.items() if name in _ATTRIBUTES)
     inside = html.escape(html.unescape(node.text or "")) + "".join(map(_mathml, node))
-    if node.tag == "menclose":  # Chromium does not draw it
+    if node.tag == "menclose":  # Chromium does not draw <menclose>.
         return f'<mrow class="{"boxed" if node.get("notation") == "box" else "struck"}">{inside}</mrow>'
     tag = node.tag if node.tag.startswith("m") and node.tag.isalpha() else "mrow"
     return f"<{tag}{attributes}>{inside}</{tag}>"
@@ -71,13 +71,13 @@ def _render(_: Any, tokens: Any, index: int, *__: Any) -> str:
     source = re.sub(r"\\(begin|end)\{(.+?)\}", lambda m: rf"\{m[1]}{{{_ENVIRONMENTS.get(m[2], m[2])}}}", token.content)
     try:
         drawn = _mathml(convert_to_element(re.sub(r"\\(begin|end)\{equation\*?\}", "", source), display=display))
-    except Exception:  # an unfinished formula can raise anything
+    except Exception:  # An unfinished formula can raise any exception.
         return f"<code>{html.escape(token.content)}</code>"
     return drawn if display == "inline" else f'<span class="wide" tabindex="0">{drawn}</span>'
 
 
 def is_in_formula(text: str) -> bool:
-    """Whether a growing text may end inside one, whose lines must not be taken for finished blocks."""
+    """Returns whether streamed text may end inside a formula, whose lines must not count as finished blocks."""
     return bool(re.search(r"\$\$|\\\[|\\begin\{", _ANY.sub("", text)[-_LONGEST:]))
 
 

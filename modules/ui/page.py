@@ -24,14 +24,14 @@ _MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "te
 
 class _Static(StaticFiles):
     def file_response(self, *arguments: Any, **options: Any) -> Response:
-        """After an upgrade a browser must not mix old scripts with new ones."""
+        """Makes browsers revalidate each file, so that they do not mix old and new scripts after an upgrade."""
         response = super().file_response(*arguments, **options)
         response.headers["Cache-Control"] = "no-cache"
         return response
 
 
 def _theme() -> Any:
-    """Gradio's own controls take the colours of static/styles/base.css."""
+    """Returns a theme that gives Gradio's controls the colours of static/styles/base.css."""
     colours = {
         "body_background_fill": "paper",
         "background_fill_primary": "paper",
@@ -55,7 +55,7 @@ def _theme() -> Any:
 
 @asynccontextmanager
 async def _closing(blocks: gr.Blocks, _: FastAPI) -> AsyncIterator[None]:
-    """Or the queue of a page that was replaced would go on waking."""
+    """Closes Gradio with the app. Otherwise the queue of a replaced page would keep polling."""
     try:
         yield
     finally:
@@ -63,7 +63,7 @@ async def _closing(blocks: gr.Blocks, _: FastAPI) -> AsyncIterator[None]:
 
 
 def with_page(app: FastAPI, workspace: Workspace, routes: APIRouter, subpath: str = "") -> FastAPI:
-    # On Windows, Python takes these from the registry, where many machines have wrong ones that browsers then refuse.
+    # On Windows, Python reads media types from the registry, which often has wrong ones that browsers refuse.
     for suffix, media_type in _MEDIA_TYPES.items():
         mimetypes.add_type(media_type, suffix)
     fields = described(workspace.settings.model.model_fields)
@@ -79,7 +79,7 @@ def with_page(app: FastAPI, workspace: Workspace, routes: APIRouter, subpath: st
             with gr.Tab("Model"):
                 screen("model")
     blocks.queue(default_concurrency_limit=None)
-    # Gradio has no option for these. Its idle queue would wake a thousand times a second, on the model's cores.
+    # Gradio's idle queue polls a thousand times a second, which slows the model, and no public option changes that.
     blocks._queue.sleep_when_free, blocks._queue.progress_update_sleep_when_free = 0.05, 0.5  # noqa: SLF001
     app.include_router(routes, include_in_schema=False)
     app.include_router(APIRouter(lifespan=partial(_closing, blocks)))

@@ -1,4 +1,4 @@
-"""The joints between Gradio's components and the page's scripts."""
+"""Connects Gradio's components to the page's scripts."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ _MAIN = "import(new URL('ui/static/main.js', document.baseURI).href)"
 
 
 def screen(name: str, options: object = None, **arguments: Any) -> Any:
-    """An element that a script fills in. Gradio runs this as code, so no user's text goes here."""
+    """Adds an empty element for a script to fill. Gradio runs its template as code, so never pass user text."""
     return gr.HTML(
         f'<div class="own" id="{name}"></div>',
         js_on_load=f"{_MAIN}.then((main) => main.mount('{name}', {json.dumps(options)}, trigger));",
@@ -20,5 +20,5 @@ def screen(name: str, options: object = None, **arguments: Any) -> Any:
 
 
 def script(function: str, *arguments: str) -> str:
-    """For a Gradio event whose inputs are `values`: a call of one of static/gradio_controls.js's functions."""
+    """Returns JavaScript for a Gradio event that calls a `GradioControls` method. The event's inputs are `values`."""
     return f"async (...values) => (await {_MAIN}).controls.{function}({', '.join(arguments)})"

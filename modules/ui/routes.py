@@ -1,4 +1,4 @@
-"""All that the page's scripts can ask of the workspace."""
+"""The routes through which the page's scripts call the workspace."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-// Fills each of Gradio's empty elements when Gradio has made it.
+// The page's entry point. Gradio calls `mount` for each empty element that a script must fill.
 
 import { ChatTab } from "./chat/tab.js";
 import { byId } from "./core/dom.js";
@@ -18,7 +18,7 @@ export const controls = new GradioControls(session);
 /** @type {Map<string, [any, (event: string) => void]>} */
 const samplerParts = new Map();
 
-/** It has three elements, which come in any order. @type {typeof mount} */
+/** Builds the Sampler tab once its three elements exist, in any order. @type {typeof mount} */
 function mountSampler(name, ...given) {
   const [options, trigger] = samplerParts.set(name, given).get("sampler") ?? [];
   if (samplerParts.size === 3 && trigger)
@@ -28,7 +28,7 @@ function mountSampler(name, ...given) {
 /**
  * @param {string} name
  * @param {any} options
- * @param {(event: string) => void} trigger starts one of the element's Gradio events
+ * @param {(event: string) => void} trigger It fires one of the element's Gradio events.
  */
 export function mount(name, options, trigger) {
   const root = byId(name);

@@ -1,4 +1,4 @@
-// A file or an image that goes with a message.
+// Draws a file or an image that is attached to a message.
 
 import { element } from "../core/dom.js";
 import { address } from "../core/server.js";

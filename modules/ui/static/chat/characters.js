@@ -1,4 +1,4 @@
-// The characters, and their editor. Each field saves itself.
+// The list of characters and their editor. Each field is saved as the user types.
 
 import { arrange, box, Children, download, element, fill, offerFocus, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
@@ -28,7 +28,7 @@ const FIELDS = [
   ["creator_notes", "Notes", 2, "For people; the model does not see them."],
 ];
 
-/** @param {{id: number, name: string, picture: number}} character `picture` changes when the picture does */
+/** @param {{id: number, name: string, picture: number}} character Its `picture` is a version number for the image. */
 export function portrait({ id, name, picture }) {
   if (picture)
     return element("img", { class: "portrait", src: address("character/picture", { id, picture }), alt: "" });
@@ -168,7 +168,7 @@ class Characters {
   }
 }
 
-/** Returns what opens them, at the chat's own character. @param {import("./tab.js").ChatTab} tab */
+/** Returns a function that opens the editor at the chat's character. @param {import("./tab.js").ChatTab} tab */
 export function charactersOpener(tab) {
   const characters = new Characters(tab);
   return () => characters.open(tab.view?.character?.id);

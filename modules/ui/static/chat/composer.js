@@ -1,4 +1,4 @@
-// The box that a message is written in.
+// The box in which the user writes a message, with its attachments and buttons.
 
 import { box, element, fill, pickFiles } from "../core/dom.js";
 import { TypedBox } from "../core/typed.js";
@@ -60,7 +60,7 @@ export class Composer {
     });
     this.input.addEventListener("paste", (event) => {
       const { files = [], types = [] } = event.clipboardData ?? {};
-      // Office programs add a picture of the text that was copied.
+      // Office programs put a picture of copied text on the clipboard too, and it must not become an attachment.
       if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
       event.preventDefault();
       attach([...files]);

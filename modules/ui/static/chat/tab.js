@@ -1,4 +1,4 @@
-// The Chat tab. The server holds the chat; this shows it and asks for changes.
+// The Chat tab. The server holds the chat; the tab displays it and sends commands to change it.
 
 import { box, fill, isShown, offerFocus, whenShown } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
@@ -32,7 +32,7 @@ export class ChatTab {
   /** @type {any} */
   view = null;
   #shown = PAGE;
-  /** @type {any[] | null} patches that arrive while the view is on its way */
+  /** @type {any[] | null} Patches wait here while a request for the view is in flight. */
   #early = null;
   /** @type {Promise<unknown>} */
   #commands = Promise.resolve();
@@ -114,7 +114,7 @@ export class ChatTab {
     this.transcript.node.querySelector(".cut")?.scrollIntoView({ block: "center" });
   }
 
-  /** @param {number} id @param {string} [word] to scroll to */
+  /** @param {number} id @param {string} [word] If given, the transcript scrolls to this word. */
   async open(id, word) {
     if (id !== this.id) [this.id, this.#shown] = [id, PAGE];
     this.frame.uncover();
@@ -138,7 +138,11 @@ export class ChatTab {
     return this.session.server.ask("chat/stop", { id: this.id });
   }
 
-  /** @param {string} name @param {Record<string, any>} fields @param {boolean} needsRevision if it depends on what the user saw */
+  /**
+   * @param {string} name
+   * @param {Record<string, any>} fields
+   * @param {boolean} needsRevision It is true if the command applies only to the revision that the user saw.
+   */
   command(name, fields = {}, needsRevision = false) {
     const { id } = this.view;
     return this.#inTurn(async () => {

@@ -43,7 +43,10 @@ export class Transcript {
   #follows = true;
   /** @type {number | null} */
   #firstKept = null;
-  /** @type {Map<number, {typed: TypedBox, isStored: boolean}>} by message; they outlive a redraw and a change of chat */
+  /**
+   * Open editors are kept by message id, and survive a redraw or a change of chat.
+   * @type {Map<number, {typed: TypedBox, isStored: boolean}>}
+   */
   #editors = new Map();
   /** @type {Map<number, {text: string, run: any}>} */
   #tokens = new Map();
@@ -77,7 +80,7 @@ export class Transcript {
     this.#follows = true;
   }
 
-  /** Scrolls to the last message that shows a word. False if none does. @param {string} word */
+  /** Scrolls to the last message that contains a word, and returns whether there was one. @param {string} word */
   reveal(word) {
     const found = all(this.node, ".message").findLast((each) =>
       each.querySelector(".body")?.textContent?.includes(word),
@@ -93,7 +96,7 @@ export class Transcript {
     for (const { id, text } of view.messages) {
       const [editor, isStored] = [this.#editors.get(id), view.editing.includes(id)];
       if (editor?.isStored && !isStored && editor.typed.isSaved)
-        this.#closeEditor(id); // it was ended in another tab
+        this.#closeEditor(id); // Another tab ended this edit.
       else if (isStored) (editor ?? this.#openEditor(id, text)).isStored = true;
     }
     if (view.writing) {
@@ -310,7 +313,7 @@ export class Transcript {
         tab.command("regenerate", { message: id, lead: before + token }, true);
       return openAlternatives(tab.session, { kind: "chat", id: tab.id, target: id, index }, where, rewrite);
     };
-    // They are no buttons, because a line may break between two of those. One of them is a stop of the Tab key.
+    // Tokens are spans, because a line could break between two buttons in mid-word. Only the first is a tab stop.
     const chips = tokens.map(([, text, logprob], index) => {
       const [share, tabindex] = [Math.exp(logprob), index ? -1 : 0];
       const properties = { class: "token", role: "button", tabindex, "aria-label": text.trim() ? null : "Space" };

@@ -1,4 +1,4 @@
-// What an empty chat shows: a few ways to begin.
+// The welcome screen of an empty chat, which suggests a few ways to begin.
 
 import { box, element, fill, isShown, whenShown } from "../core/dom.js";
 import { modelOffer } from "../model/offer.js";

@@ -1,7 +1,7 @@
-// Makes and updates elements. Text is only ever set as text.
+// Helpers that create and update elements. Strings always become text nodes, never HTML.
 
 /** @typedef {Node | string | number | false | null | undefined} Child */
-/** @typedef {Record<string, any>} Properties attributes, and listeners under names such as `onclick` */
+/** @typedef {Record<string, any>} Properties Names such as `onclick` are listeners, and the rest are attributes. */
 
 /**
  * @template {keyof HTMLElementTagNameMap} Tag
@@ -27,7 +27,7 @@ export function fill(node, ...children) {
   node.replaceChildren(...present.map((child) => (child instanceof Node ? child : String(child))));
 }
 
-/** @param {string} name its classes @param {...(Child | Child[])} children */
+/** @param {string} name This is the `class` attribute. @param {...(Child | Child[])} children */
 export const box = (name, ...children) => element("div", { class: name }, ...children);
 
 /** @param {string} id */
@@ -36,7 +36,7 @@ export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(
 /** @param {Element} within @param {string} selector */
 export const all = (within, selector) => /** @type {HTMLElement[]} */ ([...within.querySelectorAll(selector)]);
 
-/** A control with its label above it. @param {string} text @param {HTMLElement} control */
+/** Wraps a control with a label above it and optional help below. @param {string} text @param {HTMLElement} control */
 export function labelled(text, control, help = "") {
   control.id ||= `field-${Math.random().toString(36).slice(2)}`;
   if (help) control.setAttribute("aria-describedby", `${control.id}-help`);
@@ -85,7 +85,10 @@ export class Children {
   }
 }
 
-/** Like `replaceChildren`, but leaves alone what is in place. @param {Element} parent @param {Element[]} nodes */
+/**
+ * Works like `replaceChildren`, but does not touch nodes that are already in place.
+ * @param {Element} parent @param {Element[]} nodes
+ */
 export function arrange(parent, nodes) {
   const wanted = new Set(nodes);
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
@@ -96,7 +99,10 @@ export function arrange(parent, nodes) {
   }
 }
 
-/** Gradio hides a tab's content, and says nothing. @param {HTMLElement} node @param {() => unknown} action */
+/**
+ * Calls `action` whenever a node becomes visible. Gradio sends no event when it shows a tab.
+ * @param {HTMLElement} node @param {() => unknown} action
+ */
 export function whenShown(node, action) {
   let wasShown = false;
   new ResizeObserver(() => {
@@ -109,7 +115,7 @@ export function whenShown(node, action) {
 export const isShown = (node) => node.getClientRects().length > 0;
 
 /**
- * For after a wait, in which the user may have begun to type elsewhere. Returns whether it moved the focus.
+ * Focuses an input unless the user has begun to type elsewhere, and returns whether it moved the focus.
  * @param {HTMLElement} input @param {FocusOptions} [options]
  */
 export function offerFocus(input, options) {
@@ -133,7 +139,7 @@ export function pickFiles(accept, multiple = true) {
 /** @param {string} text */
 export async function copy(text) {
   if (navigator.clipboard) return navigator.clipboard.writeText(text);
-  // There is no clipboard API on plain HTTP to another machine.
+  // Browsers offer the clipboard API only over HTTPS or on localhost.
   const holder = document.body.appendChild(element("textarea", {}, text));
   holder.select();
   document.execCommand("copy");

@@ -1,4 +1,4 @@
-// Numbers and tokens as people read them.
+// Formats numbers, sizes and tokens for display.
 
 /** @param {string} token */
 export const visible = (token) => token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→");
@@ -6,7 +6,7 @@ export const visible = (token) => token.replaceAll(" ", "·").replaceAll("\n", "
 /** @param {number} share */
 export const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 
-/** The less likely, the stronger. @param {number} probability */
+/** Returns a token's background style, which is stronger for a less likely token. @param {number} probability */
 export const tint = (probability) =>
   `background: hsl(${Math.round(20 + 25 * probability)} 90% 55% / ${(0.34 * (1 - probability) ** 2 + 0.02).toFixed(2)})`;
 
@@ -16,5 +16,5 @@ export const count = (number) => number.toLocaleString("en");
 /** @param {number} bytes */
 export const size = (bytes) => (bytes < 1e9 ? `${Math.round(bytes / 1e6)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
 
-/** The part that tells one model from another. @param {string} name */
+/** Returns the last part of a model's path or repository name. @param {string} name */
 export const shortName = (name) => name.split(/[/\\]/).at(-1) ?? name;

@@ -1,16 +1,16 @@
 // Gradio's loading screen leaves its timer and its spinner running after it has gone. They ask for sixty frames a
 // second for as long as the tab lives, which takes about a tenth of the speed of a model on two cores.
 
-const LEFT_RUNNING = 2; // at most
+const LEFT_RUNNING = 2; // Gradio leaves at most this many animation loops running.
 const STEADY_FRAMES = 20;
 
-/** Cancels those loops, once they have been all that asks for frames for a while. */
+/** Cancels Gradio's leftover animation loops, once nothing else has requested a frame for a while. */
 export function stopLeftOverAnimations() {
   let [last, usual, steady, tries] = [0, 0, 0, 1200];
-  // It looks between two frames, when each loop has asked once. Anybody else's request changes the count.
+  // Between two frames each loop has made exactly one request, so any other animation changes the count.
   const look = () => {
     const id = requestAnimationFrame(() => setTimeout(look));
-    const others = id - last - 1; // ids count up
+    const others = id - last - 1; // Request ids are consecutive.
     [last, usual, steady] = [id, others, others === usual && others <= LEFT_RUNNING ? steady + 1 : 0];
     if (steady === STEADY_FRAMES) for (let each = id - others; each <= id; each++) cancelAnimationFrame(each);
     else if (--tries === 0) cancelAnimationFrame(id);

@@ -1,14 +1,17 @@
-// What has been typed and not yet stored by the server. It outlives the tab, and the next tab hands it in.
+// The journal keeps typed text in browser storage until the server has it. If a tab closes, another one sends it.
 
 import { Problem } from "./server.js";
 import { randomId } from "./timing.js";
 
 const PREFIX = `tiller ${new URL("../../../", import.meta.url).pathname} `;
 const UNSAVED = `${PREFIX}unsaved `;
-const VERSION = 2; // of a stored note; the first has no number, and is read alike
+const VERSION = 2; // This is the format of a stored record. Version 1 had no number and is read the same way.
 export const ABANDONED_AFTER = 3000;
 
-/** A full or forbidden storage must not stop the typing. @template T @param {() => T} action */
+/**
+ * Returns null if `action` throws, so that full or blocked storage never interrupts typing.
+ * @template T @param {() => T} action
+ */
 function tried(action) {
   try {
     return action();
@@ -17,7 +20,10 @@ function tried(action) {
   }
 }
 
-/** This tab's own value first, else the last tab's. @param {string} name @returns {any} */
+/**
+ * Reads a remembered value: this tab's if it has one, otherwise the last that any tab stored.
+ * @param {string} name @returns {any}
+ */
 export const recall = (name) =>
   JSON.parse(tried(() => sessionStorage.getItem(PREFIX + name) ?? localStorage.getItem(PREFIX + name)) ?? "null");
 
@@ -39,12 +45,12 @@ const failure = (error) => ({
 });
 
 /**
- * A note leaves it only when the server has the text, or when the user discards it.
- * Sends "problems" when a note has failed, or when one that had failed has gone.
+ * Holds a record of each unsaved text until the server has stored the text or the user discards it.
+ * The "problems" event fires when a record fails to save, or when a failed record is removed.
  */
 export class Journal extends EventTarget {
   tab = randomId();
-  /** @type {Map<string, Pending>} by their names in the storage */
+  /** @type {Map<string, Pending>} This tab's records are indexed by their storage keys. */
   #own = new Map();
   #isClosed = false;
 
@@ -62,7 +68,7 @@ export class Journal extends EventTarget {
   }
 
   /**
-   * The place for one text. Write null to it once the server has it all.
+   * Creates the journal's slot for one text. Write null to the slot once the server has all of the text.
    * @param {string} key @param {() => void} onDiscard
    * @returns {Slot}
    */
@@ -85,7 +91,7 @@ export class Journal extends EventTarget {
     return { write, fail };
   }
 
-  /** Tells other tabs whether this one still looks after its notes. */
+  /** Updates the timestamps of this tab's records, from which other tabs tell whether it is still open. */
   stamp() {
     for (const [name, note] of this.#own) note.isOnlyInTab = !store(name, note, this.#time);
   }
@@ -94,18 +100,18 @@ export class Journal extends EventTarget {
     return this.#isClosed ? 0 : Date.now();
   }
 
-  /** This tab's notes, and the abandoned ones. */
+  /** Returns this tab's records and those that other tabs abandoned. */
   pending() {
     return [...this.#own.values(), ...this.abandoned()];
   }
 
-  /** Other tabs' notes that have lain for a while. @returns {(Pending & {isClosed: boolean})[]} */
+  /** Returns other tabs' records that have not been updated recently. @returns {(Pending & {isClosed: boolean})[]} */
   abandoned() {
     const stored = () => ({ ...tried(() => ({ ...localStorage })), ...tried(() => ({ ...sessionStorage })) });
     return Object.entries(stored()).flatMap(([name, json]) => {
       const note = name.startsWith(UNSAVED) && !this.#own.has(name) && tried(() => JSON.parse(json));
       if (!note?.entry || note.version > VERSION || Date.now() - note.time <= ABANDONED_AFTER) return [];
-      // Its own tab may be alive after all, and have written newer text meanwhile.
+      // The record's tab may still be open, and may have written newer text since.
       const ifUnchanged = (/** @type {() => unknown} */ change) => {
         if (stored()[name] === json) change();
         this.announce();
@@ -127,9 +133,9 @@ export class Journal extends EventTarget {
 }
 
 /**
- * If the storage that outlives the tab is full, the tab's own at least outlives a reload.
+ * Writes a record to localStorage or, if that is full, to sessionStorage, which at least survives a reload.
  * @param {string} name @param {Note} note @param {number} time
- * @returns {boolean} whether it outlives the tab
+ * @returns {boolean} The result is true if the record will survive the closing of the tab.
  */
 function store(name, { key, entry, problem }, time) {
   const json = JSON.stringify({ version: VERSION, key, entry, problem, time });

@@ -1,6 +1,6 @@
-// Follows the server's events. A browser allows six connections to a server, so one worker does it for all tabs.
+// Receives the server's events. A browser allows only six connections to a server, so all tabs share one worker.
 
-const SILENCE = 25_000; // more than two of the server's heartbeats
+const SILENCE = 25_000; // This is longer than two of the server's heartbeat intervals.
 
 /** @param {(event: {topic: string}) => void} pass */
 export function follow(pass) {

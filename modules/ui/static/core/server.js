@@ -1,11 +1,15 @@
-// Commands to the server, and its events.
+// Sends commands to the server and dispatches its events.
 
 import { follow } from "./relay.js";
 
 const ROOT = new URL("../../", import.meta.url);
 
 export class Problem extends Error {
-  /** @param {string} message @param {number} status 0 if the server could not be reached @param {string} [field] */
+  /**
+   * @param {string} message
+   * @param {number} status It is 0 if the server could not be reached.
+   * @param {string} [field]
+   */
   constructor(message, status, field) {
     super(message);
     this.status = status;
@@ -16,10 +20,10 @@ export class Problem extends Error {
 /** @param {unknown} error */
 export const isOffline = (error) => error instanceof Problem && error.status === 0;
 
-/** Whether the thing has changed or gone meanwhile. @param {unknown} error */
+/** Returns whether a request failed because its target was changed or deleted. @param {unknown} error */
 export const isStale = (error) => error instanceof Problem && error.status === 409;
 
-/** Whether sending the same again is pointless: it is wrong, too large, or for something that has gone. @param {unknown} error */
+/** Returns whether a retry is pointless, because the request is invalid, too large or stale. @param {unknown} error */
 export const isRefusal = (error) => [400, 409, 413].includes(Object(error).status);
 
 /** @param {string} path @param {Record<string, any>} query */
@@ -43,7 +47,10 @@ export class Server {
     );
   }
 
-  /** "online" means that anything may have changed. @param {string} topics @param {(event: any) => unknown} listener */
+  /**
+   * Listens to space-separated topics. The topic "online" means that anything may have changed.
+   * @param {string} topics @param {(event: any) => unknown} listener
+   */
   on(topics, listener) {
     this.#listeners.push([topics.split(" "), listener]);
   }
@@ -60,7 +67,7 @@ export class Server {
     const body =
       file ?? JSON.stringify(fields, (_, value) => (typeof value === "string" ? value.toWellFormed() : value));
     const target = file ? address(path, { ...fields, name: file.name }) : new URL(path, ROOT);
-    const keepalive = document.hidden && typeof body === "string" && body.length < 10_000; // it outlives a closing tab
+    const keepalive = document.hidden && typeof body === "string" && body.length < 10_000; // The tab may be closing.
     const response = await fetch(target, { method: "POST", body, keepalive }).catch(() => null);
     const answer = await response?.json().catch(() => undefined);
     if (!response || (answer === undefined && (response.ok || response.status > 500))) {
@@ -74,7 +81,7 @@ export class Server {
     throw new Problem(named, response.status, answer?.error?.param);
   }
 
-  /** For a download that takes a while to make, or may fail: a link would show neither. @param {string} path */
+  /** Fetches a download that is slow to prepare or may fail. A plain link would show neither. @param {string} path */
   async fetchFile(path) {
     const response = await fetch(address(path)).catch(() => null);
     const content = await response?.blob().catch(() => null);

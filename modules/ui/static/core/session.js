@@ -1,4 +1,4 @@
-// What the parts of one browser tab share. It holds the selection; all else is the server's.
+// The state that all parts of one browser tab share. Only the selection lives here; the server holds the rest.
 
 import { NotebookSync } from "../notebook/sync.js";
 import { attempt, notify, quietly } from "../widgets/notices.js";
@@ -10,23 +10,23 @@ import { handIn } from "./typed.js";
 
 /** @typedef {{kind: "chat" | "notebook", id: number, target: number, index: number}} TokenPlace */
 
-const RETRY_AFTER = 2000; // less than it takes a note to count as abandoned
+const RETRY_AFTER = 2000; // This must be below ABANDONED_AFTER, or other tabs would take over this tab's records.
 
 export class Session extends EventTarget {
   journal = new Journal();
-  /** The chat or notebook that was looked at last, which the Sampler tab is about. */
+  /** The Sampler tab edits the settings of this document, the chat or notebook that was viewed last. */
   /** @type {{id: number, title: string}} */
   document = recall("document") ?? { id: 0, title: "" };
   /** @type {TokenPlace | null} */
   token = null;
-  /** @type {any} the model's status */
+  /** @type {any} This is the model's latest status from the server. */
   model = null;
-  /** @type {Set<() => Promise<unknown>>} each sends what its part has not sent yet */
+  /** @type {Set<() => Promise<unknown>>} Each function sends one component's unsaved changes. */
   savers = new Set();
-  /** Whatever fails to save calls this, so the tries go on for as long as anything fails. */
+  /** Every failed save calls this, so retries continue until all saves succeed. */
   retrySoon = soon(() => {
     this.journal.stamp();
-    for (const save of [...this.savers, this.recover]) save().catch(() => {}); // the journal has the reason
+    for (const save of [...this.savers, this.recover]) save().catch(() => {}); // The journal records errors.
   }, RETRY_AFTER);
 
   /** @param {import("./server.js").Server} server */
@@ -36,10 +36,10 @@ export class Session extends EventTarget {
     const readModel = latestOnly(async () => this.select("model", await server.ask("model/status")));
     server.on("online model download", () => quietly(readModel));
     quietly(readModel);
-    server.on("extensions", () => this.save().finally(() => location.reload())); // their controls are Gradio's
+    server.on("extensions", () => this.save().finally(() => location.reload())); // Gradio must rebuild their controls.
     this.recover = latestOnly(() => this.#recover());
     server.on("online", () => quietly(() => this.save().then(this.recover)));
-    setTimeout(() => quietly(this.recover), ABANDONED_AFTER + 500); // a tab that crashed did not mark its entries
+    setTimeout(() => quietly(this.recover), ABANDONED_AFTER + 500); // A crashed tab's records must age first.
     document.addEventListener("visibilitychange", () => document.hidden && quietly(() => this.save()));
   }
 
@@ -60,7 +60,7 @@ export class Session extends EventTarget {
     tabs.find((tab) => tab.textContent?.trim() === name)?.click();
   }
 
-  /** Uploads each; one that fails does not stop the others. @param {string} path @param {File[]} files */
+  /** Uploads files one by one. A failed upload does not stop the others. @param {string} path @param {File[]} files */
   async upload(path, files, fields = {}) {
     const results = [];
     for (const file of files) results.push(await attempt(() => this.server.ask(path, fields, file)));
@@ -70,7 +70,7 @@ export class Session extends EventTarget {
 
   async #recover() {
     for (const { key, entry, problem, remove, fail } of this.journal.abandoned()) {
-      // What has gone may come back as something else with the same number, as after restoring a backup.
+      // A stale record is never retried, because its id may now belong to another document, as after a restore.
       if (problem?.status === 409) continue;
       try {
         await (entry.edits ? NotebookSync.handIn(this.server, entry) : handIn(this.server, key, entry));

@@ -1,4 +1,4 @@
-// The settings of one chat or notebook, as one set of controls shows them.
+// Keeps one set of controls in sync with the settings of a chat or notebook.
 
 import { quietly } from "../widgets/notices.js";
 import { isShown, whenShown } from "./dom.js";
@@ -8,7 +8,7 @@ import { latestOnly } from "./timing.js";
 /** @typedef {string | number | boolean} Value */
 /** @typedef {Record<string, {help: string, slider: [number, number, number] | null}>} Fields */
 
-/** Sends "view" when `view` or `notes` are new, and "value" for each that its control does not show yet. */
+/** Fires "view" when `view` or `notes` change, and "value" for each value that its control does not show yet. */
 export class Settings extends EventTarget {
   id = 0;
   /** @type {any} */
@@ -22,7 +22,10 @@ export class Settings extends EventTarget {
   /** @type {Record<string, string>} */
   #refused = {};
 
-  /** @param {import("./session.js").Session} session @param {HTMLElement} root it rests while this is hidden */
+  /**
+   * @param {import("./session.js").Session} session
+   * @param {HTMLElement} root Server changes are not fetched while this element is hidden.
+   */
   constructor(session, root) {
     super();
     this.server = session.server;
@@ -48,7 +51,7 @@ export class Settings extends EventTarget {
     quietly(this.sync);
   }
 
-  /** From its control. @param {string} name @param {Value} value */
+  /** Saves a change that the user made in a control. @param {string} name @param {Value} value */
   change(name, value) {
     this.#unsent.set(`${this.id} ${name}`, { id: this.id, name, value, commandsBefore: this.#commands.given });
     quietly(this.sync);
@@ -77,7 +80,7 @@ export class Settings extends EventTarget {
       try {
         const answer = await this.server.ask("settings/change", fields);
         view = change.id === id ? answer : null;
-        this.#shown[change.name] = answer.values[change.name]; // the text stays as it was typed
+        this.#shown[change.name] = answer.values[change.name]; // The control keeps the text as it was typed.
         delete this.#refused[change.name];
       } catch (error) {
         if (isOffline(error) || !(error instanceof Problem)) throw error;

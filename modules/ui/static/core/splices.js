@@ -1,4 +1,4 @@
-// Changes to a text.
+// A splice replaces one range of a text. These functions compute, apply and merge splices.
 
 /** @typedef {{start: number, removed: number, text: string}} Splice */
 
@@ -7,10 +7,10 @@ export const applied = (text, { start, removed, text: added }) =>
   text.slice(0, start) + added + text.slice(start + removed);
 
 /**
- * It never parts a surrogate pair.
+ * Returns the splice that turns `old` into `now`, without splitting a surrogate pair.
  * @param {string} old
  * @param {string} now
- * @param {number} cursor where it ends in the new text, if that is known; typing "a" into "aa" could be anywhere
+ * @param {number} cursor The change ends here in the new text, if known. Typing "a" into "aa" is otherwise ambiguous.
  * @returns {Splice}
  */
 export function difference(old, now, cursor = 0) {
@@ -23,20 +23,20 @@ export function difference(old, now, cursor = 0) {
   return { start, removed: old.length - start - end, text: now.slice(start, now.length - end) };
 }
 
-/** The passages that some splices have typed, for when the text around them is not known. @param {Splice[]} splices */
+/** Returns the passages that splices insert, without needing the text around them. @param {Splice[]} splices */
 export function typedRuns(splices) {
   const unknown = "\0".repeat(splices.reduce((most, { start, removed }) => Math.max(most, start + removed), 0));
   return splices.reduce(applied, unknown).match(/[^\0]+/g) ?? [];
 }
 
-/** Where a place lies after a splice. @param {number} place @param {Splice} splice */
+/** Returns where a position lies after a splice. @param {number} place @param {Splice} splice */
 export function moved(place, { start, removed, text }) {
   if (place < start) return place;
   return Math.max(place, start + removed) - removed + text.length;
 }
 
 /**
- * Where a cursor belongs when only the two texts are known. Their difference may begin or end inside a word.
+ * Maps a cursor from the old text to the new one. A cursor inside the changed range moves to the end of a word.
  * @param {string} now
  * @param {string} old
  * @param {number} place
@@ -50,7 +50,8 @@ export function placeIn(now, old, place) {
 }
 
 /**
- * Two splices of one text, each as it applies after the other. Both orders give one text, with all that either added.
+ * Transforms two concurrent splices so that each applies after the other (operational transformation).
+ * Both orders give the same text, which keeps everything that either splice inserted.
  * @template {Splice} Own
  * @param {Own} mine
  * @param {Splice} theirs

@@ -1,9 +1,9 @@
-// Keeps work from piling up.
+// Helpers that limit how often a function runs.
 
 /**
- * Runs one call at a time, and afterwards only one for all that came meanwhile.
+ * Wraps `action` so that one run happens at a time. All calls made during a run share a single next run.
  * @param {() => Promise<unknown>} action
- * @returns {() => Promise<void>} ends when a run that began after the call has ended
+ * @returns {() => Promise<void>} Its promise settles when a run that began after the call has ended.
  */
 export function latestOnly(action) {
   /** @type {Promise<unknown>} */
@@ -20,7 +20,10 @@ export function latestOnly(action) {
   };
 }
 
-/** Runs it that long after the first call, however many follow. @param {() => unknown} action @param {number} milliseconds */
+/**
+ * Runs `action` a fixed time after the first call, and ignores further calls until then.
+ * @param {() => unknown} action @param {number} milliseconds
+ */
 export function soon(action, milliseconds) {
   let isDue = false;
   return () => {
@@ -33,10 +36,13 @@ export function soon(action, milliseconds) {
   };
 }
 
-/** `crypto.randomUUID` needs HTTPS. */
+/** Returns a random id without `crypto.randomUUID`, which needs HTTPS. */
 export const randomId = () => Math.random().toString(36).slice(2);
 
-/** Runs it once the calls have stopped for that long. @param {() => unknown} action @param {number} milliseconds */
+/**
+ * Runs `action` once there have been no calls for the given time.
+ * @param {() => unknown} action @param {number} milliseconds
+ */
 export function afterPause(action, milliseconds) {
   let timer = 0;
   return () => {

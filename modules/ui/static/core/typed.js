@@ -1,4 +1,4 @@
-// A text box whose text lives on the server. What is being typed is never overwritten, only joined.
+// A text box that saves to the server. Changes from elsewhere are merged with the user's typing, never put over it.
 
 import { notify, quietly } from "../widgets/notices.js";
 import { element, labelled } from "./dom.js";
@@ -9,17 +9,17 @@ import { latestOnly, soon } from "./timing.js";
 /**
  * @typedef {object} Field
  * @property {string} key
- * @property {string} base what the server had when the typing began
+ * @property {string} base The server had this text when the typing began.
  * @property {string} text
- * @property {string} [sent] a text whose answer never came, and which the server may have stored
- * @property {string} [refused] a text that the server will not take
+ * @property {string} [sent] This text was sent but not acknowledged, so the server may or may not have it.
+ * @property {string} [refused] The server rejected this text.
  * @property {boolean} isHeld
  * @property {import("./journal.js").Slot} slot
  * @property {() => Promise<void>} sync
  */
 
 /**
- * For what another tab left behind.
+ * Sends the unsaved text that another tab left in the journal.
  * @param {import("./server.js").Server} server @param {string} key @param {{base: string, text: string, sent?: string}} entry
  */
 export async function handIn(server, key, { base, text, sent = base }) {
@@ -34,20 +34,20 @@ export async function handIn(server, key, { base, text, sent = base }) {
   return send(sent, text);
 }
 
-/** Every other failure is reported by the banner about unsaved text. @param {unknown} error */
+/** Reports invalid text. The banner about unsaved text reports every other failure. @param {unknown} error */
 const reportMistake = (error) => error instanceof Problem && error.status === 400 && notify(error.message);
 
 export class TypedBox {
   /** @type {Field | null} */
   #field = null;
-  /** @type {Set<Field>} also those that it showed earlier, until they are stored */
+  /** @type {Set<Field>} Fields that the box showed earlier stay here until they are saved. */
   #unsaved = new Set();
   #isComposing = false;
 
   /**
    * @param {import("./session.js").Session} session
    * @param {HTMLTextAreaElement | HTMLInputElement} input
-   * @param {(error: unknown) => unknown} onOutcome gets the error of each failed save, and null once all is saved
+   * @param {(error: unknown) => unknown} onOutcome It receives each failed save's error, and null once all is saved.
    */
   constructor(session, input, onOutcome = reportMistake) {
     this.session = session;
@@ -70,10 +70,10 @@ export class TypedBox {
   save = () =>
     Promise.all([...this.#unsaved].filter(({ text, refused }) => text !== refused).map(({ sync }) => sync()));
 
-  /** @param {string | null} key @param {string} text what it is believed to hold */
+  /** @param {string | null} key @param {string} text The box shows this until the server answers. */
   show(key, text = "") {
     if (key === (this.#field?.key ?? null)) return;
-    const early = this.#field ? "" : this.input.value; // typed before there was anything to type into
+    const early = this.#field ? "" : this.input.value; // The user may type before the box has a field.
     this.#field = key ? ([...this.#unsaved].find((field) => field.key === key) ?? this.#newField(key, text)) : null;
     if (this.#field && early) this.#note(this.#field, this.#field.text + early);
     if (this.input.value !== (this.#field?.text ?? "")) this.input.value = this.#field?.text ?? "";
@@ -81,8 +81,8 @@ export class TypedBox {
   }
 
   /**
-   * Empties the box for a command that takes its text. If that fails, the text comes back before what is typed since.
-   * @param {(text: string, base: string) => Promise<unknown>} command `base` is what the server had of it
+   * Empties the box and passes its text to a command. On failure, the text is put back before any newer typing.
+   * @param {(text: string, base: string) => Promise<unknown>} command `base` is the server's copy of the text.
    */
   async consume(command) {
     const field = this.#field;
@@ -91,7 +91,7 @@ export class TypedBox {
     field.isHeld = true;
     this.#replace(field, "");
     try {
-      await field.sync(); // waits for one that is under way
+      await field.sync(); // This waits for any save in flight.
       await command(text, field.base);
       [field.base, field.sent] = ["", undefined];
     } catch (error) {
@@ -118,7 +118,10 @@ export class TypedBox {
     if (!isComposing && this.#field) quietly(this.#field.sync);
   }
 
-  /** It takes over what a closed tab had typed there and could not save. @param {string} key @param {string} text */
+  /**
+   * Creates a field, with any text that a closed tab could not save under its key.
+   * @param {string} key @param {string} text
+   */
   #newField(key, text) {
     const { journal } = this.session;
     const slot = journal.slot(key, () => {
@@ -149,7 +152,10 @@ export class TypedBox {
     if (isSaved && field === this.#field) this.onOutcome(null);
   }
 
-  /** A text whose answer was lost goes again unchanged, because only then can the server tell that it has it. @param {Field} field */
+  /**
+   * Saves a field. Unacknowledged text is first resent unchanged, so that the server can detect the duplicate.
+   * @param {Field} field
+   */
   async #sync(field) {
     const isResent = field.sent !== undefined && field.sent !== field.text;
     await this.#send(field, field.sent ?? field.text);
@@ -205,7 +211,7 @@ export class TypedBox {
   }
 }
 
-/** With its label. @param {import("./session.js").Session} session @param {string} label */
+/** Creates a `TypedBox` with a label. @param {import("./session.js").Session} session @param {string} label */
 export function typedField(session, label, rows = 1, help = "") {
   const input = rows > 1 ? element("textarea", { rows }) : element("input", { autocomplete: "off" });
   return { typed: new TypedBox(session, input), node: labelled(label, input, help) };

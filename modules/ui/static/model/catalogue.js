@@ -1,4 +1,4 @@
-// Finding and downloading models.
+// The card in which the user searches for models and downloads them.
 
 import { box, element, fill } from "../core/dom.js";
 import { count, shortName, size } from "../core/format.js";

@@ -1,4 +1,4 @@
-// How far the download is, with the button that cancels it.
+// A model download's progress bar and its Cancel button.
 
 import { element, fill } from "../core/dom.js";
 import { size } from "../core/format.js";

@@ -1,4 +1,4 @@
-// The first screen's offer of the best model for this machine, while none or only the default one is loaded.
+// The welcome screen offers the best model for this machine while no model, or only the default one, is loaded.
 
 import { box, element, fill } from "../core/dom.js";
 import { size } from "../core/format.js";

@@ -1,4 +1,4 @@
-// The Model tab: the loaded model, those on this machine, and those that could be.
+// The Model tab shows the loaded model, the models on this machine, and models to download.
 
 import { box, Children, element, fill, isShown, labelled, whenShown } from "../core/dom.js";
 import { percent, shortName, size } from "../core/format.js";

@@ -1,4 +1,4 @@
-// The loaded model's chat template, with the prompt that it makes.
+// An editor for the loaded model's chat template, with a preview of the prompt.
 
 import { box, element, fill, labelled, setOptions } from "../core/dom.js";
 import { latestOnly } from "../core/timing.js";
@@ -23,7 +23,7 @@ export function templateEditor(session) {
     view = await server.ask("template/view");
     fill(inUse, `In use: ${view.in_use}`);
     setOptions(start, ["", ...Object.keys(view.known)]);
-    if (source.value === before) source.value = view.source; // an edit stays
+    if (source.value === before) source.value = view.source; // The user's edits are not overwritten.
     await showPreview();
   });
   const use = async () => {

@@ -1,4 +1,4 @@
-// The last continuation, under the text: its versions, and what bans took back from it.
+// Shows the last continuation's versions under the text, and the phrases that bans removed from it.
 
 import { Children, element, fill } from "../core/dom.js";
 import { button } from "../widgets/buttons.js";
@@ -15,7 +15,7 @@ export class Continuation {
     this.tab = tab;
   }
 
-  /** Each leads to its place. */
+  /** Lists the removed phrases, each as a link to its position in the text. */
   drawBanned() {
     /** @type {[number, string[]][]} */
     const banned = this.tab.state.banned;

@@ -1,4 +1,4 @@
-// Find and replace.
+// The notebook's bar for find and replace.
 
 import { box, element } from "../core/dom.js";
 import { button, iconButton } from "../widgets/buttons.js";
@@ -11,7 +11,10 @@ export class Finder {
   #minds = element("input", { type: "checkbox" });
   #count = element("span", { class: "faint", role: "status" });
 
-  /** @param {import("./sheet.js").Sheet} sheet @param {() => void} onChange of what is to be marked */
+  /**
+   * @param {import("./sheet.js").Sheet} sheet
+   * @param {() => void} onChange It is called when the highlights must be redrawn.
+   */
   constructor(sheet, onChange) {
     this.sheet = sheet;
     this.onChange = onChange;
@@ -67,7 +70,10 @@ export class Finder {
     this.onChange();
   }
 
-  /** Also brings the count up to date. @returns {import("./sheet.js").Mark[] | null} null while it is closed */
+  /**
+   * Returns the matches to highlight, and updates the match count.
+   * @returns {import("./sheet.js").Mark[] | null} The result is null while the bar is closed.
+   */
   marks() {
     if (this.node.hidden) return null;
     const [found, [cursor]] = [this.#matches(), this.sheet.selection];
@@ -90,7 +96,7 @@ export class Finder {
       : [];
   }
 
-  /** @param {number} direction 0 may stay where it is */
+  /** @param {number} direction -1 selects the previous match, 1 the next, and 0 the first from the cursor on. */
   #step(direction) {
     const [found, [cursor, end]] = [this.#matches(), this.sheet.selection];
     const from = direction && end > cursor ? cursor + 1 : cursor;
@@ -105,7 +111,7 @@ export class Finder {
     this.onChange();
   }
 
-  /** All of them are one change, and so one undo. @param {boolean} isAll */
+  /** Replaces matches in a single edit, so that one undo restores them all. @param {boolean} isAll */
   #replace(isAll) {
     const { text, selection } = this.sheet;
     const found = this.#matches().filter((match) => isAll || String(match) === String(selection));

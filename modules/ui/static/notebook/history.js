@@ -1,4 +1,4 @@
-// Every version of the notebook, the newest first.
+// The History page lists every version of the notebook, newest first.
 
 import { Children, element, isShown, whenShown } from "../core/dom.js";
 import { count } from "../core/format.js";

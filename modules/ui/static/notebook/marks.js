@@ -1,4 +1,4 @@
-// What is marked in the text: a tool's span, what was found, or else the tokens' colours and their alternatives.
+// Highlights the notebook's text with a tool's selection, search matches or token probabilities, in that priority.
 
 import { element } from "../core/dom.js";
 import { tint } from "../core/format.js";
@@ -46,7 +46,7 @@ export class Marks {
     }));
   }
 
-  /** Of the token under the pointer, or else at the cursor. @param {MouseEvent | null} click */
+  /** Opens the alternatives for the clicked token, or for the token at the cursor. @param {MouseEvent | null} click */
   showAlternatives(click) {
     const { tab } = this;
     const [{ sheet, id }, [cursor, end]] = [tab, tab.sheet.selection];

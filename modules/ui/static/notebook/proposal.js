@@ -1,4 +1,4 @@
-// New versions of a passage, each with its difference, until one is accepted.
+// Shows proposed rewrites of a passage as diffs, until the user accepts one or discards them.
 
 import { box, element, fill } from "../core/dom.js";
 import { button } from "../widgets/buttons.js";

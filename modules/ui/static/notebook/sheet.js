@@ -1,12 +1,12 @@
-// The notebook's text. A browser's work for a keystroke grows with its text box, so the box holds only the
-// paragraphs around the selection, and the rest is plain blocks above and below it. Under the box lies a copy of
-// its text, which gives it its height and its colours.
+// The notebook's editor. A keystroke gets slower as a textarea grows, so the textarea ("the box") holds only the
+// paragraphs around the selection, and the rest is plain blocks above and below it. A copy of 
+// behind the box, and provides its height and its highlights.
 
 import { arrange, box, element } from "../core/dom.js";
 import { applied, difference, moved } from "../core/splices.js";
 
-const WHOLE = 12_000; // characters; a shorter text is all in the box
-const MARGIN = 1200; // on each side of the selection
+const WHOLE = 12_000; // A text of up to this many characters is kept entirely in the box.
+const MARGIN = 1200; // The box holds at least this many characters on each side of the selection.
 const BLOCK = 3000;
 const UNSPACED = "\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}";
 const WORD = new RegExp(`[${UNSPACED}]|[\\p{L}\\p{N}][^\\s${UNSPACED}]*`, "gu");
@@ -15,7 +15,10 @@ const WORD = new RegExp(`[${UNSPACED}]|[\\p{L}\\p{N}][^\\s${UNSPACED}]*`, "gu");
 /** @typedef {{start: number, end: number, style: string, token?: {target: number, index: number}}} Mark */
 /** @typedef {{start: number, text: string, node: HTMLElement, words?: number}} Block */
 
-/** The first line's start from a place on, or in an endless line a word's. @param {string} text @param {number} from */
+/**
+ * Returns the next line start at or after `from`, or a word start if the line is very long.
+ * @param {string} text @param {number} from
+ */
 function edge(text, from) {
   if (from <= 0 || from >= text.length) return Math.min(Math.max(from, 0), text.length);
   const near = text.slice(from - 1, from + BLOCK);
@@ -23,7 +26,7 @@ function edge(text, from) {
   return from - 1 + (near.indexOf("\n") + 1 || near.indexOf(" ") + 1 || near.search(/[^\udc00-\udfff]$/u));
 }
 
-/** A row of blocks, of which only those that differ are laid out again. */
+/** A sequence of text blocks. Only blocks that have changed are rebuilt. */
 class Blocks {
   node = box("blocks");
   /** @type {Block[]} */
@@ -31,7 +34,7 @@ class Blocks {
   /** @type {Map<string, Block[]>} */
   #byLook = new Map();
 
-  /** @param {string[]} texts @param {number} start @param {Mark[]} marks in order */
+  /** @param {string[]} texts @param {number} start @param {Mark[]} marks They must be sorted by position. */
   draw(texts, start, marks) {
     const old = this.#byLook;
     let [at, next] = [start, 0];
@@ -80,15 +83,15 @@ export class Sheet {
   #rows = { before: new Blocks(), copy: new Blocks(), after: new Blocks() };
   node = element("div", { id: "sheet", tabindex: -1 });
   #before = "";
-  #own = ""; // the box's
-  #joint = ""; // the line break after it
+  #own = "";
+  #joint = ""; // This is the line break between the box and the blocks after it, if there is one.
   #after = "";
   /** @type {Mark[]} */
   #marks = [];
   #sight = element("div", { class: "sight", hidden: true }, element("span", {}, "The model's sight begins here"));
   /** @type {number | null} */
   #sightPlace = null;
-  #isHeld = false; // by a drag or an input method, which a new value would break off
+  #isHeld = false; // The box must not move during a drag or IME composition, which a new value would cancel.
 
   /** @param {(splice: Splice) => void} onEdit */
   constructor(onEdit) {
@@ -157,7 +160,7 @@ export class Sheet {
     this.#frame(start, end);
   }
 
-  /** A change from elsewhere. The selection keeps its place in the text. @param {Splice} splice */
+  /** Applies a change that the user did not type. The selection keeps its place in the text. @param {Splice} splice */
   apply(splice) {
     const [start, end] = this.selection.map((place) => moved(place, splice));
     const at = splice.start - this.#before.length;
@@ -173,13 +176,13 @@ export class Sheet {
     }
   }
 
-  /** As if it had been typed. @param {Splice} splice */
+  /** Applies a change and reports it as the user's own edit. @param {Splice} splice */
   edit(splice) {
     this.apply(splice);
     this.onEdit(splice);
   }
 
-  /** Of the character at a place, or before it at the text's end. @param {number} place */
+  /** Returns the screen rectangle of the character at `place`, or of the last one at the end. @param {number} place */
   rectangle(place) {
     const block = this.#blocks().findLast(({ start }) => start <= place);
     if (!block) return undefined;
@@ -205,7 +208,7 @@ export class Sheet {
     return Object.values(this.#rows).flatMap(({ blocks }) => blocks);
   }
 
-  /** Within the box. @param {Splice} splice */
+  /** Updates the marks and blocks after a change inside the box. @param {Splice} splice */
   #changed(splice) {
     this.#moveMarks(splice);
     for (const block of this.#rows.after.blocks) block.start += splice.text.length - splice.removed;
@@ -281,7 +284,7 @@ export class Sheet {
     this.#rows.copy.draw(lines, this.#before.length, this.#marks);
   }
 
-  /** The keys that reach beyond the box. @param {KeyboardEvent} event */
+  /** Handles the keys that move or select beyond the box. @param {KeyboardEvent} event */
   #onKey(event) {
     const { key, ctrlKey, metaKey, shiftKey, altKey } = event;
     if ((key === "PageDown" || key === "PageUp") && !ctrlKey) return this.#turnPage(event);
@@ -314,13 +317,13 @@ export class Sheet {
 
   /** @param {number} x @param {number} y */
   #placeAt(x, y) {
-    this.input.style.pointerEvents = "none"; // so that the copy under it is found
+    this.input.style.pointerEvents = "none"; // The hit test must reach the copy behind the box.
     const found = document.caretPositionFromPoint?.(x, y);
     this.input.style.pointerEvents = "";
     return this.#placeOf(found?.offsetNode, found?.offset);
   }
 
-  /** Outside the box, the browser selects in the plain blocks, and the box then takes that over. @param {MouseEvent} press */
+  /** Lets the browser select in the plain blocks, then moves the box to that selection. @param {MouseEvent} press */
   #onPress({ target, shiftKey, offsetX, clientX, clientY }) {
     const anchor = this.selection[0];
     const takeOver = () => {
@@ -335,7 +338,7 @@ export class Sheet {
       else this.#selectBetween(first, second);
       this.input.focus({ preventScroll: true });
     };
-    if (target === this.node && offsetX >= this.node.clientWidth) return; // the scroll bar
+    if (target === this.node && offsetX >= this.node.clientWidth) return; // The press is on the scroll bar.
     this.#isHeld = true;
     const release = () => {
       this.#isHeld = false;

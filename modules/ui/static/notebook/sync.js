@@ -1,5 +1,5 @@
-// Keeps one notebook's text in step with the server's. The server takes only edits to its latest version, so
-// what it has not taken yet is moved over whatever happened there meanwhile.
+// Keeps one notebook's text in sync with the server. The server accepts edits only to its latest version, so
+// unsaved edits are rebased onto the server's changes and sent again.
 
 import { ABANDONED_AFTER } from "../core/journal.js";
 import { crossed } from "../core/splices.js";
@@ -12,14 +12,18 @@ import { latestOnly, randomId } from "../core/timing.js";
 /** @typedef {{apply: (splice: Splice) => void, length: () => number, changed: (state?: any) => void}} Holder */
 
 export class NotebookSync {
-  /** @type {Edit | null} the last, for as long as typing may still join it */
+  /** @type {Edit | null} Further typing can still be merged into this edit. */
   #open = null;
   #openedAt = 0;
   #isAsking = false;
-  /** Its notebook or its version has gone for good, so its edits stay in the journal for the user to copy. */
+  /** This is true if the notebook or version no longer exists. The edits stay in the journal for the user to copy. */
   isGone = false;
 
-  /** @param {import("../core/server.js").Server} server @param {Unsaved} unsaved @param {Holder | null} holder of the text */
+  /**
+   * @param {import("../core/server.js").Server} server
+   * @param {Unsaved} unsaved
+   * @param {Holder | null} holder It displays the text, if the notebook is open.
+   */
   constructor(server, { id, version, edits }, holder) {
     this.server = server;
     this.id = id;
@@ -30,7 +34,10 @@ export class NotebookSync {
     this.sync = latestOnly(() => this.#sync());
   }
 
-  /** For what another tab left behind. @param {import("../core/server.js").Server} server @param {Unsaved} unsaved */
+  /**
+   * Sends the unsaved edits that another tab left in the journal.
+   * @param {import("../core/server.js").Server} server @param {Unsaved} unsaved
+   */
   static handIn(server, unsaved) {
     return new NotebookSync(server, unsaved, null).sync();
   }
@@ -40,9 +47,12 @@ export class NotebookSync {
     return this.edits.length ? { id: this.id, version: this.version, edits: this.edits } : null;
   }
 
-  /** Typing joins typing and deleting joins deleting, so that each can be undone. @param {Splice} splice */
+  /**
+   * Adds an edit. A run of typing or of deleting merges into one edit, which is one undo step.
+   * @param {Splice} splice
+   */
   add(splice) {
-    // Another tab may hand in an older one, so that must not change any more.
+    // Another tab may resend an older edit from the journal, so only a recent edit may still change.
     const last = Date.now() - this.#openedAt < ABANDONED_AFTER / 2 ? this.#open : null;
     if (last?.text && !splice.removed && splice.start === last.start + last.text.length) last.text += splice.text;
     else if (last && !last.text && !splice.text && [splice.start, splice.start + splice.removed].includes(last.start)) {
@@ -53,7 +63,10 @@ export class NotebookSync {
     }
   }
 
-  /** What the model added to a node. False if this has not seen what came before. @param {Version} from @param {Splice} splice */
+  /**
+   * Applies text that the model streamed. Returns false if this copy is not at version `from`, or is saving.
+   * @param {Version} from @param {Splice} splice
+   */
   grow(from, splice) {
     if (this.edits.length || this.#isAsking || String(from) !== String(this.version)) return false;
     this.version = [from[0], from[1] + [...splice.text].length];
@@ -73,7 +86,7 @@ export class NotebookSync {
       for (const change of state.changes) this.#take(change);
       this.version = state.version;
       isDone = state.stored === sent;
-      // Two tabs may have moved the same edit in different ways.
+      // Two tabs may have rebased the same edit differently. If the lengths disagree, the whole text is fetched again.
       if (this.holder && !this.edits.length && this.holder.length() !== state.length) {
         this.holder.apply({ start: 0, removed: this.holder.length(), text: "" });
         [this.version, isDone] = [[0, 0], false];
@@ -84,7 +97,7 @@ export class NotebookSync {
 
   /** @param {Splice} change */
   #take(change) {
-    // A text box cannot hold a carriage return, and must count as the server does.
+    // A textarea cannot hold a carriage return, so a zero-width space keeps positions equal to the server's.
     let theirs = { ...change, text: change.text.replaceAll("\r", "\u200b") };
     this.#open = null;
     this.edits = this.edits.map((edit) => {

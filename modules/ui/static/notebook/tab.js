@@ -27,11 +27,11 @@ import { Tools } from "./tools.js";
 
 export class NotebookTab {
   id = 0;
-  /** @type {any} as of the last sync */
+  /** @type {any} This is the server's state as of the last sync. */
   state = null;
   /** @type {NotebookSync} */
   #text;
-  /** @type {Set<NotebookSync>} those of other notebooks, until they are stored */
+  /** @type {Set<NotebookSync>} Notebooks that were open earlier stay here until their edits are saved. */
   #leftBehind = new Set();
   /** @type {WeakMap<NotebookSync, import("../core/journal.js").Slot>} */
   #slots = new WeakMap();
@@ -50,7 +50,7 @@ export class NotebookTab {
   constructor(root, session, fields) {
     this.root = root;
     this.session = session;
-    const saveSoon = soon(() => this.#save().catch(() => {}), 400); // the journal has the reason
+    const saveSoon = soon(() => this.#save().catch(() => {}), 400); // The journal records errors.
     this.sheet = new Sheet((splice) => {
       this.#text.add(splice);
       this.#noteUnsaved(this.#text);
@@ -203,7 +203,7 @@ export class NotebookTab {
     await this.#save();
   }
 
-  /** With the text's length, since the place means nothing once the text has changed elsewhere. */
+  /** Stores the cursor with the text's length, so that it is not restored if the text changes elsewhere. */
   #rememberCursor() {
     if (this.state) remember(`cursor ${this.id}`, { cursor: this.sheet.selection[0], length: this.sheet.length });
   }
@@ -226,20 +226,20 @@ export class NotebookTab {
     } catch (error) {
       if (!isStale(error)) throw error;
       if (text !== this.#text) return;
-      // After a backup is restored, the notebook may be there without the version that this tab has.
+      // After a backup is restored, the notebook may exist without the version that this tab has.
       if (text.version[0] || text.isGone) return this.#startOver();
       const latest = await this.session.server.ask("notebook/latest");
       if (text === this.#text) await this.open(latest);
     }
   }
 
-  /** Reads the notebook anew. @returns {Promise<void>} */
+  /** Reloads the notebook from the server. @returns {Promise<void>} */
   #startOver() {
     this.#leave(this.id);
     return this.#catchUp();
   }
 
-  /** Empties the sheet for a notebook. What is not stored yet is still handed in. @param {number} id */
+  /** Clears the editor for notebook `id`. The previous text's unsaved edits are still sent. @param {number} id */
   #leave(id) {
     this.#text.holder = null;
     if (!this.#text.isGone) this.#leftBehind.add(this.#text);
@@ -247,14 +247,14 @@ export class NotebookTab {
     this.#text = this.#newSync(id);
   }
 
-  /** One notebook's failure does not hold up another's edits. */
+  /** Saves every notebook's edits. One notebook's failure does not hold up the others. */
   async #save() {
     const save = async (/** @type {NotebookSync} */ text) => {
       if (text.id && text.unsaved) await (text === this.#text ? this.#catchUp() : this.#sync(text));
       this.#noteUnsaved(text);
       if (text !== this.#text && !text.unsaved) this.#leftBehind.delete(text);
     };
-    const earlier = [...this.#leftBehind].map((text) => save(text).catch(() => {})); // the journal has the reason
+    const earlier = [...this.#leftBehind].map((text) => save(text).catch(() => {})); // The journal records errors.
     await Promise.all([...earlier, save(this.#text)]);
   }
 
@@ -324,7 +324,7 @@ export class NotebookTab {
     fill(this.#facts, `${count(words)} ${words === 1 ? "word" : "words"}`);
   }
 
-  /** Where the current continuation ends. */
+  /** Returns the position at which the current continuation ends. */
   #spanEnd() {
     const { start, siblings, version } = this.state;
     return start + (siblings.find((/** @type {number[]} */ [id]) => id === version[0])?.[1].length ?? 0);
@@ -347,12 +347,15 @@ export class NotebookTab {
     this.countSoon();
   }
 
-  /** Whether the sheet holds exactly this stored version. @param {number} id @param {number[]} version */
+  /** Returns whether the editor holds exactly this stored version. @param {number} id @param {number[]} version */
   shows(id, version) {
     return id === this.id && !this.#text.unsaved && String(version) === String(this.#text.version);
   }
 
-  /** Goes on from another token. @param {{node: number, index: number, token: number, probability?: number}} choice */
+  /**
+   * Generates again from an alternative to one of the tokens.
+   * @param {{node: number, index: number, token: number, probability?: number}} choice
+   */
   async fork(choice) {
     const losesMore = choice.node !== this.state.version[0];
     await this.#write("fork", () => choice);
@@ -397,7 +400,10 @@ export class NotebookTab {
     return this.#changeBy("go", { to }, typeof to === "string");
   }
 
-  /** Then shows the change. @param {string} command @param {Record<string, any>} fields */
+  /**
+   * Runs a command that changes the text, then scrolls to the change.
+   * @param {string} command @param {Record<string, any>} fields
+   */
   async #changeBy(command, fields, returnsFocus = true) {
     const before = this.sheet.text;
     if (!(await this.#command(command, () => fields, returnsFocus))) return;
@@ -415,7 +421,10 @@ export class NotebookTab {
     this.sheet.reveal(this.#spanEnd());
   }
 
-  /** One at a time, each after all typing is stored. False if another notebook is open by then. @param {string} name @param {() => Record<string, any>} fields */
+  /**
+   * Queues a command to run after all typing is saved. The result is false if another notebook is open by then.
+   * @param {string} name @param {() => Record<string, any>} fields
+   */
   #command(name, fields = () => ({}), returnsFocus = true) {
     const { id } = this;
     if (returnsFocus) this.sheet.input.focus({ preventScroll: true });

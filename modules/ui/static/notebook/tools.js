@@ -1,4 +1,4 @@
-// The row under the text: an instruction, and the tools that suit the selection.
+// The toolbar under the text has an instruction box and the writing tools that apply to the selection.
 
 import { box, element } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
@@ -42,14 +42,14 @@ export class Tools {
     this.node = box("row wrap writing-tools", this.#instruction, this.rewrites, this.fill, this.#length, versions);
     this.#instruction.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.isComposing || event.ctrlKey || event.metaKey) return;
-      event.preventDefault(); // or the key would follow the focus into the text
+      event.preventDefault(); // Otherwise Enter would follow the focus and add a line to the text.
       attempt(() => this.generate());
     });
     for (const name of ["focus", "blur"]) this.#instruction.addEventListener(name, () => quietly(tab.mark));
     this.show(false);
   }
 
-  /** A text box hides its selection while another has the focus. */
+  /** Returns the selection as a highlight, because a textarea hides its selection when it loses the focus. */
   marks() {
     const [start, end] = this.tab.sheet.selection;
     const isHidden = start < end && document.activeElement === this.#instruction;
@@ -76,7 +76,7 @@ export class Tools {
     return this.#run(this.#hasSelection && this.#instruction.value.trim() ? "change" : "continue");
   }
 
-  /** The instruction is used once; Retry has it still. @param {string} tool */
+  /** Runs a tool and clears the instruction. Retry still uses the same instruction. @param {string} tool */
   async #run(tool) {
     const [instruction, isRewrite] = [this.#instruction.value, !["continue", "fill"].includes(tool)];
     const length = LENGTHS[/** @type {keyof typeof LENGTHS} */ (this.#length.value)];

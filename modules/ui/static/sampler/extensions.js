@@ -1,4 +1,4 @@
-// The extensions that are installed: on, off and reload, with what went wrong.
+// Lists the installed extensions with their errors, and lets the user enable, disable or reload each.
 
 import { box, element, fill, whenShown } from "../core/dom.js";
 import { button } from "../widgets/buttons.js";
@@ -6,7 +6,10 @@ import { attempt, quietly } from "../widgets/notices.js";
 
 /** @typedef {{name: string, about: string, is_on: boolean, problem: string | null}} Extension */
 
-/** A change that works reloads every tab. @param {import("../core/session.js").Session} session */
+/**
+ * Builds the list. A successful change reloads every browser tab.
+ * @param {import("../core/session.js").Session} session
+ */
 export function extensionList({ server }) {
   const node = box("stack");
   const row = (/** @type {Extension} */ { name, about, is_on, problem }) => {

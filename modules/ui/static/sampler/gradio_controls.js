@@ -1,4 +1,4 @@
-// Keeps Gradio's controls and the server's settings in step, whoever changes them: the user, an extension or a tab.
+// Keeps Gradio's controls in sync with the server's settings, whether the user, an extension or a tab changes them.
 
 import { byId } from "../core/dom.js";
 import { Settings } from "../core/settings.js";
@@ -12,7 +12,7 @@ export class GradioControls {
   #fields = {};
   /** @type {Map<string, Value>} */
   #due = new Map();
-  /** @type {Map<string, Value[]>} what Gradio was given, and will report back as if it were a change */
+  /** @type {Map<string, Value[]>} Gradio reports the values that it was given as if they were changes. */
   #echoes = new Map();
 
   /** @param {import("../core/session.js").Session} session */
@@ -20,7 +20,10 @@ export class GradioControls {
     this.session = session;
   }
 
-  /** @param {import("../core/settings.js").Fields} fields @param {(event: string) => void} trigger has Gradio call `updates` */
+  /**
+   * @param {import("../core/settings.js").Fields} fields
+   * @param {(event: string) => void} trigger It makes Gradio call `updates`.
+   */
   connect(fields, trigger) {
     const settings = new Settings(this.session, byId("sampler-tab"));
     [this.#settings, this.#fields] = [settings, fields];
@@ -29,7 +32,7 @@ export class GradioControls {
     return settings;
   }
 
-  /** One for each control. A slider's range grows to hold its value. */
+  /** Returns a Gradio update for each control. A slider's range grows to include its value. */
   updates() {
     const updates = Object.entries(this.#fields).map(([name, { slider }]) => {
       const value = this.#due.get(name);
@@ -50,7 +53,7 @@ export class GradioControls {
   changed(name, value) {
     const echoes = this.#echoes.get(name);
     if (!echoes || value === null) return;
-    // The last stays, since Gradio may report it twice or not at all.
+    // The matched value stays in the list, because Gradio may report it twice or not at all.
     if (echoes.includes(value)) this.#echoes.set(name, echoes.slice(echoes.lastIndexOf(value)));
     else {
       this.#echoes.set(name, []);

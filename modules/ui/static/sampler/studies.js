@@ -1,4 +1,4 @@
-// Two ways to study the sampler: presets against each other, and which tokens depend on which.
+// Two tools for studying the sampler: a blind comparison of presets, and a graph of dependencies between tokens.
 
 import { box, element, fill, labelled, setOptions, whenShown } from "../core/dom.js";
 import { button } from "../widgets/buttons.js";
@@ -64,7 +64,7 @@ export function comparison({ server }, settings) {
   return node;
 }
 
-/** @param {Session} session @param {number} most tokens */
+/** @param {Session} session @param {number} most The graph has at most this many tokens. */
 export function dependencyGraph({ server }, most) {
   const [prompt, tokens] = [element("input"), element("input", { type: "number", value: 16, min: 4, max: most })];
   const graph = element("div", {

@@ -107,7 +107,7 @@ export class SamplerTab {
     this.#draw();
   }
 
-  /** Gradio's controls are only hidden: one that is not there would miss what an extension sets. */
+  /** Shows one topic. Other controls are hidden, not removed, so that extensions can still set them. */
   #draw() {
     const [{ groups, panels, fields }, words] = [this.options, this.#search.value.trim().toLowerCase()];
     const topic = words ? "" : this.#topic;

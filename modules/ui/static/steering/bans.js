@@ -1,4 +1,4 @@
-// The lists of bans: a tick for each, and an editor.
+// Shows the lists of bans, each with a checkbox, and an editor for them.
 
 import { box, Children, download, element, fill, isShown, labelled, pickFiles, whenShown } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
@@ -19,7 +19,7 @@ const EXAMPLES = [
   ["suddenly ~ 0.2", "only rarer: one in five gets through"],
 ];
 
-/** Returns what opens a list in it. It saves as the user types. @param {Session} session */
+/** Returns a function that opens a list in the editor, which saves as the user types. @param {Session} session */
 function editor(session) {
   const [input, state] = [element("textarea", { class: "code", rows: 14 }), element("small", { role: "status" })];
   const typed = new TypedBox(session, input, (error) => {
@@ -34,7 +34,7 @@ function editor(session) {
     typed.show(null);
     typed.show(key, stored);
     if (recall(key)) {
-      // Earlier releases kept a list with a mistake in it here.
+      // Earlier releases kept an invalid list in browser storage, so that text is moved into the editor.
       input.value = recall(key);
       input.dispatchEvent(new Event("input"));
       remember(key, "");

@@ -1,4 +1,4 @@
-// The dials: a slider for each, ways to make more, and the same passage at three strengths.
+// Shows a slider for each dial (a control vector), forms that add dials, and a comparison at three strengths.
 
 import { box, Children, download, element, fill, isShown, labelled, pickFiles, whenShown } from "../core/dom.js";
 import { address } from "../core/server.js";
@@ -11,7 +11,7 @@ import { attempt, notify, quietly } from "../widgets/notices.js";
 /** @typedef {import("../story/context.js").Story} Story */
 /** @typedef {import("../core/settings.js").Settings} Settings */
 
-/** What -1 and +1 are called. @param {Dial} dial */
+/** Returns the labels for strengths -1 and +1. @param {Dial} dial */
 const ends = ({ toward, away_from, name }) =>
   name ? ["less", name] : [away_from || `less ${toward}`, toward || `less ${away_from}`];
 

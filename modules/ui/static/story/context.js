@@ -1,4 +1,4 @@
-// What the model will see next: its parts, the lore that woke, and how much of it is cached.
+// The Context page shows the next prompt's parts, the activated lore entries, and how much of it is cached.
 
 import { box, element, fill, isShown, whenShown } from "../core/dom.js";
 import { count } from "../core/format.js";
@@ -7,19 +7,23 @@ import { button } from "../widgets/buttons.js";
 import { dialog } from "../widgets/dialogs.js";
 import { attempt } from "../widgets/notices.js";
 
-const NOTICEABLE = 100; // tokens that are still to be read
+const NOTICEABLE = 100; // Progress is shown only when more than this many tokens are not cached yet.
 
 /** @typedef {{id: number, cursor?: [number[], number]}} Place */
 /**
- * @typedef {object} Story a chat or a notebook, as its tab shows it
+ * @typedef {object} Story A story is the Chat or Notebook tab, as the side panel uses it.
  * @property {HTMLElement} root
  * @property {import("../core/session.js").Session} session
- * @property {() => Place | null} place where the model would write next; none while that is not settled
+ * @property {() => Place | null} place It returns where the model would write next, or null while the text is changing.
  * @property {(sight: number | null) => void} markSight
  * @property {(sight: number) => unknown} revealSight
  */
 
-/** @param {string} label @param {string} value @param {string[]} remarks plain ones, then warnings */
+/**
+ * @param {string} label
+ * @param {string} value
+ * @param {string[]} remarks The first is a plain remark, and the second a warning.
+ */
 const row = (label, value, [plain, warning] = []) =>
   element(
     "li",
@@ -28,11 +32,11 @@ const row = (label, value, [plain, warning] = []) =>
     element("span", { class: "faint" }, value),
   );
 
-/** Sends "view" when `view` is new. */
+/** Fires "view" when `view` changes. */
 export class ContextPage extends EventTarget {
   /** @type {any} */
   view = null;
-  /** A line for beside the writing. */
+  /** The tab shows this token count next to its writing tools. */
   status = element("span", { class: "context-status" });
   #id = 0;
   #progress = { id: 0, used: 0, cached: 0 };

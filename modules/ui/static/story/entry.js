@@ -1,4 +1,4 @@
-// One lore entry's fields. Each saves itself.
+// The form for one lorebook entry. Each field is saved when it changes.
 
 import { box, element } from "../core/dom.js";
 import { typedField } from "../core/typed.js";
@@ -89,7 +89,11 @@ export class EntryForm {
     );
   }
 
-  /** @param {string} book like `card/5` @param {string | null} entry @param {Record<string, any> | null} values */
+  /**
+   * @param {string} book An example is `card/5`.
+   * @param {string | null} entry
+   * @param {Record<string, any> | null} values
+   */
   show(book, entry, values) {
     this.node.hidden = !values;
     for (const [name, { typed }] of Object.entries(this.fields)) typed.show(values && `${book}/${name}/${entry}`);

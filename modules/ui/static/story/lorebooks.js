@@ -1,4 +1,4 @@
-// The editor of lorebooks, both those that stand alone and a card's own.
+// The editor for standalone lorebooks and for those inside character cards.
 
 import { box, Children, download, element, fill, offerFocus, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
@@ -68,7 +68,10 @@ export class LorebookEditor {
     session.server.on("online lorebook", () => this.node.isConnected && quietly(this.refresh));
   }
 
-  /** @param {Book} book @param {(id: number) => unknown} onNew is told of each that is made or imported */
+  /**
+   * @param {Book} book
+   * @param {(id: number) => unknown} onNew It is called for each book that is created or imported.
+   */
   async open(book, onNew = () => {}) {
     [this.#book, this.#onNew] = [{ owner: book.owner }, onNew];
     await this.#choose(book.id);

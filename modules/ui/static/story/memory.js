@@ -79,7 +79,7 @@ export class MemoryPage {
     await this.refresh();
   }
 
-  /** A book that is made or imported from here is used here. @param {number} [id] */
+  /** Opens the lorebook editor. A book created or imported there is enabled for this story. @param {number} [id] */
   #edit(id) {
     return this.editor.open({ owner: "lorebook", id }, (book) => this.#ask("use_lorebook", { book, is_used: true }));
   }

@@ -1,4 +1,4 @@
-// Backups, the export of everything, and the snapshots that Tiller keeps by itself.
+// The dialogs for backups, the full export and Tiller's automatic snapshots.
 
 import { box, Children, download, element, fill, pickFiles } from "../core/dom.js";
 import { size } from "../core/format.js";
@@ -24,14 +24,14 @@ const REPLACES =
 /** @param {Snapshot} snapshot */
 const dateOf = ({ time }) => new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
-/** As in "2 chats, 1 notebook". @param {Snapshot} snapshot */
+/** Describes a snapshot's contents, as in "2 chats, 1 notebook". @param {Snapshot} snapshot */
 function contentsOf({ contents }) {
   if (!contents) return "Its contents cannot be read";
   const counts = Object.entries(contents).map(([kind, count]) => `${count} ${kind}${count === 1 ? "" : "s"}`);
   return counts.join(", ") || "No chats or notebooks";
 }
 
-/** Says what is being done, and lets no second thing begin in that dialog meanwhile. */
+/** Shows a dialog's running operation, and ignores new ones until it ends. */
 class Progress {
   node = element("p", { class: "faint", role: "status" });
   #isBusy = false;
@@ -133,7 +133,10 @@ export async function openBackups(session) {
   dialog("Backups", content);
 }
 
-/** Reloads every tab after a restore, and makes the offer after a damaged database was set aside. @param {Session} session */
+/**
+ * Reloads the page after a restore, and offers a snapshot if the database was found damaged.
+ * @param {Session} session
+ */
 export function watchBackups({ server, journal, retrySoon }) {
   server.on("restored", () => {
     remember("restored", true, false);
@@ -141,7 +144,7 @@ export function watchBackups({ server, journal, retrySoon }) {
   });
   if (recall("restored")) notify("Restored. What it replaced is kept as a snapshot, under Backups.");
   if (recall("restored") && recall("recovering")) {
-    // The empty database refused what was typed for the damaged one, but that one's snapshot can take it.
+    // The empty database rejected text typed for the damaged one. The restored snapshot can accept it, so it is resent.
     for (const note of journal.abandoned()) note.fail(new Problem("It has not been sent yet.", 0));
     retrySoon();
   }
@@ -158,7 +161,7 @@ export function watchBackups({ server, journal, retrySoon }) {
         snapshots.find((/** @type {Snapshot} */ each) => each.name === damage.snapshot),
       );
   };
-  // A tab that was left open has no page load at which to learn of it.
+  // A tab that stays open across a server restart must check for damage when it reconnects.
   let wasOffline = false;
   server.on("online offline", ({ topic }) => {
     if (topic === "online" && wasOffline) quietly(look);

@@ -1,4 +1,4 @@
-// Buttons, with words or with a picture, and menus of them.
+// Text buttons, icon buttons and pop-up menus.
 
 import { all, element } from "../core/dom.js";
 import { attempt } from "./notices.js";

@@ -1,4 +1,4 @@
-// Why this token: the candidates after each stage, and the alternatives beside the token itself.
+// The "Why this token?" chart of candidates after each sampler stage, and the pop-up of a token's alternatives.
 
 import { all, box, byId, element, fill, isShown, whenShown } from "../core/dom.js";
 import { count, percent, visible } from "../core/format.js";
@@ -36,7 +36,10 @@ function figure(stage, written, rows) {
   );
 }
 
-/** It follows the settings. @param {Session} session @param {string} hint @param {string} [kind] if it is for one tab's tokens only */
+/**
+ * Builds the chart, which redraws when the settings change.
+ * @param {Session} session @param {string} hint @param {string} [kind] If given, the chart shows only tokens from that tab.
+ */
 export function chart(session, hint, kind) {
   const [caption, stages] = [element("p", { class: "caption" }, hint), box("stages")];
   const node = element(
@@ -84,14 +87,14 @@ export function closeAlternatives() {
   byId("alternatives")?.remove();
 }
 
-/** When a tab turns to another document. @param {Session} session @param {string} kind */
+/** Clears the selected token when its tab opens another document. @param {Session} session @param {string} kind */
 export function forgetToken(session, kind) {
   closeAlternatives();
   if (session.token?.kind === kind) session.select("token", null);
 }
 
 /**
- * The cursor stays where it is, unless `takesFocus`.
+ * Opens the pop-up of a token's alternatives. The focus moves into it only if `takesFocus` is set.
  * @param {Session} session
  * @param {import("../core/session.js").TokenPlace} token
  * @param {{within: HTMLElement, at: () => DOMRect | undefined, takesFocus: boolean}} where
@@ -145,6 +148,6 @@ export async function openAlternatives(session, token, { within, at, takesFocus 
   list.addEventListener("toggle", () => list.matches(":popover-open") || leave());
   within.append(list);
   list.showPopover();
-  placeAt(list, rectangle, within.querySelector(".main")?.getBoundingClientRect().right); // clear of the chart
+  placeAt(list, rectangle, within.querySelector(".main")?.getBoundingClientRect().right); // This keeps it off the chart.
   if (takesFocus) all(list, "button")[0]?.focus();
 }

@@ -1,4 +1,4 @@
-// Questions that need an answer first.
+// Modal dialogs, including a confirmation and a prompt for text.
 
 import { box, byId, element, labelled } from "../core/dom.js";
 import { button, iconButton } from "./buttons.js";
@@ -40,9 +40,9 @@ export function confirmed(question, yes, detail = "") {
 }
 
 /**
- * It stays open, with what was typed, until `store` succeeds.
+ * Prompts for a line of text. The dialog stays open, with the text, until `store` succeeds.
  * @param {{title: string, label: string, value: string, yes: string, more?: Child}} texts
- * @param {(text: string) => Promise<unknown>} store false keeps it open
+ * @param {(text: string) => Promise<unknown>} store It returns false to keep the dialog open.
  */
 export function askText({ title, label, value, yes, more }, store) {
   const input = element("input", { value, required: true, autocomplete: "off" });

@@ -95,7 +95,10 @@ export class DocumentList {
     ]);
   }
 
-  /** For the open one's menu. @param {Record<string, string>} formats @returns {[string, () => unknown][]} */
+  /**
+   * Returns the open document's menu entries.
+   * @param {Record<string, string>} formats @returns {[string, () => unknown][]}
+   */
   entries(formats) {
     const [{ id, title }, { kind, session }] = [this.#current, this];
     const ask = (/** @type {string} */ command, fields = {}) =>

@@ -31,7 +31,10 @@ export class Form {
     this.show(this.#values);
   }
 
-  /** An empty one stands for `blank`. @param {string} name @param {string} label @param {unknown} blank */
+  /**
+   * Creates a number input, which sends `blank` when it is empty.
+   * @param {string} name @param {string} label @param {unknown} blank
+   */
   number(name, label, blank, placeholder = "") {
     const input = element("input", { inputmode: "decimal", autocomplete: "off", placeholder });
     let isTyped = false;

@@ -1,4 +1,4 @@
-// The layout that Chat and Notebook share: a list that folds away, the writing, and a panel.
+// Chat and Notebook share this layout: a collapsible list, the writing area and a side panel.
 
 import { box, element, fill } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
@@ -47,7 +47,7 @@ export class Frame {
     this.#toggles[side].ariaExpanded = String(isShown);
   }
 
-  /** Closes what lies over the writing in a narrow window. */
+  /** Closes the list and the panel if the window is so narrow that they cover the writing area. */
   uncover() {
     for (const side of /** @type {const} */ (["list", "panel"])) {
       if (!ROOM_FOR[side].matches && this.#toggles[side]) this.show(side, false);

@@ -1,4 +1,4 @@
-// What is always in sight: the name, the model's state, and whether the server is there.
+// The page's header shows the app's name, the model's state and whether the server is reachable.
 
 import { all, box, byId, element, fill, isShown } from "../core/dom.js";
 import { shortName } from "../core/format.js";
@@ -8,7 +8,10 @@ import { watchBackups } from "./backups.js";
 import { button } from "./buttons.js";
 import { notify } from "./notices.js";
 
-/** What the model is doing, unless it is ready. @param {import("../core/session.js").Session} session */
+/**
+ * Shows the model's loading progress or error, and hides once the model is ready.
+ * @param {import("../core/session.js").Session} session
+ */
 export function modelState(session) {
   const node = element("div", { class: "model-state", role: "status" });
   const [bar, words] = [element("progress", { max: 100, "aria-label": "Loading the model" }), element("span")];

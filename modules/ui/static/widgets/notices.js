@@ -1,4 +1,4 @@
-// The one way in which the page reports an error or offers an undo.
+// Notices are the brief messages with which the page reports an error or offers an undo.
 
 import { all, byId, element } from "../core/dom.js";
 import { isOffline } from "../core/server.js";
@@ -16,16 +16,16 @@ export function notify(text, offer) {
   };
   const choices = [offer && choice(...offer), choice("×", () => {}, { "aria-label": "Dismiss" })];
   const notice = element("div", { role: "alert" }, element("span", {}, text), choices);
-  // Outside an open dialog it could be neither read nor pressed.
+  // A modal dialog blocks the rest of the page, so the notices must move into it.
   (all(document.body, "#tiller dialog[open]").at(-1) ?? byId("masthead")).append(tray);
   tray.append(notice);
   setTimeout(() => notice.remove(), offer ? 15_000 : 5000 + 50 * text.length);
 }
 
-/** For when what they offer to undo has gone for good. */
+/** Removes all notices, for when the deletions that they offer to undo have become permanent. */
 export const clearNotices = () => byId("notices").replaceChildren();
 
-/** For what the user asked for. @template T @param {() => T} action */
+/** Runs an action that the user started, and shows a failed request as a notice. @template T @param {() => T} action */
 export async function attempt(action) {
   try {
     return await action();
@@ -35,7 +35,10 @@ export async function attempt(action) {
   }
 }
 
-/** For what the page does by itself, and does again when the server is back. @param {() => unknown} action */
+/**
+ * Works like `attempt` but ignores being offline, for background work that reruns on reconnection.
+ * @param {() => unknown} action
+ */
 export function quietly(action) {
   return attempt(async () => {
     try {

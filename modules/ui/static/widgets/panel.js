@@ -1,4 +1,4 @@
-// The panel beside the writing: the preset, the common settings, the tab's other pages, and the chart.
+// The side panel holds the preset, the common settings, the tab's other pages and the token chart.
 
 import { box, element, labelled } from "../core/dom.js";
 import { Settings } from "../core/settings.js";
@@ -60,7 +60,7 @@ export class Panel {
    * @param {import("../story/context.js").Story} story
    * @param {"chat" | "notebook"} kind
    * @param {import("../core/settings.js").Fields} fields
-   * @param {Record<string, HTMLElement>} others the pages after the settings, by their titles
+   * @param {Record<string, HTMLElement>} others These pages follow the settings, keyed by title.
    */
   constructor(story, kind, fields, others) {
     const { session } = story;

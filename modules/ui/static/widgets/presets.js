@@ -1,4 +1,4 @@
-// Choosing and managing presets, and whose settings these are.
+// The bar that chooses and manages presets, and switches between shared settings and a document's own.
 
 import { box, download, element, labelled, pickFiles, setOptions } from "../core/dom.js";
 import { isStale } from "../core/server.js";
@@ -23,7 +23,10 @@ export function presetBar(session, settings, ownLabel) {
     }
   };
   let unanswered = 0;
-  /** A view from before the answer would put the control back. @param {() => Promise<unknown>} action */
+  /**
+   * Pauses redraws during an action, because a stale view would reset the control.
+   * @param {() => Promise<unknown>} action
+   */
   const fromControl = async (action) => {
     unanswered++;
     await attempt(action);

@@ -1,4 +1,4 @@
-// Says that typed text could not be saved, and lets the user take it away before it is discarded.
+// A banner warns of text that could not be saved, and lets the user copy, download or discard it.
 
 import { box, copy, download, element, fill } from "../core/dom.js";
 import { isRefusal } from "../core/server.js";
@@ -9,7 +9,7 @@ import { notify } from "./notices.js";
 
 /** @typedef {import("../core/journal.js").Pending} Pending */
 
-/** @type {Record<string, string>} by the first part of a key */
+/** @type {Record<string, string>} The labels are indexed by the first part of a journal key. */
 const PLACES = {
   draft: "A message",
   setup: "A chat's prompt",
@@ -70,14 +70,14 @@ export function unsavedBanner({ journal }) {
   const node = element("div", { id: "unsaved", role: "alert", hidden: true }, words, button("Show text", open));
   let told = new Set();
   const draw = () => {
-    // Unless the browser is full too, the masthead's line about being offline says all that is needed.
+    // The header already reports being offline, so that case shows here only if browser storage is full too.
     const all = troubled().filter(({ problem, isOnlyInTab }) => problem && (problem.status || isOnlyInTab));
     const state = all.some(({ isOnlyInTab }) => isOnlyInTab)
       ? "Not saved, and this browser has no room for it. Keep this tab open."
       : "Not saved: some text is only in this browser.";
     node.hidden = !all.length;
     if (words.textContent !== state) fill(words, state);
-    // A text box reports a mistake in its text by itself.
+    // A text box reports its own invalid text (status 400).
     const reasons = new Set(all.map(({ problem }) => problem?.status !== 400 && problem?.message));
     for (const reason of reasons) if (reason && !told.has(reason)) notify(reason, ["Show text", open]);
     told = reasons;
