@@ -24,7 +24,7 @@ class ChatView:
         self._html = functools.lru_cache(1024)(self._markdown.render)
         self._replies: dict[int, _Reply] = {}
 
-    def presented(self, event: Json) -> Json:
+    def present(self, event: Json) -> Json:
         """Turns a reply's text events into patches, numbered so that a tab can skip those it already has."""
         topic, reply = event["topic"], self._replies.get(event.get("id", 0))
         if topic == "began" and event["kind"] == "chat":

@@ -17,7 +17,7 @@ from modules.store.files import safe_name
 from modules.text.json_encoding import decode_json_body
 
 
-def _caller(function: Callable[..., Any], finish: Callable[[Any], Any]) -> Callable[[dict[str, Any]], Any]:
+def _validated_call(function: Callable[..., Any], finish: Callable[[Any], Any]) -> Callable[[dict[str, Any]], Any]:
     """Validates the arguments. A synchronous function and `finish` run in a thread to keep the event loop free."""
     checked = validate_call(config={"arbitrary_types_allowed": True})(function)
 
@@ -33,7 +33,7 @@ def _caller(function: Callable[..., Any], finish: Callable[[Any], Any]) -> Calla
     return call
 
 
-def _fields(pieces: list[bytes]) -> dict[str, Any]:
+def _json_fields(pieces: list[bytes]) -> dict[str, Any]:
     try:
         return {**from_json(decode_json_body(b"".join(pieces)) or "{}")}
     except (ValueError, TypeError):
@@ -45,7 +45,7 @@ def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> N
 
     A parameter named `data` or `stream` gets the raw body, whole or in chunks. The others then come from the query.
     """
-    call, parameters = _caller(function, to_json), inspect.signature(function).parameters
+    call, parameters = _validated_call(function, to_json), inspect.signature(function).parameters
 
     @routes.post(path)
     async def command(request: Request) -> Response:
@@ -57,13 +57,13 @@ def add_command(routes: APIRouter, path: str, function: Callable[..., Any]) -> N
                 arguments = {**request.query_params, "data": await asyncio.to_thread(b"".join, pieces)}
                 pieces.clear()
             else:
-                arguments = _fields(pieces) if len(pieces) <= 2 else await asyncio.to_thread(_fields, pieces)
+                arguments = _json_fields(pieces) if len(pieces) <= 2 else await asyncio.to_thread(_json_fields, pieces)
         return Response(await call(arguments), media_type="application/json")
 
 
 def add_download(routes: APIRouter, path: str, function: Callable[..., tuple[str, str | bytes | BinaryIO]]) -> None:
     """Adds a GET route for a download. `function` returns the file's name and its content."""
-    call = _caller(function, _as_file)
+    call = _validated_call(function, _as_file)
 
     @routes.get(path)
     async def download(request: Request) -> Response:
@@ -73,7 +73,7 @@ def add_download(routes: APIRouter, path: str, function: Callable[..., tuple[str
             "Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{safe_name(stem)}.{suffix}', safe='')}",
             "Content-Length": str(file.seek(0, io.SEEK_END)),
         }
-        return StreamingResponse(_pieces(file), media_type="application/octet-stream", headers=headers)
+        return StreamingResponse(_read_chunks(file), media_type="application/octet-stream", headers=headers)
 
 
 def _as_file(download: tuple[str, str | bytes | BinaryIO]) -> tuple[str, BinaryIO]:
@@ -82,7 +82,7 @@ def _as_file(download: tuple[str, str | bytes | BinaryIO]) -> tuple[str, BinaryI
     return name, io.BytesIO(content) if isinstance(content, bytes) else content
 
 
-def _pieces(file: BinaryIO) -> Iterator[bytes]:
+def _read_chunks(file: BinaryIO) -> Iterator[bytes]:
     with file:
         file.seek(0)
         while piece := file.read(1 << 20):

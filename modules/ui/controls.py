@@ -12,8 +12,8 @@ from modules.settings import Dial, bounds, choices, listing
 from modules.workspace.events import Json
 from modules.workspace.settings import SettingsBook
 
-_ONE_A_LINE = ("stop", "banned_strings", "bans", "ban_lists")
-_LONG = (*_ONE_A_LINE, "grammar_string", "json_schema", "negative_prompt")
+_ONE_PER_LINE = ("stop", "banned_strings", "bans", "ban_lists")
+_MULTILINE = (*_ONE_PER_LINE, "grammar_string", "json_schema", "negative_prompt")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 
 
@@ -26,7 +26,7 @@ def _slider(field: FieldInfo) -> tuple[float, float, float] | None:
 
 
 def _has_lines(name: str, field: FieldInfo | None) -> bool:
-    return name in _ONE_A_LINE and field is not None
+    return name in _ONE_PER_LINE and field is not None
 
 
 def _help(name: str, field: FieldInfo) -> str:
@@ -34,7 +34,7 @@ def _help(name: str, field: FieldInfo) -> str:
 
 
 def control_for(name: str, field: FieldInfo) -> Any:
-    value = _shown(name, field, field.get_default(call_default_factory=True))
+    value = _to_ui(name, field, field.get_default(call_default_factory=True))
     common = {
         "value": value,
         "label": name,
@@ -48,10 +48,10 @@ def control_for(name: str, field: FieldInfo) -> Any:
         return gr.Slider(slider[0], slider[1], step=slider[2], **common)
     if listed := choices(field.annotation):
         return gr.Dropdown([("default", ""), *listed] if field.default is None else listed, **common)
-    return gr.Textbox(lines=2 if name in _LONG else 1, max_lines=8, **common)
+    return gr.Textbox(lines=2 if name in _MULTILINE else 1, max_lines=8, **common)
 
 
-def _shown(name: str, field: FieldInfo, value: Any) -> Any:
+def _to_ui(name: str, field: FieldInfo, value: Any) -> Any:
     if field.annotation is bool or _slider(field):
         return value
     if _has_lines(name, field):
@@ -67,12 +67,12 @@ def _shown(name: str, field: FieldInfo, value: Any) -> Any:
     )
 
 
-def described(fields: Mapping[str, FieldInfo]) -> dict[str, Json]:
+def field_hints(fields: Mapping[str, FieldInfo]) -> dict[str, Json]:
     """Returns each setting's help text and slider range, which the page's scripts need to draw controls."""
     return {name: {"help": _help(name, field), "slider": _slider(field)} for name, field in fields.items()}
 
 
-def _field_value(name: str, field: FieldInfo | None, value: Any) -> Any:
+def _from_ui(name: str, field: FieldInfo | None, value: Any) -> Any:
     """Converts a control's value to a setting's. An empty box means the default, unless "" is a valid value."""
     if _has_lines(name, field) and isinstance(value, str):
         return [re.sub(r"\\([ntr\\])", lambda found: _ESCAPES[found[1]], line) for line in value.split("\n")]
@@ -89,8 +89,8 @@ class SettingsView:
         view = self._book.view(id)
         settings = view.pop("settings")
         fields = type(settings).model_fields
-        return view | {"values": {name: _shown(name, each, getattr(settings, name)) for name, each in fields.items()}}
+        return view | {"values": {name: _to_ui(name, each, getattr(settings, name)) for name, each in fields.items()}}
 
     def change(self, id: int, name: str, value: Any) -> Json:
-        self._book.change(id, {name: _field_value(name, self._book.model.model_fields.get(name), value)})
+        self._book.change(id, {name: _from_ui(name, self._book.model.model_fields.get(name), value)})
         return self.view(id)

@@ -11,20 +11,20 @@ from sse_starlette import EventSourceResponse
 from modules.workspace.events import Events, Json
 
 _HEARTBEAT = 10  # Seconds between heartbeats, which let a browser notice a dead connection after sleep.
-_MOST_UNSENT = 1000
+_MAX_QUEUED = 1000
 
 
 class EventStream:
-    def __init__(self, events: Events, presented: Callable[[Json], Json]) -> None:
-        self._presented = presented
+    def __init__(self, events: Events, present: Callable[[Json], Json]) -> None:
+        self._present = present
         self._queues: set[asyncio.Queue[bytes]] = set()
         events.listeners.append(self._send)
 
     def _send(self, event: Json) -> None:
         """Queues an event for every browser. One that falls behind is dropped, and catches up when it reconnects."""
-        line = b"data: " + to_json(self._presented(event)) + b"\n\n"
+        line = b"data: " + to_json(self._present(event)) + b"\n\n"
         for queue in list(self._queues):
-            if event["topic"] == "closing" or queue.qsize() > _MOST_UNSENT:
+            if event["topic"] == "closing" or queue.qsize() > _MAX_QUEUED:
                 self._queues.remove(queue)
             queue.put_nowait(line)
 

@@ -10,11 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from modules.errors import BadRequest
 from modules.text.json_encoding import decode_json_body
 
-_POLICY = (
+_CSP = (
     b"default-src 'self' data: blob:; script-src 'self' 'unsafe-inline' 'unsafe-eval' blob:; "
     b"style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"
 )
-_HEADERS = ((b"content-security-policy", _POLICY), (b"x-accel-buffering", b"no"))
+_HEADERS = ((b"content-security-policy", _CSP), (b"x-accel-buffering", b"no"))
 _OPEN_ROUTES = ("queue/", "run/", "heartbeat/", "cancel", "info", "app_id", "startup-events")
 
 

@@ -22,7 +22,7 @@ _BLOCK, _ANY = (
     re.compile(rf"(?:{_DISPLAY})[ \t]*$", re.DOTALL | re.MULTILINE),
     re.compile(f"{_DISPLAY}|{_INLINE}", re.DOTALL),
 )
-_LONGEST = 4000  # A formula has at most this many characters, which bounds the cost of an unclosed delimiter.
+_MAX_LEN = 4000  # A formula has at most this many characters, which bounds the cost of an unclosed delimiter.
 
 
 def _push(state: Any, found: re.Match[str]) -> Any:
@@ -32,7 +32,7 @@ def _push(state: Any, found: re.Match[str]) -> Any:
 
 
 def _inline(state: Any, silent: bool) -> bool:
-    found = state.src[state.pos] in "$\\" and _ANY.match(state.src, state.pos, min(state.posMax, state.pos + _LONGEST))
+    found = state.src[state.pos] in "$\\" and _ANY.match(state.src, state.pos, min(state.posMax, state.pos + _MAX_LEN))
     if found:
         if not silent:
             _push(state, found)
@@ -45,7 +45,7 @@ def _block(state: Any, first: int, end: int, silent: bool) -> bool:
     start = state.bMarks[first] + state.tShift[first]
     if not state.src.startswith(("$$", "\\[", "\\begin"), start) or state.is_code_block(first):
         return False
-    lines = state.getLines(first, min(end, first + 60), state.blkIndent, False).lstrip()[:_LONGEST]
+    lines = state.getLines(first, min(end, first + 60), state.blkIndent, False).lstrip()[:_MAX_LEN]
     found = _ANY.match(lines)
     if not found or not _BLOCK.fullmatch(lines[: found.end()] + lines[found.end() :].partition("\n")[0]):
         return False
@@ -78,7 +78,7 @@ def _render(_: Any, tokens: Any, index: int, *__: Any) -> str:
 
 def is_in_formula(text: str) -> bool:
     """Returns whether streamed text may end inside a formula, whose lines must not count as finished blocks."""
-    return bool(re.search(r"\$\$|\\\[|\\begin\{", _ANY.sub("", text)[-_LONGEST:]))
+    return bool(re.search(r"\$\$|\\\[|\\begin\{", _ANY.sub("", text)[-_MAX_LEN:]))
 
 
 def maths_plugin(parser: MarkdownIt) -> None:

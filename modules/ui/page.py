@@ -12,7 +12,7 @@ from fastapi import APIRouter, FastAPI, Response
 from starlette.middleware import Middleware
 from starlette.staticfiles import StaticFiles
 
-from modules.ui.controls import described
+from modules.ui.controls import field_hints
 from modules.ui.gradio_guard import GradioGuard
 from modules.ui.parts import screen
 from modules.ui.sampler import sampler_tab
@@ -66,7 +66,7 @@ def with_page(app: FastAPI, workspace: Workspace, routes: APIRouter, subpath: st
     # On Windows, Python reads media types from the registry, which often has wrong ones that browsers refuse.
     for suffix, media_type in _MEDIA_TYPES.items():
         mimetypes.add_type(media_type, suffix)
-    fields = described(workspace.settings.model.model_fields)
+    fields = field_hints(workspace.settings.model.model_fields)
     with gr.Blocks(title="Tiller", analytics_enabled=False, fill_width=True) as blocks, gr.Column(elem_id="tiller"):
         screen("masthead")
         with gr.Tabs():

@@ -14,18 +14,18 @@ from modules.ui.event_stream import EventStream
 from modules.workspace import catalogue
 from modules.workspace.workspace import Workspace
 
-_DOCUMENT = "listed rename stop delete restore begin"
+_DOCUMENT_COMMANDS = "listed rename stop delete restore begin"
 
 
 def page_routes(workspace: Workspace) -> APIRouter:
     routes, chat_view = APIRouter(prefix="/ui"), ChatView(workspace)
-    stream, settings_view = EventStream(workspace.events, chat_view.presented), SettingsView(workspace.settings)
+    stream, settings_view = EventStream(workspace.events, chat_view.present), SettingsView(workspace.settings)
     commands: list[tuple[str, object, str]] = [
         ("chat", chat_view, "view"),
-        ("chat", workspace.chats, f"{_DOCUMENT} tokens attach detach"),
+        ("chat", workspace.chats, f"{_DOCUMENT_COMMANDS} tokens attach detach"),
         ("chat", workspace.chats, "send regenerate extend impersonate swipe edit remove branch"),
         ("chat", workspace.chat_files, "import_file"),
-        ("notebook", workspace.notebooks, f"{_DOCUMENT} import_file latest sync marks history go"),
+        ("notebook", workspace.notebooks, f"{_DOCUMENT_COMMANDS} import_file latest sync marks history go"),
         ("notebook", workspace.writing, "generate retry replay fork propose propose_again decide"),
         ("context", workspace.context, "view set_reads_ahead"),
         ("memory", workspace.memory, "view change use_lorebook summarise stop take_back"),

@@ -9,7 +9,7 @@ import gradio as gr
 from modules.extensions.interface import Panel
 from modules.router.dependencies import MOST_TOKENS
 from modules.settings import listing
-from modules.ui.controls import control_for, described
+from modules.ui.controls import control_for, field_hints
 from modules.ui.parts import screen, script
 from modules.workspace.workspace import Workspace
 
@@ -21,7 +21,7 @@ def sampler_tab(workspace: Workspace) -> None:
         groups[listing(field).group].append(name)
     panels = {name: extension.panel for name, extension in extensions.by_name.items() if extension.panel}
     with gr.Row(elem_id="sampler-tab"):
-        options = {"groups": groups, "panels": list(panels), "fields": described(fields), "most_tokens": MOST_TOKENS}
+        options = {"groups": groups, "panels": list(panels), "fields": field_hints(fields), "most_tokens": MOST_TOKENS}
         bridge = screen("sampler", options, elem_id="sampler-nav")
         with gr.Column(elem_id="sampler-main"):
             screen("sampler-head")

@@ -6,7 +6,7 @@ import { address } from "../core/server.js";
 /** @typedef {{name: string, image: string}} Attachment */
 
 /** @param {Attachment} attachment */
-export function shown({ name, image }) {
+export function attachmentView({ name, image }) {
   if (!image) return element("span", { class: "chip" }, name);
   const src = address("chat/image", { digest: image });
   const picture = element("img", { class: "attached", src, alt: name });

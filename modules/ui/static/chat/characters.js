@@ -1,8 +1,8 @@
 // The list of characters and their editor. Each field is saved as the user types.
 
-import { arrange, box, Children, download, element, fill, offerFocus, pickFiles } from "../core/dom.js";
+import { arrange, box, download, element, fill, KeyedList, offerFocus, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { typedField } from "../core/typed.js";
 import { button, icon, menu } from "../widgets/buttons.js";
 import { dialog } from "../widgets/dialogs.js";
@@ -41,7 +41,7 @@ export function portrait({ id, name, picture }) {
 
 class Characters {
   #chosen = 0;
-  #list = new Children(element("ul"));
+  #list = new KeyedList(element("ul"));
   #picture = box("picture");
   #hasArchive = false;
   #greetings = box("stack");
@@ -52,7 +52,7 @@ class Characters {
   constructor(tab) {
     const { session } = tab;
     this.session = session;
-    this.refresh = latestOnly(() => this.#refresh());
+    this.refresh = coalesce(() => this.#refresh());
     const ask = async (/** @type {string} */ command, fields = {}) => {
       await session.save();
       return session.server.ask(`character/${command}`, fields);

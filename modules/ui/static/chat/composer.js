@@ -5,13 +5,13 @@ import { TypedBox } from "../core/typed.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { modelState } from "../widgets/masthead.js";
 import { attempt, notify } from "../widgets/notices.js";
-import { shown } from "./attachments.js";
+import { attachmentView } from "./attachments.js";
 
 export class Composer {
   input = element("textarea", { "aria-label": "Message", placeholder: "Write a message", rows: 1 });
   #attachments = box("chips");
-  #blindness = element("small", { class: "note", role: "status" });
-  #names = "";
+  #warning = element("small", { class: "note", role: "status" });
+  #drawn = "";
   /** @type {Promise<unknown> | undefined} */
   #uploads;
 
@@ -23,13 +23,13 @@ export class Composer {
     const attach = (/** @type {File[]} */ files) => {
       this.#uploads = Promise.all([this.#uploads, session.upload("chat/attach", files, { id: tab.id })]);
     };
-    const thenType = (/** @type {() => unknown} */ action) => () => {
+    const refocus = (/** @type {() => unknown} */ action) => () => {
       this.input.focus();
       return action();
     };
     this.stop = button(
       "Stop",
-      thenType(() => tab.stop()),
+      refocus(() => tab.stop()),
       { hidden: true },
     );
     const tools = box(
@@ -39,20 +39,20 @@ export class Composer {
       ),
       button(
         "Write my turn",
-        thenType(() => tab.command("impersonate")),
+        refocus(() => tab.command("impersonate")),
         { class: "plain" },
       ),
       tab.context.status,
       this.stop,
       button(
         "Send",
-        thenType(() => this.send()),
+        refocus(() => this.send()),
         { class: "primary" },
       ),
     );
     const card = box("composer", this.#attachments, this.input, tools);
-    this.node = box("under", modelState(session), this.#blindness, card);
-    session.addEventListener("model", () => this.#warnOfBlindness());
+    this.node = box("under", modelState(session), this.#warning, card);
+    session.addEventListener("model", () => this.#drawVisionWarning());
     this.input.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
@@ -76,13 +76,13 @@ export class Composer {
     });
   }
 
-  #warnOfBlindness() {
+  #drawVisionWarning() {
     const { view, session } = this.tab;
     /** @type {{attachments: import("./attachments.js").Attachment[]}[]} */
     const holders = view ? [view, ...view.messages] : [];
-    const isBlind =
+    const lacksVision =
       session.model?.sees === false && holders.some((each) => each.attachments.some(({ image }) => image));
-    fill(this.#blindness, isBlind && "This model cannot see the images here. SmolVLM, Gemma 3 and Qwen-VL can.");
+    fill(this.#warning, lacksVision && "This model cannot see the images here. SmolVLM, Gemma 3 and Qwen-VL can.");
   }
 
   async send() {
@@ -104,16 +104,16 @@ export class Composer {
     this.typed.show(`draft/${id}/message`);
     if (!writing && document.activeElement === this.stop) this.input.focus();
     this.stop.hidden = !writing;
-    this.#warnOfBlindness();
-    if (this.#names === JSON.stringify(attachments)) return;
-    this.#names = JSON.stringify(attachments);
+    this.#drawVisionWarning();
+    if (this.#drawn === JSON.stringify(attachments)) return;
+    this.#drawn = JSON.stringify(attachments);
     const chip = (/** @type {import("./attachments.js").Attachment} */ { name, image }) => {
       const remove = () => {
         this.input.focus();
         return this.tab.command("detach", { name, image });
       };
       const node = button(image ? "×" : `${name} ×`, remove, { class: "chip", "aria-label": `Remove ${name}` });
-      return image ? box("row", shown({ name, image }), node) : node;
+      return image ? box("row", attachmentView({ name, image }), node) : node;
     };
     fill(this.#attachments, attachments.map(chip));
   }

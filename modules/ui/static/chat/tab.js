@@ -3,7 +3,7 @@
 import { box, fill, isShown, offerFocus, whenShown } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
 import { isStale } from "../core/server.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { typedField } from "../core/typed.js";
 import { ContextPage } from "../story/context.js";
 import { LorebookEditor } from "../story/lorebooks.js";
@@ -19,7 +19,7 @@ import { Composer } from "./composer.js";
 import { Transcript } from "./transcript.js";
 import { welcome } from "./welcome.js";
 
-const PAGE = 40;
+const PAGE_SIZE = 40;
 const SETUP = {
   system: ["System prompt", "How the model should behave. New chats begin with the same."],
   user_name: ["Your name", ""],
@@ -31,9 +31,9 @@ export class ChatTab {
   id = recall("chat") ?? 0;
   /** @type {any} */
   view = null;
-  #shown = PAGE;
+  #shown = PAGE_SIZE;
   /** @type {any[] | null} Patches wait here while a request for the view is in flight. */
-  #early = null;
+  #earlyPatches = null;
   /** @type {Promise<unknown>} */
   #commands = Promise.resolve();
   /** @type {Record<string, import("../core/typed.js").TypedBox>} */
@@ -43,7 +43,7 @@ export class ChatTab {
   constructor(root, session, fields) {
     this.root = root;
     this.session = session;
-    this.refresh = latestOnly(() => this.#refresh());
+    this.refresh = coalesce(() => this.#refresh());
     this.context = new ContextPage(this);
     this.lorebooks = new LorebookEditor(session);
     this.memory = new MemoryPage(this.context, this.lorebooks);
@@ -72,7 +72,7 @@ export class ChatTab {
     session.server.on("online character chat", ({ id }) => (id ?? this.id) === this.id && quietly(this.refresh));
     session.server.on(
       "patch",
-      (event) => event.id === this.id && (this.#early ? this.#early.push(event) : this.#patch(event)),
+      (event) => event.id === this.id && (this.#earlyPatches ? this.#earlyPatches.push(event) : this.#patch(event)),
     );
     whenShown(root, () => this.view && session.select("document", this.view));
     document.addEventListener("keydown", ({ key, isComposing }) => {
@@ -103,21 +103,21 @@ export class ChatTab {
   }
 
   /** @param {number | null} firstKept */
-  markSight(firstKept) {
+  markContextStart(firstKept) {
     this.transcript.markCut(firstKept);
   }
 
   /** @param {number} firstKept */
-  async revealSight(firstKept) {
+  async revealContextStart(firstKept) {
     while (this.view.has_earlier && this.view.messages[0].id >= firstKept) await this.showEarlier();
-    this.frame.uncover();
+    this.frame.closeOverlays();
     this.transcript.node.querySelector(".cut")?.scrollIntoView({ block: "center" });
   }
 
   /** @param {number} id @param {string} [word] If given, the transcript scrolls to this word. */
   async open(id, word) {
-    if (id !== this.id) [this.id, this.#shown] = [id, PAGE];
-    this.frame.uncover();
+    if (id !== this.id) [this.id, this.#shown] = [id, PAGE_SIZE];
+    this.frame.closeOverlays();
     await this.refresh();
     while (word && id === this.view.id && !this.transcript.reveal(word) && this.view.has_earlier)
       await this.showEarlier();
@@ -125,7 +125,7 @@ export class ChatTab {
 
   /** @param {number | null} character */
   async begin(character = null) {
-    await this.open(await this.#inTurn(() => this.session.server.ask("chat/begin", { character })));
+    await this.open(await this.#enqueue(() => this.session.server.ask("chat/begin", { character })));
     offerFocus(this.composer.input);
   }
 
@@ -145,7 +145,7 @@ export class ChatTab {
    */
   command(name, fields = {}, needsRevision = false) {
     const { id } = this.view;
-    return this.#inTurn(async () => {
+    return this.#enqueue(async () => {
       await this.session.save();
       try {
         return await this.session.server.ask(`chat/${name}`, {
@@ -160,7 +160,7 @@ export class ChatTab {
   }
 
   /** @param {() => Promise<any>} work */
-  #inTurn(work) {
+  #enqueue(work) {
     const done = this.#commands.then(work);
     this.#commands = done.catch(() => {});
     return done;
@@ -176,14 +176,14 @@ export class ChatTab {
       if (id === this.id) this.id = blank;
       return read();
     };
-    this.#early = early;
+    this.#earlyPatches = early;
     try {
       const view = await (id ? read().catch(readBlank) : readBlank(null));
       if (view.id !== this.id) return;
       this.#show(view);
       for (const event of early) this.#patch(event);
     } finally {
-      this.#early = null;
+      this.#earlyPatches = null;
     }
   }
 

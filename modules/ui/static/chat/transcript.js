@@ -1,12 +1,12 @@
 // Draws a chat's messages. HTML comes only from the server's Markdown renderer.
 
-import { all, box, Children, copy, element } from "../core/dom.js";
+import { all, box, copy, element, KeyedList } from "../core/dom.js";
 import { percent, tint } from "../core/format.js";
 import { TypedBox } from "../core/typed.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { closeAlternatives, openAlternatives } from "../widgets/chart.js";
 import { attempt, notify } from "../widgets/notices.js";
-import { shown } from "./attachments.js";
+import { attachmentView } from "./attachments.js";
 import { portrait } from "./characters.js";
 
 /** @typedef {{thinking: string, finished: string, keep: number, rest: string}} Patch */
@@ -33,14 +33,14 @@ const thinking = (text, open) =>
   );
 
 export class Transcript {
-  #messages = new Children(box("column"));
+  #messages = new KeyedList(box("column"));
   node = element(
     "div",
     { id: "transcript", role: "log", "aria-label": "Conversation", tabindex: 0 },
     this.#messages.parent,
   );
   #chat = 0;
-  #follows = true;
+  #autoScroll = true;
   /** @type {number | null} */
   #firstKept = null;
   /**
@@ -50,7 +50,7 @@ export class Transcript {
   #editors = new Map();
   /** @type {Map<number, {text: string, run: any}>} */
   #tokens = new Map();
-  #growing = { thinking: thinking("", false), body: body(""), tail: box("tail"), html: "" };
+  #streaming = { thinking: thinking("", false), body: body(""), tail: box("tail"), html: "" };
 
   /** @param {import("./tab.js").ChatTab} tab @param {HTMLElement} welcome */
   constructor(tab, welcome) {
@@ -60,12 +60,12 @@ export class Transcript {
     let top = 0;
     node.addEventListener("scroll", () => {
       const isAtEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
-      this.#follows = isAtEnd || (this.#follows && node.scrollTop >= top);
+      this.#autoScroll = isAtEnd || (this.#autoScroll && node.scrollTop >= top);
       top = node.scrollTop;
       closeAlternatives();
     });
     const sizes = new ResizeObserver(
-      () => this.#follows && !welcome.isConnected && node.scrollTo(0, node.scrollHeight),
+      () => this.#autoScroll && !welcome.isConnected && node.scrollTo(0, node.scrollHeight),
     );
     for (const each of [node, this.#messages.parent]) sizes.observe(each);
     node.addEventListener("click", async ({ target }) => {
@@ -77,7 +77,7 @@ export class Transcript {
   }
 
   follow() {
-    this.#follows = true;
+    this.#autoScroll = true;
   }
 
   /** Scrolls to the last message that contains a word, and returns whether there was one. @param {string} word */
@@ -85,14 +85,14 @@ export class Transcript {
     const found = all(this.node, ".message").findLast((each) =>
       each.querySelector(".body")?.textContent?.includes(word),
     );
-    if (found) this.#follows = false;
+    if (found) this.#autoScroll = false;
     found?.scrollIntoView({ block: "start" });
     return Boolean(found);
   }
 
   /** @param {any} view */
   show(view) {
-    if (view.id !== this.#chat) [this.#chat, this.#follows, this.#firstKept] = [view.id, true, null];
+    if (view.id !== this.#chat) [this.#chat, this.#autoScroll, this.#firstKept] = [view.id, true, null];
     for (const { id, text } of view.messages) {
       const [editor, isStored] = [this.#editors.get(id), view.editing.includes(id)];
       if (editor?.isStored && !isStored && editor.typed.isSaved)
@@ -100,11 +100,11 @@ export class Transcript {
       else if (isStored) (editor ?? this.#openEditor(id, text)).isStored = true;
     }
     if (view.writing) {
-      const growing = this.#growing;
-      if (!growing.body.isConnected) growing.thinking.open = false;
-      growing.thinking.lastElementChild?.replaceChildren();
-      growing.thinking.hidden = true;
-      growing.body.replaceChildren(growing.tail);
+      const streaming = this.#streaming;
+      if (!streaming.body.isConnected) streaming.thinking.open = false;
+      streaming.thinking.lastElementChild?.replaceChildren();
+      streaming.thinking.hidden = true;
+      streaming.body.replaceChildren(streaming.tail);
       this.grow(view.writing.patch);
     }
     this.#draw();
@@ -112,14 +112,14 @@ export class Transcript {
 
   /** Adds to the reply that is being written, and touches no other message. @param {Patch} patch */
   grow({ thinking, finished, keep, rest }) {
-    const growing = this.#growing;
+    const streaming = this.#streaming;
     if (thinking) {
-      growing.thinking.hidden = false;
-      growing.thinking.lastElementChild?.append(thinking);
+      streaming.thinking.hidden = false;
+      streaming.thinking.lastElementChild?.append(thinking);
     }
-    growing.tail.insertAdjacentHTML("beforebegin", finished);
-    growing.html = growing.html.slice(0, keep) + rest;
-    growing.tail.innerHTML = growing.html;
+    streaming.tail.insertAdjacentHTML("beforebegin", finished);
+    streaming.html = streaming.html.slice(0, keep) + rest;
+    streaming.tail.innerHTML = streaming.html;
   }
 
   /** @param {number | null} firstKept */
@@ -131,15 +131,15 @@ export class Transcript {
 
   #draw() {
     const [{ view }, { node }] = [this.tab, this];
-    /** @type {Parameters<Children["draw"]>[0]} */
+    /** @type {Parameters<KeyedList["draw"]>[0]} */
     const wanted = view.messages.map((/** @type {Message} */ message) => {
       const isWriting = view.writing?.message === message.id;
-      const look = this.#editors.has(message.id)
+      const signature = this.#editors.has(message.id)
         ? "editing"
         : isWriting
           ? "writing"
           : [message, this.#shownTokens(message)];
-      return [message.id, [look, view.names, view.character], () => this.#article(message, isWriting)];
+      return [message.id, [signature, view.names, view.character], () => this.#article(message, isWriting)];
     });
     if (this.#firstKept !== null) {
       const at = this.#firstKept ? wanted.findIndex(([id]) => Number(id) >= Number(this.#firstKept)) : wanted.length;
@@ -171,7 +171,7 @@ export class Transcript {
     const wasOpen = Boolean(this.node.querySelector(`#message-${message.id} .thinking[open]`));
     let content = [thinking(message.thinking, wasOpen || !message.html), body(message.html), this.#tools(message)];
     if (editor) content = [this.#editing(message, editor.typed)];
-    else if (isWriting) content = [this.#growing.thinking, this.#growing.body];
+    else if (isWriting) content = [this.#streaming.thinking, this.#streaming.body];
     else if (this.#shownTokens(message)) content = [this.#chips(message), content[2]];
     const node = element(
       "article",
@@ -180,7 +180,7 @@ export class Transcript {
       box(
         "chips",
         message.is_hidden && element("span", { class: "chip" }, "Hidden from the model"),
-        message.attachments.map(shown),
+        message.attachments.map(attachmentView),
       ),
       content,
     );

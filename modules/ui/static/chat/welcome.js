@@ -28,14 +28,14 @@ export function welcome(tab) {
     input.dispatchEvent(new Event("input"));
   };
   const characters = box("cards");
-  const ways = Object.entries(OPENINGS).map(([title, text]) => card(title, text, () => suggest(text)));
+  const starters = Object.entries(OPENINGS).map(([title, text]) => card(title, text, () => suggest(text)));
   const node = box(
     "welcome",
     element("h2", {}, "What shall we write?"),
     modelOffer(session),
     box(
       "cards",
-      ways,
+      starters,
       card("Write it yourself", "A blank page, where the model goes on from your cursor.", () =>
         session.openTab("Notebook"),
       ),

@@ -53,8 +53,8 @@ export function setOptions(menu, names, chosen = menu.value) {
 }
 
 /** Redraws only the children that have changed, and keeps the focus where it was. */
-export class Children {
-  /** @type {Map<string | number, {look: string, node: HTMLElement}>} */
+export class KeyedList {
+  /** @type {Map<string | number, {signature: string, node: HTMLElement}>} */
   #drawn = new Map();
 
   /** @param {HTMLElement} parent */
@@ -67,9 +67,9 @@ export class Children {
     const [focused, before] = [document.activeElement, this.#drawn];
     const holder = [...before].find(([, { node }]) => node.contains(focused))?.[0];
     this.#drawn = new Map();
-    for (const [key, facts, build] of wanted) {
-      const [old, look] = [before.get(key), JSON.stringify(facts)];
-      this.#drawn.set(key, old?.look === look ? old : { look, node: build() });
+    for (const [key, state, build] of wanted) {
+      const [old, signature] = [before.get(key), JSON.stringify(state)];
+      this.#drawn.set(key, old?.signature === signature ? old : { signature, node: build() });
     }
     arrange(
       this.parent,

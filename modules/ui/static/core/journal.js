@@ -1,6 +1,6 @@
 // The journal keeps typed text in browser storage until the server has it. If a tab closes, another one sends it.
 
-import { Problem } from "./server.js";
+import { RequestError } from "./server.js";
 import { randomId } from "./timing.js";
 
 const PREFIX = `tiller ${new URL("../../../", import.meta.url).pathname} `;
@@ -12,7 +12,7 @@ export const ABANDONED_AFTER = 3000;
  * Returns null if `action` throws, so that full or blocked storage never interrupts typing.
  * @template T @param {() => T} action
  */
-function tried(action) {
+function orNull(action) {
   try {
     return action();
   } catch {
@@ -25,23 +25,23 @@ function tried(action) {
  * @param {string} name @returns {any}
  */
 export const recall = (name) =>
-  JSON.parse(tried(() => sessionStorage.getItem(PREFIX + name) ?? localStorage.getItem(PREFIX + name)) ?? "null");
+  JSON.parse(orNull(() => sessionStorage.getItem(PREFIX + name) ?? localStorage.getItem(PREFIX + name)) ?? "null");
 
 /** @param {string} name @param {unknown} value */
 export function remember(name, value, isForNewTabs = true) {
-  tried(() => sessionStorage.setItem(PREFIX + name, JSON.stringify(value)));
-  if (isForNewTabs) tried(() => localStorage.setItem(PREFIX + name, JSON.stringify(value)));
+  orNull(() => sessionStorage.setItem(PREFIX + name, JSON.stringify(value)));
+  if (isForNewTabs) orNull(() => localStorage.setItem(PREFIX + name, JSON.stringify(value)));
 }
 
 /** @typedef {{message: string, status: number}} Failure */
-/** @typedef {{key: string, entry: any, problem?: Failure}} Note */
-/** @typedef {Note & {isOnlyInTab: boolean, remove: () => void, fail: (error: unknown) => void}} Pending */
+/** @typedef {{key: string, entry: any, problem?: Failure}} JournalRecord */
+/** @typedef {JournalRecord & {isOnlyInTab: boolean, remove: () => void, fail: (error: unknown) => void}} Pending */
 /** @typedef {{write: (entry: unknown) => void, fail: (error: unknown) => void}} Slot */
 
 /** @param {unknown} error @returns {Failure} */
 const failure = (error) => ({
   message: error instanceof Error ? error.message : String(error),
-  status: error instanceof Problem ? error.status : 500,
+  status: error instanceof RequestError ? error.status : 500,
 });
 
 /**
@@ -59,7 +59,7 @@ export class Journal extends EventTarget {
     for (const change of ["pagehide", "pageshow"]) {
       addEventListener(change, () => {
         this.#isClosed = change === "pagehide";
-        this.stamp();
+        this.heartbeat();
       });
     }
     addEventListener("beforeunload", (event) => {
@@ -92,8 +92,8 @@ export class Journal extends EventTarget {
   }
 
   /** Updates the timestamps of this tab's records, from which other tabs tell whether it is still open. */
-  stamp() {
-    for (const [name, note] of this.#own) note.isOnlyInTab = !store(name, note, this.#time);
+  heartbeat() {
+    for (const [name, record] of this.#own) record.isOnlyInTab = !store(name, record, this.#time);
   }
 
   get #time() {
@@ -107,22 +107,22 @@ export class Journal extends EventTarget {
 
   /** Returns other tabs' records that have not been updated recently. @returns {(Pending & {isClosed: boolean})[]} */
   abandoned() {
-    const stored = () => ({ ...tried(() => ({ ...localStorage })), ...tried(() => ({ ...sessionStorage })) });
+    const stored = () => ({ ...orNull(() => ({ ...localStorage })), ...orNull(() => ({ ...sessionStorage })) });
     return Object.entries(stored()).flatMap(([name, json]) => {
-      const note = name.startsWith(UNSAVED) && !this.#own.has(name) && tried(() => JSON.parse(json));
-      if (!note?.entry || note.version > VERSION || Date.now() - note.time <= ABANDONED_AFTER) return [];
+      const record = name.startsWith(UNSAVED) && !this.#own.has(name) && orNull(() => JSON.parse(json));
+      if (!record?.entry || record.version > VERSION || Date.now() - record.time <= ABANDONED_AFTER) return [];
       // The record's tab may still be open, and may have written newer text since.
       const ifUnchanged = (/** @type {() => unknown} */ change) => {
         if (stored()[name] === json) change();
         this.announce();
       };
       return {
-        ...note,
-        isClosed: note.time === 0,
-        isOnlyInTab: tried(() => sessionStorage.getItem(name)) !== null,
+        ...record,
+        isClosed: record.time === 0,
+        isOnlyInTab: orNull(() => sessionStorage.getItem(name)) !== null,
         remove: () => ifUnchanged(() => erase(name)),
         fail: (/** @type {unknown} */ error) =>
-          ifUnchanged(() => store(name, { ...note, problem: failure(error) }, note.time)),
+          ifUnchanged(() => store(name, { ...record, problem: failure(error) }, record.time)),
       };
     });
   }
@@ -134,18 +134,18 @@ export class Journal extends EventTarget {
 
 /**
  * Writes a record to localStorage or, if that is full, to sessionStorage, which at least survives a reload.
- * @param {string} name @param {Note} note @param {number} time
+ * @param {string} name @param {JournalRecord} record @param {number} time
  * @returns {boolean} The result is true if the record will survive the closing of the tab.
  */
 function store(name, { key, entry, problem }, time) {
   const json = JSON.stringify({ version: VERSION, key, entry, problem, time });
-  const isLasting = tried(() => localStorage.setItem(name, json)) !== null;
-  tried(() => (isLasting ? sessionStorage.removeItem(name) : sessionStorage.setItem(name, json)));
-  return isLasting;
+  const isPersistent = orNull(() => localStorage.setItem(name, json)) !== null;
+  orNull(() => (isPersistent ? sessionStorage.removeItem(name) : sessionStorage.setItem(name, json)));
+  return isPersistent;
 }
 
 /** @param {string} name */
 function erase(name) {
-  tried(() => localStorage.removeItem(name));
-  tried(() => sessionStorage.removeItem(name));
+  orNull(() => localStorage.removeItem(name));
+  orNull(() => sessionStorage.removeItem(name));
 }

@@ -1,9 +1,9 @@
 // Receives the server's events. A browser allows only six connections to a server, so all tabs share one worker.
 
-const SILENCE = 25_000; // This is longer than two of the server's heartbeat intervals.
+const IDLE_TIMEOUT = 25_000; // This is longer than two of the server's heartbeat intervals.
 
-/** @param {(event: {topic: string}) => void} pass */
-export function follow(pass) {
+/** @param {(event: {topic: string}) => void} onEvent */
+export function subscribe(onEvent) {
   /** @type {EventSource} */
   let source;
   let timer = 0;
@@ -14,15 +14,15 @@ export function follow(pass) {
   function connect() {
     source?.close();
     source = new EventSource(new URL("../../events", import.meta.url));
-    reconnect(SILENCE);
+    reconnect(IDLE_TIMEOUT);
     source.onmessage = ({ data }) => {
-      reconnect(SILENCE);
-      pass(JSON.parse(data));
+      reconnect(IDLE_TIMEOUT);
+      onEvent(JSON.parse(data));
     };
     source.onerror = () => {
       source.close();
       reconnect(1000);
-      pass({ topic: "offline" });
+      onEvent({ topic: "offline" });
     };
   }
   connect();
@@ -30,5 +30,5 @@ export function follow(pass) {
 
 if ("SharedWorkerGlobalScope" in globalThis) {
   const channel = new BroadcastChannel(import.meta.url);
-  follow((event) => channel.postMessage(event));
+  subscribe((event) => channel.postMessage(event));
 }

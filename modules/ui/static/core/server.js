@@ -1,10 +1,10 @@
 // Sends commands to the server and dispatches its events.
 
-import { follow } from "./relay.js";
+import { subscribe } from "./relay.js";
 
 const ROOT = new URL("../../", import.meta.url);
 
-export class Problem extends Error {
+export class RequestError extends Error {
   /**
    * @param {string} message
    * @param {number} status It is 0 if the server could not be reached.
@@ -18,10 +18,10 @@ export class Problem extends Error {
 }
 
 /** @param {unknown} error */
-export const isOffline = (error) => error instanceof Problem && error.status === 0;
+export const isOffline = (error) => error instanceof RequestError && error.status === 0;
 
 /** Returns whether a request failed because its target was changed or deleted. @param {unknown} error */
-export const isStale = (error) => error instanceof Problem && error.status === 409;
+export const isStale = (error) => error instanceof RequestError && error.status === 409;
 
 /** Returns whether a retry is pointless, because the request is invalid, too large or stale. @param {unknown} error */
 export const isRefusal = (error) => [400, 409, 413].includes(Object(error).status);
@@ -37,13 +37,13 @@ export class Server {
   constructor() {
     const relay = new URL("relay.js", import.meta.url);
     if ("SharedWorker" in globalThis) {
-      new BroadcastChannel(relay.href).onmessage = ({ data }) => this.#pass(data);
+      new BroadcastChannel(relay.href).onmessage = ({ data }) => this.#dispatch(data);
       this.worker = new SharedWorker(relay, { type: "module" });
-    } else follow((event) => this.#pass(event));
+    } else subscribe((event) => this.#dispatch(event));
     // A tab that was frozen may have missed events.
     document.addEventListener(
       "visibilitychange",
-      () => document.hidden || !this.isOnline || this.#pass({ topic: "online" }),
+      () => document.hidden || !this.isOnline || this.#dispatch({ topic: "online" }),
     );
   }
 
@@ -56,9 +56,9 @@ export class Server {
   }
 
   /** @param {{topic: string}} event */
-  #pass(event) {
+  #dispatch(event) {
     if (event.topic === "offline" || event.topic === "online") this.isOnline = event.topic === "online";
-    else if (!this.isOnline && event.topic !== "closing") this.#pass({ topic: "online" });
+    else if (!this.isOnline && event.topic !== "closing") this.#dispatch({ topic: "online" });
     for (const [topics, listener] of this.#listeners) if (topics.includes(event.topic)) listener(event);
   }
 
@@ -71,14 +71,14 @@ export class Server {
     const response = await fetch(target, { method: "POST", body, keepalive }).catch(() => null);
     const answer = await response?.json().catch(() => undefined);
     if (!response || (answer === undefined && (response.ok || response.status > 500))) {
-      this.#pass({ topic: "offline" });
-      throw new Problem("Tiller cannot be reached. What you have typed is kept.", 0);
+      this.#dispatch({ topic: "offline" });
+      throw new RequestError("Tiller cannot be reached. What you have typed is kept.", 0);
     }
-    if (!this.isOnline) this.#pass({ topic: "online" });
+    if (!this.isOnline) this.#dispatch({ topic: "online" });
     if (response.ok) return answer;
     const message = answer?.error?.message ?? `The request failed (${response.status}).`;
     const named = file && !message.includes(file.name) ? `${file.name}: ${message}` : message;
-    throw new Problem(named, response.status, answer?.error?.param);
+    throw new RequestError(named, response.status, answer?.error?.param);
   }
 
   /** Fetches a download that is slow to prepare or may fail. A plain link would show neither. @param {string} path */
@@ -86,10 +86,10 @@ export class Server {
     const response = await fetch(address(path)).catch(() => null);
     const content = await response?.blob().catch(() => null);
     if (!response || !content)
-      throw new Problem("The file did not arrive. Is Tiller running, and is there room on the disk?", 0);
+      throw new RequestError("The file did not arrive. Is Tiller running, and is there room on the disk?", 0);
     if (!response.ok) {
       const answer = await new Response(content).json().catch(() => null);
-      throw new Problem(answer?.error?.message ?? `The request failed (${response.status}).`, response.status);
+      throw new RequestError(answer?.error?.message ?? `The request failed (${response.status}).`, response.status);
     }
     const name = response.headers.get("Content-Disposition")?.split("''").at(-1) ?? "";
     return new File([content], decodeURIComponent(name));

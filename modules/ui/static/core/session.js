@@ -5,8 +5,8 @@ import { attempt, notify, quietly } from "../widgets/notices.js";
 import { all } from "./dom.js";
 import { ABANDONED_AFTER, Journal, recall, remember } from "./journal.js";
 import { isOffline, isRefusal } from "./server.js";
-import { latestOnly, soon } from "./timing.js";
-import { handIn } from "./typed.js";
+import { coalesce, throttle } from "./timing.js";
+import { resend } from "./typed.js";
 
 /** @typedef {{kind: "chat" | "notebook", id: number, target: number, index: number}} TokenPlace */
 
@@ -24,8 +24,8 @@ export class Session extends EventTarget {
   /** @type {Set<() => Promise<unknown>>} Each function sends one component's unsaved changes. */
   savers = new Set();
   /** Every failed save calls this, so retries continue until all saves succeed. */
-  retrySoon = soon(() => {
-    this.journal.stamp();
+  retrySoon = throttle(() => {
+    this.journal.heartbeat();
     for (const save of [...this.savers, this.recover]) save().catch(() => {}); // The journal records errors.
   }, RETRY_AFTER);
 
@@ -33,11 +33,11 @@ export class Session extends EventTarget {
   constructor(server) {
     super();
     this.server = server;
-    const readModel = latestOnly(async () => this.select("model", await server.ask("model/status")));
+    const readModel = coalesce(async () => this.select("model", await server.ask("model/status")));
     server.on("online model download", () => quietly(readModel));
     quietly(readModel);
     server.on("extensions", () => this.save().finally(() => location.reload())); // Gradio must rebuild their controls.
-    this.recover = latestOnly(() => this.#recover());
+    this.recover = coalesce(() => this.#recover());
     server.on("online", () => quietly(() => this.save().then(this.recover)));
     setTimeout(() => quietly(this.recover), ABANDONED_AFTER + 500); // A crashed tab's records must age first.
     document.addEventListener("visibilitychange", () => document.hidden && quietly(() => this.save()));
@@ -73,7 +73,7 @@ export class Session extends EventTarget {
       // A stale record is never retried, because its id may now belong to another document, as after a restore.
       if (problem?.status === 409) continue;
       try {
-        await (entry.edits ? NotebookSync.handIn(this.server, entry) : handIn(this.server, key, entry));
+        await (entry.edits ? NotebookSync.resend(this.server, entry) : resend(this.server, key, entry));
         remove();
       } catch (error) {
         fail(error);

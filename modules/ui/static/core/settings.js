@@ -2,8 +2,8 @@
 
 import { quietly } from "../widgets/notices.js";
 import { isShown, whenShown } from "./dom.js";
-import { isOffline, isRefusal, Problem } from "./server.js";
-import { latestOnly } from "./timing.js";
+import { isOffline, isRefusal, RequestError } from "./server.js";
+import { coalesce } from "./timing.js";
 
 /** @typedef {string | number | boolean} Value */
 /** @typedef {Record<string, {help: string, slider: [number, number, number] | null}>} Fields */
@@ -30,7 +30,7 @@ export class Settings extends EventTarget {
     super();
     this.server = session.server;
     this.retrySoon = session.retrySoon;
-    this.sync = latestOnly(() => this.#sync());
+    this.sync = coalesce(() => this.#sync());
     session.savers.add(async () => {
       await Promise.allSettled([this.#commands.last]);
       if (this.#unsent.size) await this.sync();
@@ -83,7 +83,7 @@ export class Settings extends EventTarget {
         this.#shown[change.name] = answer.values[change.name]; // The control keeps the text as it was typed.
         delete this.#refused[change.name];
       } catch (error) {
-        if (isOffline(error) || !(error instanceof Problem)) throw error;
+        if (isOffline(error) || !(error instanceof RequestError)) throw error;
         this.#refused[change.name] = `Not saved: ${error.message}`;
         if (!isRefusal(error)) {
           this.retrySoon();

@@ -3,7 +3,7 @@
 /** @typedef {{start: number, removed: number, text: string}} Splice */
 
 /** @param {string} text @param {Splice} splice */
-export const applied = (text, { start, removed, text: added }) =>
+export const applySplice = (text, { start, removed, text: added }) =>
   text.slice(0, start) + added + text.slice(start + removed);
 
 /**
@@ -24,13 +24,13 @@ export function difference(old, now, cursor = 0) {
 }
 
 /** Returns the passages that splices insert, without needing the text around them. @param {Splice[]} splices */
-export function typedRuns(splices) {
+export function insertedTexts(splices) {
   const unknown = "\0".repeat(splices.reduce((most, { start, removed }) => Math.max(most, start + removed), 0));
-  return splices.reduce(applied, unknown).match(/[^\0]+/g) ?? [];
+  return splices.reduce(applySplice, unknown).match(/[^\0]+/g) ?? [];
 }
 
 /** Returns where a position lies after a splice. @param {number} place @param {Splice} splice */
-export function moved(place, { start, removed, text }) {
+export function mapPosition(place, { start, removed, text }) {
   if (place < start) return place;
   return Math.max(place, start + removed) - removed + text.length;
 }
@@ -41,11 +41,11 @@ export function moved(place, { start, removed, text }) {
  * @param {string} old
  * @param {number} place
  */
-export function placeIn(now, old, place) {
+export function mapCursor(now, old, place) {
   if (place === old.length) return now.length;
   const splice = difference(old, now);
   if (place <= splice.start) return place;
-  const after = moved(place, splice);
+  const after = mapPosition(place, splice);
   return place > splice.start + splice.removed ? after : after + now.slice(after).search(/\s|$/);
 }
 
@@ -57,7 +57,7 @@ export function placeIn(now, old, place) {
  * @param {Splice} theirs
  * @returns {[Own, Splice]}
  */
-export function crossed(mine, theirs) {
+export function transform(mine, theirs) {
   const [myEnd, theirEnd] = [mine.start + mine.removed, theirs.start + theirs.removed];
   const shifted = (/** @type {Splice} */ one, /** @type {Splice} */ over) =>
     one.start - over.removed + over.text.length;

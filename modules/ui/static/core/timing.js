@@ -5,7 +5,7 @@
  * @param {() => Promise<unknown>} action
  * @returns {() => Promise<void>} Its promise settles when a run that began after the call has ended.
  */
-export function latestOnly(action) {
+export function coalesce(action) {
   /** @type {Promise<unknown>} */
   let running = Promise.resolve();
   /** @type {Promise<void> | null} */
@@ -24,7 +24,7 @@ export function latestOnly(action) {
  * Runs `action` a fixed time after the first call, and ignores further calls until then.
  * @param {() => unknown} action @param {number} milliseconds
  */
-export function soon(action, milliseconds) {
+export function throttle(action, milliseconds) {
   let isDue = false;
   return () => {
     if (isDue) return;
@@ -43,7 +43,7 @@ export const randomId = () => Math.random().toString(36).slice(2);
  * Runs `action` once there have been no calls for the given time.
  * @param {() => unknown} action @param {number} milliseconds
  */
-export function afterPause(action, milliseconds) {
+export function debounce(action, milliseconds) {
   let timer = 0;
   return () => {
     clearTimeout(timer);

@@ -2,9 +2,9 @@
 
 import { notify, quietly } from "../widgets/notices.js";
 import { element, labelled } from "./dom.js";
-import { isOffline, isRefusal, Problem } from "./server.js";
-import { placeIn } from "./splices.js";
-import { latestOnly, soon } from "./timing.js";
+import { isOffline, isRefusal, RequestError } from "./server.js";
+import { mapCursor } from "./splices.js";
+import { coalesce, throttle } from "./timing.js";
 
 /**
  * @typedef {object} Field
@@ -13,7 +13,7 @@ import { latestOnly, soon } from "./timing.js";
  * @property {string} text
  * @property {string} [sent] This text was sent but not acknowledged, so the server may or may not have it.
  * @property {string} [refused] The server rejected this text.
- * @property {boolean} isHeld
+ * @property {boolean} isLocked
  * @property {import("./journal.js").Slot} slot
  * @property {() => Promise<void>} sync
  */
@@ -22,7 +22,7 @@ import { latestOnly, soon } from "./timing.js";
  * Sends the unsaved text that another tab left in the journal.
  * @param {import("./server.js").Server} server @param {string} key @param {{base: string, text: string, sent?: string}} entry
  */
-export async function handIn(server, key, { base, text, sent = base }) {
+export async function resend(server, key, { base, text, sent = base }) {
   const send = (/** @type {string} */ base, /** @type {string} */ text) =>
     server.ask("typed/sync", { key, base, text });
   try {
@@ -35,7 +35,7 @@ export async function handIn(server, key, { base, text, sent = base }) {
 }
 
 /** Reports invalid text. The banner about unsaved text reports every other failure. @param {unknown} error */
-const reportMistake = (error) => error instanceof Problem && error.status === 400 && notify(error.message);
+const reportInvalid = (error) => error instanceof RequestError && error.status === 400 && notify(error.message);
 
 export class TypedBox {
   /** @type {Field | null} */
@@ -49,13 +49,13 @@ export class TypedBox {
    * @param {HTMLTextAreaElement | HTMLInputElement} input
    * @param {(error: unknown) => unknown} onOutcome It receives each failed save's error, and null once all is saved.
    */
-  constructor(session, input, onOutcome = reportMistake) {
+  constructor(session, input, onOutcome = reportInvalid) {
     this.session = session;
     this.input = input;
     this.onOutcome = onOutcome;
-    const saveSoon = soon(() => quietly(this.save), 300);
+    const saveSoon = throttle(() => quietly(this.save), 300);
     input.addEventListener("input", () => {
-      if (this.#field) this.#note(this.#field, input.value);
+      if (this.#field) this.#record(this.#field, input.value);
       saveSoon();
     });
     input.addEventListener("compositionstart", () => this.#setComposing(true));
@@ -75,7 +75,7 @@ export class TypedBox {
     if (key === (this.#field?.key ?? null)) return;
     const early = this.#field ? "" : this.input.value; // The user may type before the box has a field.
     this.#field = key ? ([...this.#unsaved].find((field) => field.key === key) ?? this.#newField(key, text)) : null;
-    if (this.#field && early) this.#note(this.#field, this.#field.text + early);
+    if (this.#field && early) this.#record(this.#field, this.#field.text + early);
     if (this.input.value !== (this.#field?.text ?? "")) this.input.value = this.#field?.text ?? "";
     if (this.#field) quietly(this.#field.sync);
   }
@@ -86,9 +86,9 @@ export class TypedBox {
    */
   async consume(command) {
     const field = this.#field;
-    if (!field || field.isHeld) return;
+    if (!field || field.isLocked) return;
     const text = field.text;
-    field.isHeld = true;
+    field.isLocked = true;
     this.#replace(field, "");
     try {
       await field.sync(); // This waits for any save in flight.
@@ -98,8 +98,8 @@ export class TypedBox {
       this.#replace(field, text + field.text);
       throw error;
     } finally {
-      field.isHeld = false;
-      this.#note(field, field.text);
+      field.isLocked = false;
+      this.#record(field, field.text);
       quietly(field.sync);
     }
   }
@@ -127,24 +127,24 @@ export class TypedBox {
     const slot = journal.slot(key, () => {
       field.sent = undefined;
       this.#replace(field, field.base);
-      this.#note(field, field.base);
+      this.#record(field, field.base);
     });
     /** @type {Field} */
-    const field = { key, base: text, text, isHeld: false, slot, sync: latestOnly(() => this.#sync(field)) };
+    const field = { key, base: text, text, isLocked: false, slot, sync: coalesce(() => this.#sync(field)) };
     const left = journal.abandoned().find((each) => each.key === key && each.isClosed && each.problem?.status !== 409);
     if (left) {
       [field.base, field.sent] = [left.entry.base, left.entry.sent ?? left.entry.text];
-      this.#note(field, left.entry.text);
+      this.#record(field, left.entry.text);
       left.remove();
     }
     return field;
   }
 
   /** @param {Field} field @param {string} text */
-  #note(field, text) {
+  #record(field, text) {
     if (text !== field.text) field.refused = undefined;
     field.text = text;
-    const [base, sent] = field.isHeld && text !== field.base ? [""] : [field.base, field.sent];
+    const [base, sent] = field.isLocked && text !== field.base ? [""] : [field.base, field.sent];
     const isSaved = text === base && sent === undefined;
     if (isSaved) this.#unsaved.delete(field);
     else this.#unsaved.add(field);
@@ -165,27 +165,27 @@ export class TypedBox {
   /** @param {Field} field @param {string} text */
   async #send(field, text) {
     const { key, base } = field;
-    if (field.isHeld) return;
+    if (field.isLocked) return;
     field.sent = text === base ? undefined : text;
-    this.#note(field, field.text);
+    this.#record(field, field.text);
     let answer;
     try {
       answer = await this.session.server.ask("typed/sync", { key, base, text, tab: this.session.journal.tab });
     } catch (error) {
       // The text stays in its box and in the journal.
       if (!isOffline(error)) field.sent = undefined;
-      if (!field.isHeld) this.#note(field, field.text);
+      if (!field.isLocked) this.#record(field, field.text);
       if (text !== base) this.#fail(field, text, error);
       if (isOffline(error)) throw error;
       return;
     }
     [field.sent, field.refused] = [undefined, undefined];
     field.base = text;
-    if (field.text === text && !this.#isComposing && !field.isHeld) {
+    if (field.text === text && !this.#isComposing && !field.isLocked) {
       field.base = answer.text;
       this.#replace(field, answer.text);
     } else if (answer.text !== text) quietly(field.sync);
-    this.#note(field, field.text);
+    this.#record(field, field.text);
     if (answer.is_merged && !key.startsWith("draft/"))
       notify("This was also changed in another tab. Both changes are kept.");
   }
@@ -204,7 +204,7 @@ export class TypedBox {
     field.text = text;
     if (field !== this.#field || input.value === text.replaceAll(/\r\n?/g, "\n")) return;
     const [start, end] = [input.selectionStart, input.selectionEnd].map((place) =>
-      placeIn(text, input.value, place ?? 0),
+      mapCursor(text, input.value, place ?? 0),
     );
     input.value = text;
     input.setSelectionRange(start, end);

@@ -2,7 +2,7 @@
 
 import { box, element, fill } from "../core/dom.js";
 import { count, shortName, size } from "../core/format.js";
-import { Problem } from "../core/server.js";
+import { RequestError } from "../core/server.js";
 import { button } from "../widgets/buttons.js";
 import { downloadState } from "./download.js";
 
@@ -21,23 +21,23 @@ export function catalogue(session) {
     element("ul", { id: "found", class: "rows" }),
     element("p", { role: "status" }),
   ];
-  let turn = 0;
+  let latestRequest = 0;
 
-  /** @param {string} heading @param {Promise<any[]>} asking @param {(each: any) => HTMLElement} row */
-  async function show(heading, asking, row) {
-    const own = ++turn;
+  /** @param {string} heading @param {Promise<any[]>} response @param {(each: any) => HTMLElement} row */
+  async function show(heading, response, row) {
+    const request = ++latestRequest;
     if (found.contains(document.activeElement)) title.focus();
     fill(title, heading);
     fill(note, "Looking…");
     fill(found);
     try {
-      const results = await asking;
-      if (own !== turn) return;
+      const results = await response;
+      if (request !== latestRequest) return;
       fill(found, results.map(row));
       fill(note, !results.length && "Nothing found.");
     } catch (error) {
-      if (!(error instanceof Problem)) throw error;
-      if (own === turn) fill(note, error.message);
+      if (!(error instanceof RequestError)) throw error;
+      if (request === latestRequest) fill(note, error.message);
     }
   }
 

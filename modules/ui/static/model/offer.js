@@ -2,7 +2,7 @@
 
 import { box, element, fill } from "../core/dom.js";
 import { size } from "../core/format.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { button } from "../widgets/buttons.js";
 import { quietly } from "../widgets/notices.js";
 import { downloadState } from "./download.js";
@@ -43,7 +43,7 @@ export function modelOffer(session) {
     [actions.hidden, download.hidden, start.hidden] = [isRunning, !isOwn, Boolean(best.problem)];
     if (hadFocus && hasChanged) (isRunning ? download : actions).querySelector("button")?.focus();
   };
-  const ask = latestOnly(async () => {
+  const ask = coalesce(async () => {
     best = await server.ask("catalogue/best");
     if (best) {
       fill(

@@ -1,9 +1,9 @@
 // The Model tab shows the loaded model, the models on this machine, and models to download.
 
-import { box, Children, element, fill, isShown, labelled, whenShown } from "../core/dom.js";
+import { box, element, fill, isShown, KeyedList, labelled, whenShown } from "../core/dom.js";
 import { percent, shortName, size } from "../core/format.js";
-import { Problem } from "../core/server.js";
-import { latestOnly } from "../core/timing.js";
+import { RequestError } from "../core/server.js";
+import { coalesce } from "../core/timing.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { confirmed } from "../widgets/dialogs.js";
 import { modelState } from "../widgets/masthead.js";
@@ -15,7 +15,7 @@ import { templateEditor } from "./template.js";
 /** @typedef {{name: string, size: number | null, can_delete: boolean}} Listed */
 
 /** @param {Session} session */
-function loaded(session) {
+function statusCard(session) {
   const { server } = session;
   const [name, how, facts, plot] = [element("h2"), element("p", { class: "faint" }), element("dl"), box("plot")];
   const unload = button("Unload", () => server.ask("model/unload"));
@@ -36,7 +36,7 @@ function loaded(session) {
     plot,
     offer,
   );
-  const measure = latestOnly(async () => {
+  const measure = coalesce(async () => {
     if (!isShown(node)) return;
     const { rate, running, waiting, cache, acceptance, milliseconds } = await server.ask("model/statistics");
     const shown = {
@@ -81,7 +81,7 @@ function loaded(session) {
 
 export class ModelTab {
   #chosen = "";
-  #names = new Children(element("div", { class: "rows", role: "radiogroup", "aria-label": "Model to load" }));
+  #names = new KeyedList(element("div", { class: "rows", role: "radiogroup", "aria-label": "Model to load" }));
   #options = box("options");
   #estimate = element("p", { id: "estimate", class: "faint grow", role: "status" });
   #isEdited = false;
@@ -92,8 +92,8 @@ export class ModelTab {
   /** @param {HTMLElement} root @param {Session} session */
   constructor(root, session) {
     this.session = session;
-    this.refresh = latestOnly(() => this.#refresh());
-    this.estimate = latestOnly(() => this.#showEstimate());
+    this.refresh = coalesce(() => this.#refresh());
+    this.estimate = coalesce(() => this.#showEstimate());
     const load = button("Load", () => this.#load(), { class: "primary" });
     const own = element(
       "section",
@@ -106,7 +106,7 @@ export class ModelTab {
     root.classList.add("screen");
     const columns = box(
       "columns",
-      box("stack", loaded(session), own),
+      box("stack", statusCard(session), own),
       box("stack", catalogue(session), templateEditor(session)),
     );
     fill(root, element("div", { class: "scrolling", tabindex: -1 }, columns));
@@ -190,7 +190,7 @@ export class ModelTab {
     }
   }
 
-  #typed() {
+  #loadRequest() {
     return {
       name: this.#shownFor,
       options: Object.fromEntries(Object.entries(this.#inputs).map(([name, { value }]) => [name, value])),
@@ -200,9 +200,9 @@ export class ModelTab {
   async #showEstimate() {
     let [text, fits] = ["Choose a model, or download one.", true];
     try {
-      if (this.#shownFor) ({ text, fits } = await this.session.server.ask("model/estimate", this.#typed()));
+      if (this.#shownFor) ({ text, fits } = await this.session.server.ask("model/estimate", this.#loadRequest()));
     } catch (error) {
-      if (!(error instanceof Problem)) throw error;
+      if (!(error instanceof RequestError)) throw error;
       [text, fits] = [error.message, false];
     }
     fill(this.#estimate, text);
@@ -211,7 +211,7 @@ export class ModelTab {
 
   async #load() {
     await this.refresh();
-    const remark = await this.session.server.ask("model/load", this.#typed());
+    const remark = await this.session.server.ask("model/load", this.#loadRequest());
     [this.#isEdited, this.#chosen] = [false, ""];
     if (remark) notify(remark);
   }

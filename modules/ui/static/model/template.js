@@ -1,7 +1,7 @@
 // An editor for the loaded model's chat template, with a preview of the prompt.
 
 import { box, element, fill, labelled, setOptions } from "../core/dom.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { button } from "../widgets/buttons.js";
 import { notify, quietly } from "../widgets/notices.js";
 
@@ -14,10 +14,10 @@ export function templateEditor(session) {
     element("textarea", { rows: 8, class: "code", readonly: true }),
   ];
   let view = { source: "", in_use: "", known: /** @type {Record<string, string>} */ ({}) };
-  const showPreview = latestOnly(async () => {
+  const showPreview = coalesce(async () => {
     preview.value = await server.ask("template/preview", { source: source.value });
   });
-  const refresh = latestOnly(async () => {
+  const refresh = coalesce(async () => {
     if (!node.open || session.model?.state !== "ready") return fill(inUse, "Load a model first.");
     const before = view.source;
     view = await server.ask("template/view");

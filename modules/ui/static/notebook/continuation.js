@@ -1,10 +1,10 @@
 // Shows the last continuation's versions under the text, and the phrases that bans removed from it.
 
-import { Children, element, fill } from "../core/dom.js";
+import { element, fill, KeyedList } from "../core/dom.js";
 import { button } from "../widgets/buttons.js";
 
 export class Continuation {
-  #siblings = new Children(
+  #siblings = new KeyedList(
     element("div", { id: "continuations", role: "group", "aria-label": "Versions of the last continuation" }),
   );
   #banned = element("p", { id: "banned" });

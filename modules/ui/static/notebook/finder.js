@@ -3,12 +3,12 @@
 import { box, element } from "../core/dom.js";
 import { button, iconButton } from "../widgets/buttons.js";
 
-const MOST_MARKED = 2000;
+const MAX_HIGHLIGHTS = 2000;
 
 export class Finder {
-  #wanted = element("input", { "aria-label": "Find", placeholder: "Find" });
+  #query = element("input", { "aria-label": "Find", placeholder: "Find" });
   #replacement = element("input", { "aria-label": "Replace with", placeholder: "Replace with" });
-  #minds = element("input", { type: "checkbox" });
+  #matchCase = element("input", { type: "checkbox" });
   #count = element("span", { class: "faint", role: "status" });
 
   /**
@@ -22,7 +22,7 @@ export class Finder {
       "finder",
       box(
         "row",
-        this.#wanted,
+        this.#query,
         this.#count,
         iconButton("up", "Previous match", () => this.#step(-1)),
         iconButton("down", "Next match", () => this.#step(1)),
@@ -35,15 +35,15 @@ export class Finder {
       ),
       box(
         "row",
-        element("label", { class: "check" }, this.#minds, "Match case"),
+        element("label", { class: "check" }, this.#matchCase, "Match case"),
         iconButton("close", "Close find", () => this.close()),
       ),
     );
     this.node.hidden = true;
-    for (const input of [this.#wanted, this.#minds]) input.addEventListener("input", () => this.#step(0));
+    for (const input of [this.#query, this.#matchCase]) input.addEventListener("input", () => this.#step(0));
     this.node.addEventListener("keydown", (event) => {
       if (event.key === "Escape") this.close();
-      else if (event.key === "Enter" && event.target === this.#wanted) this.#step(event.shiftKey ? -1 : 1);
+      else if (event.key === "Enter" && event.target === this.#query) this.#step(event.shiftKey ? -1 : 1);
       else if (event.key === "Enter" && event.target === this.#replacement) this.#replace(false);
     });
   }
@@ -51,16 +51,16 @@ export class Finder {
   /** @param {string} word */
   goTo(word) {
     this.sheet.select(0);
-    [this.#wanted.value, this.node.hidden] = [word, false];
+    [this.#query.value, this.node.hidden] = [word, false];
     this.#step(0);
   }
 
   open() {
     const selected = this.sheet.text.slice(...this.sheet.selection);
-    if (selected && selected.length < 100 && !selected.includes("\n")) this.#wanted.value = selected;
+    if (selected && selected.length < 100 && !selected.includes("\n")) this.#query.value = selected;
     this.node.hidden = false;
-    this.#wanted.focus();
-    this.#wanted.select();
+    this.#query.focus();
+    this.#query.select();
     this.onChange();
   }
 
@@ -79,19 +79,19 @@ export class Finder {
     const [found, [cursor]] = [this.#matches(), this.sheet.selection];
     const current = found.findIndex(([start]) => start === cursor);
     this.#count.textContent =
-      this.#wanted.value && (current < 0 ? `${found.length} found` : `${current + 1} of ${found.length}`);
-    const first = Math.max(current - MOST_MARKED / 2, 0);
+      this.#query.value && (current < 0 ? `${found.length} found` : `${current + 1} of ${found.length}`);
+    const first = Math.max(current - MAX_HIGHLIGHTS / 2, 0);
     return found
-      .slice(first, first + MOST_MARKED)
+      .slice(first, first + MAX_HIGHLIGHTS)
       .map(([start, end]) => ({ start, end, style: `background: var(--found${start === cursor ? "-here" : ""})` }));
   }
 
   #matches() {
     const pattern = new RegExp(
-      this.#wanted.value.replaceAll(/[\\^$.*+?()[\]{}|/]/g, "\\$&"),
-      this.#minds.checked ? "gu" : "giu",
+      this.#query.value.replaceAll(/[\\^$.*+?()[\]{}|/]/g, "\\$&"),
+      this.#matchCase.checked ? "gu" : "giu",
     );
-    return this.#wanted.value
+    return this.#query.value
       ? [...this.sheet.text.matchAll(pattern)].map(({ index, 0: text }) => [index, index + text.length])
       : [];
   }

@@ -1,22 +1,22 @@
 // The History page lists every version of the notebook, newest first.
 
-import { Children, element, isShown, whenShown } from "../core/dom.js";
+import { element, isShown, KeyedList, whenShown } from "../core/dom.js";
 import { count } from "../core/format.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { button } from "../widgets/buttons.js";
 import { quietly } from "../widgets/notices.js";
 
 /** @typedef {{id: number, is_generated: boolean, text: string, removed: number}} Version */
 
 export class History {
-  #entries = new Children(element("ul", { id: "history", "aria-label": "Versions of the notebook" }));
+  #entries = new KeyedList(element("ul", { id: "history", "aria-label": "Versions of the notebook" }));
   node = this.#entries.parent;
   #shown = 50;
 
   /** @param {import("./tab.js").NotebookTab} tab */
   constructor(tab) {
     this.tab = tab;
-    this.refresh = latestOnly(() => this.#refresh());
+    this.refresh = coalesce(() => this.#refresh());
     whenShown(this.node, () => quietly(this.refresh));
   }
 

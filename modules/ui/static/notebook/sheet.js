@@ -1,11 +1,11 @@
 // The notebook's editor. A keystroke gets slower as a textarea grows, so the textarea ("the box") holds only the
-// paragraphs around the selection, and the rest is plain blocks above and below it. A copy of 
+// paragraphs around the selection, and the rest is plain blocks above and below it. A copy of the box's text lies
 // behind the box, and provides its height and its highlights.
 
 import { arrange, box, element } from "../core/dom.js";
-import { applied, difference, moved } from "../core/splices.js";
+import { applySplice, difference, mapPosition } from "../core/splices.js";
 
-const WHOLE = 12_000; // A text of up to this many characters is kept entirely in the box.
+const SHORT_TEXT = 12_000; // A text of up to this many characters is kept entirely in the box.
 const MARGIN = 1200; // The box holds at least this many characters on each side of the selection.
 const BLOCK = 3000;
 const UNSPACED = "\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}";
@@ -19,7 +19,7 @@ const WORD = new RegExp(`[${UNSPACED}]|[\\p{L}\\p{N}][^\\s${UNSPACED}]*`, "gu");
  * Returns the next line start at or after `from`, or a word start if the line is very long.
  * @param {string} text @param {number} from
  */
-function edge(text, from) {
+function nextBreak(text, from) {
   if (from <= 0 || from >= text.length) return Math.min(Math.max(from, 0), text.length);
   const near = text.slice(from - 1, from + BLOCK);
   if (from + BLOCK >= text.length && !near.includes("\n")) return text.length;
@@ -32,21 +32,21 @@ class Blocks {
   /** @type {Block[]} */
   blocks = [];
   /** @type {Map<string, Block[]>} */
-  #byLook = new Map();
+  #cache = new Map();
 
   /** @param {string[]} texts @param {number} start @param {Mark[]} marks They must be sorted by position. */
   draw(texts, start, marks) {
-    const old = this.#byLook;
+    const old = this.#cache;
     let [at, next] = [start, 0];
-    this.#byLook = new Map();
+    this.#cache = new Map();
     this.blocks = texts.map((text) => {
       while (marks[next]?.end <= at) next++;
       const own = [];
       for (let n = next; marks[n]?.start < at + text.length; n++)
         own.push({ ...marks[n], start: Math.max(marks[n].start - at, 0), end: marks[n].end - at });
-      const look = own.length ? text + JSON.stringify(own) : text;
-      const block = old.get(look)?.shift() ?? { start: at, text, node: Blocks.#build(text, own) };
-      this.#byLook.set(look, [...(this.#byLook.get(look) ?? []), block]);
+      const key = own.length ? text + JSON.stringify(own) : text;
+      const block = old.get(key)?.shift() ?? { start: at, text, node: Blocks.#build(text, own) };
+      this.#cache.set(key, [...(this.#cache.get(key) ?? []), block]);
       [block.start, at] = [at, at + text.length];
       return block;
     });
@@ -83,47 +83,47 @@ export class Sheet {
   #rows = { before: new Blocks(), copy: new Blocks(), after: new Blocks() };
   node = element("div", { id: "sheet", tabindex: -1 });
   #before = "";
-  #own = "";
-  #joint = ""; // This is the line break between the box and the blocks after it, if there is one.
+  #boxText = "";
+  #gap = ""; // This is the line break between the box and the blocks after it, if there is one.
   #after = "";
   /** @type {Mark[]} */
   #marks = [];
-  #sight = element("div", { class: "sight", hidden: true }, element("span", {}, "The model's sight begins here"));
+  #marker = element("div", { class: "sight", hidden: true }, element("span", {}, "The model's sight begins here"));
   /** @type {number | null} */
-  #sightPlace = null;
-  #isHeld = false; // The box must not move during a drag or IME composition, which a new value would cancel.
+  #contextStart = null;
+  #isPinned = false; // The box must not move during a drag or IME composition, which a new value would cancel.
 
   /** @param {(splice: Splice) => void} onEdit */
   constructor(onEdit) {
     const [{ input, node }, { before, copy, after }] = [this, this.#rows];
     this.onEdit = onEdit;
     copy.node.ariaHidden = "true";
-    const column = box("column", before.node, box("window", copy.node, input), after.node, this.#sight);
+    const column = box("column", before.node, box("window", copy.node, input), after.node, this.#marker);
     node.append(column);
-    new ResizeObserver(() => this.markSight(this.#sightPlace)).observe(column);
+    new ResizeObserver(() => this.markContextStart(this.#contextStart)).observe(column);
     input.addEventListener("input", () => {
-      const splice = difference(this.#own, input.value, input.selectionEnd);
+      const splice = difference(this.#boxText, input.value, input.selectionEnd);
       splice.start += this.#before.length;
-      this.#own = input.value;
+      this.#boxText = input.value;
       this.#changed(splice);
-      this.#keepRoom();
+      this.#keepMargin();
       if (splice.removed || splice.text) onEdit(splice);
     });
     input.addEventListener("scroll", () => input.scrollTo(0, 0));
-    input.addEventListener("keyup", () => this.#keepRoom());
+    input.addEventListener("keyup", () => this.#keepMargin());
     input.addEventListener("keydown", (event) => this.#onKey(event));
-    input.addEventListener("compositionstart", () => this.#hold(true));
-    input.addEventListener("compositionend", () => this.#hold(false));
+    input.addEventListener("compositionstart", () => this.#pin(true));
+    input.addEventListener("compositionend", () => this.#pin(false));
     node.addEventListener("mousedown", (event) => this.#onPress(event));
-    this.#frame(0, 0);
+    this.#moveBox(0, 0);
   }
 
   get text() {
-    return this.#before + this.#own + this.#joint + this.#after;
+    return this.#before + this.#boxText + this.#gap + this.#after;
   }
 
   get length() {
-    return this.#before.length + this.#own.length + this.#joint.length + this.#after.length;
+    return this.#before.length + this.#boxText.length + this.#gap.length + this.#after.length;
   }
 
   get selection() {
@@ -131,14 +131,14 @@ export class Sheet {
   }
 
   get hasTextAfter() {
-    return /\S/.test(this.#own.slice(this.input.selectionEnd)) || /\S/.test(this.#after);
+    return /\S/.test(this.#boxText.slice(this.input.selectionEnd)) || /\S/.test(this.#after);
   }
 
   /** @param {number | null} place */
-  markSight(place) {
+  markContextStart(place) {
     const at = place === null ? undefined : this.rectangle(place);
-    [this.#sightPlace, this.#sight.hidden] = [place, !at];
-    if (at) this.#sight.style.top = `${at.top - (this.#sight.parentElement?.getBoundingClientRect().top ?? 0)}px`;
+    [this.#contextStart, this.#marker.hidden] = [place, !at];
+    if (at) this.#marker.style.top = `${at.top - (this.#marker.parentElement?.getBoundingClientRect().top ?? 0)}px`;
   }
 
   get marks() {
@@ -157,22 +157,22 @@ export class Sheet {
 
   /** @param {number} start */
   select(start, end = start) {
-    this.#frame(start, end);
+    this.#moveBox(start, end);
   }
 
   /** Applies a change that the user did not type. The selection keeps its place in the text. @param {Splice} splice */
   apply(splice) {
-    const [start, end] = this.selection.map((place) => moved(place, splice));
+    const [start, end] = this.selection.map((place) => mapPosition(place, splice));
     const at = splice.start - this.#before.length;
-    if (at >= 0 && at + splice.removed <= this.#own.length && splice.text.length < WHOLE) {
+    if (at >= 0 && at + splice.removed <= this.#boxText.length && splice.text.length < SHORT_TEXT) {
       this.input.setRangeText(splice.text, at, at + splice.removed);
       this.input.setSelectionRange(start - this.#before.length, end - this.#before.length);
-      this.#own = this.input.value;
+      this.#boxText = this.input.value;
       this.#changed(splice);
-      this.#keepRoom();
+      this.#keepMargin();
     } else {
       this.#moveMarks(splice);
-      this.#frame(start, end, applied(this.text, splice));
+      this.#moveBox(start, end, applySplice(this.text, splice));
     }
   }
 
@@ -218,7 +218,7 @@ export class Sheet {
   /** @param {Splice} splice */
   #moveMarks(splice) {
     const { start, removed, text } = splice;
-    this.#sightPlace &&= moved(this.#sightPlace, splice);
+    this.#contextStart &&= mapPosition(this.#contextStart, splice);
     this.#marks = this.#marks.filter((mark) => mark.end <= start || mark.start >= start + removed);
     for (const mark of this.#marks) {
       if (mark.start >= start)
@@ -226,42 +226,42 @@ export class Sheet {
     }
   }
 
-  /** @param {boolean} isHeld */
-  #hold(isHeld) {
-    this.#isHeld = isHeld;
-    this.#keepRoom();
+  /** @param {boolean} isPinned */
+  #pin(isPinned) {
+    this.#isPinned = isPinned;
+    this.#keepMargin();
   }
 
   /** Moves the box if the selection nears its edge, or if it holds far more than it needs. */
-  #keepRoom() {
+  #keepMargin() {
     const { selectionStart: start, selectionEnd: end } = this.input;
-    const isNearEdge = (this.#before && start < MARGIN / 3) || (this.#after && this.#own.length - end < MARGIN / 3);
-    const isTooLarge = this.length > WHOLE && this.#own.length - (end - start) > 2 * (MARGIN + BLOCK) + MARGIN;
-    if (!this.#isHeld && (isNearEdge || isTooLarge)) this.#frame(this.selection[0], this.selection[1]);
+    const isNearEdge = (this.#before && start < MARGIN / 3) || (this.#after && this.#boxText.length - end < MARGIN / 3);
+    const isTooLarge = this.length > SHORT_TEXT && this.#boxText.length - (end - start) > 2 * (MARGIN + BLOCK) + MARGIN;
+    if (!this.#isPinned && (isNearEdge || isTooLarge)) this.#moveBox(this.selection[0], this.selection[1]);
   }
 
   /** Puts the box around a selection. @param {number} start @param {number} end */
-  #frame(start, end, text = this.text) {
+  #moveBox(start, end, text = this.text) {
     const [{ input }, { scrollTop }] = [this, this.node];
     let [from, to] = [0, text.length];
-    if (text.length > WHOLE) {
+    if (text.length > SHORT_TEXT) {
       const earlier = text.lastIndexOf("\n", start - MARGIN) + 1;
       from =
         start - earlier <= MARGIN + BLOCK
           ? start > MARGIN
             ? earlier
             : 0
-          : Math.min(edge(text, start - MARGIN - BLOCK), start - MARGIN);
-      to = edge(text, end + MARGIN);
+          : Math.min(nextBreak(text, start - MARGIN - BLOCK), start - MARGIN);
+      to = nextBreak(text, end + MARGIN);
     }
-    this.#joint = to < text.length && text[to - 1] === "\n" ? "\n" : "";
-    [this.#before, this.#own, this.#after] = [
+    this.#gap = to < text.length && text[to - 1] === "\n" ? "\n" : "";
+    [this.#before, this.#boxText, this.#after] = [
       text.slice(0, from),
-      text.slice(from, to - this.#joint.length),
+      text.slice(from, to - this.#gap.length),
       text.slice(to),
     ];
     const direction = input.selectionDirection;
-    if (input.value !== this.#own) input.value = this.#own;
+    if (input.value !== this.#boxText) input.value = this.#boxText;
     input.setSelectionRange(start - from, end - from, direction);
     this.#draw();
     this.node.scrollTop = scrollTop;
@@ -271,7 +271,7 @@ export class Sheet {
     const cut = (/** @type {string} */ text) => {
       const parts = [];
       for (let at = 0; at < text.length; at += parts[parts.length - 1].length)
-        parts.push(text.slice(at, edge(text, at + BLOCK)));
+        parts.push(text.slice(at, nextBreak(text, at + BLOCK)));
       return parts;
     };
     this.#rows.before.draw(cut(this.#before), 0, this.#marks);
@@ -280,17 +280,17 @@ export class Sheet {
   }
 
   #drawCopy() {
-    const lines = this.#own.split("\n").map((line, n, { length }) => (n < length - 1 ? `${line}\n` : line));
+    const lines = this.#boxText.split("\n").map((line, n, { length }) => (n < length - 1 ? `${line}\n` : line));
     this.#rows.copy.draw(lines, this.#before.length, this.#marks);
   }
 
   /** Handles the keys that move or select beyond the box. @param {KeyboardEvent} event */
   #onKey(event) {
     const { key, ctrlKey, metaKey, shiftKey, altKey } = event;
-    if ((key === "PageDown" || key === "PageUp") && !ctrlKey) return this.#turnPage(event);
+    if ((key === "PageDown" || key === "PageUp") && !ctrlKey) return this.#scrollPage(event);
     const end = { Home: 0, End: this.length, ...(metaKey && { ArrowUp: 0, ArrowDown: this.length }) }[key];
     if (!(ctrlKey || metaKey) || altKey || (key !== "a" && end === undefined))
-      return event.repeat ? this.#keepRoom() : undefined;
+      return event.repeat ? this.#keepMargin() : undefined;
     event.preventDefault();
     if (end === undefined) return this.select(0, this.length);
     this.#selectBetween(shiftKey ? this.selection[Number(!end)] : end, end);
@@ -298,7 +298,7 @@ export class Sheet {
   }
 
   /** @param {KeyboardEvent} event */
-  #turnPage(event) {
+  #scrollPage(event) {
     const [isDown, { node }] = [event.key === "PageDown", this];
     const [anchor, cursor] = isDown ? this.selection : this.selection.toReversed();
     event.preventDefault();
@@ -339,10 +339,10 @@ export class Sheet {
       this.input.focus({ preventScroll: true });
     };
     if (target === this.node && offsetX >= this.node.clientWidth) return; // The press is on the scroll bar.
-    this.#isHeld = true;
+    this.#isPinned = true;
     const release = () => {
-      this.#isHeld = false;
-      if (target === this.input) this.#keepRoom();
+      this.#isPinned = false;
+      if (target === this.input) this.#keepMargin();
       else takeOver();
     };
     addEventListener("mouseup", release, { once: true });

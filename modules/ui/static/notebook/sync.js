@@ -2,43 +2,43 @@
 // unsaved edits are rebased onto the server's changes and sent again.
 
 import { ABANDONED_AFTER } from "../core/journal.js";
-import { crossed } from "../core/splices.js";
-import { latestOnly, randomId } from "../core/timing.js";
+import { transform } from "../core/splices.js";
+import { coalesce, randomId } from "../core/timing.js";
 
 /** @typedef {import("../core/splices.js").Splice} Splice */
 /** @typedef {Splice & {id: string}} Edit */
 /** @typedef {[node: number, length: number]} Version */
 /** @typedef {{id: number, version: Version, edits: Edit[]}} Unsaved */
-/** @typedef {{apply: (splice: Splice) => void, length: () => number, changed: (state?: any) => void}} Holder */
+/** @typedef {{apply: (splice: Splice) => void, length: () => number, changed: (state?: any) => void}} Editor */
 
 export class NotebookSync {
   /** @type {Edit | null} Further typing can still be merged into this edit. */
-  #open = null;
+  #openEdit = null;
   #openedAt = 0;
-  #isAsking = false;
+  #isSyncing = false;
   /** This is true if the notebook or version no longer exists. The edits stay in the journal for the user to copy. */
   isGone = false;
 
   /**
    * @param {import("../core/server.js").Server} server
    * @param {Unsaved} unsaved
-   * @param {Holder | null} holder It displays the text, if the notebook is open.
+   * @param {Editor | null} editor It displays the text, if the notebook is open.
    */
-  constructor(server, { id, version, edits }, holder) {
+  constructor(server, { id, version, edits }, editor) {
     this.server = server;
     this.id = id;
     /** @type {Version} */
     this.version = version;
     this.edits = edits;
-    this.holder = holder;
-    this.sync = latestOnly(() => this.#sync());
+    this.editor = editor;
+    this.sync = coalesce(() => this.#sync());
   }
 
   /**
    * Sends the unsaved edits that another tab left in the journal.
    * @param {import("../core/server.js").Server} server @param {Unsaved} unsaved
    */
-  static handIn(server, unsaved) {
+  static resend(server, unsaved) {
     return new NotebookSync(server, unsaved, null).sync();
   }
 
@@ -53,13 +53,13 @@ export class NotebookSync {
    */
   add(splice) {
     // Another tab may resend an older edit from the journal, so only a recent edit may still change.
-    const last = Date.now() - this.#openedAt < ABANDONED_AFTER / 2 ? this.#open : null;
+    const last = Date.now() - this.#openedAt < ABANDONED_AFTER / 2 ? this.#openEdit : null;
     if (last?.text && !splice.removed && splice.start === last.start + last.text.length) last.text += splice.text;
     else if (last && !last.text && !splice.text && [splice.start, splice.start + splice.removed].includes(last.start)) {
       [last.start, last.removed] = [splice.start, last.removed + splice.removed];
     } else {
-      [this.#open, this.#openedAt] = [{ ...splice, id: randomId() }, Date.now()];
-      this.edits.push(this.#open);
+      [this.#openEdit, this.#openedAt] = [{ ...splice, id: randomId() }, Date.now()];
+      this.edits.push(this.#openEdit);
     }
   }
 
@@ -68,43 +68,43 @@ export class NotebookSync {
    * @param {Version} from @param {Splice} splice
    */
   grow(from, splice) {
-    if (this.edits.length || this.#isAsking || String(from) !== String(this.version)) return false;
+    if (this.edits.length || this.#isSyncing || String(from) !== String(this.version)) return false;
     this.version = [from[0], from[1] + [...splice.text].length];
-    this.holder?.apply(splice);
+    this.editor?.apply(splice);
     return true;
   }
 
   async #sync() {
     for (let isDone = false; !isDone; ) {
       const sent = this.edits.length;
-      [this.#open, this.#isAsking] = [null, true];
-      const asking = this.server.ask("notebook/sync", { id: this.id, version: this.version, edits: this.edits });
-      const state = await asking.finally(() => {
-        this.#isAsking = false;
+      [this.#openEdit, this.#isSyncing] = [null, true];
+      const request = this.server.ask("notebook/sync", { id: this.id, version: this.version, edits: this.edits });
+      const state = await request.finally(() => {
+        this.#isSyncing = false;
       });
       this.edits.splice(0, state.stored);
-      for (const change of state.changes) this.#take(change);
+      for (const change of state.changes) this.#applyRemote(change);
       this.version = state.version;
       isDone = state.stored === sent;
       // Two tabs may have rebased the same edit differently. If the lengths disagree, the whole text is fetched again.
-      if (this.holder && !this.edits.length && this.holder.length() !== state.length) {
-        this.holder.apply({ start: 0, removed: this.holder.length(), text: "" });
+      if (this.editor && !this.edits.length && this.editor.length() !== state.length) {
+        this.editor.apply({ start: 0, removed: this.editor.length(), text: "" });
         [this.version, isDone] = [[0, 0], false];
       }
-      this.holder?.changed(state);
+      this.editor?.changed(state);
     }
   }
 
   /** @param {Splice} change */
-  #take(change) {
+  #applyRemote(change) {
     // A textarea cannot hold a carriage return, so a zero-width space keeps positions equal to the server's.
     let theirs = { ...change, text: change.text.replaceAll("\r", "\u200b") };
-    this.#open = null;
+    this.#openEdit = null;
     this.edits = this.edits.map((edit) => {
-      const [mine, rest] = crossed(edit, theirs);
+      const [mine, rest] = transform(edit, theirs);
       theirs = rest;
       return mine;
     });
-    this.holder?.apply(theirs);
+    this.editor?.apply(theirs);
   }
 }

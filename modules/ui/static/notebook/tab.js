@@ -5,7 +5,7 @@ import { count } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
 import { isRefusal, isStale } from "../core/server.js";
 import { difference } from "../core/splices.js";
-import { latestOnly, soon } from "../core/timing.js";
+import { coalesce, throttle } from "../core/timing.js";
 import { ContextPage } from "../story/context.js";
 import { LorebookEditor } from "../story/lorebooks.js";
 import { MemoryPage } from "../story/memory.js";
@@ -32,13 +32,13 @@ export class NotebookTab {
   /** @type {NotebookSync} */
   #text;
   /** @type {Set<NotebookSync>} Notebooks that were open earlier stay here until their edits are saved. */
-  #leftBehind = new Set();
+  #closedSyncs = new Set();
   /** @type {WeakMap<NotebookSync, import("../core/journal.js").Slot>} */
   #slots = new WeakMap();
-  #follows = false;
+  #autoScroll = false;
   /** @type {Promise<unknown>} */
   #commands = Promise.resolve();
-  #facts = element("span", { id: "words" });
+  #wordCount = element("span", { id: "words" });
   #saved = element("span", { id: "saved" });
   #count = element(
     "select",
@@ -50,18 +50,18 @@ export class NotebookTab {
   constructor(root, session, fields) {
     this.root = root;
     this.session = session;
-    const saveSoon = soon(() => this.#save().catch(() => {}), 400); // The journal records errors.
+    const saveSoon = throttle(() => this.#save().catch(() => {}), 400); // The journal records errors.
     this.sheet = new Sheet((splice) => {
       this.#text.add(splice);
-      this.#noteUnsaved(this.#text);
+      this.#recordUnsaved(this.#text);
       closeAlternatives();
       saveSoon();
     });
     this.#text = this.#newSync(0);
     this.marks = new Marks(this);
-    this.mark = latestOnly(() => this.marks.draw());
+    this.mark = coalesce(() => this.marks.draw());
     this.continuation = new Continuation(this);
-    this.countSoon = soon(() => this.#drawFacts(), 500);
+    this.countSoon = throttle(() => this.#drawWordCount(), 500);
     this.finder = new Finder(this.sheet, () => quietly(this.mark));
     this.history = new History(this);
     this.tools = new Tools(this, this.#count);
@@ -103,7 +103,7 @@ export class NotebookTab {
       this.tools.node,
       box(
         "tools",
-        box("facts", this.#facts, this.#saved, this.context.status),
+        box("facts", this.#wordCount, this.#saved, this.context.status),
         this.marks.node,
         Object.values(writers),
       ),
@@ -115,7 +115,7 @@ export class NotebookTab {
       main: [this.finder.node, this.sheet.node, under],
     });
     this.#listen();
-    const start = latestOnly(
+    const start = coalesce(
       async () => this.id || this.open(recall("notebook") ?? (await session.server.ask("notebook/latest"))),
     );
     session.server.on("online", () => quietly(start));
@@ -135,7 +135,7 @@ export class NotebookTab {
     });
     let top = 0;
     sheet.node.addEventListener("scroll", () => {
-      this.#follows &&=
+      this.#autoScroll &&=
         sheet.node.scrollTop >= top - 2 ||
         sheet.node.scrollTop + sheet.node.clientHeight >= sheet.node.scrollHeight - 2;
       top = sheet.node.scrollTop;
@@ -182,7 +182,7 @@ export class NotebookTab {
   /** @param {number} id */
   async open(id) {
     const { sheet } = this;
-    this.frame.uncover();
+    this.frame.closeOverlays();
     if (id === this.id) return offerFocus(sheet.input, { preventScroll: true });
     forgetToken(this.session, "notebook");
     if (this.id) {
@@ -192,7 +192,7 @@ export class NotebookTab {
     [this.id, this.#text.id, this.state] = [id, id, null];
     this.panel.settings.show(id);
     this.memory.show(id);
-    sheet.markSight(null);
+    sheet.markContextStart(null);
     if (isShown(this.root)) offerFocus(sheet.input, { preventScroll: true });
 
     const wasTyped = Boolean(this.#text.unsaved);
@@ -211,12 +211,12 @@ export class NotebookTab {
   /** @param {number} id */
   #newSync(id) {
     const { sheet } = this;
-    const holder = {
+    const editor = {
       apply: (/** @type {any} */ splice) => sheet.apply(splice),
       length: () => sheet.length,
       changed: (/** @type {any} */ state) => this.#show(state),
     };
-    return new NotebookSync(this.session.server, { id, version: [0, 0], edits: [] }, holder);
+    return new NotebookSync(this.session.server, { id, version: [0, 0], edits: [] }, editor);
   }
 
   async #catchUp() {
@@ -227,22 +227,22 @@ export class NotebookTab {
       if (!isStale(error)) throw error;
       if (text !== this.#text) return;
       // After a backup is restored, the notebook may exist without the version that this tab has.
-      if (text.version[0] || text.isGone) return this.#startOver();
+      if (text.version[0] || text.isGone) return this.#reload();
       const latest = await this.session.server.ask("notebook/latest");
       if (text === this.#text) await this.open(latest);
     }
   }
 
   /** Reloads the notebook from the server. @returns {Promise<void>} */
-  #startOver() {
+  #reload() {
     this.#leave(this.id);
     return this.#catchUp();
   }
 
   /** Clears the editor for notebook `id`. The previous text's unsaved edits are still sent. @param {number} id */
   #leave(id) {
-    this.#text.holder = null;
-    if (!this.#text.isGone) this.#leftBehind.add(this.#text);
+    this.#text.editor = null;
+    if (!this.#text.isGone) this.#closedSyncs.add(this.#text);
     this.sheet.apply({ start: 0, removed: this.sheet.length, text: "" });
     this.#text = this.#newSync(id);
   }
@@ -251,10 +251,10 @@ export class NotebookTab {
   async #save() {
     const save = async (/** @type {NotebookSync} */ text) => {
       if (text.id && text.unsaved) await (text === this.#text ? this.#catchUp() : this.#sync(text));
-      this.#noteUnsaved(text);
-      if (text !== this.#text && !text.unsaved) this.#leftBehind.delete(text);
+      this.#recordUnsaved(text);
+      if (text !== this.#text && !text.unsaved) this.#closedSyncs.delete(text);
     };
-    const earlier = [...this.#leftBehind].map((text) => save(text).catch(() => {})); // The journal records errors.
+    const earlier = [...this.#closedSyncs].map((text) => save(text).catch(() => {})); // The journal records errors.
     await Promise.all([...earlier, save(this.#text)]);
   }
 
@@ -265,11 +265,11 @@ export class NotebookTab {
     } catch (error) {
       if (text.unsaved && !text.isGone) {
         // The server may no longer have the text around the edits either, so the user is offered all of it.
-        const whole = isStale(error) && text.holder && { text: this.sheet.text };
+        const whole = isStale(error) && text.editor && { text: this.sheet.text };
         this.#slot(text).write({ ...text.unsaved, ...whole });
         this.#slot(text).fail(error);
         text.isGone = isStale(error);
-        if (text.isGone) this.#leftBehind.delete(text);
+        if (text.isGone) this.#closedSyncs.delete(text);
         if (!isRefusal(error)) this.session.retrySoon();
       }
       throw error;
@@ -280,7 +280,7 @@ export class NotebookTab {
   #slot(text) {
     const discard = () => {
       text.edits = [];
-      if (text === this.#text) quietly(() => this.#startOver());
+      if (text === this.#text) quietly(() => this.#reload());
     };
     const slot = this.#slots.get(text) ?? this.session.journal.slot(`notebook/${text.id}`, discard);
     this.#slots.set(text, slot);
@@ -288,7 +288,7 @@ export class NotebookTab {
   }
 
   /** @param {NotebookSync} text */
-  #noteUnsaved(text) {
+  #recordUnsaved(text) {
     if (text.id && !text.isGone) this.#slot(text).write(text.unsaved);
     const words = this.#text.unsaved ? "Saving…" : "Saved";
     if (this.#saved.textContent !== words) this.#saved.textContent = words;
@@ -299,7 +299,7 @@ export class NotebookTab {
     const [{ undo, redo, retry, stop, generate }, { id }, isFirst] = [this.buttons, this, !this.state];
     const wasWriting = this.state?.writing;
     this.state = state;
-    this.#noteUnsaved(this.#text);
+    this.#recordUnsaved(this.#text);
     if (this.frame.title.textContent !== state.title) fill(this.frame.title, state.title);
     if (isFirst) remember("notebook", id, false);
     this.list.show({ id, title: state.title });
@@ -312,16 +312,16 @@ export class NotebookTab {
     this.tools.show(Boolean(state.writing));
     this.proposal.show(state.proposal, Boolean(state.writing));
     this.context.measureSoon();
-    if (this.#follows) this.sheet.reveal(this.#spanEnd());
-    if (wasWriting && !state.writing) this.#follows = false;
+    if (this.#autoScroll) this.sheet.reveal(this.#spanEnd());
+    if (wasWriting && !state.writing) this.#autoScroll = false;
     this.countSoon();
     quietly(this.mark);
     quietly(this.history.refresh);
   }
 
-  #drawFacts() {
+  #drawWordCount() {
     const words = this.sheet.words();
-    fill(this.#facts, `${count(words)} ${words === 1 ? "word" : "words"}`);
+    fill(this.#wordCount, `${count(words)} ${words === 1 ? "word" : "words"}`);
   }
 
   /** Returns the position at which the current continuation ends. */
@@ -343,7 +343,7 @@ export class NotebookTab {
       return quietly(() => this.#catchUp());
     for (const sibling of siblings) sibling[1] += added(sibling[0]);
     this.continuation.drawSiblings();
-    if (this.#follows) this.sheet.reveal(this.#spanEnd());
+    if (this.#autoScroll) this.sheet.reveal(this.#spanEnd());
     this.countSoon();
   }
 
@@ -370,28 +370,28 @@ export class NotebookTab {
   }
 
   /** @param {number | null} place */
-  markSight(place) {
-    this.sheet.markSight(place);
+  markContextStart(place) {
+    this.sheet.markContextStart(place);
   }
 
   /** @param {number} place */
-  revealSight(place) {
-    this.frame.uncover();
+  revealContextStart(place) {
+    this.frame.closeOverlays();
     this.sheet.reveal(place);
   }
 
   /** @param {object} task */
   generate(task) {
-    return this.#write("generate", () => ({ ...this.#wish(task), cursor: this.sheet.selection[1] }));
+    return this.#write("generate", () => ({ ...this.#taskFields(task), cursor: this.sheet.selection[1] }));
   }
 
   /** @param {object} task */
   propose(task) {
-    return this.#command("propose", () => ({ ...this.#wish(task), span: this.sheet.selection }));
+    return this.#command("propose", () => ({ ...this.#taskFields(task), span: this.sheet.selection }));
   }
 
   /** @param {object} task */
-  #wish(task) {
+  #taskFields(task) {
     return { version: this.#text.version, count: this.#count.value, task };
   }
 
@@ -416,7 +416,7 @@ export class NotebookTab {
   /** @param {string} name @param {() => Record<string, any>} fields */
   async #write(name, fields) {
     if (!(await this.#command(name, fields))) return;
-    this.#follows = true;
+    this.#autoScroll = true;
     if (!this.#text.unsaved) this.sheet.select(this.#spanEnd());
     this.sheet.reveal(this.#spanEnd());
   }

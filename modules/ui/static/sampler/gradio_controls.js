@@ -11,7 +11,7 @@ export class GradioControls {
   /** @type {import("../core/settings.js").Fields} */
   #fields = {};
   /** @type {Map<string, Value>} */
-  #due = new Map();
+  #pending = new Map();
   /** @type {Map<string, Value[]>} Gradio reports the values that it was given as if they were changes. */
   #echoes = new Map();
 
@@ -27,24 +27,24 @@ export class GradioControls {
   connect(fields, trigger) {
     const settings = new Settings(this.session, byId("sampler-tab"));
     [this.#settings, this.#fields] = [settings, fields];
-    settings.onValue((name, value) => this.#due.set(name, value));
-    settings.addEventListener("view", () => this.#due.size && trigger("submit"));
+    settings.onValue((name, value) => this.#pending.set(name, value));
+    settings.addEventListener("view", () => this.#pending.size && trigger("submit"));
     return settings;
   }
 
   /** Returns a Gradio update for each control. A slider's range grows to include its value. */
   updates() {
     const updates = Object.entries(this.#fields).map(([name, { slider }]) => {
-      const value = this.#due.get(name);
+      const value = this.#pending.get(name);
       if (value === undefined) return { __type__: "update" };
       this.#echoes.set(name, [...(this.#echoes.get(name) ?? []), value]);
-      const reach = slider && {
+      const range = slider && {
         minimum: Math.min(slider[0], Number(value)),
         maximum: Math.max(slider[1], Number(value)),
       };
-      return { __type__: "update", value, ...reach };
+      return { __type__: "update", value, ...range };
     });
-    this.#due.clear();
+    this.#pending.clear();
     byId("sampler-tab").classList.add("ready");
     return updates;
   }

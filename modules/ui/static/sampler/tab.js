@@ -1,6 +1,6 @@
 // The Sampler tab: a list of topics, one topic's controls, and the chart.
 
-import { box, byId, Children, element, fill } from "../core/dom.js";
+import { box, byId, element, fill, KeyedList } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { chart } from "../widgets/chart.js";
@@ -12,7 +12,7 @@ import { comparison, dependencyGraph } from "./studies.js";
 
 /** @param {Settings} settings */
 function stageOrder(settings) {
-  const entries = new Children(element("ol", { id: "order", "aria-label": "Order of the stages" }));
+  const entries = new KeyedList(element("ol", { id: "order", "aria-label": "Order of the stages" }));
   /** @returns {[string, boolean][]} */
   const order = () => settings.view.order;
   const move = async (/** @type {string} */ name, /** @type {(from: number) => number} */ where) => {
@@ -73,19 +73,19 @@ export class SamplerTab {
       "Blind comparison": comparison(session, settings),
       "Dependency graph": dependencyGraph(session, options.most_tokens),
     };
-    const turn = (/** @type {string} */ topic) => {
+    const showTopic = (/** @type {string} */ topic) => {
       [this.#topic, this.#search.value] = [topic, ""];
       remember("topic", topic, false);
       this.#draw();
     };
     const topics = new Set([...Object.keys(options.groups), ...Object.keys(this.own), ...options.panels]);
     if (!topics.has(this.#topic)) this.#topic = "Common";
-    this.turners = [...topics].map((topic) => button(topic, () => turn(topic), { class: "plain" }));
+    this.tabButtons = [...topics].map((topic) => button(topic, () => showTopic(topic), { class: "plain" }));
     this.#search.addEventListener("input", () => this.#draw());
     const list = element(
       "ul",
       {},
-      this.turners.map((each) => element("li", {}, each)),
+      this.tabButtons.map((each) => element("li", {}, each)),
     );
     fill(root, element("nav", { class: "list", "aria-label": "Topics" }, this.#search, list), this.#style);
     const presets = presetBar(session, settings, () => `Only for “${session.document.title}”`);
@@ -123,7 +123,7 @@ export class SamplerTab {
     ];
     this.#style.textContent = `${hidden.map((id) => `#${CSS.escape(id)}`).join(",")} { display: none !important }`;
     for (const [name, node] of Object.entries(this.own)) node.hidden = name !== topic;
-    for (const turner of this.turners) turner.ariaCurrent = turner.textContent === topic ? "true" : null;
+    for (const tabButton of this.tabButtons) tabButton.ariaCurrent = tabButton.textContent === topic ? "true" : null;
     fill(this.#title, topic || `${found.length} found`);
   }
 }

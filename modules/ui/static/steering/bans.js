@@ -1,9 +1,9 @@
 // Shows the lists of bans, each with a checkbox, and an editor for them.
 
-import { box, Children, download, element, fill, isShown, labelled, pickFiles, whenShown } from "../core/dom.js";
+import { box, download, element, fill, isShown, KeyedList, labelled, pickFiles, whenShown } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
 import { address } from "../core/server.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { TypedBox } from "../core/typed.js";
 import { button, menu } from "../widgets/buttons.js";
 import { askText, confirmed, dialog } from "../widgets/dialogs.js";
@@ -52,7 +52,7 @@ function editor(session) {
 
 /** @param {Session} session @param {import("../core/settings.js").Settings} settings */
 export function banLists(session, settings) {
-  const [{ server }, rows, edit] = [session, new Children(element("ul")), editor(session)];
+  const [{ server }, rows, edit] = [session, new KeyedList(element("ul")), editor(session)];
   const row = (/** @type {{name: string, is_on: boolean, is_saved: boolean}} */ { name, is_on, is_saved }) => {
     const input = element("input", { type: "checkbox", checked: is_on });
     input.onchange = () =>
@@ -75,7 +75,7 @@ export function banLists(session, settings) {
       ]),
     );
   };
-  const refresh = latestOnly(async () => {
+  const refresh = coalesce(async () => {
     if (!isShown(node)) return;
     /** @type {Parameters<typeof row>[0][]} */
     const lists = await server.ask("bans/listed", { id: settings.id });

@@ -1,8 +1,8 @@
 // Shows a slider for each dial (a control vector), forms that add dials, and a comparison at three strengths.
 
-import { box, Children, download, element, fill, isShown, labelled, pickFiles, whenShown } from "../core/dom.js";
+import { box, download, element, fill, isShown, KeyedList, labelled, pickFiles, whenShown } from "../core/dom.js";
 import { address } from "../core/server.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { button, menu } from "../widgets/buttons.js";
 import { confirmed, dialog } from "../widgets/dialogs.js";
 import { attempt, notify, quietly } from "../widgets/notices.js";
@@ -12,11 +12,11 @@ import { attempt, notify, quietly } from "../widgets/notices.js";
 /** @typedef {import("../core/settings.js").Settings} Settings */
 
 /** Returns the labels for strengths -1 and +1. @param {Dial} dial */
-const ends = ({ toward, away_from, name }) =>
+const endLabels = ({ toward, away_from, name }) =>
   name ? ["less", name] : [away_from || `less ${toward}`, toward || `less ${away_from}`];
 
 /** @param {Dial} dial */
-const title = (dial) => dial.name || ends(dial).join(" to ");
+const title = (dial) => dial.name || endLabels(dial).join(" to ");
 
 /** @param {number} strength */
 const signed = (strength) => (strength > 0 ? `+${strength}` : String(strength).replace("-", "−"));
@@ -34,7 +34,7 @@ async function compare(story, dial, turn) {
     node.close();
     throw error;
   });
-  const names = [`−1: ${ends(dial)[0]}`, "0", `+1: ${ends(dial)[1]}`];
+  const names = [`−1: ${endLabels(dial)[0]}`, "0", `+1: ${endLabels(dial)[1]}`];
   const card = (/** @type {string} */ name, /** @type {number} */ n) =>
     element(
       "section",
@@ -52,8 +52,8 @@ function slider(story, settings, dial) {
   const [value, state] = [element("output"), element("small", { role: "status" })];
   const range = element("input", { type: "range", min: -1, max: 1, step: 0.1, "aria-label": title(dial) });
   const show = (/** @type {number} */ strength) => {
-    const reach = Math.max(Math.abs(strength), 1.5);
-    [range.min, range.max, range.value] = [-reach, reach, strength].map(String);
+    const limit = Math.max(Math.abs(strength), 1.5);
+    [range.min, range.max, range.value] = [-limit, limit, strength].map(String);
     node.classList.toggle("turned", strength !== 0);
     fill(value, signed(strength));
   };
@@ -65,7 +65,7 @@ function slider(story, settings, dial) {
     });
   };
   let unsent = /** @type {number | null} */ (null);
-  const send = latestOnly(async () => {
+  const send = coalesce(async () => {
     const strength = unsent;
     if (strength === null) return;
     await server.ask("dial/turn", { id: settings.id, dial: { ...dial, strength } }).finally(() => {
@@ -102,7 +102,7 @@ function slider(story, settings, dial) {
     "aria-label": `Try ${title(dial)}`,
     title: "Shows the same passage at −1, 0 and +1",
   });
-  const [low, high] = ends(dial).map((each) => element("span", {}, each));
+  const [low, high] = endLabels(dial).map((each) => element("span", {}, each));
   const node = box("dial", box("ends", low, value, high), range, box("row", tryIt, more), state);
   return { node, show: (/** @type {number} */ strength) => unsent === null && show(strength) };
 }
@@ -134,10 +134,10 @@ function fromPassages(server) {
 /** @param {Story} story @param {Settings} settings */
 export function dials(story, settings) {
   const { session } = story;
-  const [rows, problem] = [new Children(box("")), element("small", { class: "note", role: "status" })];
+  const [rows, problem] = [new KeyedList(box("")), element("small", { class: "note", role: "status" })];
   /** @type {Map<string, ReturnType<typeof slider>>} */
   const sliders = new Map();
-  const refresh = latestOnly(async () => {
+  const refresh = coalesce(async () => {
     if (!isShown(node)) return;
     /** @type {{dials: Dial[], problem: string | null}} */
     const view = await session.server.ask("dial/listed", { id: settings.id });

@@ -2,12 +2,12 @@
 
 import { box, element, fill, isShown, whenShown } from "../core/dom.js";
 import { count } from "../core/format.js";
-import { afterPause, latestOnly } from "../core/timing.js";
+import { coalesce, debounce } from "../core/timing.js";
 import { button } from "../widgets/buttons.js";
 import { dialog } from "../widgets/dialogs.js";
 import { attempt } from "../widgets/notices.js";
 
-const NOTICEABLE = 100; // Progress is shown only when more than this many tokens are not cached yet.
+const MIN_UNCACHED = 100; // Progress is shown only when more than this many tokens are not cached yet.
 
 /** @typedef {{id: number, cursor?: [number[], number]}} Place */
 /**
@@ -15,8 +15,8 @@ const NOTICEABLE = 100; // Progress is shown only when more than this many token
  * @property {HTMLElement} root
  * @property {import("../core/session.js").Session} session
  * @property {() => Place | null} place It returns where the model would write next, or null while the text is changing.
- * @property {(sight: number | null) => void} markSight
- * @property {(sight: number) => unknown} revealSight
+ * @property {(sight: number | null) => void} markContextStart
+ * @property {(sight: number) => unknown} revealContextStart
  */
 
 /**
@@ -49,8 +49,8 @@ export class ContextPage extends EventTarget {
     super();
     const { session, root } = story;
     this.story = story;
-    this.measure = latestOnly(() => this.#measure());
-    this.measureSoon = afterPause(this.measure, 400);
+    this.measure = coalesce(() => this.#measure());
+    this.measureSoon = debounce(this.measure, 400);
     this.#readsAhead.onchange = () =>
       attempt(() => session.server.ask("context/set_reads_ahead", { is_on: this.#readsAhead.checked }));
     this.node = box(
@@ -89,7 +89,7 @@ export class ContextPage extends EventTarget {
     fill(this.#parts, view ? this.#sections(view) : element("p", { class: "faint" }, problem));
     this.#readsAhead.checked = view?.reads_ahead ?? this.#readsAhead.checked;
     this.#drawCache();
-    this.story.markSight(view?.sight ?? null);
+    this.story.markContextStart(view?.sight ?? null);
     this.dispatchEvent(new Event("view"));
   }
 
@@ -98,14 +98,14 @@ export class ContextPage extends EventTarget {
     /** @param {string} title @param {HTMLElement[]} rows */
     const section = (title, rows) => box("", element("h3", {}, title), element("ul", { class: "rows" }, rows));
     const own = parts.map((/** @type {any} */ each) => row(each.label, count(each.tokens), ["", each.remark]));
-    const woken = lore.map((/** @type {any} */ { title, why, tokens, left_out }) =>
+    const activated = lore.map((/** @type {any} */ { title, why, tokens, left_out }) =>
       row(title, left_out ? "" : count(tokens), [why, left_out && `Left out: ${left_out}.`]),
     );
     return [
       section(`The next prompt: ${count(used)} tokens`, [...own, row("Kept for the reply", count(size - room))]),
       sight !== null &&
-        button("Go to where the model's sight begins", () => this.story.revealSight(sight), { class: "link" }),
-      woken.length > 0 && section("Lore that woke", woken),
+        button("Go to where the model's sight begins", () => this.story.revealContextStart(sight), { class: "link" }),
+      activated.length > 0 && section("Lore that woke", activated),
     ];
   }
 
@@ -116,7 +116,7 @@ export class ContextPage extends EventTarget {
     const isKnown = this.#progress.id === this.#id && this.#progress.used === view.used;
     const cached = isKnown ? this.#progress.cached : view.cached;
     const share = `${Math.floor((100 * cached) / view.used)}%`;
-    const isReading = isKnown && view.used - cached > NOTICEABLE;
+    const isReading = isKnown && view.used - cached > MIN_UNCACHED;
     fill(this.status, `${count(view.used)} of ${count(view.size)} tokens`, isReading && ` · reading ahead, ${share}`);
     fill(
       this.#cache,

@@ -8,7 +8,7 @@ const AT_DEPTH = 4;
 const numbered = (/** @type {string[]} */ ...labels) =>
   /** @type {import("../widgets/form.js").Choices} */ ([...labels.entries()]);
 /** @type {import("../widgets/form.js").Choices} */
-const OR_THE_BOOKS = [
+const BOOK_OVERRIDE = [
   [null, "As the book says"],
   [true, "Yes"],
   [false, "No"],
@@ -41,7 +41,7 @@ export class EntryForm {
       group: typedField(session, "Group", 1, "Only one entry of a group is used."),
     };
     this.form = form;
-    this.asleep = element("small", { class: "note" }, "It wakes only if it has a key or is always on.");
+    this.inactiveNote = element("small", { class: "note" }, "It wakes only if it has a key or is always on.");
     this.fields = fields;
     this.depth = box(
       "pairs",
@@ -54,7 +54,7 @@ export class EntryForm {
       "stack editor",
       fields.name.node,
       fields.keys.node,
-      this.asleep,
+      this.inactiveNote,
       fields.content.node,
       box("row wrap", form.check("enabled", "In use"), form.check("constant", "Always on"), box("grow"), remove),
       box(
@@ -67,8 +67,8 @@ export class EntryForm {
         "Matching",
         fields.secondary_keys.node,
         form.choice("logic", "Of the other keys", LOGIC),
-        form.choice("whole_words", "Only whole words", OR_THE_BOOKS),
-        form.choice("case_sensitive", "Letter case matters", OR_THE_BOOKS),
+        form.choice("whole_words", "Only whole words", BOOK_OVERRIDE),
+        form.choice("case_sensitive", "Letter case matters", BOOK_OVERRIDE),
         form.number("scan_depth", "Messages to search", null, "Book's"),
         form.check("selective", "Use the other keys"),
         form.check("exclude_recursion", "Other entries cannot wake it"),
@@ -98,7 +98,7 @@ export class EntryForm {
     this.node.hidden = !values;
     for (const [name, { typed }] of Object.entries(this.fields)) typed.show(values && `${book}/${name}/${entry}`);
     this.depth.hidden = values?.position !== AT_DEPTH;
-    this.asleep.hidden = !values?.content || values.constant || values.keys.length > 0;
+    this.inactiveNote.hidden = !values?.content || values.constant || values.keys.length > 0;
     if (values) this.form.show(values);
   }
 }

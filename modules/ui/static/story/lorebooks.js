@@ -1,8 +1,8 @@
 // The editor for standalone lorebooks and for those inside character cards.
 
-import { box, Children, download, element, fill, offerFocus, pickFiles } from "../core/dom.js";
+import { box, download, element, fill, KeyedList, offerFocus, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { button, icon, menu } from "../widgets/buttons.js";
 import { askText, dialog } from "../widgets/dialogs.js";
 import { Form } from "../widgets/form.js";
@@ -23,13 +23,13 @@ export class LorebookEditor {
   #onNew = () => {};
   #books = element("select", { "aria-label": "Lorebook" });
   #search = element("input", { type: "search", "aria-label": "Find an entry", placeholder: "Find an entry" });
-  #list = new Children(element("ul", { "aria-label": "Entries" }));
+  #list = new KeyedList(element("ul", { "aria-label": "Entries" }));
   #empty = element("p", { class: "faint grow" });
 
   /** @param {import("../core/session.js").Session} session */
   constructor(session) {
     this.session = session;
-    this.refresh = latestOnly(() => this.#refresh());
+    this.refresh = coalesce(() => this.#refresh());
     this.#books.onchange = () => attempt(() => this.#choose(Number(this.#books.value)));
     this.#search.oninput = () => quietly(this.refresh);
     const begin = async (/** @type {number | undefined} */ id) => {
@@ -42,7 +42,7 @@ export class LorebookEditor {
       askText({ title: "New lorebook", label: "Name of the lorebook", value: "", yes: "Create" }, async (name) =>
         begin(await session.server.ask("lorebook/create", { name })),
       );
-    this.shelf = [this.#books, button("New lorebook", create), button("Import lorebooks", importFiles)];
+    this.bookControls = [this.#books, button("New lorebook", create), button("Import lorebooks", importFiles)];
     this.more = menu("More about this lorebook", () => this.#menu());
     this.entry = new EntryForm(
       session,
@@ -62,7 +62,7 @@ export class LorebookEditor {
     this.list = box("list", add, this.#search, this.#list.parent);
     this.node = box(
       "stack lorebooks",
-      box("row wrap", this.shelf, this.more),
+      box("row wrap", this.bookControls, this.more),
       box("two-panes", this.list, this.entry.node, this.#empty),
     );
     session.server.on("online lorebook", () => this.node.isConnected && quietly(this.refresh));
@@ -140,7 +140,7 @@ export class LorebookEditor {
       this.#books,
       books.map(([value, name]) => element("option", { value, selected: value === book.id }, name)),
     );
-    for (const each of this.shelf) each.hidden = book.owner === "card" || (each === this.#books && !view);
+    for (const each of this.bookControls) each.hidden = book.owner === "card" || (each === this.#books && !view);
     [this.more.hidden, this.list.hidden, this.#empty.hidden] = [!view, !view, Boolean(view?.fields)];
     const about = "An entry tells the model about a person, a place or a thing, whenever the story mentions it.";
     fill(this.#empty, this.#search.value ? "No entry has those words." : about);
@@ -163,7 +163,7 @@ export class LorebookEditor {
       this.#shown *= 4;
       return this.refresh();
     };
-    /** @type {Parameters<Children["draw"]>[0]} */
+    /** @type {Parameters<KeyedList["draw"]>[0]} */
     const rows = entries.map((each) => [each[0], [each, each[0] === this.#entry], () => item(...each)]);
     if (hasMore)
       rows.push([-1, null, () => element("li", { class: "faint" }, button("Show more", showMore, { class: "plain" }))]);

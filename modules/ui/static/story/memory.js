@@ -1,7 +1,7 @@
 // The memory, the summary, the author's note and the lorebooks of one chat or notebook.
 
-import { box, Children, element, fill, isShown, whenShown } from "../core/dom.js";
-import { latestOnly } from "../core/timing.js";
+import { box, element, fill, isShown, KeyedList, whenShown } from "../core/dom.js";
+import { coalesce } from "../core/timing.js";
 import { typedField } from "../core/typed.js";
 import { button } from "../widgets/buttons.js";
 import { Form } from "../widgets/form.js";
@@ -13,7 +13,7 @@ export class MemoryPage {
   #id = 0;
   /** @type {any} */
   #view = null;
-  #books = new Children(element("ul"));
+  #books = new KeyedList(element("ul"));
   #progress = element("progress", { "aria-label": "Summarising", max: 1 });
   #hint = element("small");
   #warnings = element("small", { class: "note", role: "status" });
@@ -23,7 +23,7 @@ export class MemoryPage {
     const { session } = context.story;
     this.context = context;
     this.editor = editor;
-    this.refresh = latestOnly(() => this.#refresh());
+    this.refresh = coalesce(() => this.#refresh());
     this.form = new Form((fields) => this.#ask("change", { fields }));
     this.fields = {
       memory: typedField(session, "Memory", 3, "Always in the prompt, before the story: who is who, and what holds."),

@@ -1,9 +1,9 @@
 // The dialogs for backups, the full export and Tiller's automatic snapshots.
 
-import { box, Children, download, element, fill, pickFiles } from "../core/dom.js";
+import { box, download, element, fill, KeyedList, pickFiles } from "../core/dom.js";
 import { size } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
-import { Problem } from "../core/server.js";
+import { RequestError } from "../core/server.js";
 import { button } from "./buttons.js";
 import { confirmed, dialog } from "./dialogs.js";
 import { notify, quietly } from "./notices.js";
@@ -17,7 +17,7 @@ const KINDS = {
   "last-good": "The last good one before damage",
   damaged: "A damaged database",
 };
-const REPLACES =
+const RESTORE_WARNING =
   "It replaces all chats, notebooks, characters, lorebooks, settings, presets, dials and lists of bans. " +
   "What you have now is kept as a snapshot. Extensions and models stay as they are.";
 
@@ -53,7 +53,7 @@ class Progress {
 /** @param {Session} session */
 export async function openBackups(session) {
   const [{ server }, progress] = [session, new Progress()];
-  const rows = new Children(element("ul", { class: "rows", tabindex: -1, "aria-label": "Snapshots" }));
+  const rows = new KeyedList(element("ul", { class: "rows", tabindex: -1, "aria-label": "Snapshots" }));
   const about = element("p", { class: "faint" });
   const saveIfPossible = () => session.save().catch(() => {}); // Backups are most needed when saving fails.
   const save = (/** @type {string} */ path) =>
@@ -66,7 +66,7 @@ export async function openBackups(session) {
     });
   /** @param {string} question @param {() => Promise<unknown>} command */
   const restore = async (question, command) => {
-    if (await confirmed(question, "Restore", REPLACES))
+    if (await confirmed(question, "Restore", RESTORE_WARNING))
       await progress.during("Restoring…", () => saveIfPossible().then(command));
   };
   const restoreFile = async () => {
@@ -145,13 +145,13 @@ export function watchBackups({ server, journal, retrySoon }) {
   if (recall("restored")) notify("Restored. What it replaced is kept as a snapshot, under Backups.");
   if (recall("restored") && recall("recovering")) {
     // The empty database rejected text typed for the damaged one. The restored snapshot can accept it, so it is resent.
-    for (const note of journal.abandoned()) note.fail(new Problem("It has not been sent yet.", 0));
+    for (const note of journal.abandoned()) note.fail(new RequestError("It has not been sent yet.", 0));
     retrySoon();
   }
   for (const name of ["restored", "recovering"]) remember(name, false, false);
   /** @type {HTMLDialogElement | undefined} */
   let offer;
-  const look = async () => {
+  const checkDamage = async () => {
     const { damage, snapshots } = await server.ask("backup/listed");
     if (!damage) offer?.close();
     else if (!offer?.open)
@@ -164,11 +164,11 @@ export function watchBackups({ server, journal, retrySoon }) {
   // A tab that stays open across a server restart must check for damage when it reconnects.
   let wasOffline = false;
   server.on("online offline", ({ topic }) => {
-    if (topic === "online" && wasOffline) quietly(look);
+    if (topic === "online" && wasOffline) quietly(checkDamage);
     wasOffline = topic === "offline";
   });
-  server.on("backup", () => offer?.open && quietly(look));
-  quietly(look);
+  server.on("backup", () => offer?.open && quietly(checkDamage));
+  quietly(checkDamage);
 }
 
 /** @param {Session["server"]} server @param {{problem: string, set_aside: string | null}} damage @param {Snapshot} [snapshot] */

@@ -2,8 +2,8 @@
 
 import { all, box, byId, element, fill, isShown, whenShown } from "../core/dom.js";
 import { count, percent, visible } from "../core/format.js";
-import { Problem } from "../core/server.js";
-import { latestOnly } from "../core/timing.js";
+import { RequestError } from "../core/server.js";
+import { coalesce } from "../core/timing.js";
 import { button, placeAt, withArrows } from "./buttons.js";
 
 /** @typedef {{id: number, token: string, probability?: number}} Candidate */
@@ -38,7 +38,7 @@ function figure(stage, written, rows) {
 
 /**
  * Builds the chart, which redraws when the settings change.
- * @param {Session} session @param {string} hint @param {string} [kind] If given, the chart shows only tokens from that tab.
+ * @param {Session} session @param {string} hint @param {string} [kind] It limits the chart to that tab.
  */
 export function chart(session, hint, kind) {
   const [caption, stages] = [element("p", { class: "caption" }, hint), box("stages")];
@@ -49,16 +49,16 @@ export function chart(session, hint, kind) {
     caption,
     stages,
   );
-  const redraw = latestOnly(async () => {
+  const redraw = coalesce(async () => {
     const { token } = session;
     if (!isShown(node)) return;
     try {
-      if (!token || (kind ?? token.kind) !== token.kind) throw new Problem(hint, 409);
+      if (!token || (kind ?? token.kind) !== token.kind) throw new RequestError(hint, 409);
       const answer = await session.server.ask("token/chart", token);
       /** @type {Stage[]} */
       const found = answer.stages;
-      const look = (/** @type {Stage | undefined} */ stage) => JSON.stringify([stage?.remaining, stage?.top]);
-      const idle = found.filter((stage, n) => look(stage) === look(found[n - 1]));
+      const signature = (/** @type {Stage | undefined} */ stage) => JSON.stringify([stage?.remaining, stage?.top]);
+      const idle = found.filter((stage, n) => signature(stage) === signature(found[n - 1]));
       const rest = idle.length > 0 && ` (No effect here from ${idle.map(({ stage }) => stage).join(", ")}.)`;
       fill(
         caption,
@@ -72,7 +72,7 @@ export function chart(session, hint, kind) {
         found.filter((stage) => !idle.includes(stage)).map((stage) => figure(stage, answer.written, kind ? 5 : 10)),
       );
     } catch (error) {
-      if (!(error instanceof Problem)) throw error;
+      if (!(error instanceof RequestError)) throw error;
       fill(caption, error.message);
       fill(stages);
     }
@@ -148,6 +148,6 @@ export async function openAlternatives(session, token, { within, at, takesFocus 
   list.addEventListener("toggle", () => list.matches(":popover-open") || leave());
   within.append(list);
   list.showPopover();
-  placeAt(list, rectangle, within.querySelector(".main")?.getBoundingClientRect().right); // This keeps it off the chart.
+  placeAt(list, rectangle, within.querySelector(".main")?.getBoundingClientRect().right); // It avoids the chart.
   if (takesFocus) all(list, "button")[0]?.focus();
 }

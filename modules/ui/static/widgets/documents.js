@@ -1,21 +1,21 @@
 // The list of chats or of notebooks, and the Bin.
 
-import { box, Children, download, element, fill, isShown, pickFiles, whenShown } from "../core/dom.js";
+import { box, download, element, fill, isShown, KeyedList, pickFiles, whenShown } from "../core/dom.js";
 import { address } from "../core/server.js";
-import { latestOnly, soon } from "../core/timing.js";
+import { coalesce, throttle } from "../core/timing.js";
 import { openBackups } from "./backups.js";
 import { button, icon } from "./buttons.js";
 import { askText, confirmed, dialog } from "./dialogs.js";
 import { clearNotices, notify, quietly } from "./notices.js";
 
-const PAGE = 50;
+const PAGE_SIZE = 50;
 
 /** @typedef {{id: number, title: string, passage: string[]}} Found */
 
 export class DocumentList {
-  #shown = PAGE;
+  #shown = PAGE_SIZE;
   #current = { id: 0, title: "" };
-  #entries = new Children(element("ul"));
+  #entries = new KeyedList(element("ul"));
 
   /**
    * @param {import("../core/session.js").Session} session
@@ -26,8 +26,8 @@ export class DocumentList {
     this.session = session;
     this.kind = kind;
     this.open = actions.open;
-    this.refresh = latestOnly(() => this.#refresh());
-    const refreshSoon = soon(() => isShown(this.node) && quietly(this.refresh), 150);
+    this.refresh = coalesce(() => this.#refresh());
+    const refreshSoon = throttle(() => isShown(this.node) && quietly(this.refresh), 150);
     const label = `Search ${kind}s`;
     this.search = element("input", { type: "search", "aria-label": label, placeholder: label, oninput: refreshSoon });
     const importFiles = async () => {
@@ -124,7 +124,7 @@ export class DocumentList {
 
 /** @param {import("../core/session.js").Session} session */
 async function openBin({ server }) {
-  const entries = new Children(element("ul", { class: "rows", tabindex: -1 }));
+  const entries = new KeyedList(element("ul", { class: "rows", tabindex: -1 }));
   const draw = async () => {
     /** @type {{kind: string, id: number, title: string}[]} */
     const found = await server.ask("bin/listed");

@@ -7,7 +7,7 @@ import { attempt } from "./notices.js";
 
 export class Form {
   /** @type {Map<string, (value: any) => void>} */
-  #showers = new Map();
+  #setters = new Map();
   /** @type {Record<string, any>} */
   #values = {};
   #unanswered = 0;
@@ -20,7 +20,7 @@ export class Form {
   /** @param {Record<string, any>} values */
   show(values) {
     this.#values = values;
-    if (!this.#unanswered) for (const [name, show] of this.#showers) show(values[name]);
+    if (!this.#unanswered) for (const [name, show] of this.#setters) show(values[name]);
   }
 
   /** @param {string} name @param {unknown} value */
@@ -45,7 +45,7 @@ export class Form {
       isTyped = false;
       this.#send(name, input.value.trim() || blank);
     };
-    this.#showers.set(name, (value) => {
+    this.#setters.set(name, (value) => {
       const text = placeholder && value === blank ? "" : String(value ?? "");
       if (!isTyped && input.value !== text) input.value = text;
     });
@@ -57,7 +57,7 @@ export class Form {
   /** @param {string} name @param {string} label */
   check(name, label) {
     const input = element("input", { type: "checkbox", onchange: () => this.#send(name, input.checked) });
-    this.#showers.set(name, (value) => {
+    this.#setters.set(name, (value) => {
       input.checked = Boolean(value);
     });
     return element("label", { class: "check" }, input, label);
@@ -71,7 +71,7 @@ export class Form {
       { onchange },
       choices.map(([, text]) => element("option", {}, text)),
     );
-    this.#showers.set(name, (value) => {
+    this.#setters.set(name, (value) => {
       select.selectedIndex = choices.findIndex(([own]) => own === value);
     });
     return labelled(label, select);

@@ -30,7 +30,7 @@ export class Frame {
       fit();
     }
     const writing = box("writing-area", main);
-    writing.addEventListener("pointerdown", () => this.uncover());
+    writing.addEventListener("pointerdown", () => this.closeOverlays());
     root.classList.add("screen");
     fill(
       root,
@@ -42,13 +42,13 @@ export class Frame {
 
   /** @param {"list" | "panel"} side @param {boolean} isShown */
   show(side, isShown) {
-    if (isShown) this.uncover();
+    if (isShown) this.closeOverlays();
     this.sides[side].hidden = !isShown;
     this.#toggles[side].ariaExpanded = String(isShown);
   }
 
   /** Closes the list and the panel if the window is so narrow that they cover the writing area. */
-  uncover() {
+  closeOverlays() {
     for (const side of /** @type {const} */ (["list", "panel"])) {
       if (!ROOM_FOR[side].matches && this.#toggles[side]) this.show(side, false);
     }

@@ -74,15 +74,15 @@ export class Panel {
       box("page", dials(story, this.settings), banLists(session, this.settings)),
       ...Object.values(others).map((each) => box("page", each)),
     ];
-    const turn = (/** @type {number} */ to) => {
-      for (const [n, page] of pages.entries()) [page.hidden, turners[n].ariaPressed] = [n !== to, String(n === to)];
+    const showPage = (/** @type {number} */ to) => {
+      for (const [n, page] of pages.entries()) [page.hidden, tabs[n].ariaPressed] = [n !== to, String(n === to)];
     };
-    const turners = ["Settings", "Steer", ...Object.keys(others)].map((label, n) => button(label, () => turn(n)));
-    turn(0);
+    const tabs = ["Settings", "Steer", ...Object.keys(others)].map((label, n) => button(label, () => showPage(n)));
+    showPage(0);
     const hint =
       kind === "chat"
         ? "Press Tokens under a reply, then pick one."
         : "Turn Colours on to see which words were unlikely, then click one.";
-    this.node.append(box("turners", turners), ...pages, chart(session, hint, kind));
+    this.node.append(box("turners", tabs), ...pages, chart(session, hint, kind));
   }
 }

@@ -2,7 +2,7 @@
 
 import { box, copy, download, element, fill } from "../core/dom.js";
 import { isRefusal } from "../core/server.js";
-import { typedRuns } from "../core/splices.js";
+import { insertedTexts } from "../core/splices.js";
 import { button } from "./buttons.js";
 import { confirmed, dialog } from "./dialogs.js";
 import { notify } from "./notices.js";
@@ -23,7 +23,7 @@ const PLACES = {
 
 /** @param {Pending} pending @param {() => void} redraw */
 function card({ key, entry, problem, remove }, redraw) {
-  const [place, text] = [PLACES[key.split("/")[0]] ?? "A text", entry.text ?? typedRuns(entry.edits).join("\n\n")];
+  const [place, text] = [PLACES[key.split("/")[0]] ?? "A text", entry.text ?? insertedTexts(entry.edits).join("\n\n")];
   const save = () => {
     const link = URL.createObjectURL(new Blob([text], { type: "text/plain" }));
     download(link, "Unsaved text.txt");
@@ -52,12 +52,12 @@ function card({ key, entry, problem, remove }, redraw) {
 
 /** @param {import("../core/session.js").Session} session */
 export function unsavedBanner({ journal }) {
-  const troubled = () => journal.pending().filter(({ problem, isOnlyInTab }) => problem || isOnlyInTab);
+  const atRisk = () => journal.pending().filter(({ problem, isOnlyInTab }) => problem || isOnlyInTab);
   const open = () => {
     const list = box("stack");
     const node = dialog("Text that is not saved", list);
     const redraw = () => {
-      const all = troubled();
+      const all = atRisk();
       if (!all.length) node.close();
       fill(
         list,
@@ -68,10 +68,10 @@ export function unsavedBanner({ journal }) {
   };
   const words = element("span");
   const node = element("div", { id: "unsaved", role: "alert", hidden: true }, words, button("Show text", open));
-  let told = new Set();
+  let reported = new Set();
   const draw = () => {
     // The header already reports being offline, so that case shows here only if browser storage is full too.
-    const all = troubled().filter(({ problem, isOnlyInTab }) => problem && (problem.status || isOnlyInTab));
+    const all = atRisk().filter(({ problem, isOnlyInTab }) => problem && (problem.status || isOnlyInTab));
     const state = all.some(({ isOnlyInTab }) => isOnlyInTab)
       ? "Not saved, and this browser has no room for it. Keep this tab open."
       : "Not saved: some text is only in this browser.";
@@ -79,8 +79,8 @@ export function unsavedBanner({ journal }) {
     if (words.textContent !== state) fill(words, state);
     // A text box reports its own invalid text (status 400).
     const reasons = new Set(all.map(({ problem }) => problem?.status !== 400 && problem?.message));
-    for (const reason of reasons) if (reason && !told.has(reason)) notify(reason, ["Show text", open]);
-    told = reasons;
+    for (const reason of reasons) if (reason && !reported.has(reason)) notify(reason, ["Show text", open]);
+    reported = reasons;
   };
   journal.addEventListener("problems", draw);
   draw();
