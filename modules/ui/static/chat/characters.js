@@ -1,8 +1,8 @@
-// The characters, and their editor. Each field saves itself.
+// The list of characters and their editor. Each field is saved as the user types.
 
-import { arrange, box, Children, download, element, fill, offerFocus, pickFiles } from "../core/dom.js";
+import { arrange, box, download, element, fill, KeyedList, offerFocus, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
-import { latestOnly } from "../core/timing.js";
+import { coalesce } from "../core/timing.js";
 import { typedField } from "../core/typed.js";
 import { button, icon, menu } from "../widgets/buttons.js";
 import { dialog } from "../widgets/dialogs.js";
@@ -28,7 +28,7 @@ const FIELDS = [
   ["creator_notes", "Notes", 2, "For people; the model does not see them."],
 ];
 
-/** @param {{id: number, name: string, picture: number}} character `picture` changes when the picture does */
+/** @param {{id: number, name: string, picture: number}} character Its `picture` is a version number for the image. */
 export function portrait({ id, name, picture }) {
   if (picture)
     return element("img", { class: "portrait", src: address("character/picture", { id, picture }), alt: "" });
@@ -41,7 +41,7 @@ export function portrait({ id, name, picture }) {
 
 class Characters {
   #chosen = 0;
-  #list = new Children(element("ul"));
+  #list = new KeyedList(element("ul"));
   #picture = box("picture");
   #hasArchive = false;
   #greetings = box("stack");
@@ -52,7 +52,7 @@ class Characters {
   constructor(tab) {
     const { session } = tab;
     this.session = session;
-    this.refresh = latestOnly(() => this.#refresh());
+    this.refresh = coalesce(() => this.#refresh());
     const ask = async (/** @type {string} */ command, fields = {}) => {
       await session.save();
       return session.server.ask(`character/${command}`, fields);
@@ -168,7 +168,7 @@ class Characters {
   }
 }
 
-/** Returns what opens them, at the chat's own character. @param {import("./tab.js").ChatTab} tab */
+/** Returns a function that opens the editor at the chat's character. @param {import("./tab.js").ChatTab} tab */
 export function charactersOpener(tab) {
   const characters = new Characters(tab);
   return () => characters.open(tab.view?.character?.id);

@@ -1,15 +1,18 @@
-// What has been typed and not yet stored by the server. It outlives the tab, and the next tab hands it in.
+// The journal keeps typed text in browser storage until the server has it. If a tab closes, another one sends it.
 
-import { Problem } from "./server.js";
+import { RequestError } from "./server.js";
 import { randomId } from "./timing.js";
 
 const PREFIX = `tiller ${new URL("../../../", import.meta.url).pathname} `;
 const UNSAVED = `${PREFIX}unsaved `;
-const VERSION = 2; // of a stored note; the first has no number, and is read alike
+const VERSION = 2; // This is the format of a stored record. Version 1 had no number and is read the same way.
 export const ABANDONED_AFTER = 3000;
 
-/** A full or forbidden storage must not stop the typing. @template T @param {() => T} action */
-function tried(action) {
+/**
+ * Returns null if `action` throws, so that full or blocked storage never interrupts typing.
+ * @template T @param {() => T} action
+ */
+function orNull(action) {
   try {
     return action();
   } catch {
@@ -17,34 +20,37 @@ function tried(action) {
   }
 }
 
-/** This tab's own value first, else the last tab's. @param {string} name @returns {any} */
+/**
+ * Reads a remembered value: this tab's if it has one, otherwise the last that any tab stored.
+ * @param {string} name @returns {any}
+ */
 export const recall = (name) =>
-  JSON.parse(tried(() => sessionStorage.getItem(PREFIX + name) ?? localStorage.getItem(PREFIX + name)) ?? "null");
+  JSON.parse(orNull(() => sessionStorage.getItem(PREFIX + name) ?? localStorage.getItem(PREFIX + name)) ?? "null");
 
 /** @param {string} name @param {unknown} value */
 export function remember(name, value, isForNewTabs = true) {
-  tried(() => sessionStorage.setItem(PREFIX + name, JSON.stringify(value)));
-  if (isForNewTabs) tried(() => localStorage.setItem(PREFIX + name, JSON.stringify(value)));
+  orNull(() => sessionStorage.setItem(PREFIX + name, JSON.stringify(value)));
+  if (isForNewTabs) orNull(() => localStorage.setItem(PREFIX + name, JSON.stringify(value)));
 }
 
 /** @typedef {{message: string, status: number}} Failure */
-/** @typedef {{key: string, entry: any, problem?: Failure}} Note */
-/** @typedef {Note & {isOnlyInTab: boolean, remove: () => void, fail: (error: unknown) => void}} Pending */
+/** @typedef {{key: string, entry: any, problem?: Failure}} JournalRecord */
+/** @typedef {JournalRecord & {isOnlyInTab: boolean, remove: () => void, fail: (error: unknown) => void}} Pending */
 /** @typedef {{write: (entry: unknown) => void, fail: (error: unknown) => void}} Slot */
 
 /** @param {unknown} error @returns {Failure} */
 const failure = (error) => ({
   message: error instanceof Error ? error.message : String(error),
-  status: error instanceof Problem ? error.status : 500,
+  status: error instanceof RequestError ? error.status : 500,
 });
 
 /**
- * A note leaves it only when the server has the text, or when the user discards it.
- * Sends "problems" when a note has failed, or when one that had failed has gone.
+ * Holds a record of each unsaved text until the server has stored the text or the user discards it.
+ * The "problems" event fires when a record fails to save, or when a failed record is removed.
  */
 export class Journal extends EventTarget {
   tab = randomId();
-  /** @type {Map<string, Pending>} by their names in the storage */
+  /** @type {Map<string, Pending>} This tab's records are indexed by their storage keys. */
   #own = new Map();
   #isClosed = false;
 
@@ -53,7 +59,7 @@ export class Journal extends EventTarget {
     for (const change of ["pagehide", "pageshow"]) {
       addEventListener(change, () => {
         this.#isClosed = change === "pagehide";
-        this.stamp();
+        this.heartbeat();
       });
     }
     addEventListener("beforeunload", (event) => {
@@ -62,7 +68,7 @@ export class Journal extends EventTarget {
   }
 
   /**
-   * The place for one text. Write null to it once the server has it all.
+   * Creates the journal's slot for one text. Write null to the slot once the server has all of the text.
    * @param {string} key @param {() => void} onDiscard
    * @returns {Slot}
    */
@@ -85,38 +91,38 @@ export class Journal extends EventTarget {
     return { write, fail };
   }
 
-  /** Tells other tabs whether this one still looks after its notes. */
-  stamp() {
-    for (const [name, note] of this.#own) note.isOnlyInTab = !store(name, note, this.#time);
+  /** Updates the timestamps of this tab's records, from which other tabs tell whether it is still open. */
+  heartbeat() {
+    for (const [name, record] of this.#own) record.isOnlyInTab = !store(name, record, this.#time);
   }
 
   get #time() {
     return this.#isClosed ? 0 : Date.now();
   }
 
-  /** This tab's notes, and the abandoned ones. */
+  /** Returns this tab's records and those that other tabs abandoned. */
   pending() {
     return [...this.#own.values(), ...this.abandoned()];
   }
 
-  /** Other tabs' notes that have lain for a while. @returns {(Pending & {isClosed: boolean})[]} */
+  /** Returns other tabs' records that have not been updated recently. @returns {(Pending & {isClosed: boolean})[]} */
   abandoned() {
-    const stored = () => ({ ...tried(() => ({ ...localStorage })), ...tried(() => ({ ...sessionStorage })) });
+    const stored = () => ({ ...orNull(() => ({ ...localStorage })), ...orNull(() => ({ ...sessionStorage })) });
     return Object.entries(stored()).flatMap(([name, json]) => {
-      const note = name.startsWith(UNSAVED) && !this.#own.has(name) && tried(() => JSON.parse(json));
-      if (!note?.entry || note.version > VERSION || Date.now() - note.time <= ABANDONED_AFTER) return [];
-      // Its own tab may be alive after all, and have written newer text meanwhile.
+      const record = name.startsWith(UNSAVED) && !this.#own.has(name) && orNull(() => JSON.parse(json));
+      if (!record?.entry || record.version > VERSION || Date.now() - record.time <= ABANDONED_AFTER) return [];
+      // The record's tab may still be open, and may have written newer text since.
       const ifUnchanged = (/** @type {() => unknown} */ change) => {
         if (stored()[name] === json) change();
         this.announce();
       };
       return {
-        ...note,
-        isClosed: note.time === 0,
-        isOnlyInTab: tried(() => sessionStorage.getItem(name)) !== null,
+        ...record,
+        isClosed: record.time === 0,
+        isOnlyInTab: orNull(() => sessionStorage.getItem(name)) !== null,
         remove: () => ifUnchanged(() => erase(name)),
         fail: (/** @type {unknown} */ error) =>
-          ifUnchanged(() => store(name, { ...note, problem: failure(error) }, note.time)),
+          ifUnchanged(() => store(name, { ...record, problem: failure(error) }, record.time)),
       };
     });
   }
@@ -127,19 +133,19 @@ export class Journal extends EventTarget {
 }
 
 /**
- * If the storage that outlives the tab is full, the tab's own at least outlives a reload.
- * @param {string} name @param {Note} note @param {number} time
- * @returns {boolean} whether it outlives the tab
+ * Writes a record to localStorage or, if that is full, to sessionStorage, which at least survives a reload.
+ * @param {string} name @param {JournalRecord} record @param {number} time
+ * @returns {boolean} The result is true if the record will survive the closing of the tab.
  */
 function store(name, { key, entry, problem }, time) {
   const json = JSON.stringify({ version: VERSION, key, entry, problem, time });
-  const isLasting = tried(() => localStorage.setItem(name, json)) !== null;
-  tried(() => (isLasting ? sessionStorage.removeItem(name) : sessionStorage.setItem(name, json)));
-  return isLasting;
+  const isPersistent = orNull(() => localStorage.setItem(name, json)) !== null;
+  orNull(() => (isPersistent ? sessionStorage.removeItem(name) : sessionStorage.setItem(name, json)));
+  return isPersistent;
 }
 
 /** @param {string} name */
 function erase(name) {
-  tried(() => localStorage.removeItem(name));
-  tried(() => sessionStorage.removeItem(name));
+  orNull(() => localStorage.removeItem(name));
+  orNull(() => sessionStorage.removeItem(name));
 }

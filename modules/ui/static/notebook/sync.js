@@ -1,37 +1,44 @@
-// Keeps one notebook's text in step with the server's. The server takes only edits to its latest version, so
-// what it has not taken yet is moved over whatever happened there meanwhile.
+// Keeps one notebook's text in sync with the server. The server accepts edits only to its latest version, so
+// unsaved edits are rebased onto the server's changes and sent again.
 
 import { ABANDONED_AFTER } from "../core/journal.js";
-import { crossed } from "../core/splices.js";
-import { latestOnly, randomId } from "../core/timing.js";
+import { transform } from "../core/splices.js";
+import { coalesce, randomId } from "../core/timing.js";
 
 /** @typedef {import("../core/splices.js").Splice} Splice */
 /** @typedef {Splice & {id: string}} Edit */
 /** @typedef {[node: number, length: number]} Version */
 /** @typedef {{id: number, version: Version, edits: Edit[]}} Unsaved */
-/** @typedef {{apply: (splice: Splice) => void, length: () => number, changed: (state?: any) => void}} Holder */
+/** @typedef {{apply: (splice: Splice) => void, length: () => number, changed: (state?: any) => void}} Editor */
 
 export class NotebookSync {
-  /** @type {Edit | null} the last, for as long as typing may still join it */
-  #open = null;
+  /** @type {Edit | null} Further typing can still be merged into this edit. */
+  #openEdit = null;
   #openedAt = 0;
-  #isAsking = false;
-  /** Its notebook or its version has gone for good, so its edits stay in the journal for the user to copy. */
+  #isSyncing = false;
+  /** This is true if the notebook or version no longer exists. The edits stay in the journal for the user to copy. */
   isGone = false;
 
-  /** @param {import("../core/server.js").Server} server @param {Unsaved} unsaved @param {Holder | null} holder of the text */
-  constructor(server, { id, version, edits }, holder) {
+  /**
+   * @param {import("../core/server.js").Server} server
+   * @param {Unsaved} unsaved
+   * @param {Editor | null} editor It displays the text, if the notebook is open.
+   */
+  constructor(server, { id, version, edits }, editor) {
     this.server = server;
     this.id = id;
     /** @type {Version} */
     this.version = version;
     this.edits = edits;
-    this.holder = holder;
-    this.sync = latestOnly(() => this.#sync());
+    this.editor = editor;
+    this.sync = coalesce(() => this.#sync());
   }
 
-  /** For what another tab left behind. @param {import("../core/server.js").Server} server @param {Unsaved} unsaved */
-  static handIn(server, unsaved) {
+  /**
+   * Sends the unsaved edits that another tab left in the journal.
+   * @param {import("../core/server.js").Server} server @param {Unsaved} unsaved
+   */
+  static resend(server, unsaved) {
     return new NotebookSync(server, unsaved, null).sync();
   }
 
@@ -40,58 +47,64 @@ export class NotebookSync {
     return this.edits.length ? { id: this.id, version: this.version, edits: this.edits } : null;
   }
 
-  /** Typing joins typing and deleting joins deleting, so that each can be undone. @param {Splice} splice */
+  /**
+   * Adds an edit. A run of typing or of deleting merges into one edit, which is one undo step.
+   * @param {Splice} splice
+   */
   add(splice) {
-    // Another tab may hand in an older one, so that must not change any more.
-    const last = Date.now() - this.#openedAt < ABANDONED_AFTER / 2 ? this.#open : null;
+    // Another tab may resend an older edit from the journal, so only a recent edit may still change.
+    const last = Date.now() - this.#openedAt < ABANDONED_AFTER / 2 ? this.#openEdit : null;
     if (last?.text && !splice.removed && splice.start === last.start + last.text.length) last.text += splice.text;
     else if (last && !last.text && !splice.text && [splice.start, splice.start + splice.removed].includes(last.start)) {
       [last.start, last.removed] = [splice.start, last.removed + splice.removed];
     } else {
-      [this.#open, this.#openedAt] = [{ ...splice, id: randomId() }, Date.now()];
-      this.edits.push(this.#open);
+      [this.#openEdit, this.#openedAt] = [{ ...splice, id: randomId() }, Date.now()];
+      this.edits.push(this.#openEdit);
     }
   }
 
-  /** What the model added to a node. False if this has not seen what came before. @param {Version} from @param {Splice} splice */
+  /**
+   * Applies text that the model streamed. Returns false if this copy is not at version `from`, or is saving.
+   * @param {Version} from @param {Splice} splice
+   */
   grow(from, splice) {
-    if (this.edits.length || this.#isAsking || String(from) !== String(this.version)) return false;
+    if (this.edits.length || this.#isSyncing || String(from) !== String(this.version)) return false;
     this.version = [from[0], from[1] + [...splice.text].length];
-    this.holder?.apply(splice);
+    this.editor?.apply(splice);
     return true;
   }
 
   async #sync() {
     for (let isDone = false; !isDone; ) {
       const sent = this.edits.length;
-      [this.#open, this.#isAsking] = [null, true];
-      const asking = this.server.ask("notebook/sync", { id: this.id, version: this.version, edits: this.edits });
-      const state = await asking.finally(() => {
-        this.#isAsking = false;
+      [this.#openEdit, this.#isSyncing] = [null, true];
+      const request = this.server.ask("notebook/sync", { id: this.id, version: this.version, edits: this.edits });
+      const state = await request.finally(() => {
+        this.#isSyncing = false;
       });
       this.edits.splice(0, state.stored);
-      for (const change of state.changes) this.#take(change);
+      for (const change of state.changes) this.#applyRemote(change);
       this.version = state.version;
       isDone = state.stored === sent;
-      // Two tabs may have moved the same edit in different ways.
-      if (this.holder && !this.edits.length && this.holder.length() !== state.length) {
-        this.holder.apply({ start: 0, removed: this.holder.length(), text: "" });
+      // Two tabs may have rebased the same edit differently. If the lengths disagree, the whole text is fetched again.
+      if (this.editor && !this.edits.length && this.editor.length() !== state.length) {
+        this.editor.apply({ start: 0, removed: this.editor.length(), text: "" });
         [this.version, isDone] = [[0, 0], false];
       }
-      this.holder?.changed(state);
+      this.editor?.changed(state);
     }
   }
 
   /** @param {Splice} change */
-  #take(change) {
-    // A text box cannot hold a carriage return, and must count as the server does.
+  #applyRemote(change) {
+    // A textarea cannot hold a carriage return, so a zero-width space keeps positions equal to the server's.
     let theirs = { ...change, text: change.text.replaceAll("\r", "\u200b") };
-    this.#open = null;
+    this.#openEdit = null;
     this.edits = this.edits.map((edit) => {
-      const [mine, rest] = crossed(edit, theirs);
+      const [mine, rest] = transform(edit, theirs);
       theirs = rest;
       return mine;
     });
-    this.holder?.apply(theirs);
+    this.editor?.apply(theirs);
   }
 }

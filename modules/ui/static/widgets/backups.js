@@ -1,9 +1,9 @@
-// Backups, the export of everything, and the snapshots that Tiller keeps by itself.
+// The dialogs for backups, the full export and Tiller's automatic snapshots.
 
-import { box, Children, download, element, fill, pickFiles } from "../core/dom.js";
+import { box, download, element, fill, KeyedList, pickFiles } from "../core/dom.js";
 import { size } from "../core/format.js";
 import { recall, remember } from "../core/journal.js";
-import { Problem } from "../core/server.js";
+import { RequestError } from "../core/server.js";
 import { button } from "./buttons.js";
 import { confirmed, dialog } from "./dialogs.js";
 import { notify, quietly } from "./notices.js";
@@ -17,21 +17,21 @@ const KINDS = {
   "last-good": "The last good one before damage",
   damaged: "A damaged database",
 };
-const REPLACES =
+const RESTORE_WARNING =
   "It replaces all chats, notebooks, characters, lorebooks, settings, presets, dials and lists of bans. " +
   "What you have now is kept as a snapshot. Extensions and models stay as they are.";
 
 /** @param {Snapshot} snapshot */
 const dateOf = ({ time }) => new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
-/** As in "2 chats, 1 notebook". @param {Snapshot} snapshot */
+/** Describes a snapshot's contents, as in "2 chats, 1 notebook". @param {Snapshot} snapshot */
 function contentsOf({ contents }) {
   if (!contents) return "Its contents cannot be read";
   const counts = Object.entries(contents).map(([kind, count]) => `${count} ${kind}${count === 1 ? "" : "s"}`);
   return counts.join(", ") || "No chats or notebooks";
 }
 
-/** Says what is being done, and lets no second thing begin in that dialog meanwhile. */
+/** Shows a dialog's running operation, and ignores new ones until it ends. */
 class Progress {
   node = element("p", { class: "faint", role: "status" });
   #isBusy = false;
@@ -53,7 +53,7 @@ class Progress {
 /** @param {Session} session */
 export async function openBackups(session) {
   const [{ server }, progress] = [session, new Progress()];
-  const rows = new Children(element("ul", { class: "rows", tabindex: -1, "aria-label": "Snapshots" }));
+  const rows = new KeyedList(element("ul", { class: "rows", tabindex: -1, "aria-label": "Snapshots" }));
   const about = element("p", { class: "faint" });
   const saveIfPossible = () => session.save().catch(() => {}); // Backups are most needed when saving fails.
   const save = (/** @type {string} */ path) =>
@@ -66,7 +66,7 @@ export async function openBackups(session) {
     });
   /** @param {string} question @param {() => Promise<unknown>} command */
   const restore = async (question, command) => {
-    if (await confirmed(question, "Restore", REPLACES))
+    if (await confirmed(question, "Restore", RESTORE_WARNING))
       await progress.during("Restoring…", () => saveIfPossible().then(command));
   };
   const restoreFile = async () => {
@@ -133,7 +133,10 @@ export async function openBackups(session) {
   dialog("Backups", content);
 }
 
-/** Reloads every tab after a restore, and makes the offer after a damaged database was set aside. @param {Session} session */
+/**
+ * Reloads the page after a restore, and offers a snapshot if the database was found damaged.
+ * @param {Session} session
+ */
 export function watchBackups({ server, journal, retrySoon }) {
   server.on("restored", () => {
     remember("restored", true, false);
@@ -141,14 +144,14 @@ export function watchBackups({ server, journal, retrySoon }) {
   });
   if (recall("restored")) notify("Restored. What it replaced is kept as a snapshot, under Backups.");
   if (recall("restored") && recall("recovering")) {
-    // The empty database refused what was typed for the damaged one, but that one's snapshot can take it.
-    for (const note of journal.abandoned()) note.fail(new Problem("It has not been sent yet.", 0));
+    // The empty database rejected text typed for the damaged one. The restored snapshot can accept it, so it is resent.
+    for (const note of journal.abandoned()) note.fail(new RequestError("It has not been sent yet.", 0));
     retrySoon();
   }
   for (const name of ["restored", "recovering"]) remember(name, false, false);
   /** @type {HTMLDialogElement | undefined} */
   let offer;
-  const look = async () => {
+  const checkDamage = async () => {
     const { damage, snapshots } = await server.ask("backup/listed");
     if (!damage) offer?.close();
     else if (!offer?.open)
@@ -158,14 +161,14 @@ export function watchBackups({ server, journal, retrySoon }) {
         snapshots.find((/** @type {Snapshot} */ each) => each.name === damage.snapshot),
       );
   };
-  // A tab that was left open has no page load at which to learn of it.
+  // A tab that stays open across a server restart must check for damage when it reconnects.
   let wasOffline = false;
   server.on("online offline", ({ topic }) => {
-    if (topic === "online" && wasOffline) quietly(look);
+    if (topic === "online" && wasOffline) quietly(checkDamage);
     wasOffline = topic === "offline";
   });
-  server.on("backup", () => offer?.open && quietly(look));
-  quietly(look);
+  server.on("backup", () => offer?.open && quietly(checkDamage));
+  quietly(checkDamage);
 }
 
 /** @param {Session["server"]} server @param {{problem: string, set_aside: string | null}} damage @param {Snapshot} [snapshot] */

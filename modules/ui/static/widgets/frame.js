@@ -1,4 +1,4 @@
-// The layout that Chat and Notebook share: a list that folds away, the writing, and a panel.
+// Chat and Notebook share this layout: a collapsible list, the writing area and a side panel.
 
 import { box, element, fill } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
@@ -30,7 +30,7 @@ export class Frame {
       fit();
     }
     const writing = box("writing-area", main);
-    writing.addEventListener("pointerdown", () => this.uncover());
+    writing.addEventListener("pointerdown", () => this.closeOverlays());
     root.classList.add("screen");
     fill(
       root,
@@ -42,13 +42,13 @@ export class Frame {
 
   /** @param {"list" | "panel"} side @param {boolean} isShown */
   show(side, isShown) {
-    if (isShown) this.uncover();
+    if (isShown) this.closeOverlays();
     this.sides[side].hidden = !isShown;
     this.#toggles[side].ariaExpanded = String(isShown);
   }
 
-  /** Closes what lies over the writing in a narrow window. */
-  uncover() {
+  /** Closes the list and the panel if the window is so narrow that they cover the writing area. */
+  closeOverlays() {
     for (const side of /** @type {const} */ (["list", "panel"])) {
       if (!ROOM_FOR[side].matches && this.#toggles[side]) this.show(side, false);
     }

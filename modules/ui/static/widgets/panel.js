@@ -1,4 +1,4 @@
-// The panel beside the writing: the preset, the common settings, the tab's other pages, and the chart.
+// The side panel holds the preset, the common settings, the tab's other pages and the token chart.
 
 import { box, element, labelled } from "../core/dom.js";
 import { Settings } from "../core/settings.js";
@@ -60,7 +60,7 @@ export class Panel {
    * @param {import("../story/context.js").Story} story
    * @param {"chat" | "notebook"} kind
    * @param {import("../core/settings.js").Fields} fields
-   * @param {Record<string, HTMLElement>} others the pages after the settings, by their titles
+   * @param {Record<string, HTMLElement>} others These pages follow the settings, keyed by title.
    */
   constructor(story, kind, fields, others) {
     const { session } = story;
@@ -74,15 +74,15 @@ export class Panel {
       box("page", dials(story, this.settings), banLists(session, this.settings)),
       ...Object.values(others).map((each) => box("page", each)),
     ];
-    const turn = (/** @type {number} */ to) => {
-      for (const [n, page] of pages.entries()) [page.hidden, turners[n].ariaPressed] = [n !== to, String(n === to)];
+    const showPage = (/** @type {number} */ to) => {
+      for (const [n, page] of pages.entries()) [page.hidden, tabs[n].ariaPressed] = [n !== to, String(n === to)];
     };
-    const turners = ["Settings", "Steer", ...Object.keys(others)].map((label, n) => button(label, () => turn(n)));
-    turn(0);
+    const tabs = ["Settings", "Steer", ...Object.keys(others)].map((label, n) => button(label, () => showPage(n)));
+    showPage(0);
     const hint =
       kind === "chat"
         ? "Press Tokens under a reply, then pick one."
         : "Turn Colours on to see which words were unlikely, then click one.";
-    this.node.append(box("turners", turners), ...pages, chart(session, hint, kind));
+    this.node.append(box("turners", tabs), ...pages, chart(session, hint, kind));
   }
 }
