@@ -13,11 +13,14 @@ from modules.data_folder.folder import DataFolder
 from modules.data_folder.opening import open_database
 from modules.hub.locating import locate
 from modules.loaders.devices import has_cuda
+from tests.support.requirements import lacking
 from tests.support.servers import MODEL, REAL, ROOT, Server
 
 pytest_plugins = ["tests.support.desk", "tests.support.pages"]
 collect_ignore = [] if sys.platform == "linux" else ["loaders/test_gpu_step.py"]  # Triton is built for Linux
 collect_ignore += [] if sys.platform == "win32" else ["test_windows_only.py"]
+
+SLOW_FIXTURES = {"browser", "firefox", "real"}
 
 
 def pytest_configure():
@@ -29,9 +32,17 @@ def pytest_configure():
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 
-def lacking(what):
-    """Skips, except in CI, which installs everything but a GPU."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the slow tests, unless `--all` is given or the command names its files."""
+    if config.getoption("--all") or config.args_source is pytest.Config.ArgsSource.ARGS:
+        return
+    slow = {item for item in items if item.get_closest_marker("slow") or SLOW_FIXTURES.intersection(item.fixturenames)}
+    config.hook.pytest_deselected(items=list(slow))
+    items[:] = [item for item in items if item not in slow]
 
 
 def pytest_runtest_setup(item):

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from benchmarks.ray_cluster import local_cluster
-from tests.conftest import lacking
 from tests.support.pictures import asking, plain
+from tests.support.requirements import lacking
 from tests.support.scripted import script
 from tests.support.servers import Server, command_line, wait_until
 
