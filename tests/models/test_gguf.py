@@ -26,21 +26,17 @@ from tests.support.families import CASES, ROPES, TOKENS, assert_batch_invariant,
 from tests.support.models import vocabulary_metadata, write_gguf, write_raw_gguf, write_tiny
 from tests.support.servers import MODEL
 
-# Without what a GGUF file cannot say, or llama.cpp leaves out.
 GEMMA = {"query_pre_attn_scalar": 64}
-MODELS = {
-    "gemma2": ("gemma2", CASES["gemma2"] | GEMMA),
-    "gemma3": ("gemma3_text", CASES["gemma3_text"] | GEMMA | {"sliding_window_pattern": 6, "num_hidden_layers": 6}),
-    "granite": ("granite", CASES["granite"]),
-    "granitemoe": ("granitemoe", CASES["granitemoe"]),
-    "llama": ("llama", CASES["llama"]),
-    "mixtral": ("mixtral", CASES["mixtral"]),
-    "phi3": ("phi3", long_rope()),
-    "qwen2": ("qwen2", {"hidden_size": 256, "max_position_embeddings": 8192, "rope_parameters": ROPES["yarn"]}),
-    "qwen3": ("qwen3", {"head_dim": 128}),
-    "qwen3moe": ("qwen3_moe", CASES["qwen3_moe"] | {"norm_topk_prob": True}),
-    "qwen35": ("qwen3_5_text", CASES["qwen3_5_text"] | {"num_hidden_layers": 5, "layer_types": None}),
-    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+# A family's usual case serves, unless it has something that a GGUF file cannot say or that llama.cpp leaves out.
+GGUF_CASES = CASES | {
+    "gemma2": CASES["gemma2"] | GEMMA,
+    "gemma3_text": CASES["gemma3_text"] | GEMMA | {"sliding_window_pattern": 6, "num_hidden_layers": 6},
+    "phi3": long_rope(),
+    "qwen2": {"hidden_size": 256, "max_position_embeddings": 8192, "rope_parameters": ROPES["yarn"]},
+    "qwen3": {"head_dim": 128},
+    "qwen3_moe": CASES["qwen3_moe"] | {"norm_topk_prob": True},
+    "qwen3_5_text": CASES["qwen3_5_text"] | {"num_hidden_layers": 5, "layer_types": None},
+    "smollm3": {"num_hidden_layers": 4},
 }
 SNIPPETS = [
     *["The", " keeper", "'s", "'LL", "don't", "camelCaseURL", "ÉCOLE", "naïve", "e\u0301", "ß", "Привет", "مرحبا"],
@@ -69,10 +65,9 @@ def tiny_file(tiny):
     return write_gguf(tiny.parent / "tiny.gguf", tiny, "F16")
 
 
-@pytest.mark.parametrize("name", [*filter(None, (family.architecture for family in all_families())), "mixtral"])
+@pytest.mark.parametrize("name", [*(family.model_type for family in all_families() if family.architecture), "mixtral"])
 def test_an_architecture(tmp_path, llama_cpp, name):
-    family, changes = MODELS[name]
-    folder = write_tiny(tmp_path / "tiny", family, **changes)
+    folder = write_tiny(tmp_path / "tiny", name, **GGUF_CASES[name])
     amplitude = {"phi3.rope.scaling.attn_factor": (1 + 3 / 8) ** 0.5} if name == "phi3" else {}
     path = write_gguf(tmp_path / "tiny.gguf", folder, changes=amplitude)
     loaders = [opened(folder, ctx_size=512), *(opened(path, loader=each, ctx_size=512) for each in ("auto", "gguf"))]
@@ -118,7 +113,7 @@ def test_files_that_llama_cpp_has_quantised(tiny_file, tmp_path, llama_cpp, reci
 
 
 def test_quantised_experts_are_bit_identical_whatever_the_batch(tmp_path):
-    folder = write_tiny(tmp_path / "tiny", "qwen3_moe", **MODELS["qwen3moe"][1])
+    folder = write_tiny(tmp_path / "tiny", "qwen3_moe", **GGUF_CASES["qwen3_moe"])
     assert_batch_invariant(opened(write_gguf(tmp_path / "tiny.gguf", folder, "Q5_1")))
 
 
