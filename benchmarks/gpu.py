@@ -41,7 +41,7 @@ def _random_model(spec: ModelSpec, device: str) -> Any:
     import torch
     import transformers
 
-    from modules.loaders.transformers.base import has_bfloat16
+    from modules.loaders.torch_common.base import has_bfloat16
 
     config = transformers.LlamaConfig(
         vocab_size=spec.vocabulary_size,
@@ -63,8 +63,8 @@ def _random_model(spec: ModelSpec, device: str) -> Any:
 
 def _checked(module: Any, spec: ModelSpec) -> "GpuLoader":
     """Ends the program unless every part agrees with transformers. The loader that it returns has them all."""
-    from modules.loaders.transformers.forward import ModuleForward
-    from modules.loaders.transformers.trial import LONG, Trial
+    from modules.loaders.torch_common.forward import ModuleForward
+    from modules.loaders.torch_common.trial import LONG, Trial
     from modules.loaders.triton.dense import DenseForward
     from modules.loaders.triton.graphs import WIDTHS, CudaCapture
     from modules.loaders.triton.loader import GpuLoader

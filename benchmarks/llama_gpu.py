@@ -18,11 +18,12 @@ from modules.chat.chat import Chat
 from modules.chat.image_files import read_image
 from modules.engine.sequence import Chunk
 from modules.loaders.batch import ControlVector
+from modules.loaders.llama_cpp.footprint import read_footprint
 from modules.loaders.llama_cpp.gpus import find_gpus
 from modules.loaders.llama_cpp.loader import GgufLoader
-from modules.loaders.llama_cpp.plan import make_plan
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.gpu_placement import place_on_gpus
 from modules.processes import exit_at_once
 from tests.support.engines import Driver, Feeder
 from tests.support.models import write_gguf, write_tiny
@@ -96,20 +97,20 @@ def _drafts(loader: GgufLoader) -> Check:
 
 
 def _estimate(loader: GgufLoader) -> Check:
-    assert loader.plan is not None
-    taken = sum(loader.info.gpu_bytes.get(gpu.backend_name, 0) for gpu in loader.plan.gpus)
+    assert loader.placement is not None
+    taken = sum(loader.info.gpu_bytes.get(gpu.backend_name, 0) for gpu in loader.placement.gpus)
     return Check(
-        f"estimate of {taken / 2**20:.0f} MB off by", sum(loader.plan.model_gpu_bytes) / taken - 1, _ESTIMATE_ERROR
+        f"estimate of {taken / 2**20:.0f} MB off by", sum(loader.placement.model_gpu_bytes) / taken - 1, _ESTIMATE_ERROR
     )
 
 
 def _placements(path: Path, options: LoadOptions) -> Iterator[LoadOptions]:
     """All layers, half of them, and as much memory as leaves some of the experts on the CPU."""
-    plan = make_plan(path, options, find_gpus())
+    placement = place_on_gpus(read_footprint(path), None, options, find_gpus())
     yield options
-    yield options.changed({"gpu_layers": plan.layer_count // 2})
-    if experts := sum(layer.expert_bytes for layer in plan.footprint.layers):
-        yield options.changed({"gpu_memory": (max(plan.gpu_bytes) - experts * 3 // 4) // 10**6})
+    yield options.changed({"gpu_layers": placement.layer_count // 2})
+    if experts := sum(layer.expert_bytes for layer in placement.footprint.layers):
+        yield options.changed({"gpu_memory": (max(placement.gpu_bytes) - experts * 3 // 4) // 10**6})
 
 
 def _open(options: LoadOptions) -> GgufLoader:

@@ -15,7 +15,7 @@ import openai
 from benchmarks.harness import tiller
 from modules.chat.format import ChatFormat
 from modules.hub.locating import locate
-from modules.loaders.transformers.vocabulary import read_vocabulary
+from modules.loaders.torch_common.vocabulary import read_vocabulary
 
 _SCHEMAS: dict[str, Any] = {
     "get_weather": {"city": {"type": "string"}, "unit": {"enum": ["celsius", "fahrenheit"]}},

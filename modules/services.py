@@ -17,9 +17,9 @@ from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER, EncoderCa
 from modules.engine.messages import Load
 from modules.errors import BadRequest, LoadError, StorageError, Unavailable
 from modules.hub import locating, repositories
-from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.files import check_model
 from modules.router.dials import CANNOT_STEER
 from modules.router.encoder import Encoder
 from modules.router.router import Router

@@ -12,7 +12,7 @@ from benchmarks.browsing import find_chromium, open_browser
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.opening import open_database
 from modules.hub.locating import locate
-from modules.loaders.devices import has_cuda
+from modules.loaders.planning.devices import has_cuda
 from tests.support.servers import MODEL, REAL, ROOT, Server
 
 pytest_plugins = ["tests.support.desk", "tests.support.pages"]

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from modules.loaders import tiny_model
 from modules.loaders.contract import Logits
-from modules.loaders.devices import torch_device
+from modules.loaders.diagnostics import tiny_model
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.devices import torch_device
 from modules.native import cpu
 from modules.router.gpus import find_gpus_in_child
 from modules.router.sandbox import Sandbox, SandboxFailed

@@ -9,19 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from modules.errors import LoadError
 from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
-from modules.loaders.contract import CacheSize, Logits, SlotLoader
+from modules.loaders.contract import CacheSize, Logits, ModelInfo, SlotLoader
 from modules.loaders.extras import import_extra
-from modules.loaders.options import LoadOptions
 from modules.loaders.precision import AS_STORED
-from modules.loaders.transformers.base import TorchLoader, inference
-from modules.loaders.transformers.description import describe
-from modules.loaders.transformers.trial import deviation, sample_texts, verdict
+from modules.loaders.torch_common.base import TorchLoader, inference
+from modules.loaders.torch_common.trial import deviation, sample_texts, verdict
 from modules.models.sizes import KvShape
-from modules.models.tensors import SafetensorsSource
 
 logger = logging.getLogger(__name__)
 
@@ -29,30 +25,20 @@ _GROWTH = 512  # positions
 _TRIAL_TOKENS = 24
 
 
-def open_exllama(folder: Path, options: LoadOptions) -> "ExllamaLoader":
-    if options.device in ("cpu", "mps") or not torch.cuda.is_available():
-        raise LoadError(
-            f"{options.model} is an EXL2 or GPTQ model, which needs a CUDA device. On a CPU, use a GGUF file."
-        )
-    if options.lora:
-        raise LoadError("--lora cannot be applied to an EXL2 or GPTQ model.")
-    SafetensorsSource(folder)  # names a damaged file
-    if (options.device_index or 0) >= torch.cuda.device_count():
-        raise LoadError(f"--device {options.device}: torch finds {torch.cuda.device_count()} CUDA devices.")
+def import_exllama(threads: int) -> Any:
     # The import compiles the package with ninja, which lies beside this Python.
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     api = import_extra("exl2")
-    torch.set_num_threads(options.thread_count)  # the import sets it to 1
-    return ExllamaLoader(api, folder, options)
+    torch.set_num_threads(threads)  # The import sets it to 1.
+    return api
 
 
 class ExllamaLoader(TorchLoader, SlotLoader):
     mixed_prefill_chunk, prefill_chunk = 512, 1024
 
-    def __init__(self, api: Any, folder: Path, options: LoadOptions) -> None:
-        self._api = api
-        described = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-        self.info = describe(folder, described, options, "its own quantisation on CUDA, ExLlamaV2")
+    def __init__(self, api: Any, folder: Path, info: ModelInfo, only_gpu: int | None) -> None:
+        """Without `only_gpu`, the model is spread over all GPUs."""
+        self._api, self.info = api, info
         config = api.ExLlamaV2Config(str(folder))
         config.max_seq_len = self._whole_blocks(self.info.context_size)
         config.no_sdpa = True  # its call of torch's attention has no causal mask
@@ -60,7 +46,7 @@ class ExllamaLoader(TorchLoader, SlotLoader):
         if config.sliding_window:  # without flash-attn, all tokens of a pass get the window of its last
             self.prefill_chunk = min(self.prefill_chunk, max(config.sliding_window // 8, 1))
             self.mixed_prefill_chunk = min(self.mixed_prefill_chunk, self.prefill_chunk)
-        self._only_gpu, self._one_token_a_pass = options.device_index, False
+        self._only_gpu, self._one_token_a_pass = only_gpu, False
         self.token_bytes = KvShape(config.num_hidden_layers, config.num_key_value_heads, config.head_dim).token_bytes(2)
         self.default_cache_bytes = 0
         self._config = config

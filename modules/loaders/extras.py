@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 from modules.errors import LoadError
-from modules.loaders.llama_cpp.libraries import prepare_libraries
+from modules.hardware.llama_libraries import prepare_libraries
 
 _MODULES = {"gguf": "llama_cpp", "exl2": "exllamav2", "nf4": "bitsandbytes", "lora": "peft", "ray": "ray"}
 # The server exits with one of these to tell `start.py` what to install.

@@ -121,8 +121,10 @@ class LoadOptions(BaseModel):
     def cache_element_bytes(self, usual: int = 2) -> float:
         return {"auto": usual, "f16": 2, "q8_0": 34 / 32}[self.cache_type]
 
-    def cache_kind(self, usual: str = "F16") -> str:
-        return {"auto": usual, "f16": "F16", "q8_0": "I8"}[self.cache_type]
+    @property
+    def quick_start_key(self) -> str:
+        """The options that decide what a first start saves for the next."""
+        return self.model_dump_json(include={"loader", "quantize", "ctx_size", "cache_type", "trust_remote_code"})
 
     @property
     def thread_count(self) -> int:

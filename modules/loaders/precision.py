@@ -9,10 +9,9 @@ class Precision:
     name: str
     bytes_per_weight: float
     cache_element_bytes: int
-    tolerance: (
-        float  # a trial's least limit. One input that rounds the other way moves int8 as far as int8 itself does.
-    )
-    packed: bool = False  # for Tiller's kernels
+    # A trial allows at least this deviation. In int8, one input that rounds the other way moves the logits that far.
+    tolerance: float
+    packed: bool = False  # whether the weights are laid out for Tiller's kernels
 
     @property
     def cache_kind(self) -> str:

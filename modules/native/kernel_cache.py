@@ -18,7 +18,7 @@ from modules.native.compiler import kernels_folder
 logger = logging.getLogger(__name__)
 
 # The folders that hold kernels. The user's own NUMBA_CACHE_DIR may hold others.
-_OURS = ("cpu", "kernels", "transformers", "native", "sampling")
+_OURS = ("cpu", "kernels", "torch_common", "native", "sampling")
 _IN_USE = "in-use-by-"  # and a process's id
 _KEPT_FOR = 7 * 86_400  # seconds since another version's kernels were last used
 _MOST_VERSIONS, _SURPLUS_KEPT_FOR = 4, 3600  # beyond that many other versions, the older ones go sooner

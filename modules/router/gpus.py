@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
-from modules.loaders.devices import llama_cpp_has_gpu
 from modules.loaders.llama_cpp.gpus import Gpu, find_gpus
+from modules.loaders.planning.devices import llama_cpp_has_gpu
 from modules.router.sandbox import Sandbox, SandboxFailed
 
 

@@ -12,7 +12,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from modules.loaders.llama_cpp.libraries import find_cuda_libraries
+from modules.hardware.llama_libraries import find_cuda_libraries
 from modules.setup.builds import Build, llama_index
 from modules.setup.compilers import find_nvcc
 from modules.setup.environment import Environment
@@ -88,7 +88,7 @@ def _dependencies(unpacked: Path, build: Build) -> list[str]:
 def run_trial(environment: Environment, backend: str, unpacked: Path | None = None) -> None:
     """Runs a tiny model on an unpacked wheel, or else on the installed one."""
     path = os.pathsep.join(str(each) for each in (unpacked, ROOT, os.environ.get("PYTHONPATH")) if each)
-    command = ("modules.loaders.llama_cpp.trial", "cpu" if backend == "CPU" else "gpu")
+    command = ("modules.loaders.diagnostics.llama_cpp_trial", "cpu" if backend == "CPU" else "gpu")
     try:
         answer = environment.run(*command, variables={"PYTHONPATH": path}, keep_errors=True, timeout=_TRIAL_SECONDS)
     except subprocess.TimeoutExpired:

@@ -14,10 +14,10 @@ from modules.hub.receipts import Receipts
 from modules.hub.repositories import HubName
 from modules.loaders import disk_cache
 from modules.loaders.contract import ModelInfo
-from modules.loaders.default_model import DEFAULT_MODELS
-from modules.loaders.estimate import TOO_LARGE, memory_estimate
 from modules.loaders.llama_cpp.gpus import Gpu
 from modules.loaders.options import LoadOptions, usage
+from modules.loaders.planning.default_model import DEFAULT_MODELS
+from modules.loaders.planning.estimate import TOO_LARGE, memory_estimate
 from modules.router.gpus import find_gpus_in_child
 from modules.services import Services
 from modules.settings import choices

@@ -8,9 +8,9 @@ import transformers
 from modules.errors import LoadError
 from modules.hub.locating import local_models, locate
 from modules.hub.repositories import HubName
-from modules.loaders.estimate import weight_bytes
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.weight_sizes import weight_bytes
 from modules.loaders.precision import INT8
 from modules.models.model_files import weight_file_bytes
 from modules.models.sizes import gguf_trained_length

@@ -8,12 +8,13 @@ import pytest
 
 from modules.errors import LoadError
 from modules.loaders.contract import CacheSize
-from modules.loaders.estimate import TOO_LARGE, memory_estimate
 from modules.loaders.llama_cpp.footprint import CacheShape, read_footprint
 from modules.loaders.llama_cpp.gpus import Gpu
-from modules.loaders.llama_cpp.plan import make_plan
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.estimate import TOO_LARGE, memory_estimate
+from modules.loaders.planning.gpu_placement import place_on_gpus
+from modules.models.model_files import projector_of
 from tests.support.engines import Driver
 from tests.support.models import write_gguf, write_tiny
 from tests.support.scripted import ScriptedSlotLoader
@@ -84,25 +85,25 @@ def cards(*gibibytes):
 
 
 def planned(path, *gibibytes, **options):
-    return make_plan(path, LoadOptions(**options), cards(*gibibytes))
+    return place_on_gpus(read_footprint(path), projector_of(path, None), LoadOptions(**options), cards(*gibibytes))
 
 
 def test_the_layers_come_first_and_the_cache_takes_what_is_left(gemma_12b):
     tight, middling, roomy = (planned(gemma_12b, free) for free in (5, 10, 24))
-    assert middling.placement == "all 49 layers on Card 0" and 9 * GIB < middling.gpu_bytes[0] <= 9.5 * GIB
+    assert middling.summary == "all 49 layers on Card 0" and 9 * GIB < middling.gpu_bytes[0] <= 9.5 * GIB
     assert 8192 <= tight.cache.tokens < middling.cache.tokens < roomy.cache.tokens == 4 * 8192
-    assert tight.placement == "25 of 49 layers on Card 0" and (tight.cache.slots, roomy.cache.slots) == (3, 18)
+    assert tight.summary == "25 of 49 layers on Card 0" and (tight.cache.slots, roomy.cache.slots) == (3, 18)
     assert planned(gemma_12b, 24, gpu_memory=4832).layers_by_gpu == tight.layers_by_gpu
     assert planned(gemma_12b, 0.6).gpu_layers == 0
 
 
 def test_experts_go_to_the_cpu_before_layers_do(experts_30b):
     plan = planned(experts_30b, 7.5)
-    assert plan.placement == "all 49 layers on Card 0, with the experts of 32 layers on the CPU"
+    assert plan.summary == "all 49 layers on Card 0, with the experts of 32 layers on the CPU"
     assert plan.cpu_bytes == (32 * 3 * 128 * 768 + 151936) * 2048 // 256 * 144
     assert planned(experts_30b, 24).cpu_expert_layers == 0
-    assert planned(experts_30b, 7.5, gpu_layers=999).placement == plan.placement
-    assert planned(experts_30b, 1.5).placement.endswith("of 49 layers on Card 0, with all experts on the CPU")
+    assert planned(experts_30b, 7.5, gpu_layers=999).summary == plan.summary
+    assert planned(experts_30b, 1.5).summary.endswith("of 49 layers on Card 0, with all experts on the CPU")
 
 
 @pytest.mark.parametrize("model", ["gemma_12b", "experts_30b"])
@@ -118,8 +119,8 @@ def test_no_plan_takes_more_than_is_free_and_more_memory_never_gives_fewer_layer
 def test_the_users_choices_hold(gemma_12b):
     assert [planned(gemma_12b, 5, gpu_layers=count).gpu_layers for count in (10, 40, 999)] == [10, 40, 49]
     assert planned(gemma_12b, 24, gpu_layers=40, gpu_memory=2000).gpu_bytes[0] <= 2e9
-    assert planned(gemma_12b, 6, 6).placement == "all 49 layers on Card 0 and Card 1"
-    assert planned(gemma_12b, 5, 24, device="cuda:1").placement == "all 49 layers on Card 1"
+    assert planned(gemma_12b, 6, 6).summary == "all 49 layers on Card 0 and Card 1"
+    assert planned(gemma_12b, 5, 24, device="cuda:1").summary == "all 49 layers on Card 1"
     assert planned(gemma_12b, 10, cache_size=12_000).cache.tokens > 90_000
     with pytest.raises(LoadError, match="finds 2 GPUs"):
         planned(gemma_12b, 6, 6, device="cuda:2")

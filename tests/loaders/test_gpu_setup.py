@@ -8,11 +8,10 @@ import pytest
 from modules.errors import LoadError
 from modules.hardware.gpus import DriverError, find_cards
 from modules.hub.locating import locate
-from modules.loaders import devices
-from modules.loaders.estimate import memory_estimate
-from modules.loaders.exllama import ExllamaLoader
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning import devices
+from modules.loaders.planning.estimate import memory_estimate
 from modules.setup.graphics import Graphics
 from modules.setup.machine import find_machine
 from tests.support import exllama_stand_in
@@ -81,7 +80,7 @@ def test_exllama_never_reads_a_prompt_without_a_mask(tmp_path, monkeypatch, capl
         "A b c d", top_k=1, max_tokens=4
     )
     monkeypatch.setattr(exllama_stand_in.ExLlamaV2, "masks_prompts", lambda own: cure and getattr(own.config, cure))
-    loader = ExllamaLoader(exllama_stand_in, tmp_path, options)
+    loader = exllama_stand_in.open_loader(tmp_path, 64)
     assert Driver(loader).text("A b c d", top_k=1, max_tokens=4) == expected
     assert ("Not using flash-attn" in caplog.text) == (cure != "no_sdpa")
     assert loader.info.method.endswith("one token at a time") == (cure is None)
@@ -89,6 +88,6 @@ def test_exllama_never_reads_a_prompt_without_a_mask(tmp_path, monkeypatch, capl
 
 def test_exllama_keeps_to_one_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda _: (8 << 30, 0))
-    loader = ExllamaLoader(exllama_stand_in, write_tiny(tmp_path, "llama"), LoadOptions(device="cuda:1", ctx_size=64))
+    loader = exllama_stand_in.open_loader(write_tiny(tmp_path, "llama"), 64, only_gpu=1)
     Driver(loader)
     assert loader._model.gpu_split == [0, 8]

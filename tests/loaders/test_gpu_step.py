@@ -11,15 +11,14 @@ import transformers
 
 from modules.hub.locating import locate
 from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
+from modules.loaders.building import strategies
 from modules.loaders.contract import CacheSize
-from modules.loaders.devices import has_cuda
-from modules.loaders.options import LoadOptions
+from modules.loaders.planning.devices import has_cuda
 from modules.loaders.precision import HALF
-from modules.loaders.transformers import strategies
-from modules.loaders.transformers.description import describe
-from modules.loaders.transformers.forward import ModuleForward
-from modules.loaders.transformers.paged_kv import PagedKv
-from modules.loaders.transformers.trial import Trial
+from modules.loaders.torch_common.description import describe
+from modules.loaders.torch_common.forward import ModuleForward
+from modules.loaders.torch_common.paged_kv import PagedKv
+from modules.loaders.torch_common.trial import Trial
 from modules.loaders.triton import attention_kernels, graphs, layer_kernels
 from modules.loaders.triton.attention import TritonAttention
 from modules.loaders.triton.dense import DenseForward
@@ -126,7 +125,7 @@ def opened(folder, context_size=128, **arguments):
     module = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float16, device_map=DEVICE, attn_implementation="eager", use_kernels=False, **arguments
     )
-    info = describe(folder, module.config, LoadOptions(ctx_size=context_size), "half precision")
+    info = describe(folder, module.config, folder.name, "half precision", context_size)
     return module, info, spec_from_config(json.loads((folder / "config.json").read_text()))
 
 

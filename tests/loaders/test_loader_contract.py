@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from modules.hub.locating import locate
-from modules.loaders.exllama import ExllamaLoader
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.text.matcher import common_length
@@ -130,7 +129,7 @@ def subject(request, tmp_path_factory):
         request.getfixturevalue("llama_cpp")
     path = request.getfixturevalue("as_gguf")(folder) if "gguf" in name else folder
     options = LoadOptions(model=str(path), device=kind.device, quantize=kind.quantize, ctx_size=512, **kind.options)
-    loader = ExllamaLoader(exllama_stand_in, folder, options) if name == "exllama" else open_model(options)
+    loader = exllama_stand_in.open_loader(folder, 512) if name == "exllama" else open_model(options)
     auto = transformers.AutoModelForSeq2SeqLM if loader.info.decoder_start else transformers.AutoModelForCausalLM
     arguments = {"dtype": torch.float32, "attn_implementation": "eager", "device_map": "cpu"}
     if kind.quantize == "nf4":  # too far from the floats for them to show a fault

@@ -12,9 +12,9 @@ import torch
 from modules.errors import LoadError
 from modules.hub import locating
 from modules.loaders import extras
-from modules.loaders.checks import loader_for
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.files import format_of
 from tests.support.engines import Driver, last_logits
 from tests.support.mock_hub import CONTENT
 from tests.support.models import write_tiny
@@ -51,7 +51,7 @@ def test_ways_to_name_a_local_model(tiny):
 @pytest.mark.parametrize("method", ["exl2", "gptq"])
 def test_exllama_is_chosen_from_the_files(copy, method):
     folder = copy(quantization_config={"quant_method": method})
-    assert loader_for(folder) == "exllamav2"
+    assert format_of(folder) == "exllamav2"
     with pytest.raises(LoadError, match="needs a CUDA device"):
         open_model(LoadOptions(model=str(folder), device="cpu"))
 

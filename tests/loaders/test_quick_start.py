@@ -81,10 +81,10 @@ def test_what_an_earlier_version_let_onto_the_fused_step_is_not_started_from_its
     with monkeypatch.context() as earlier:
         earlier.setattr("modules.models.gguf.metadata._KNOWN_PREFIXES", ("",))
         open_model(options)
-    assert quick_start.reopen(path, options) is not None
+    assert quick_start.saved_model(path, options.quick_start_key) is not None
     read = Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda file: read(file) + b"# changed" * (file.name == "metadata.py"))
-    assert quick_start.reopen(path, options) is None
+    assert quick_start.saved_model(path, options.quick_start_key) is None
 
 
 def test_an_edited_config_is_noticed(tmp_path):

@@ -11,13 +11,18 @@ from safetensors.torch import load_file, save_file
 
 from modules.errors import LoadError
 from modules.hardware.gpus import Card
-from modules.loaders import estimate
-from modules.loaders.default_model import with_default_model
+from modules.loaders.building import checkpoint, strategies
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from modules.loaders.transformers import opening, strategies
+from modules.loaders.planning.default_model import with_default_model
+from modules.loaders.planning.files import find_files
+from modules.loaders.planning.planner import make_plan
+from modules.loaders.planning.probe import Probe
+from modules.loaders.planning.worker_probe import WorkerProbe
+from modules.loaders.transformers import pretrained
 from modules.loaders.transformers.sequential import SequentialLoader
 from modules.models.model_files import weight_file_bytes
+from tests.support import exllama_stand_in
 from tests.support.engines import last_logits
 from tests.support.models import write_tiny
 from tests.support.scripted import write_folder
@@ -38,14 +43,14 @@ def gpu(monkeypatch):
             raise gpu.error
         return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
-    monkeypatch.setattr("modules.loaders.devices.has_cuda", lambda: True)
+    monkeypatch.setattr("modules.loaders.planning.devices.has_cuda", lambda: True)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=0: gpu.capability)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _=0: (gpu.free, gpu.free))
-    monkeypatch.setattr(opening, "_model_class", lambda _: SimpleNamespace(from_pretrained=from_pretrained))
+    monkeypatch.setattr(pretrained, "model_class", lambda _: SimpleNamespace(from_pretrained=from_pretrained))
     monkeypatch.setattr(
-        opening, "gpu_loader", lambda module, info, limit, _: strategies.plain_loader(module, info, limit)
+        checkpoint, "gpu_loader", lambda module, info, limit, _: strategies.plain_loader(module, info, limit)
     )
     return gpu
 
@@ -120,10 +125,12 @@ def test_gemma_3_is_in_half_precision_only_with_bf16(gpu, tmp_path, tiny):
 
 def test_the_estimate_knows_that_gemma_3_takes_twice_the_memory_without_bf16(gpu, tmp_path, monkeypatch):
     options, needs = LoadOptions(model=str(write_tiny(tmp_path, "gemma3_text")), device="cuda"), []
-    monkeypatch.setattr(estimate, "_needs", lambda weights, context, *_: needs.append(np.array([weights, context])))
-    for capability in (8.6, 7.5):
-        monkeypatch.setattr(estimate, "find_cards", lambda own=capability: [Card("RTX", 580, own, 10**10, 10**10)])
-        estimate.memory_estimate(options)
+    for gpu.capability in ((8, 6), (7, 5)):
+        card = Card("RTX", 580, gpu.capability[0] + gpu.capability[1] / 10, 10**10, 10**10)
+        monkeypatch.setattr("modules.loaders.planning.probe.find_cards", lambda card=card: [card])
+        estimated, loaded = (make_plan(find_files(options), options, probe) for probe in (Probe(tuple), WorkerProbe()))
+        assert (estimated.summary, estimated.memory) == (loaded.summary, loaded.memory)
+        needs.append(np.array([estimated.memory.weights, estimated.memory.context]))
     assert needs[0].all() and np.array_equal(2 * needs[0], needs[1])
 
 
@@ -150,3 +157,13 @@ def test_another_error_is_not_taken_for_a_lack_of_memory(gpu, tiny):
     gpu.error = RuntimeError("MPS does not support this operation")
     with pytest.raises(RuntimeError, match="does not support"):
         opened(tiny, "mps")
+
+
+def test_exllama_gets_the_plans_card_and_context(gpu, tiny, monkeypatch):
+    monkeypatch.setattr(checkpoint, "import_exllama", lambda _: exllama_stand_in)
+    options = LoadOptions(model=str(tiny), loader="exllamav2", device="cuda:0", ctx_size=64)
+    loader = open_model(options)
+    assert (loader.info.method, loader.info.context_size) == ("its own quantisation on cuda:0, ExLlamaV2", 64)
+    assert loader._only_gpu == 0
+    with pytest.raises(LoadError, match="torch finds 1 CUDA devices"):
+        open_model(options.changed({"device": "cuda:1"}))

@@ -79,8 +79,8 @@ def test_logits_are_those_of_transformers(tmp_path, model_type, way):
 
 @pytest.mark.parametrize("layers", ["modules", "fused layers"])
 def test_an_image_sees_all_of_itself_in_the_packed_batch_and_in_the_gpu_step(tmp_path, layers):
-    from modules.loaders.transformers.forward import ModuleForward
-    from modules.loaders.transformers.packed import PackedLoader
+    from modules.loaders.torch_common.forward import ModuleForward
+    from modules.loaders.torch_common.packed import PackedLoader
     from modules.loaders.triton.dense import DenseForward
     from modules.loaders.triton.loader import GpuLoader
     from modules.models.config_json import spec_from_config

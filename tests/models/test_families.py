@@ -83,7 +83,7 @@ def test_an_unknown_key_gets_a_trial(tmp_path, caplog):
 
 
 def test_a_fused_step_that_fails_its_trial_is_not_used(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("modules.loaders.transformers.opening.fits_fused_step", lambda spec: True)
+    monkeypatch.setattr("modules.loaders.planning.worker_probe.fits_fused_step", lambda spec: True)
     loader = opened(write_tiny(tmp_path, "llama", hidden_act="relu", novel_setting=3), "int8")
     assert "packed batch" in loader.info.method and "Not using the fused step" in caplog.text
 

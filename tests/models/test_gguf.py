@@ -15,8 +15,11 @@ from benchmarks.workloads import prose
 from modules.errors import LoadError
 from modules.hub.locating import locate
 from modules.loaders.llama_cpp.file import GgufFile
-from modules.loaders.llama_cpp.opening import open_gguf
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.files import find_files
+from modules.loaders.planning.plan import LoaderName
+from modules.loaders.planning.planner import make_plan
+from modules.loaders.planning.worker_probe import WorkerProbe
 from modules.models.families import all_families
 from modules.models.gguf.bpe import PRE_TOKENIZERS
 from modules.models.gguf.header import read_metadata, read_tensors
@@ -154,10 +157,8 @@ def test_the_rest_goes_to_llama_cpp(tiny, tmp_path, llama_cpp, caplog, kind, cha
         *((key, True) for key in ("general.quantized_by", "split.count", "tokenizer.chat_template.rag")),
     ],
 )
-def test_only_keys_that_are_known_to_be_harmless_stay_on_the_fused_step(tiny, tmp_path, monkeypatch, key, is_harmless):
-    monkeypatch.setattr("modules.loaders.llama_cpp.opening.GgufLoader", lambda *_: None)
-    loader = open_gguf(write_gguf(tmp_path / "other.gguf", tiny, "F16", {key: 1}), LoadOptions(device="cpu"))
-    assert (loader is not None) == is_harmless
+def test_only_keys_that_are_known_to_be_harmless_stay_on_the_fused_step(tiny, tmp_path, key, is_harmless):
+    assert gets_the_fused_step(write_gguf(tmp_path / "other.gguf", tiny, "F16", {key: 1})) == is_harmless
 
 
 @pytest.mark.parametrize(
@@ -170,14 +171,18 @@ def test_only_keys_that_are_known_to_be_harmless_stay_on_the_fused_step(tiny, tm
         ["rope_freqs.weight", "rope_factors_short.weight"],
     ],
 )
-def test_a_tensor_that_the_fused_step_would_not_read_keeps_a_file_off_it(tiny_file, tmp_path, monkeypatch, names):
-    monkeypatch.setattr("modules.loaders.llama_cpp.opening.GgufLoader", lambda *_: None)
+def test_a_tensor_that_the_fused_step_would_not_read_keeps_a_file_off_it(tiny_file, tmp_path, names):
     metadata, places = read_tensors(tiny_file)
     del metadata["general.architecture"]
     tensors = [(name, place.mapped().floats().reshape(place.shape)) for name, place in places.items()]
     tensors += [(name, np.ones(32, np.float32)) for name in names]
     path = write_raw_gguf(tmp_path / "other.gguf", "llama", metadata, tensors, "F16")
-    assert open_gguf(path, LoadOptions(device="cpu")) is None
+    assert not gets_the_fused_step(path)
+
+
+def gets_the_fused_step(path):
+    options = LoadOptions(model=str(path), device="cpu")
+    return make_plan(find_files(options), options, WorkerProbe()).loader is LoaderName.FUSED_STEP
 
 
 def patched(path, target, name, skipped, form, value):

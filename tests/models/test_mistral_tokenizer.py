@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, pre_tokenizers
 
-from modules.loaders.transformers.vocabulary import read_vocabulary
+from modules.loaders.torch_common.vocabulary import read_vocabulary
 from modules.models.fast_tokenizer import byte_level
 
 SIZE = 131_072

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from modules.loaders import tiny_model
+from modules.loaders.diagnostics import tiny_model
 from modules.setup import requirements
 from modules.setup.environment import Environment
 from modules.setup.record import Failure, read_record

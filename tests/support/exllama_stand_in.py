@@ -3,10 +3,19 @@
 import ast
 import importlib.util
 import inspect
+import sys
 from pathlib import Path
 
 import torch
 import transformers
+
+from modules.loaders.exllama import ExllamaLoader
+from modules.loaders.torch_common.description import describe
+
+
+def open_loader(folder, context_size, only_gpu=None):
+    info = describe(folder, transformers.AutoConfig.from_pretrained(folder), folder.name, "ExLlamaV2", context_size)
+    return ExllamaLoader(sys.modules[__name__], folder, info, only_gpu)
 
 
 def real_class(file, name):

@@ -17,8 +17,8 @@ from modules.chat.format import ChatFormat
 from modules.chat.image_files import BadImage, pixels, read_image
 from modules.chat.reader import ReplyReader
 from modules.errors import TillerError
-from modules.loaders.estimate import memory_estimate
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.estimate import memory_estimate
 from modules.models.gguf.description import describe_gguf
 from modules.models.gguf.header import Unsupported
 from modules.settings import Settings

@@ -10,7 +10,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from modules.loaders.batch import Feed
-from modules.loaders.transformers.paged_kv import PagedKv
+from modules.loaders.torch_common.paged_kv import PagedKv
 from modules.loaders.triton.attention import TritonAttention
 from modules.loaders.triton.dense import DenseForward
 from modules.loaders.triton.inputs import Shape

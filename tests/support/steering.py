@@ -5,7 +5,7 @@ import torch
 
 from modules.engine.sequence import Chunk
 from modules.loaders.batch import ControlVector
-from modules.loaders.transformers.hidden_state_hook import decoder_layers
+from modules.loaders.torch_common.hidden_state_hook import decoder_layers
 from tests.support.engines import Feeder
 
 

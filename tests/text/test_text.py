@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from modules.hub.locating import locate
-from modules.loaders.transformers.vocabulary import SlowTokenizer, read_vocabulary
+from modules.loaders.torch_common.vocabulary import SlowTokenizer, read_vocabulary
 from modules.text.decoding import Decoder
 from modules.text.matcher import Matcher
 from tests.support import scripted

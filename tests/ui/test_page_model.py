@@ -6,7 +6,7 @@ import time
 from filelock import FileLock
 from playwright.sync_api import expect
 
-from modules.loaders.default_model import DEFAULT_MODELS
+from modules.loaders.planning.default_model import DEFAULT_MODELS
 from tests.support.mock_hub import content_of, mock_hub
 from tests.support.pages import ask
 from tests.support.scripted import script, write_folder

@@ -1,1 +1,1 @@
-"""GGUF files, on the fused step or through llama.cpp."""
+"""GGUF files that run through llama.cpp."""

@@ -12,7 +12,7 @@ from modules.loaders.extras import import_extra
 from modules.loaders.llama_cpp.footprint import EXPERT_TENSORS
 from modules.loaders.llama_cpp.gpus import device_handle, ggml_function
 from modules.loaders.llama_cpp.log import captured_log
-from modules.loaders.llama_cpp.plan import Plan
+from modules.loaders.llama_cpp.placement import GpuPlacement
 from modules.text.vocabulary import Vocabulary
 
 
@@ -24,11 +24,11 @@ class GgufFile:
     def __init__(
         self,
         path: Path,
-        plan: Plan | None = None,
+        placement: GpuPlacement | None = None,
         overrides: dict[str, int] | None = None,
         reads: Literal["vocabulary", "metadata", "weights"] = "weights",
     ) -> None:
-        """Without a plan it is on the CPU. `overrides` replace whole numbers in the file's metadata.
+        """Without a placement it is on the CPU. `overrides` replace whole numbers in the file's metadata.
 
         Each value of `reads` includes those before it.
         """
@@ -39,31 +39,35 @@ class GgufFile:
         if reads == "metadata":
             parameters.no_alloc, parameters.load_mode = True, self.api.LLAMA_LOAD_MODE_NONE
         # llama.cpp keeps pointers into these arrays.
-        self._arrays = [*self._place(parameters, plan), self._override(parameters, overrides or {})]
+        self._arrays = [*self._place(parameters, placement), self._override(parameters, overrides or {})]
         with captured_log() as log:
             self.api.llama_backend_init()
             self.model = self.api.llama_model_load_from_file(os.fsencode(path), parameters)
         if not self.model:
             if log.is_out_of_memory:
-                raise (OutOfGpuMemory if plan else LoadError)(f"{path} does not fit in memory.")
+                raise (OutOfGpuMemory if placement else LoadError)(f"{path} does not fit in memory.")
             raise LoadError(f"{path} is damaged, or needs a newer llama-cpp-python: {log.reason}")
         self.buffer_bytes: Counter[str] = log.buffer_bytes
         self._vocab = self.api.llama_model_get_vocab(self.model)
 
     @staticmethod
-    def _place(parameters: Any, plan: Plan | None) -> list[Any]:
+    def _place(parameters: Any, placement: GpuPlacement | None) -> list[Any]:
         """With no devices in its list, llama.cpp leaves the GPUs alone."""
-        used = [(gpu, count) for gpu, count in zip(plan.gpus, plan.layers_by_gpu, strict=True) if count] if plan else []
+        used = (
+            [(gpu, count) for gpu, count in zip(placement.gpus, placement.layers_by_gpu, strict=True) if count]
+            if placement
+            else []
+        )
         devices = (ctypes.c_void_p * (len(used) + 1))(*(device_handle(gpu) for gpu, _ in used))
         split = (ctypes.c_float * import_extra("gguf").llama_max_devices())(*(count for _, count in used))
         on_cpu = (_BufferOverride * 2)()
-        if plan and plan.cpu_expert_layers:
-            layers = "|".join(map(str, range(plan.cpu_expert_layers)))
+        if placement and placement.cpu_expert_layers:
+            layers = "|".join(map(str, range(placement.cpu_expert_layers)))
             cpu = ggml_function("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
             on_cpu[0] = _BufferOverride(rf"^blk\.({layers})\.{EXPERT_TENSORS}".encode(), cpu)
             parameters.tensor_buft_overrides = ctypes.addressof(on_cpu)
         parameters.devices, parameters.tensor_split = ctypes.addressof(devices), split
-        parameters.n_gpu_layers = plan.gpu_layers if plan else 0
+        parameters.n_gpu_layers = placement.gpu_layers if placement else 0
         return [devices, split, on_cpu]
 
     def _override(self, parameters: Any, overrides: dict[str, int]) -> Any:

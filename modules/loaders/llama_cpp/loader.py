@@ -1,7 +1,6 @@
 """Feeds llama.cpp batches of several sequences, and leaves the sampling to Tiller."""
 
 import ctypes
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,36 +9,16 @@ from typing import Any
 
 from modules import progress
 from modules.errors import LoadError, OutOfGpuMemory
-from modules.hardware.free_memory import check_memory
 from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
 from modules.loaders.contract import CacheSize, Logits, ModelInfo, SlotLoader
 from modules.loaders.llama_cpp.context import ContextFailed, LlamaContext, check_status
 from modules.loaders.llama_cpp.file import GgufFile
-from modules.loaders.llama_cpp.footprint import BATCH, CacheShape, read_footprint
-from modules.loaders.llama_cpp.gpus import find_gpus
+from modules.loaders.llama_cpp.footprint import BATCH, CacheShape, Footprint
 from modules.loaders.llama_cpp.hidden_states import read_hidden_states
-from modules.loaders.llama_cpp.plan import MIN_CACHE_TOKENS, Plan, make_plan, most_slots
+from modules.loaders.llama_cpp.placement import MIN_CACHE_TOKENS, GpuPlacement
 from modules.loaders.llama_cpp.vision import MtmdVision
-from modules.loaders.options import LoadOptions
 from modules.loaders.vision import ImageSpan, rope_position
 from modules.models.gguf.header import read_metadata
-
-logger = logging.getLogger(__name__)
-
-
-def _gpu_plan(path: Path, options: LoadOptions) -> Plan | None:
-    if options.device == "cpu" or options.gpu_layers == 0:
-        return None
-    if not (gpus := find_gpus()):
-        if options.gpu_layers > 0 or options.device != "auto":
-            logger.warning("This llama.cpp finds no GPU, so the model runs on the CPU. `tiller doctor` says why")
-        return None
-    if not (plan := make_plan(path, options, gpus)).gpu_layers:
-        logger.warning(
-            "No layer of %s fits in the GPU's free memory or in --gpu-memory, so it runs on the CPU", path.name
-        )
-        return None
-    return plan
 
 
 def _long_rope_overrides(path: Path, context_size: int) -> dict[str, int]:
@@ -54,34 +33,40 @@ class GgufLoader(SlotLoader):
     shares_prefixes = True
     _context: LlamaContext
 
-    def __init__(self, path: Path, options: LoadOptions) -> None:
-        self.plan = plan = _gpu_plan(path, options)
-        footprint = plan.footprint if plan else read_footprint(path, options.cache_element_bytes())
-        form = "beside its part on the GPU" if plan else "as it is"
-        on_cpu = plan.cpu_bytes if plan else footprint.total_bytes
-        check_memory(options.model, on_cpu, form, "a smaller quantisation or a smaller model")
-        if plan:
-            can_shrink = options.gpu_layers < 0 or any(layer.expert_bytes for layer in footprint.layers)
-            progress.report(f"Loading {plan.placement}", gpu_bytes=max(plan.gpu_bytes) * can_shrink)
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        footprint: Footprint,
+        placement: GpuPlacement | None,
+        *,
+        context_size: int,
+        slots: int,
+        cache_type: str,
+        threads: int,
+    ) -> None:
+        """Without a placement, all of the model is on the CPU."""
+        self.placement = placement
+        if placement:
+            progress.report(f"Loading {placement.summary}", gpu_bytes=max(placement.gpu_bytes) * placement.can_shrink)
             self.mixed_prefill_chunk = self.prefill_chunk = BATCH
-            self.planned_cache = CacheSize(plan.cache.tokens // BLOCK_SIZE, plan.cache.slots)
-        self.is_encoder_on_gpu = bool(plan and plan.is_encoder_on_gpu)
-        context_size = options.context_size(footprint.trained_length)
-        self.file = file = GgufFile(path, plan, _long_rope_overrides(path, context_size))
+            self.planned_cache = CacheSize(placement.cache.tokens // BLOCK_SIZE, placement.cache.slots)
+        self.is_encoder_on_gpu = bool(placement and placement.is_encoder_on_gpu)
+        self.file = file = GgufFile(path, placement, _long_rope_overrides(path, context_size))
         self._api = api = file.api
         if api.llama_model_has_encoder(file.model):
             raise LoadError(f"{path.name} is an encoder-decoder model; load its safetensors version instead.")
-        method = f"GGUF {f'with {plan.placement}' if plan else 'on the CPU'}, llama.cpp"
-        self.info = ModelInfo(options.model or path.name, method, file.vocabulary(), context_size)
+        method = f"GGUF {f'with {placement.summary}' if placement else 'on the CPU'}, llama.cpp"
+        self.info = ModelInfo(name, method, file.vocabulary(), context_size)
         self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
         self.state_shape = api.llama_model_n_layer(file.model), api.llama_model_n_embd(file.model)
-        self.max_slots = most_slots(options)
+        self.max_slots = slots
         self.token_bytes = footprint.token_bytes(in_windows=False)
         self.state_bytes = footprint.state_bytes + footprint.window * footprint.token_bytes(in_windows=True)
         self.default_cache_bytes = MIN_CACHE_TOKENS * self.token_bytes + self.max_slots * self.state_bytes
-        self._cache_type = api.GGML_TYPE_Q8_0 if options.cache_type == "q8_0" else api.GGML_TYPE_F16
+        self._cache_type = api.GGML_TYPE_Q8_0 if cache_type == "q8_0" else api.GGML_TYPE_F16
         self._window = api.llama_model_n_swa(file.model) if self.can_rollback else 0
-        self._threads = options.thread_count
+        self._threads = threads
         self._keeps_only_windows = False
         self._fresh_copy: int | None = None
         self._images: dict[int, Sequence[ImageSpan]] = {}  # by slot; with M-RoPE they decide its positions
@@ -121,21 +106,23 @@ class GgufLoader(SlotLoader):
         # llama.cpp may take the border between devices for a lack of flash attention, and then needs far more memory.
         # Every back end has it for these head sizes.
         if (
-            self.plan
-            and self.plan.gpu_layers < self.plan.layer_count
-            and self.plan.footprint.head_size in (64, 128, 256)
+            self.placement
+            and self.placement.gpu_layers < self.placement.layer_count
+            and self.placement.footprint.head_size in (64, 128, 256)
         ):
             parameters.flash_attn_type = self._api.LLAMA_FLASH_ATTN_TYPE_ENABLED
         try:
             context = LlamaContext(self.file, parameters)
-            if self.plan:  # a back end claims more memory at its first large pass, and that must not fail in a reply
+            if (
+                self.placement
+            ):  # a back end claims more memory at its first large pass, and that must not fail in a reply
                 context.forward(Batch([Feed([0] * min(BATCH, shape.tokens), 0, 1)]))
             return context
         except (ContextFailed, MemoryError) as error:
             if isinstance(error, ContextFailed) and not error.is_out_of_memory:
                 raise LoadError(f"llama.cpp cannot make a cache for {self.info.name}: {error.reason}") from None
             problem = f"A cache of {shape.tokens} tokens does not fit in memory; lower --ctx-size or --cache-size."
-            raise (OutOfGpuMemory if self.plan else LoadError)(problem) from None
+            raise (OutOfGpuMemory if self.placement else LoadError)(problem) from None
 
     def forward(self, batch: Batch) -> Logits:
         self._give_copy_its_own_window()

@@ -8,9 +8,9 @@ import torch
 
 from modules.loaders.batch import Batch, Feed
 from modules.loaders.contract import CacheSize, ModelInfo, SlotLoader
+from modules.loaders.torch_common.base import ModuleLoader, inference
+from modules.loaders.torch_common.hidden_state_hook import HiddenStateHook, decoder_layers, hooked
 from modules.loaders.transformers import model_cache
-from modules.loaders.transformers.base import ModuleLoader, inference
-from modules.loaders.transformers.hidden_state_hook import Tap, decoder_layers, tapped
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ class SequentialLoader(ModuleLoader, SlotLoader):
             part, later = feed.tokens[at : at + size], len(feed.tokens) - at - size
             states = None if feed.states is None else feed.states[: max(feed.rows - later, 0)][-size:]
             batch = Batch([feed._replace(tokens=part, start=feed.start + at, rows=0, states=states)])
-            with tapped(self._layers, Tap.if_needed(batch, self._device)):
+            with hooked(self._layers, HiddenStateHook.if_needed(batch, self._device)):
                 parts.append(self._pass(slot, batch, feed.rows))
         self._slots[feed.slot] = slot
         logits = torch.cat(parts)

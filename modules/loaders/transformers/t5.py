@@ -7,8 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from modules.loaders.batch import Batch, Feed
 from modules.loaders.contract import ModelInfo
-from modules.loaders.transformers.base import PagedModuleLoader
-from modules.loaders.transformers.paged_kv import Pages
+from modules.loaders.torch_common.base import PagedModuleLoader
+from modules.loaders.torch_common.paged_kv import Pages
 
 
 def _heads(attention: Any, projection: Any, hidden: torch.Tensor) -> torch.Tensor:

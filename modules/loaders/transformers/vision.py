@@ -14,7 +14,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from modules.chat.image_files import pixels
 from modules.chat.images import Image, Size
 from modules.errors import BadRequest
-from modules.loaders.transformers.base import has_bfloat16, inference
+from modules.loaders.torch_common.base import has_bfloat16, inference
 from modules.loaders.vision import MOST_TILE_TOKENS, Features, ImageLayout, Tile, Vision
 
 Inputs = Mapping[str, Any]  # from the image processor

@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from modules.loaders.transformers.paged_kv import PagedKv
+from modules.loaders.torch_common.paged_kv import PagedKv
 from modules.loaders.triton import attention_kernels as kernels
 from modules.loaders.triton.inputs import Shape
 

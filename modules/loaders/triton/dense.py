@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import triton
 
-from modules.loaders.transformers.forward import Attention
-from modules.loaders.transformers.hidden_state_hook import Tap
+from modules.loaders.torch_common.forward import Attention
+from modules.loaders.torch_common.hidden_state_hook import HiddenStateHook
 from modules.loaders.triton import layer_kernels as kernels
 from modules.models.rope import cos_sin_tables
 from modules.models.spec import ModelSpec
@@ -47,7 +47,7 @@ class DenseForward:
         positions: torch.Tensor,
         rows: list[int] | None,
         attention: Attention,
-        tap: Tap | None,
+        tap: HiddenStateHook | None,
     ) -> torch.Tensor:
         spec = self._spec
         with torch.cuda.device_of(tokens):

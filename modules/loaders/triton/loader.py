@@ -10,11 +10,11 @@ import torch
 
 from modules.loaders.batch import Batch, blocks_for
 from modules.loaders.contract import CacheSize, Logits, ModelInfo
-from modules.loaders.transformers.base import inference
-from modules.loaders.transformers.forward import Forward
-from modules.loaders.transformers.hidden_state_hook import Tap
-from modules.loaders.transformers.packed import PackedLoader
-from modules.loaders.transformers.trial import Trial, verdict
+from modules.loaders.torch_common.base import inference
+from modules.loaders.torch_common.forward import Forward
+from modules.loaders.torch_common.hidden_state_hook import HiddenStateHook
+from modules.loaders.torch_common.packed import PackedLoader
+from modules.loaders.torch_common.trial import Trial, verdict
 from modules.loaders.triton.attention import TritonAttention
 from modules.loaders.triton.graphs import WIDTHS, Action, Capture, Graphs
 from modules.loaders.triton.inputs import Shape
@@ -78,12 +78,12 @@ class GpuLoader(PackedLoader):
         shape = Shape.of(batch.feeds)
         array = shape.placed(batch.feeds)
         array[: shape.tokens] = batch.tokens
-        tap = Tap.if_needed(batch, self._device)
-        return self._step(shape, torch.from_numpy(array).to(self._device), batch.logit_rows.tolist(), tap)
+        hook = HiddenStateHook.if_needed(batch, self._device)
+        return self._step(shape, torch.from_numpy(array).to(self._device), batch.logit_rows.tolist(), hook)
 
     def _step(
-        self, shape: Shape, array: torch.Tensor, rows: list[int] | None = None, tap: Tap | None = None
+        self, shape: Shape, array: torch.Tensor, rows: list[int] | None = None, hook: HiddenStateHook | None = None
     ) -> torch.Tensor:
         inputs = shape.views(array)
         tokens, positions = (each[: shape.tokens].long() for each in (inputs.tokens, inputs.positions))
-        return self._forward(tokens, positions, rows, TritonAttention(self._kv, shape, array, self._is_old_card), tap)
+        return self._forward(tokens, positions, rows, TritonAttention(self._kv, shape, array, self._is_old_card), hook)

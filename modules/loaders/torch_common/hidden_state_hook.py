@@ -11,14 +11,14 @@ from modules.loaders.batch import Batch
 
 
 def decoder_layers(module: Any) -> Sequence[torch.nn.Module]:
-    """Empty if they cannot be told."""
+    """Empty if the model's layers cannot be found."""
     count = getattr(module.config.get_text_config(decoder=True), "num_hidden_layers", None)
     lists = (each for each in module.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
     return () if module.config.is_encoder_decoder else next((list(each) for each in lists if len(each) == count), ())
 
 
-class Tap:
-    """One batch's."""
+class HiddenStateHook:
+    """Changes and reads the residual stream in one batch's pass."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         self._steered = [(span, torch.tensor(directions, device=device)) for span, directions in batch.steered]
@@ -26,7 +26,7 @@ class Tap:
         self._pictured = [(span, torch.tensor(features, device=device)) for span, features in batch.pictured]
 
     @classmethod
-    def if_needed(cls, batch: Batch, device: torch.device) -> "Tap | None":
+    def if_needed(cls, batch: Batch, device: torch.device) -> "HiddenStateHook | None":
         return cls(batch, device) if batch.steered or batch.probed or batch.pictured else None
 
     def before(self, hidden: torch.Tensor) -> None:
@@ -46,16 +46,16 @@ class Tap:
 
 
 @contextmanager
-def tapped(layers: Sequence[torch.nn.Module], tap: Tap | None) -> Iterator[None]:
-    """For a pass over a batch of one row."""
+def hooked(layers: Sequence[torch.nn.Module], hook: HiddenStateHook | None) -> Iterator[None]:
+    """Calls the hook around each layer, during a pass in which all tokens lie in one row."""
 
-    def hook(layer: int, _module: object, _inputs: object, output: Any) -> None:
-        assert tap is not None
-        tap.after(layer, (output if isinstance(output, torch.Tensor) else output[0])[0])
+    def after_layer(layer: int, _module: object, _inputs: object, output: Any) -> None:
+        assert hook is not None
+        hook.after(layer, (output if isinstance(output, torch.Tensor) else output[0])[0])
 
-    with ExitStack() as hooks:
-        if tap and layers:
-            hooks.enter_context(layers[0].register_forward_pre_hook(lambda _layer, inputs: tap.before(inputs[0][0])))
-        for index, layer in enumerate(layers if tap else ()):
-            hooks.enter_context(layer.register_forward_hook(partial(hook, index)))
+    with ExitStack() as handles:
+        if hook and layers:
+            handles.enter_context(layers[0].register_forward_pre_hook(lambda _layer, inputs: hook.before(inputs[0][0])))
+        for index, layer in enumerate(layers if hook else ()):
+            handles.enter_context(layer.register_forward_hook(partial(after_layer, index)))
         yield

@@ -8,10 +8,10 @@ import torch
 
 from modules.loaders.batch import Batch
 from modules.loaders.contract import ModelInfo
-from modules.loaders.transformers.base import PagedModuleLoader
-from modules.loaders.transformers.forward import Forward
-from modules.loaders.transformers.hidden_state_hook import Tap
-from modules.loaders.transformers.paged_kv import PagedKv, Pages
+from modules.loaders.torch_common.base import PagedModuleLoader
+from modules.loaders.torch_common.forward import Forward
+from modules.loaders.torch_common.hidden_state_hook import HiddenStateHook
+from modules.loaders.torch_common.paged_kv import PagedKv, Pages
 
 _MAX_IN_PLACE = 8  # tokens. For more, torch's products repay the copying of the blocks.
 
@@ -45,7 +45,7 @@ class _TorchAttention:
         self.kv.write(layer, self.slots, key.transpose(0, 1), value.transpose(0, 1))
         out = query.new_empty(*query.shape[:2], value.shape[2])
         if len(self.in_place):
-            from modules.loaders.transformers.cpu_attention import (
+            from modules.loaders.torch_common.cpu_attention import (
                 paged_attention,  # a GPU needs none of the CPU's kernels
             )
 
@@ -100,5 +100,5 @@ class PackedLoader(PagedModuleLoader):
         attention = _TorchAttention(self._kv, batch, self._tensor(batch.slot_mapping), self._max_in_place)
         tokens, positions = self._tensor(batch.tokens), self._tensor(batch.rope_positions)
         return self._forward(
-            tokens, positions, batch.logit_rows.tolist(), attention, Tap.if_needed(batch, self._device)
+            tokens, positions, batch.logit_rows.tolist(), attention, HiddenStateHook.if_needed(batch, self._device)
         )

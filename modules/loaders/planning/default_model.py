@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import psutil
 
-from modules.loaders.devices import torch_device
-from modules.loaders.llama_cpp.plan import draft_bytes
 from modules.loaders.options import LoadOptions
+from modules.loaders.planning.devices import torch_device
+from modules.loaders.planning.gpu_placement import draft_bytes
 
 
 class _Model(NamedTuple):

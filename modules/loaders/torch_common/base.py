@@ -1,4 +1,4 @@
-"""What the loaders that compute with torch share."""
+"""The base classes of the loaders that compute with torch."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,8 @@ import torch
 from modules.loaders.batch import Batch, Feed, Ints
 from modules.loaders.contract import CacheSize, Loader, Logits, ModelInfo, PagedLoader
 from modules.loaders.precision import BFLOAT16_CAPABILITY
-from modules.loaders.transformers.hidden_state_hook import decoder_layers
-from modules.loaders.transformers.paged_kv import PagedKv
+from modules.loaders.torch_common.hidden_state_hook import decoder_layers
+from modules.loaders.torch_common.paged_kv import PagedKv
 from modules.models.rope import cos_sin_tables, turn_by
 from modules.models.sizes import KvShape
 from modules.models.spec import ModelSpec
@@ -37,7 +37,7 @@ def inference() -> Iterator[None]:
 
 
 def has_bfloat16(index: int | None = None) -> bool:
-    """On that CUDA device, or on all."""
+    """Whether that CUDA device has bf16, or with None whether all have."""
     indices = range(torch.cuda.device_count()) if index is None else [index]
     return all(torch.cuda.get_device_capability(each)[0] >= BFLOAT16_CAPABILITY for each in indices)
 
@@ -85,7 +85,7 @@ class ModuleLoader(TorchLoader):
 
 
 class PagedModuleLoader(ModuleLoader, PagedLoader):
-    """Runs them on a whole batch at once, with attention of its own over the pool's blocks."""
+    """Runs transformers' modules on a whole batch at once, with attention of its own over the pool's blocks."""
 
     def __init__(self, module: Any, info: ModelInfo) -> None:
         super().__init__(module, info)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from modules.loaders.transformers.hidden_state_hook import Tap, decoder_layers, tapped
+from modules.loaders.torch_common.hidden_state_hook import HiddenStateHook, decoder_layers, hooked
 
 Tensor = torch.Tensor
-# One step's. It takes a layer's number, query, key, value, scale, window and soft cap; stores the key and the value;
-# and returns what is attended. The tensors are [tokens, heads, size].
+# The attention of one step takes a layer's number, query, key, value, scale, window and soft cap. It stores the key and
+# the value, and returns the output. The tensors are [tokens, heads, size].
 Attention = Callable[[int, Tensor, Tensor, Tensor, float, int | None, float | None], Tensor]
 # From tokens and their positions to the logits of some rows, or with None of all.
-Forward = Callable[[Tensor, Tensor, list[int] | None, Attention, Tap | None], Tensor]
+Forward = Callable[[Tensor, Tensor, list[int] | None, Attention, HiddenStateHook | None], Tensor]
 
 _NAME = "tiller_packed"
 
@@ -65,10 +65,15 @@ class ModuleForward:
         module.set_attn_implementation(_NAME)
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, rows: list[int] | None, attention: Attention, tap: Tap | None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        rows: list[int] | None,
+        attention: Attention,
+        hook: HiddenStateHook | None,
     ) -> Tensor:
         current = _Pass(attention)
-        with tapped(self._layers, tap):
+        with hooked(self._layers, hook):
             logits: Tensor = self._module(
                 input_ids=tokens[None],
                 position_ids=positions.unsqueeze(-2),

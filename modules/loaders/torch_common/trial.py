@@ -1,4 +1,4 @@
-"""Tries a faster way of running a model against the model's plain forward pass."""
+"""Tries a faster strategy for running a model against the model's plain forward pass."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -23,7 +23,7 @@ LONG: Cuts = ((62, 63, 69, 70, 71, 72, 73), (20, 21, 24, 24, 24, 24, 24))
 
 
 def deviation(logits: Logits, expected: Logits) -> float:
-    """As a share of the logits' spread."""
+    """How far the logits are from the expected ones, as a share of their spread."""
     return float((logits - expected).std(axis=1).mean() / expected.std(axis=1).mean())
 
 
