@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictInt, StrictStr
 
 from api import schemas
 from api.http import Json, json_response, read_body, unless_disconnected
-from modules.encoders.calls import Job
+from modules.encoders.job import Job
 from modules.errors import BadRequest
 from modules.sampling.effects import Ignored
 from modules.services import Services

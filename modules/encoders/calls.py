@@ -1,29 +1,18 @@
-"""What the server asks of an encoder's process. It imports torch only there."""
+"""What the server asks of an encoder's process. Torch is imported only in that process."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from modules.encoders.job import Kind
 from modules.errors import LoadError, TillerError
 from modules.loaders.options import LoadOptions
 
 if TYPE_CHECKING:
     from modules.encoders.model import EncoderModel
 
-Kind = Literal["embedding", "rerank"]
-
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-
-
-@dataclass(frozen=True)
-class Job:
-    field: str  # that the texts came in
-    texts: Sequence[str | list[int]]
-    query: str | None = None  # is paired with each text
-    truncates: bool = False
-    dimensions: int | None = None
 
 
 @dataclass

@@ -12,8 +12,8 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from modules.encoders.calls import Job, Kind
 from modules.encoders.heads import Heads, activation, optional_json
+from modules.encoders.job import Job, Kind
 from modules.errors import BadRequest, LoadError
 from modules.hub.locating import locate
 from modules.loaders.options import LoadOptions

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.encoders.calls import EncoderCalls, Job
+from modules.encoders.calls import EncoderCalls
+from modules.encoders.job import Job
 from modules.errors import GenerationFailed, Overloaded, TillerError
 from modules.router.router import MOST_WAITING
 from modules.router.sandbox import Sandbox, SandboxFailed

@@ -9,7 +9,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
 from benchmarks.workloads import prose
-from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER, Job
+from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER
+from modules.encoders.job import Job
 from modules.encoders.model import Embedder
 from modules.hub.locating import local_models, locate
 from modules.loaders.options import LoadOptions
