@@ -13,15 +13,15 @@ from api.report import report
 from modules.errors import GenerationFailed
 from modules.router.generation import Generation, Piece
 from modules.router.token_views import TokenViews
-from modules.services import Reading
+from modules.services import ParsedSettings
 
 
 class _Answer(ABC):
     _ID_PREFIX: str
     _OBJECTS: tuple[str, str]  # whole, streamed
 
-    def __init__(self, generation: Generation, reading: Reading, fields: schemas.Generating) -> None:
-        self._generation, self._reading = generation, reading
+    def __init__(self, generation: Generation, parsed: ParsedSettings, fields: schemas.Generating) -> None:
+        self._generation, self._parsed = generation, parsed
         self._usage_apart = bool(fields.stream_options.include_usage)
         self._request = generation.request
         self._views = TokenViews(generation.info.vocabulary)
@@ -90,14 +90,14 @@ class _Answer(ABC):
         }
 
     def _report(self) -> Json:
-        return report(self._generation, self._reading)
+        return report(self._generation, self._parsed)
 
 
 class TextAnswer(_Answer):
     _ID_PREFIX, _OBJECTS = "cmpl-", ("text_completion", "text_completion")
 
-    def __init__(self, generation: Generation, reading: Reading, fields: schemas.Completion) -> None:
-        super().__init__(generation, reading, fields)
+    def __init__(self, generation: Generation, parsed: ParsedSettings, fields: schemas.Completion) -> None:
+        super().__init__(generation, parsed, fields)
         self._echo = fields.echo
         self._offsets: dict[int, int] = {}
 
@@ -129,15 +129,15 @@ class TextAnswer(_Answer):
 class ChatAnswer(_Answer):
     _ID_PREFIX, _OBJECTS = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, generation: Generation, reading: Reading, fields: schemas.ChatCompletion) -> None:
-        super().__init__(generation, reading, fields)
+    def __init__(self, generation: Generation, parsed: ParsedSettings, fields: schemas.ChatCompletion) -> None:
+        super().__init__(generation, parsed, fields)
         reply = generation.prepared[0].prompt.reply_format
         assert reply is not None
         streams_arguments = bool(fields.stream_options.include_argument_deltas)
         self._writers = [MessageWriter(reply, streams_arguments) for _ in generation.replies]
 
     def _report(self) -> Json:
-        return report(self._generation, self._reading, [writer.reader for writer in self._writers])
+        return report(self._generation, self._parsed, [writer.reader for writer in self._writers])
 
     def _openings(self) -> Iterator[Json]:
         for index in range(len(self._writers)):

@@ -15,7 +15,7 @@ from modules.errors import GenerationFailed
 from modules.router.generation import Generation, Piece
 from modules.router.reply import Token
 from modules.router.token_views import TokenViews
-from modules.services import Reading
+from modules.services import ParsedSettings
 
 
 @dataclass
@@ -31,13 +31,13 @@ class Block:
 class BlockAnswer(ABC):
     """A call is sent once it is complete, because neither dialect can take a broken one back."""
 
-    def __init__(self, generation: Generation, reading: Reading) -> None:
+    def __init__(self, generation: Generation, parsed: ParsedSettings) -> None:
         reply_format = generation.prepared[0].prompt.reply_format
         assert reply_format is not None
         self.generation, self.views = generation, TokenViews(generation.info.vocabulary)
         self.blocks: list[Block] = []
         self.ending: Ending | None = None
-        self._reading, self._reader, self._one_call = reading, ReplyReader(reply_format), reply_format.one_call
+        self._parsed, self._reader, self._one_call = parsed, ReplyReader(reply_format), reply_format.one_call
         self._tokens: list[Token] = []
         self._placed = 0  # so many of them are in blocks
 
@@ -68,7 +68,7 @@ class BlockAnswer(ABC):
         return any(block.kind == "call" for block in self.blocks)
 
     def report(self) -> Json:
-        fields = report(self.generation, self._reading, [self._reader])
+        fields = report(self.generation, self._parsed, [self._reader])
         if self.ending and (self.ending.detail or self.ending.reason == "cancelled"):
             fields["finish_detail"] = self.ending.detail or "cancelled"
         if self.generation.request.reporting.trace:

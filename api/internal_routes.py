@@ -69,12 +69,12 @@ def generation_routes(services: Services) -> APIRouter:
         body = await read_body(http)
         reply = validated(schemas.Position, {"reply_tokens": body.pop("reply_tokens", [])}).reply_tokens
         read = requests.read_chat if "messages" in body else requests.read_completion
-        _, request, reading = await asyncio.to_thread(read, services, body)
+        _, request, parsed = await asyncio.to_thread(read, services, body)
         if len(request.inputs) != 1:
             raise BadRequest("prompt", "should be a single prompt")
         outcome = await unless_disconnected(http, services.what_if.ask(request, reply))
         trace = TokenViews(router.model.vocabulary).trace(outcome.cursor, outcome.token, outcome.trace)
-        return json_response(trace | {"used_model": outcome.used_model} | settings_report(reading))
+        return json_response(trace | {"used_model": outcome.used_model} | settings_report(parsed))
 
     @routes.get("/health")
     async def internal_health() -> Response:

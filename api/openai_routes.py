@@ -14,14 +14,14 @@ from modules.services import Services
 
 
 def _completion(services: Services, body: Json) -> Translation:
-    fields, request, reading = requests.read_completion(services, body)
-    answer = partial(TextAnswer, reading=reading, fields=fields)
+    fields, request, parsed = requests.read_completion(services, body)
+    answer = partial(TextAnswer, parsed=parsed, fields=fields)
     return Translation(request, fields.stream, answer, {"json_schema": requests.schema_field(body)})
 
 
 def _chat(services: Services, body: Json) -> Translation:
-    fields, request, reading = requests.read_chat(services, body)
-    answer = partial(ChatAnswer, reading=reading, fields=fields)
+    fields, request, parsed = requests.read_chat(services, body)
+    answer = partial(ChatAnswer, parsed=parsed, fields=fields)
     return Translation(request, fields.stream, answer, {"json_schema": requests.schema_field(body)})
 
 

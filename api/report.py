@@ -7,15 +7,15 @@ from api.http import Json
 from modules.chat.reader import ReplyReader
 from modules.router.generation import Generation
 from modules.sampling import effects
-from modules.services import Reading
+from modules.services import ParsedSettings
 
 
-def settings_report(reading: Reading) -> Json:
-    warnings = {"warnings": reading.warnings} if reading.warnings else {}
-    return {"ignored_settings": [dataclasses.asdict(ignored) for ignored in reading.ignored], **warnings}
+def settings_report(parsed: ParsedSettings) -> Json:
+    warnings = {"warnings": parsed.warnings} if parsed.warnings else {}
+    return {"ignored_settings": [dataclasses.asdict(ignored) for ignored in parsed.ignored], **warnings}
 
 
-def report(generation: Generation, reading: Reading, readers: Iterable[ReplyReader] = ()) -> Json:
+def report(generation: Generation, parsed: ParsedSettings, readers: Iterable[ReplyReader] = ()) -> Json:
     """`readers` have read a chat's replies."""
     settings = generation.request.settings
     fields = {"seed": settings.seed, "settings": settings.model_dump(mode="json", exclude_defaults=True)}
@@ -25,9 +25,11 @@ def report(generation: Generation, reading: Reading, readers: Iterable[ReplyRead
     moved = [reply.latest.moved_tokens for reply in generation.replies]
     if any(tokens is not None for tokens in moved):
         fields["context_shift"] = {"moved_tokens": sum(tokens or 0 for tokens in moved[:: generation.request.n])}
-    ignored = list(reading.ignored)
+    ignored = list(parsed.ignored)
     if (reply := prompts[0].reply_format) is None:
         ignored += effects.unused_thinking(settings, "it applies only to chats")
     elif reply.syntax.thinking is None and not any(reader.has_thought for reader in readers):
         ignored += effects.unused_thinking(settings, "this model does not think")
-    return fields | settings_report(Reading(settings, ignored, [*reading.warnings, *generation.prepared[0].warnings]))
+    return fields | settings_report(
+        ParsedSettings(settings, ignored, [*parsed.warnings, *generation.prepared[0].warnings])
+    )

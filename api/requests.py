@@ -10,29 +10,29 @@ from modules.errors import BadRequest
 from modules.router.request import Input, Request
 from modules.sampling.effects import Ignored
 from modules.sampling.records import Reporting
-from modules.services import Reading, Services
+from modules.services import ParsedSettings, Services
 
 
-def read_completion(services: Services, body: Json) -> tuple[schemas.Completion, Request, Reading]:
+def read_completion(services: Services, body: Json) -> tuple[schemas.Completion, Request, ParsedSettings]:
     if body.get("logprobs") is False:
         del body["logprobs"]
     fields, others = schemas.split_body(schemas.Completion, body)
     scores_prompt = fields.echo and fields.logprobs is not None
-    request, reading = _request(services, fields, others, list(fields.prompt), fields.logprobs, scores_prompt)
+    request, parsed = _request(services, fields, others, list(fields.prompt), fields.logprobs, scores_prompt)
     if fields.suffix and fields.echo:
-        reading.ignored.append(Ignored("suffix", "overridden", "overridden by echo"))
+        parsed.ignored.append(Ignored("suffix", "overridden", "overridden by echo"))
     elif fields.suffix and infill_tokens(vocabulary := services.router.model.vocabulary):
         stop = tuple(dict.fromkeys([*request.settings.stop, *infill_ends(vocabulary)]))
         settings = request.settings.model_copy(update={"stop": stop, "token_healing": False})
         request = dataclasses.replace(request, settings=settings, suffix=fields.suffix)
     elif fields.suffix:
-        reading.ignored.append(Ignored("suffix", "unsupported", "this model has no tokens for filling a gap"))
-    return fields, request, reading
+        parsed.ignored.append(Ignored("suffix", "unsupported", "this model has no tokens for filling a gap"))
+    return fields, request, parsed
 
 
 def read_chat(
     services: Services, body: Json, files: RequestFiles | None = None
-) -> tuple[schemas.ChatCompletion, Request, Reading]:
+) -> tuple[schemas.ChatCompletion, Request, ParsedSettings]:
     if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
         body = {"top_logprobs": count, **body, "logprobs": count > 0}
     fields, others = schemas.split_body(schemas.ChatCompletion, body)
@@ -40,20 +40,20 @@ def read_chat(
     if chat.must_call:
         fields.response_format, others["json_schema"] = None, {}
     logprobs = fields.top_logprobs if fields.logprobs or fields.top_logprobs else None
-    request, reading = _request(services, fields, others, [chat], logprobs)
-    return fields, request, dataclasses.replace(reading, warnings=[*reading.warnings, *files.warnings])
+    request, parsed = _request(services, fields, others, [chat], logprobs)
+    return fields, request, dataclasses.replace(parsed, warnings=[*parsed.warnings, *files.warnings])
 
 
 def read_dialect(
     services: Services, chat: Json, others: Json, left_out: list[Ignored], files: RequestFiles | None = None
-) -> tuple[Request, Reading]:
+) -> tuple[Request, ParsedSettings]:
     """`chat` is what the dialect's own fields mean as a chat completion, with None for what they leave open."""
     body = others | {name: value for name, value in chat.items() if value is not None}
     if body.pop("n", 1) != 1:
         left_out = [*left_out, Ignored("n", "unsupported", "this route gives one reply")]
-    _, request, reading = read_chat(services, body, files)
-    reading.ignored.extend(left_out)
-    return request, reading
+    _, request, parsed = read_chat(services, body, files)
+    parsed.ignored.extend(left_out)
+    return request, parsed
 
 
 def schema_field(body: Json) -> str:
@@ -68,7 +68,7 @@ def _request(
     inputs: list[Input],
     logprobs: int | None,
     scores_prompt: bool = False,
-) -> tuple[Request, Reading]:
+) -> tuple[Request, ParsedSettings]:
     if (wanted := fields.response_format) and wanted.type != "text":
         schema = wanted.json_schema and wanted.json_schema.schema_
         if wanted.type == "json_schema" and schema is None:
@@ -76,12 +76,12 @@ def _request(
         others["json_schema"] = others.get("json_schema") or schema or {"type": "object"}
     if len(inputs) * fields.n > schemas.MOST_PROMPTS:
         raise BadRequest("n", f"prompts times n may be at most {schemas.MOST_PROMPTS}")
-    reading = services.read_settings(others, fields.preset)
+    parsed = services.read_settings(others, fields.preset)
     if fields.truncation_step and not fields.truncation_length:
-        reading.ignored.append(Ignored("truncation_step", "overridden", "nothing is cut without truncation_length"))
+        parsed.ignored.append(Ignored("truncation_step", "overridden", "nothing is cut without truncation_length"))
     request = Request(
         inputs,
-        reading.settings,
+        parsed.settings,
         fields.n,
         Reporting(logprobs, fields.trace),
         scores_prompt,
@@ -89,4 +89,4 @@ def _request(
         fields.truncation_step,
         context_shift=services.options.context_shift if fields.context_shift is None else fields.context_shift,
     )
-    return request, reading
+    return request, parsed

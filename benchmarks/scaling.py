@@ -15,10 +15,10 @@ from modules.chat.chat import Chat
 from modules.cli.serve import SWITCH_SECONDS
 from modules.processes import collect_less_often
 from modules.store.lore import Lorebook
-from modules.store.memory import Memory
+from modules.store.story_memory import Memory
 from modules.story.lore import Scene
 from modules.story.macros import Macros
-from modules.story.memory import gather
+from modules.story.prompt_parts import gather
 from tests.support.engines import Driver
 from tests.support.scripted import ScriptedLoader
 

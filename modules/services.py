@@ -43,7 +43,7 @@ def extension_folders(data_folder: Path) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedSettings:
     settings: Settings
     ignored: list[effects.Ignored]
     warnings: list[str]
@@ -87,7 +87,7 @@ class Services:
     def preferences(self) -> Preferences:
         return Preferences(self.database)
 
-    def read_settings(self, fields: Mapping[str, Any], preset: str | None = None) -> Reading:
+    def read_settings(self, fields: Mapping[str, Any], preset: str | None = None) -> ParsedSettings:
         """Explicit fields win over the preset's."""
         model = self.extensions.settings_model
         known, others = split_fields(model, fields)
@@ -107,7 +107,7 @@ class Services:
         warnings += self.router.dials.saved.warnings(
             dial.name for dial in settings.dials if dial.name and dial.strength
         )
-        return Reading(settings, ignored, warnings)
+        return ParsedSettings(settings, ignored, warnings)
 
     async def model_names(self) -> list[str]:
         """The models that are on this machine."""
@@ -130,7 +130,7 @@ class Services:
 
     async def load(self, options: LoadOptions) -> ModelInfo:
         self.loaded = options
-        load = Load(self._open_model, options, self.extensions.editions)
+        load = Load(self._open_model, options, self.extensions.script_versions)
         return await self.router.load(load, self.templates.for_model)
 
     async def switch(self, options: LoadOptions) -> ModelInfo:
@@ -150,9 +150,9 @@ class Services:
             await asyncio.sleep(min(seconds / 4, 1))
             idle_since = time.monotonic() - seconds
             if self.router.last_used < idle_since and not self.router.has_work:
-                self.router.rest()
+                self.router.suspend()
             for encoder in (self.embedder, self.reranker):
-                encoder.rest_if_idle(idle_since)
+                encoder.close_if_idle(idle_since)
 
     async def _load_by_name(self, name: str) -> None:
         await self.switch(await asyncio.to_thread(self.options_for, name))

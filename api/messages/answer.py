@@ -9,13 +9,13 @@ from api.http import Json
 from modules.errors import GenerationFailed
 from modules.router.generation import Generation
 from modules.router.reply import Token
-from modules.services import Reading
+from modules.services import ParsedSettings
 
 
 class MessageAnswer(BlockAnswer):
-    def __init__(self, generation: Generation, reading: Reading) -> None:
-        super().__init__(generation, reading)
-        self._stops = reading.settings.stop  # without those that a chat template adds
+    def __init__(self, generation: Generation, parsed: ParsedSettings) -> None:
+        super().__init__(generation, parsed)
+        self._stops = parsed.settings.stop  # without those that a chat template adds
 
     def opening(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._message() | {"content": []}}

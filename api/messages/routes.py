@@ -27,8 +27,8 @@ def _translation(services: Services, given: Json) -> Translation:
     body, others = schemas.split_body(Body, given)
     names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if theirs in given}
     with renaming(names):
-        request, reading = requests.read_dialect(services, body.as_chat(), others, body.left_out())
-    return Translation(request, body.stream, partial(MessageAnswer, reading=reading), names)
+        request, parsed = requests.read_dialect(services, body.as_chat(), others, body.left_out())
+    return Translation(request, body.stream, partial(MessageAnswer, parsed=parsed), names)
 
 
 def messages_routes(serving: Serving) -> APIRouter:

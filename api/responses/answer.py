@@ -11,7 +11,7 @@ from api.http import Json
 from modules.errors import BadRequest, GenerationFailed
 from modules.router.generation import Generation
 from modules.router.reply import Token
-from modules.services import Reading
+from modules.services import ParsedSettings
 
 # For each kind of block: its id's prefix, and the name of its text in events.
 _NAMES = MappingProxyType(
@@ -21,10 +21,10 @@ _NAMES = MappingProxyType(
 
 class ResponseAnswer(BlockAnswer):
     def __init__(
-        self, generation: Generation, reading: Reading, echoed: Json, keep: Callable[[Json], Awaitable[None]]
+        self, generation: Generation, parsed: ParsedSettings, echoed: Json, keep: Callable[[Json], Awaitable[None]]
     ) -> None:
         """`echoed` are the request's fields that a response repeats."""
-        super().__init__(generation, reading)
+        super().__init__(generation, parsed)
         settings = generation.request.settings
         self._keep, self._numbers = keep, itertools.count()
         self._head = echoed | {

@@ -63,7 +63,7 @@ def _translation(services: Services, given: Json) -> Translation:
     items, files = _items(body, services.responses), RequestFiles(services)
     names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if ours not in given}
     with renaming(names):
-        request, reading = requests.read_dialect(services, body.as_chat(items), others, body.left_out(), files)
+        request, parsed = requests.read_dialect(services, body.as_chat(items), others, body.left_out(), files)
     stored = [_as_stored(item, files) for item in items] if body.store else []
 
     async def keep(response: Json) -> None:
@@ -78,7 +78,7 @@ def _translation(services: Services, given: Json) -> Translation:
         "metadata": {},
     }
     echoed = body.model_dump(include={*_ECHOED}) | {name: given.get(name, usual) for name, usual in defaults.items()}
-    return Translation(request, body.stream, partial(ResponseAnswer, reading=reading, echoed=echoed, keep=keep), names)
+    return Translation(request, body.stream, partial(ResponseAnswer, parsed=parsed, echoed=echoed, keep=keep), names)
 
 
 def responses_routes(serving: Serving) -> APIRouter:

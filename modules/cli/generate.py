@@ -39,10 +39,10 @@ def generate(arguments: list[str], build: Builder) -> int:
     fields = {
         name.removeprefix("setting_"): value for name, value in vars(flags).items() if name.startswith("setting_")
     }
-    reading = services.read_settings(fields, flags.preset)
-    for warning in (*reading.warnings, *(f"{each.setting} has no effect: {each.why}" for each in reading.ignored)):
+    parsed = services.read_settings(fields, flags.preset)
+    for warning in (*parsed.warnings, *(f"{each.setting} has no effect: {each.why}" for each in parsed.ignored)):
         logger.warning("%s", warning)
-    request = Request([prompting.read_prompt(flags)], reading.settings, origin="command")
+    request = Request([prompting.read_prompt(flags)], parsed.settings, origin="command")
     prompting.check_writable(flags.output)
     prompting.check_writable(flags.timings)
     try:

@@ -12,7 +12,7 @@ from modules.engine.cache.budget import allocate_caches
 from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.speculator import Speculator
 from modules.engine.group import SequenceGroup
-from modules.engine.images import ImageEncoder
+from modules.engine.image_encoder import ImageEncoder
 from modules.engine.intake import Arrival, Intake
 from modules.engine.messages import Ending, Output, StepOutput, Submit
 from modules.engine.scheduler import Plan, Scheduler
@@ -60,7 +60,7 @@ class Engine:
             self._images.lay_out(submit.request, submit.lays_out)
             return
         with self._refusing(submit):
-            if submit.extensions is not None and submit.extensions != self._extensions.editions:
+            if submit.extensions is not None and submit.extensions != self._extensions.script_versions:
                 self._extensions = self._extensions.changed(submit.extensions)
                 self.sampler = Sampler(self._loader.info.vocabulary, self._extensions.stage_kinds)
             self._intake.add(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from modules.chat.images import Size
 from modules.errors import GenerationFailed, TillerError, TooCostly
-from modules.extensions.registry import Edition
+from modules.extensions.registry import ScriptVersion
 from modules.loaders.batch import States
 from modules.loaders.contract import Loader, Logits, ModelInfo
 from modules.loaders.options import LoadOptions
@@ -29,7 +29,7 @@ class Load:
 
     open_model: Callable[[LoadOptions], Loader]
     options: LoadOptions
-    extensions: tuple[Edition, ...] = ()
+    extensions: tuple[ScriptVersion, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class Submit:
     is_background: bool = False  # it runs only while nothing else does, and reports how far its prompt is read
     steering: Steering | None = None
     state_rows: int = 0  # asks for the mean states of so many of the prompt's last tokens
-    extensions: tuple[Edition, ...] | None = None  # the worker takes these up, if it has others
+    extensions: tuple[ScriptVersion, ...] | None = None  # the worker takes these up, if it has others
     images: tuple[ImageSpan, ...] = ()  # in the prompt
     owner: int = -1  # the same for all replies to one request, which share its turn
     is_urgent: bool = False  # somebody at the page waits for it

@@ -101,32 +101,32 @@ class OutputFilters:
         return text
 
 
-class Edition(NamedTuple):
+class ScriptVersion(NamedTuple):
     script: Path
-    number: int = 0  # grows each time that the script is to be read again
+    number: int = 0  # A reload raises the number, so that the worker reads the script again.
 
 
 class Extensions:
     def __init__(self, scripts: Sequence[Path] = (), reserved_names: Callable[[], Mapping[str, str]] = dict) -> None:
         """`reserved_names` gives the names that no setting may have, each with what Tiller uses it for."""
         self._reserved_names = reserved_names
-        self.use({Edition(script): _load(script) for script in scripts})
+        self.use({ScriptVersion(script): _load(script) for script in scripts})
 
     @property
-    def editions(self) -> tuple[Edition, ...]:
+    def script_versions(self) -> tuple[ScriptVersion, ...]:
         return tuple(self.loaded)
 
-    def changed(self, editions: Sequence[Edition]) -> "Extensions":
+    def changed(self, script_versions: Sequence[ScriptVersion]) -> "Extensions":
         """It reads only the scripts that are new to it."""
         other = Extensions(reserved_names=self._reserved_names)
-        other.use({each: self.loaded.get(each) or _load(each.script) for each in editions})
+        other.use({each: self.loaded.get(each) or _load(each.script) for each in script_versions})
         return other
 
     def adopt(self, other: "Extensions") -> None:
         """In place, for all who hold this one."""
         vars(self).update(vars(other))
 
-    def use(self, loaded: dict[Edition, Extension]) -> None:
+    def use(self, loaded: dict[ScriptVersion, Extension]) -> None:
         self.loaded = loaded
         self.by_name: dict[str, Extension] = {each.script.parent.name: loaded[each] for each in loaded}
         self.settings_model: type[Settings] = Settings

@@ -53,8 +53,10 @@ class DialMaker:
         self._model, self._start = model, start
         self._plain = Request([], model.extensions.settings_model(max_tokens=0, seed=0), origin=f"{owner} dial")
 
-    async def make(self, recipe: Words | Passages) -> States:
-        sides = await asyncio.to_thread(lambda: [self._probes(side) for side in (recipe.toward, recipe.away_from)])
+    async def make(self, definition: Words | Passages) -> States:
+        sides = await asyncio.to_thread(
+            lambda: [self._probes(side) for side in (definition.toward, definition.away_from)]
+        )
         toward, away = [np.mean([reply.latest.states for reply in await self._run(side)], 0) for side in sides]  # type: ignore[arg-type]
         layers = slice(len(toward) // 3, max(len(toward) * 3 // 4, 1))
         directions = np.zeros_like(toward)

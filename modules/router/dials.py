@@ -39,35 +39,35 @@ class Dials:
         """At a strength of 1."""
         if (shape := model.state_shape) is None:
             raise BadRequest("dials", CANNOT_STEER)
-        recipe = (
+        definition = (
             await asyncio.to_thread(self.saved.read, dial.name) if dial.name else Words(dial.toward, dial.away_from)
         )
-        if isinstance(recipe, np.ndarray):
-            if len(recipe) > shape[0] or recipe.shape[1] != shape[1]:
-                sizes = f"{len(recipe)} layers of {recipe.shape[1]}, and this one has {shape[0]} of {shape[1]}"
+        if isinstance(definition, np.ndarray):
+            if len(definition) > shape[0] or definition.shape[1] != shape[1]:
+                sizes = f"{len(definition)} layers of {definition.shape[1]}, and this one has {shape[0]} of {shape[1]}"
                 raise BadRequest("dials", f"{dial.name} is for a model with {sizes}; set its strength to 0")
-            return np.pad(recipe, ((0, shape[0] - len(recipe)), (0, 0)))
+            return np.pad(definition, ((0, shape[0] - len(definition)), (0, 0)))
         # Every client may use a saved dial. A dial of words that came at once would show that another had used them.
         owner = "saved" if dial.name else origin
-        if (key := (model, owner, recipe)) not in self._made:
+        if (key := (model, owner, definition)) not in self._made:
             async with self._making:
                 if key not in self._made:
-                    made = await self._stored_or_made(model, owner, recipe)
+                    made = await self._stored_or_made(model, owner, definition)
                     kept = [each for each in self._made.items() if each[0][0] is model][-_IN_MEMORY:]
                     self._made = dict([*kept, (key, made)])
         return self._made[key]
 
-    async def _stored_or_made(self, model: LoadedModel, owner: str, recipe: Words | Passages) -> States:
+    async def _stored_or_made(self, model: LoadedModel, owner: str, definition: Words | Passages) -> States:
         def entry() -> Entry:
             info = model.info
             files = weight_files(info.path) if info.path and info.path.exists() else []  # it may be on another machine
             template = model.prompts.chat_format.source
             made_by = (dial_making.VERSION, info.name, info.method, info.adapter, template)
-            return Entry(files, "dial", *made_by, owner, recipe)
+            return Entry(files, "dial", *made_by, owner, definition)
 
         place = await asyncio.to_thread(entry)
         directions: States | None = await asyncio.to_thread(place.load)
         if directions is None:
-            directions = await DialMaker(model, self._start, owner).make(recipe)
+            directions = await DialMaker(model, self._start, owner).make(definition)
             await asyncio.to_thread(place.store, directions)
         return directions

@@ -39,7 +39,7 @@ class Encoder:
         finally:
             self._requests, self._last_used = self._requests - 1, time.monotonic()
 
-    def rest_if_idle(self, since: float) -> None:
+    def close_if_idle(self, since: float) -> None:
         if not self._requests and self._last_used < since:
             self.close()
 

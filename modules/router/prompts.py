@@ -14,8 +14,8 @@ from modules.chat.infill import infill_tokens
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.loaders.vision import ImageLayout, ImageSpan
-from modules.router.images import UNSEEN, cannot_see, with_tiles
 from modules.router.lengths import HUGE, Overflow, overflow, too_long
+from modules.router.prompt_images import UNSEEN, cannot_see, with_tiles
 from modules.router.request import Input, Prompt, Request
 from modules.settings import Settings
 from modules.text.decoding import Decoder

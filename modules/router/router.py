@@ -23,10 +23,10 @@ from modules.loaders.vision import ImageLayout
 from modules.progress import Progress
 from modules.router.dials import Dials
 from modules.router.generation import Generation
-from modules.router.images import ImageReader, UnknownSizes
 from modules.router.link import Link, Listener
 from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare
+from modules.router.prompt_images import ImageReader, UnknownSizes
 from modules.router.prompts import MOST_COUNTED
 from modules.router.reply import Reply
 from modules.router.request import Prepared, Prompt, Request
@@ -118,15 +118,15 @@ class Router:
             self._model.check_grammars.close()
         self._model = None
 
-    def rest(self) -> None:
+    def suspend(self) -> None:
         """Frees the worker's memory until the next request."""
-        self._supervisor.rest()
+        self._supervisor.suspend()
         self.statistics.note_step(StepOutput([], 0, 0, 0, 0))
 
     def use_extensions(self, extensions: Extensions) -> None:
         """From the next request on."""
         self.extensions.adopt(extensions)
-        self._supervisor.restart_with(extensions.editions)
+        self._supervisor.restart_with(extensions.script_versions)
 
     def refuse_new(self, why: str) -> None:
         self._refusal = why
@@ -226,7 +226,7 @@ class Router:
                 request.reads_ahead,
                 request.steering,
                 request.state_rows,
-                self.extensions.editions,
+                self.extensions.script_versions,
                 one.prompt.images,
                 replies[0].submit.request if replies else number,
                 request.origin == "page",

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, OutOfGpuMemory, TillerError
-from modules.extensions.registry import Edition
+from modules.extensions.registry import ScriptVersion
 from modules.loaders.contract import ModelInfo
 from modules.progress import Progress
 from modules.router.link import Link, Listener, Lost, News
@@ -71,12 +71,12 @@ class Supervisor:
         self.state, self.problem = "empty", None
         self._client.on_worker_lost(f"{why} during this reply.", will_restart=False)
 
-    def rest(self) -> None:
+    def suspend(self) -> None:
         if self._is_up:
             logger.info("The model is idle, and is unloaded until the next request")
             self._close()
 
-    def restart_with(self, extensions: tuple[Edition, ...]) -> None:
+    def restart_with(self, extensions: tuple[ScriptVersion, ...]) -> None:
         """If it ever has to."""
         self._load = self._load and dataclasses.replace(self._load, extensions=extensions)
 

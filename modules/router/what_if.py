@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from modules.engine.messages import Steering
 from modules.errors import BadRequest, GenerationFailed
-from modules.extensions.registry import Edition
+from modules.extensions.registry import ScriptVersion
 from modules.loaders.batch import ControlVector
 from modules.loaders.contract import Logits
 from modules.loaders.vision import ImageSpan
@@ -45,7 +45,7 @@ class Outcome:
 class WhatIf:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._made_for: tuple[LoadedModel, tuple[Edition, ...]] | None = None
+        self._made_for: tuple[LoadedModel, tuple[ScriptVersion, ...]] | None = None
         self._sampler: Sampler | None = None
         self._logits: OrderedDict[_Position, Logits] = OrderedDict()
 
@@ -54,8 +54,8 @@ class WhatIf:
     ) -> Outcome:
         """About the position after the request's prompt and `reply`, at which bans have `taken_back` some tokens."""
         model = self._router.model
-        if self._sampler is None or self._made_for != (model, model.extensions.editions):
-            self._made_for = model, model.extensions.editions
+        if self._sampler is None or self._made_for != (model, model.extensions.script_versions):
+            self._made_for = model, model.extensions.script_versions
             self._sampler = Sampler(model.vocabulary, model.extensions.stage_kinds)
             self._logits.clear()
         sampler = self._sampler

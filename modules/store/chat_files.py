@@ -12,7 +12,7 @@ from modules.errors import BadRequest, StorageError
 from modules.settings import validated
 from modules.store import files
 from modules.store.chats import Message, Setup, is_true
-from modules.store.memory import Memory
+from modules.store.story_memory import Memory
 
 FORMAT_VERSION = 1
 _NO_USER_TURN = "<|BEGIN-VISIBLE-CHAT|>"

@@ -13,7 +13,7 @@ from modules.errors import Stale
 from modules.store.database import NEW_UID, UNFINISHED, Database
 from modules.store.documents import Document, Documents, Run
 from modules.store.erasure import discarded_on_failure
-from modules.store.images import Images
+from modules.store.saved_images import Images
 
 _INSERT = f"INSERT INTO messages (chat, role, text, details, uid) VALUES (?, ?, ?, ?, {NEW_UID})"
 

@@ -28,8 +28,8 @@ class Task(BaseModel, frozen=True):
 CONTINUE = Task()
 
 
-class Recipe(BaseModel):
-    """A notebook's prompt, kept since the memory and the lore that were in it may change."""
+class PromptOutline(BaseModel):
+    """The pieces of a notebook's prompt. They are stored because the memory and the lore in them may change."""
 
     pieces: list[str | tuple[int, int]]  # texts, and ranges of the notebook's text
     question: str = ""  # with one the prompt is a chat, in which the pieces begin the answer
@@ -49,7 +49,7 @@ class Run(BaseModel):
     time: float | None = None  # for macros
     woke_at: dict[str, int] = {}  # for lore that is sticky or cooling down: how many messages there were when it woke
     task: Task = CONTINUE
-    recipe: Recipe | None = None
+    recipe: PromptOutline | None = None  # Stored runs have it under this name.
 
 
 @dataclass(frozen=True)

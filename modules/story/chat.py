@@ -11,7 +11,7 @@ from modules.store.cards import Character
 from modules.store.chats import Message, Setup, Turn, Version
 from modules.story.lore import Scene
 from modules.story.macros import Macros
-from modules.story.memory import MEMORY, Material, Part
+from modules.story.prompt_parts import MEMORY, Material, Part
 
 _OPENING = "[The conversation begins.]"  # many templates refuse a chat that the assistant starts
 

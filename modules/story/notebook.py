@@ -7,9 +7,9 @@ from typing import NamedTuple
 from modules.chat.chat import Chat
 from modules.errors import BadRequest
 from modules.store import lore
-from modules.store.documents import Recipe
+from modules.store.documents import PromptOutline
 from modules.story.lore import Count, Scene
-from modules.story.memory import MEMORY, Material, Part
+from modules.story.prompt_parts import MEMORY, Material, Part
 from modules.text.prose import natural_start, paragraph_starts
 
 _SCANNED = 20_000  # characters, at most
@@ -20,15 +20,16 @@ _TOP = (lore.BEFORE_CHARACTER, MEMORY, lore.AFTER_CHARACTER, lore.BEFORE_EXAMPLE
 
 
 class Framed(NamedTuple):
-    recipe: Recipe
+    outline: PromptOutline
     parts: list[Part]  # all but the story, in the prompt's order
     sight: int  # where in the text the prompt begins
 
 
-def cooked(recipe: Recipe, text: str) -> str | Chat:
-    joined = "".join(piece if isinstance(piece, str) else text[slice(*piece)] for piece in recipe.pieces)
-    turns = [{"role": "user", "content": recipe.question}, {"role": "assistant", "content": joined}]
-    return Chat(turns, continues=True) if recipe.question else joined
+def render_prompt(outline: PromptOutline, text: str) -> str | Chat:
+    """Fills in the outline's ranges from the notebook's text."""
+    joined = "".join(piece if isinstance(piece, str) else text[slice(*piece)] for piece in outline.pieces)
+    turns = [{"role": "user", "content": outline.question}, {"role": "assistant", "content": joined}]
+    return Chat(turns, continues=True) if outline.question else joined
 
 
 def scene(text: str, woke_at: Mapping[str, int]) -> Scene:
@@ -74,4 +75,4 @@ def framed(text: str, material: Material, room: int, step: int, count: Count) ->
         place = starts[max(len(starts) - max(depth, 1), 0)]  # never inside the paragraph that is being written
         pieces += [(at, place), aside]
         at = place
-    return Framed(Recipe(pieces=[*pieces, (at, len(text))]), top + late, first)
+    return Framed(PromptOutline(pieces=[*pieces, (at, len(text))]), top + late, first)

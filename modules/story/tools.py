@@ -7,10 +7,10 @@ from typing import Any
 
 from modules.chat.infill import Infill
 from modules.errors import BadRequest
-from modules.store.documents import Recipe, Task
+from modules.store.documents import PromptOutline, Task
 from modules.story import notebook
 from modules.story.lore import Count
-from modules.story.memory import Material, trimmed
+from modules.story.prompt_parts import Material, trimmed
 from modules.text.prose import Length, paragraph_starts, word_count
 
 _ORDERS = MappingProxyType(
@@ -56,13 +56,15 @@ def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> 
     return {**healing, "min_tokens": 8} if task.instruction else healing
 
 
-def infilling(infill: Infill, text: str, cursor: int, material: Material, room: int, count: Count) -> Recipe:
+def infilling(infill: Infill, text: str, cursor: int, material: Material, room: int, count: Count) -> PromptOutline:
     after = trimmed(text[cursor : cursor + 32 * _NEARBY], min(_NEARBY, room // 4), count)
-    before = notebook.framed(text[:cursor], material, room - count(after) - 3, room // 4, count).recipe
-    return Recipe(pieces=[infill.prefix, *before.pieces, infill.suffix, (cursor, cursor + len(after)), infill.middle])
+    before = notebook.framed(text[:cursor], material, room - count(after) - 3, room // 4, count).outline
+    return PromptOutline(
+        pieces=[infill.prefix, *before.pieces, infill.suffix, (cursor, cursor + len(after)), infill.middle]
+    )
 
 
-def asking(task: Task, text: str, start: int, end: int, material: Material, room: int, count: Count) -> Recipe:
+def asking(task: Task, text: str, start: int, end: int, material: Material, room: int, count: Count) -> PromptOutline:
     """The prompt as a chat. Its answer is begun, so that the model neither thinks nor introduces it."""
     nearby = min(_NEARBY, room // 6)
     first = notebook.sight(text[:start], nearby, nearby // 4, count)
@@ -78,7 +80,7 @@ def asking(task: Task, text: str, start: int, end: int, material: Material, room
             raise BadRequest("Selection", f"its {count(passage)} tokens are too many for the context; select less")
         order = f"{_ORDERS[task.tool].format(half=max(word_count(passage) // 2, 1))} {task.instruction.strip()}".strip()
         question = f"{passage}\n\n{order}" if task.tool == "shorten" else f"{order}\n\n{passage}"
-        return Recipe(question=known + question, pieces=["Here is the new passage:\n\n"])
+        return PromptOutline(question=known + question, pieces=["Here is the new passage:\n\n"])
     story, begun = text[first:start].strip(), first + paragraph_starts(f"{text[first:start]}.")[-1]
     if task.tool == "fill":
         after = trimmed(text[end : end + 32 * _NEARBY], nearby // 2, count).strip()
@@ -90,7 +92,7 @@ def asking(task: Task, text: str, start: int, end: int, material: Material, room
     else:
         question, lead = "Write the opening of a story.", "Here is the opening"
     question += f" In what you write, {task.instruction.strip()}" if task.instruction.strip() else ""
-    return Recipe(question=known + question, pieces=[f"{lead}:\n\n", (begun, start)])
+    return PromptOutline(question=known + question, pieces=[f"{lead}:\n\n", (begun, start)])
 
 
 def joint(before: str, filling: str, after: str) -> str:

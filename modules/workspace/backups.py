@@ -15,7 +15,7 @@ from modules.services import Services
 from modules.store.notebooks import Notebooks
 from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Jobs
-from modules.workspace.memory import MemoryCommands
+from modules.workspace.memory_commands import MemoryCommands
 
 
 class BackupCommands:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from modules.chat.image_files import is_image
 from modules.errors import BadRequest, Stale
-from modules.router.images import cannot_see
+from modules.router.prompt_images import cannot_see
 from modules.router.uploads import Uploads
 from modules.services import Services
 from modules.store.chats import Attachment, Chats, Message, Setup, Turn, Version
@@ -20,7 +20,7 @@ from modules.text.splices import merge
 from modules.workspace.documents import DocumentCommands
 from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Completion, Jobs, Written
-from modules.workspace.prompts import Built, Prompts, Stores
+from modules.workspace.prompts import BuiltRequest, Prompts, Stores
 from modules.workspace.settings import SettingsBook
 
 UNTITLED = "New chat"
@@ -161,7 +161,7 @@ class ChatCommands(DocumentCommands[Chats]):
     async def _complete(
         self, chat: int, history: Sequence[Turn], lead: str, role: str = "assistant", speaker: str = ""
     ) -> Completion:
-        def build() -> Built:
+        def build() -> BuiltRequest:
             return self._prompts.for_chat(chat, history, self._prompts.settings(chat), lead, role, speaker=speaker)
 
         return await self._prompts.start(chat, await asyncio.to_thread(build), lead)

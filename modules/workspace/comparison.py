@@ -26,8 +26,8 @@ class Comparison:
 
     async def _reply(self, chat: Chat, preset: str) -> str:
         router = self._services.router
-        reading = await asyncio.to_thread(self._services.read_settings, {"max_tokens": _TOKENS}, preset)
-        completion = await Completion.start(router, page_request(router, chat, reading.settings))
+        parsed = await asyncio.to_thread(self._services.read_settings, {"max_tokens": _TOKENS}, preset)
+        completion = await Completion.start(router, page_request(router, chat, parsed.settings))
         with completion.generation:
             if (problem := await completion.write()) and not completion.text:
                 raise GenerationFailed(problem)

@@ -14,14 +14,14 @@ from modules.store.chats import Turn
 from modules.store.documents import CONTINUE
 from modules.store.lore import AT_DEPTH
 from modules.store.notebooks import Version
-from modules.story.memory import Part, budgets
+from modules.story.prompt_parts import Part, budgets
 from modules.text.matcher import common_length
 from modules.text.utf16 import units
 from modules.workspace.chats import ChatCommands
 from modules.workspace.events import Events, Json
 from modules.workspace.jobs import TRUNCATION_STEP
 from modules.workspace.notebooks import NotebookCommands
-from modules.workspace.prompts import Built, Prompts, Stores
+from modules.workspace.prompts import BuiltRequest, Prompts, Stores
 from modules.workspace.read_ahead import ReadAhead
 
 Cursor = tuple[Version, NonNegativeInt]  # a notebook has one, and a chat none
@@ -30,11 +30,11 @@ _FRAMING = 48  # characters that a template may put around a part
 
 
 @dataclass(frozen=True)
-class Upcoming:
-    built: Built
+class NextPrompt:
+    built: BuiltRequest
     prompt: Prompt
     next_cut: Request | None  # if the prompt is nearly full
-    fallen: str  # the story before the model's sight
+    dropped_text: str  # the start of the story, which no longer fits in the prompt
     sight: int | None  # where that begins: a message, or a place in the text
 
 
@@ -66,7 +66,7 @@ class ContextView:
         self.read_ahead.stop()
         self._events.publish("memory")
 
-    def upcoming(self, document: int, cursor: Cursor | None) -> Upcoming:
+    def upcoming(self, document: int, cursor: Cursor | None) -> NextPrompt:
         settings = self._prompts.settings(document)
         room = self._prompts.room(settings)
         spare = int(min(TRUNCATION_STEP * self._router.model.info.context_size, room / 2) / 2)
@@ -75,24 +75,24 @@ class ContextView:
             prompt = self._prompt(built := self._prompts.for_chat(document, history, settings, lead))
             first = built.origins[prompt.dropped_messages] if prompt.dropped_messages else None
             later = replace(built.request, spare_tokens=spare) if len(prompt.tokens) > room - spare else None
-            return Upcoming(built, prompt, later, self._transcript(document, history, first), first)
+            return NextPrompt(built, prompt, later, self._transcript(document, history, first), first)
         node, [at] = self._notebooks.places(document, cursor[0], [cursor[1]])
         prompt = self._prompt(built := self._prompts.for_notebook(document, node, (at, at), CONTINUE, settings))
         text, later = self._stores.notebooks.text(document, node)[:at], None
         with contextlib.suppress(BadRequest):  # the memory may leave no room to spare
             later = self._prompts.with_room_to_spare(built, text, spare) if len(prompt.tokens) > room - spare else None
-        return Upcoming(built, prompt, later, fallen := text[: built.sight], units(fallen) or None)
+        return NextPrompt(built, prompt, later, dropped := text[: built.sight], units(dropped) or None)
 
-    def _prompt(self, built: Built) -> Prompt:
+    def _prompt(self, built: BuiltRequest) -> Prompt:
         return self._router.model.prompts.build(built.request, built.request.inputs[0])
 
     def _transcript(self, chat: int, history: Sequence[Turn], first_kept: int | None) -> str:
         setup, character = self._prompts.cast(chat)
         names = {"user": setup.user_name or "User", "assistant": character.name if character else "Assistant"}
-        fallen = [turn for turn in history if first_kept is not None and 0 < turn.id < (first_kept or turn.id + 1)]
-        return "".join(f"{turn.speaker or names[turn.role]}: {turn.text}\n\n" for turn in fallen)
+        dropped = [turn for turn in history if first_kept is not None and 0 < turn.id < (first_kept or turn.id + 1)]
+        return "".join(f"{turn.speaker or names[turn.role]}: {turn.text}\n\n" for turn in dropped)
 
-    def _described(self, document: int, upcoming: Upcoming) -> Json:
+    def _described(self, document: int, upcoming: NextPrompt) -> Json:
         built, used, count = upcoming.built, len(upcoming.prompt.tokens), self._router.model.prompts.count
         memory = self._stores.memories.get(document)
         rows = [
@@ -108,18 +108,18 @@ class ContextView:
             "size": self._router.model.info.context_size,
             "room": (room := self._prompts.room(built.request.settings)),
             "budgets": budgets(memory, room),
-            "parts": [*rows, {"label": "Messages" if built.recipe is None else "Text", "tokens": story}],
+            "parts": [*rows, {"label": "Messages" if built.outline is None else "Text", "tokens": story}],
             "lore": [
                 {"title": each.entry.title, "why": each.why, "tokens": each.tokens, "left_out": each.left_out}
                 for each in built.material.woken
             ],
             "sight": upcoming.sight,
-            "can_summarise": len(upcoming.fallen) > (memory.summarised if memory.summary.strip() else 0),
+            "can_summarise": len(upcoming.dropped_text) > (memory.summarised if memory.summary.strip() else 0),
             "reads_ahead": self._services.preferences.get("reads_ahead", True),
             **self._against_the_last(document, upcoming),
         }
 
-    def _against_the_last(self, document: int, upcoming: Upcoming) -> Json:
+    def _against_the_last(self, document: int, upcoming: NextPrompt) -> Json:
         """How much the last prompt and its reply have left in the cache for this one, and what keeps it from more."""
         built, completion = self._prompts.sent.get(document, (None, None))
         if built is None or completion is None or completion.generation.info is not self._router.model.info:
@@ -129,7 +129,7 @@ class ContextView:
         known = [*prepared.sampler_input.prompt, *(token for token, _, _ in reply)]
         old, at = prepared.prompt, common_length(prepared.prompt.text, new.text)
         broke = None
-        if at < len(old.text) - _FRAMING * (built.recipe is None) and at < len(new.text):
+        if at < len(old.text) - _FRAMING * (built.outline is None) and at < len(new.text):
             has_cut = (old.dropped_messages, built.sight) != (new.dropped_messages, upcoming.built.sight)
             broke = _part_to_blame(at, (built.parts, old.text), (upcoming.built.parts, new.text))
             broke = broke or ("The model's sight begins at another place." if has_cut else "Earlier text has changed.")

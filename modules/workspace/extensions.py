@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from modules.errors import TillerError
-from modules.extensions.registry import Edition, find_scripts, installed
+from modules.extensions.registry import ScriptVersion, find_scripts, installed
 from modules.router.request import Request
 from modules.services import Services, extension_folders
 from modules.workspace.events import Events, Json
@@ -44,15 +44,15 @@ class ExtensionCommands:
     async def turn(self, name: str, is_on: bool) -> bool:
         """Turning on one that is on reloads it. False if that failed; then all stays as it was."""
         async with self._changing:
-            editions = {each.script.parent.name: each for each in self._extensions.editions}
+            script_versions = {each.script.parent.name: each for each in self._extensions.script_versions}
             if is_on:
                 [script] = await asyncio.to_thread(find_scripts, [name], self._folders)
-                editions[name] = Edition(script, next(self._numbers))
+                script_versions[name] = ScriptVersion(script, next(self._numbers))
             else:
-                editions.pop(name, None)
-            before = self._extensions.changed(self._extensions.editions)
+                script_versions.pop(name, None)
+            before = self._extensions.changed(self._extensions.script_versions)
             try:
-                changed = await asyncio.to_thread(self._extensions.changed, list(editions.values()))
+                changed = await asyncio.to_thread(self._extensions.changed, list(script_versions.values()))
                 self._services.router.use_extensions(changed)
                 await self._rebuild()
             except TillerError as error:

@@ -16,15 +16,15 @@ from modules.settings import Settings
 from modules.store.cards import Character
 from modules.store.characters import Characters
 from modules.store.chats import Chats, Setup, Turn
-from modules.store.documents import CONTINUE, Recipe, Task
+from modules.store.documents import CONTINUE, PromptOutline, Task
 from modules.store.lore import AT_DEPTH, Lorebook
 from modules.store.lorebooks import Lorebooks
-from modules.store.memory import Memories
 from modules.store.notebooks import Node, Notebooks
+from modules.store.story_memory import Memories
 from modules.story import chat, notebook, tools
 from modules.story.lore import Scene
 from modules.story.macros import Macros
-from modules.story.memory import Material, Part, gather
+from modules.story.prompt_parts import Material, Part, gather
 from modules.workspace.jobs import TRUNCATION_STEP, Completion, page_request
 from modules.workspace.settings import SettingsBook
 
@@ -32,13 +32,13 @@ _REMEMBERED = 16  # documents
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltRequest:
     request: Request
     parts: Sequence[Part]  # all but the story
     material: Material
     time: float
     origins: Sequence[int] = ()  # a chat's
-    recipe: Recipe | None = None  # a notebook's, like the next two
+    outline: PromptOutline | None = None  # a notebook's, like the next two
     task: Task = CONTINUE
     sight: int = 0
 
@@ -55,7 +55,7 @@ class Stores:
 class Prompts:
     def __init__(self, router: Router, stores: Stores, settings: SettingsBook) -> None:
         self._router, self._stores, self._settings = router, stores, settings
-        self.sent: dict[int, tuple[Built, Completion]] = {}  # each document's last
+        self.sent: dict[int, tuple[BuiltRequest, Completion]] = {}  # each document's last
         # Lore and macros follow the reply's seed, so it is drawn before the prompt is read ahead.
         self._next_seed = secrets.randbelow(2**31)
 
@@ -80,7 +80,7 @@ class Prompts:
         role: str = "assistant",
         then: float | None = None,
         speaker: str = "",
-    ) -> Built:
+    ) -> BuiltRequest:
         """`then` is the time at which an earlier reply was asked for, and `speaker` who said it in a group chat."""
         setup, character = self.cast(document)
         if setup.character is None:
@@ -93,9 +93,11 @@ class Prompts:
         if self._router.model.info.sees:
             latest = [digest for turn in history for digest in turn.images][-MOST_IMAGES:]
             given = replace(given, images={image.mark: image for image in self._stores.chats.images.among(latest)})
-        return Built(page_request(self._router, given, settings), parts, material, macros.time, origins)
+        return BuiltRequest(page_request(self._router, given, settings), parts, material, macros.time, origins)
 
-    def for_notebook(self, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings) -> Built:
+    def for_notebook(
+        self, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings
+    ) -> BuiltRequest:
         """`span` is the passage to rewrite, or twice the cursor."""
         model, store, (start, end) = self._router.model, self._stores.notebooks, span
         text, last, count = store.text(document, node), store.last_run(document, node), model.prompts.count
@@ -106,29 +108,29 @@ class Prompts:
         material, room = self._material(document, scene, macros, settings), self.room(settings)
         parts, sight = material.parts, 0
         if task.only_continues:
-            recipe, parts, sight = self._framed(text[:start], material, room)
+            outline, parts, sight = self._framed(text[:start], material, room)
             if material.at(AT_DEPTH) and "\n[" not in text[sight:start]:  # or the model writes asides of its own
                 settings = settings.model_copy(update={"banned_strings": (*settings.banned_strings, "\n[")})
         elif task.tool == "fill" and not task.instruction and (infill := infill_tokens(model.vocabulary)):
-            recipe = tools.infilling(infill, text, start, material, room, count)
+            outline = tools.infilling(infill, text, start, material, room, count)
         else:
-            recipe = tools.asking(task, text, start, end, material, room, count)
-        request = page_request(self._router, notebook.cooked(recipe, text), settings)
-        return Built(request, parts, material, macros.time, (), recipe, task, sight)
+            outline = tools.asking(task, text, start, end, material, room, count)
+        request = page_request(self._router, notebook.render_prompt(outline, text), settings)
+        return BuiltRequest(request, parts, material, macros.time, (), outline, task, sight)
 
-    def with_room_to_spare(self, built: Built, text: str, spare: int) -> Request:
+    def with_room_to_spare(self, built: BuiltRequest, text: str, spare: int) -> Request:
         """A notebook's request, cut as it will be when the text up to the cursor is so many tokens longer."""
-        recipe = self._framed(text, built.material, self.room(built.request.settings) - spare).recipe
-        return replace(built.request, inputs=[notebook.cooked(recipe, text)])
+        outline = self._framed(text, built.material, self.room(built.request.settings) - spare).outline
+        return replace(built.request, inputs=[notebook.render_prompt(outline, text)])
 
     def _framed(self, text: str, material: Material, room: int) -> notebook.Framed:
         model = self._router.model
         step = round(TRUNCATION_STEP * model.info.context_size)
         return notebook.framed(text, material, room, step, model.prompts.count)
 
-    async def start(self, document: int, built: Built, lead: str = "") -> Completion:
-        completion = await Completion.start(self._router, built.request, lead, is_message=built.recipe is None)
-        facts = {"time": built.time, "woke_at": built.material.woke_at, "task": built.task, "recipe": built.recipe}
+    async def start(self, document: int, built: BuiltRequest, lead: str = "") -> Completion:
+        completion = await Completion.start(self._router, built.request, lead, is_message=built.outline is None)
+        facts = {"time": built.time, "woke_at": built.material.woke_at, "task": built.task, "recipe": built.outline}
         completion.run = completion.run.model_copy(update=facts)
         if built.request.settings.seed == self._next_seed:
             self._next_seed = secrets.randbelow(2**31)

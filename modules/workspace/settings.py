@@ -7,7 +7,7 @@ from typing import Any
 
 from modules.errors import BadRequest, Stale, TillerError
 from modules.sampling import stages
-from modules.services import Reading, Services
+from modules.services import ParsedSettings, Services
 from modules.settings import Settings, listing
 from modules.store.presets import RECOMMENDED, preset_text
 from modules.workspace.events import Events, Json
@@ -50,7 +50,7 @@ class SettingsBook:
         preset = RECOMMENDED if RECOMMENDED in self._presets.names() else _FIRST_PRESET
         return Stored(SHARED, self._preset_fields(preset) or {}, preset, 0)
 
-    def read(self, fields: Mapping[str, Any]) -> tuple[Reading, dict[str, str]]:
+    def read(self, fields: Mapping[str, Any]) -> tuple[ParsedSettings, dict[str, str]]:
         """Also what is wrong with those that are left out."""
         known = {name: fields[name] for name in fields if name in self.model.model_fields}
         problems: dict[str, str] = {}
@@ -68,15 +68,15 @@ class SettingsBook:
 
     def view(self, id: int) -> Json:
         stored, kinds = self.stored(id), self._services.extensions.stage_kinds
-        reading, problems = self.read(stored.fields)
-        settings, names = reading.settings, self._presets.names()
+        parsed, problems = self.read(stored.fields)
+        settings, names = parsed.settings, self._presets.names()
         running, preset = stages.running(kinds, settings), self._preset_fields(stored.preset)
         chosen = None if preset is None else self.read(self._with_preset(stored.fields, preset))[0].settings
         return {
             "is_own": stored.scope != SHARED,
             "revision": stored.revision,
             "settings": settings,
-            "notes": {each.setting: f"No effect: {each.why}" for each in reading.ignored} | problems,
+            "notes": {each.setting: f"No effect: {each.why}" for each in parsed.ignored} | problems,
             "order": [
                 (kind.name, kind in running)
                 for kind in stages.in_order(kinds, settings)

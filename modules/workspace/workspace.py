@@ -8,8 +8,8 @@ import asyncio
 from modules.services import Services
 from modules.store.chats import Chats
 from modules.store.lorebooks import Lorebooks
-from modules.store.memory import Memories
 from modules.store.notebooks import Notebooks
+from modules.store.story_memory import Memories
 from modules.workspace.backups import BackupCommands
 from modules.workspace.bans import BanCommands
 from modules.workspace.catalogue import Catalogue
@@ -26,7 +26,7 @@ from modules.workspace.extensions import ExtensionCommands
 from modules.workspace.inspection import Inspection
 from modules.workspace.jobs import Jobs
 from modules.workspace.lorebooks import LorebookCommands
-from modules.workspace.memory import MemoryCommands
+from modules.workspace.memory_commands import MemoryCommands
 from modules.workspace.models import ModelCommands
 from modules.workspace.notebooks import NotebookCommands
 from modules.workspace.prompts import Prompts, Stores

@@ -171,7 +171,7 @@ class Writing:
         check_author(self._router, run)
         text, size = self._store.text(document, parent), self._router.model.info.context_size
         if run.recipe:
-            return page_request(self._router, notebook.cooked(run.recipe, text), settings)
+            return page_request(self._router, notebook.render_prompt(run.recipe, text), settings)
         step = size * _CHARACTERS_A_TOKEN
         request = page_request(self._router, text[max(node.start // step - 1, 0) * step : node.start], settings)
         return dataclasses.replace(request, truncation_step=request.prompt_limit(size) // 4 / size, writes_prose=False)

@@ -17,12 +17,12 @@ from modules.store.attachments import read_attachment
 from modules.store.card_files import parse_card
 from modules.store.characters import Characters
 from modules.store.chats import Attachment, Chats, Message, Turn, Version
-from modules.store.memory import Memories
 from modules.store.migrations import MIGRATIONS
 from modules.store.notebooks import Notebooks
 from modules.store.notebooks import Version as NotebookVersion
 from modules.store.presets import parse_preset
 from modules.store.search import SearchIndex
+from modules.store.story_memory import Memories
 from modules.story.chat import speaker_names
 from modules.text.splices import Splice
 from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card

@@ -10,7 +10,7 @@ from modules.chat.infill import Infill, infill_tokens
 from modules.errors import BadRequest, Stale
 from modules.store.documents import Run, Task
 from modules.story import notebook, tools
-from modules.story.memory import Material
+from modules.story.prompt_parts import Material
 from modules.text.prose import Length
 from modules.text.splices import Splice
 from modules.workspace.notebooks import Edit
@@ -286,7 +286,7 @@ def test_a_models_own_infill_tokens():
     assert infill_tokens(vocabulary()) is None
     assert infill_tokens(replace(vocabulary(), tokenizer=Knowing())).middle == "<|fim_middle|>"
     recipe = tools.infilling(Infill("<P>", "<S>", "<M>"), "one two", 3, Material(), 100, len)
-    assert notebook.cooked(recipe, "one two") == "<P>one<S> two<M>"
+    assert notebook.render_prompt(recipe, "one two") == "<P>one<S> two<M>"
 
 
 def test_a_rewrite_is_shown_first_and_is_one_step(desk):

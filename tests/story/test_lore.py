@@ -17,11 +17,11 @@ from modules.store.chats import Setup, Turn
 from modules.store.lore import Lorebook, join_keys, split_keys
 from modules.store.lore_files import parse_book, to_world_info, unused_fields
 from modules.store.lorebooks import Lorebooks
-from modules.store.memory import Memory
+from modules.store.story_memory import Memory
 from modules.story import chat
 from modules.story.lore import Scene
 from modules.story.macros import Macros
-from modules.story.memory import gather
+from modules.story.prompt_parts import gather
 from tests.support.cards import ORLA, png_card, world_info
 from tests.support.pictures import plain
 

@@ -27,11 +27,11 @@ from modules.store.card_files import parse_card, to_charx, to_png
 from modules.store.cards import read_character
 from modules.store.chats import Setup, Turn
 from modules.store.lore import Lorebook, join_book, split_book
-from modules.store.memory import Memory
 from modules.store.presets import parse_preset, preset_text
+from modules.store.story_memory import Memory
 from modules.story import chat
 from modules.story.macros import Macros
-from modules.story.memory import gather
+from modules.story.prompt_parts import gather
 from modules.text.ban_lines import BanTable, phrases_of
 from modules.text.ban_scanner import BanScanner, Scan
 from modules.text.decoding import Decoder

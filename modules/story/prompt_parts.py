@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from modules.store import lore
 from modules.store.lore import Lorebook
-from modules.store.memory import Memory
+from modules.store.story_memory import Memory
 from modules.story.lore import Count, Scene, Waking, Woken
 from modules.story.macros import Macros
 

@@ -7,8 +7,8 @@ from typing import Any
 from modules.chat.chat import Chat
 from modules.errors import BadRequest, Stale, TillerError
 from modules.services import Services
-from modules.store.memory import Memory
-from modules.story.memory import budgets, trimmed
+from modules.store.story_memory import Memory
+from modules.story.prompt_parts import budgets, trimmed
 from modules.text.prose import Length, paragraph_starts
 from modules.text.splices import merge
 from modules.workspace.context import ContextView, Cursor
@@ -57,7 +57,7 @@ class MemoryCommands:
         upcoming = await self._router.building(self._context.upcoming, id, cursor)
         if id in self._tasks:
             raise Stale("The model is summarising this already.")
-        self._tasks[id] = asyncio.create_task(self._summarise(id, upcoming.fallen))
+        self._tasks[id] = asyncio.create_task(self._summarise(id, upcoming.dropped_text))
 
     async def stop(self, id: int) -> None:
         if task := self._tasks.get(id):
