@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from modules.engine.cache.base import KvCache
 from modules.engine.group import SequenceGroup
-from modules.engine.images import ImageEncoder
+from modules.engine.image_encoder import ImageEncoder
 from modules.engine.sequence import Chunk, Sequence
 
 _WORTH_WAITING_FOR = 16  # prompt tokens that another request is about to compute
