@@ -10,6 +10,7 @@ from api.errors import Refusal
 from api.http import Json, encoded, off_the_loop
 from api.message_writer import MessageWriter
 from api.report import report
+from modules.engine.messages import Score
 from modules.errors import GenerationFailed
 from modules.router.generation import Generation, Piece
 from modules.router.token_views import TokenViews
@@ -58,7 +59,8 @@ class _Answer(ABC):
             yield openings
         try:
             async for buffered in self._generation.pieces():
-                yield await off_the_loop(buffered.is_large or self._request.score_prompt, encoded, events(buffered))
+                is_large = buffered.is_large or isinstance(self._request.task, Score)
+                yield await off_the_loop(is_large, encoded, events(buffered))
             if self._usage_apart:
                 yield encoded([{**head, "choices": [], "usage": self._usage()}])
         except GenerationFailed as error:

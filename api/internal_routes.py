@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from api import requests, schemas
 from api.http import json_response, read_body, unless_disconnected
 from api.report import settings_report
-from modules.errors import BadRequest, Unavailable, suggestion
+from modules.errors import BadRequest, suggestion
 from modules.router.request import Request as GenerationRequest
 from modules.router.token_views import TokenViews
 from modules.services import Services
@@ -22,7 +22,7 @@ def text_routes(services: Services) -> APIRouter:
 
     async def tokens_of(http: Request) -> list[int]:
         body = validated(schemas.Text, await read_body(http))
-        return await asyncio.to_thread(router.model.vocabulary.encode_prompt, body.text, body.add_bos_token)
+        return await asyncio.to_thread(router.require_model().vocabulary.encode_prompt, body.text, body.add_bos_token)
 
     @routes.post("/encode", openapi_extra=schemas.documented(schemas.Text))
     async def encode(http: Request) -> Response:
@@ -36,13 +36,15 @@ def text_routes(services: Services) -> APIRouter:
     @routes.post("/decode", openapi_extra=schemas.documented(schemas.Tokens))
     async def decode(http: Request) -> Response:
         body = await asyncio.to_thread(validated, schemas.Tokens, await read_body(http))
-        router.model.vocabulary.check_tokens("tokens", body.tokens)
-        decoder = Decoder(router.model.vocabulary, body.skip_special_tokens)
+        vocabulary = router.require_model().vocabulary
+        vocabulary.check_tokens("tokens", body.tokens)
+        decoder = Decoder(vocabulary, body.skip_special_tokens)
         return json_response({"text": await asyncio.to_thread(decoder.decode, body.tokens)})
 
     @routes.post("/chat-prompt", openapi_extra=schemas.documented(schemas.ChatCompletion))
     async def chat_prompt(http: Request) -> Response:
-        _, request, _ = await asyncio.to_thread(requests.read_chat, services, await read_body(http))
+        body = await read_body(http)
+        _, request, _ = await asyncio.to_thread(requests.read_chat, services, router.require_model(), body)
         return json_response({"prompt": (await router.prompt(request)).text})
 
     return routes
@@ -55,10 +57,11 @@ def generation_routes(services: Services) -> APIRouter:
     @routes.post("/logits", openapi_extra=schemas.documented(schemas.Logits, settings_model))
     async def logits(http: Request) -> Response:
         fields, others = await asyncio.to_thread(schemas.split_body, schemas.Logits, await read_body(http))
+        model = router.require_model()
         settings: Settings = (await asyncio.to_thread(services.read_settings, others, fields.preset)).settings
-        request = GenerationRequest([fields.prompt], settings)
+        request = GenerationRequest(model, [fields.prompt], settings=settings)
         outcome = await unless_disconnected(http, services.what_if.ask(request, shown=fields.top_logits))
-        decoder = Decoder(router.model.vocabulary)
+        decoder = Decoder(model.vocabulary)
         probabilities: dict[str, float] = {}
         for token, logprob in outcome.trace[-1 if fields.use_samplers else 0].top:
             probabilities.setdefault(decoder.label(outcome.cursor, token), math.exp(logprob))
@@ -69,11 +72,11 @@ def generation_routes(services: Services) -> APIRouter:
         body = await read_body(http)
         reply = validated(schemas.Position, {"reply_tokens": body.pop("reply_tokens", [])}).reply_tokens
         read = requests.read_chat if "messages" in body else requests.read_completion
-        _, request, parsed = await asyncio.to_thread(read, services, body)
+        _, request, parsed = await asyncio.to_thread(read, services, router.require_model(), body)
         if len(request.inputs) != 1:
             raise BadRequest("prompt", "should be a single prompt")
         outcome = await unless_disconnected(http, services.what_if.ask(request, reply))
-        trace = TokenViews(router.model.vocabulary).trace(outcome.cursor, outcome.token, outcome.trace)
+        trace = TokenViews(request.model.vocabulary).trace(outcome.cursor, outcome.token, outcome.trace)
         return json_response(trace | {"used_model": outcome.used_model} | settings_report(parsed))
 
     @routes.get("/health")
@@ -96,10 +99,9 @@ def model_routes(services: Services) -> APIRouter:
 
     @routes.get("/info")
     async def model_info() -> Response:
-        try:
-            info = services.router.model.info
-        except Unavailable:
+        if (model := services.router.loaded_model) is None:
             return json_response({"model_name": "None", "lora_names": [], "loader": None, "context_size": None})
+        info = model.info
         fields = {"model_name": info.name, "loader": info.method, "context_size": info.context_size}
         return json_response(fields | {"lora_names": [services.loaded.lora] if services.loaded.lora else []})
 

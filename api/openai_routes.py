@@ -1,6 +1,5 @@
 """OpenAI's completions, chat completions and list of models."""
 
-import contextlib
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -9,18 +8,18 @@ from api import requests, schemas
 from api.answers import ChatAnswer, TextAnswer
 from api.http import Json, json_response
 from api.serving import Serving, Translation
-from modules.errors import Unavailable
+from modules.router.loaded_model import LoadedModel
 from modules.services import Services
 
 
-def _completion(services: Services, body: Json) -> Translation:
-    fields, request, parsed = requests.read_completion(services, body)
+def _completion(services: Services, model: LoadedModel, body: Json) -> Translation:
+    fields, request, parsed = requests.read_completion(services, model, body)
     answer = partial(TextAnswer, parsed=parsed, fields=fields)
     return Translation(request, fields.stream, answer, {"json_schema": requests.schema_field(body)})
 
 
-def _chat(services: Services, body: Json) -> Translation:
-    fields, request, parsed = requests.read_chat(services, body)
+def _chat(services: Services, model: LoadedModel, body: Json) -> Translation:
+    fields, request, parsed = requests.read_chat(services, model, body)
     answer = partial(ChatAnswer, parsed=parsed, fields=fields)
     return Translation(request, fields.stream, answer, {"json_schema": requests.schema_field(body)})
 
@@ -36,14 +35,14 @@ def openai_routes(serving: Serving) -> APIRouter:
     @routes.get("/models")
     async def list_models() -> Response:
         names = await services.auto_load.names()
-        with contextlib.suppress(Unavailable):
-            names.insert(0, services.router.model.info.name)
+        if model := services.router.loaded_model:
+            names.insert(0, model.info.name)
         return json_response({"object": "list", "data": list(map(_entry, dict.fromkeys(names)))})
 
     @routes.get("/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         is_listed = name in await services.auto_load.names()
-        return json_response(_entry(name if is_listed else services.router.model.info.name))
+        return json_response(_entry(name if is_listed else services.router.require_model().info.name))
 
     @routes.post("/completions", openapi_extra=schemas.documented(schemas.Completion, settings_model))
     async def complete(http: Request) -> Response:

@@ -12,6 +12,7 @@ from fastapi import Response
 from api.http import EventStream, Json, json_response, read_body, unless_disconnected
 from modules.errors import BadRequest
 from modules.router.generation import Generation
+from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
 from modules.services import Services
 
@@ -30,7 +31,7 @@ class Translation:
     field_names: Mapping[str, str] = field(default_factory=dict)  # the body's, where the request's are others
 
 
-Translator = Callable[[Services, Json], Translation]
+Translator = Callable[[Services, LoadedModel, Json], Translation]
 
 
 @contextmanager
@@ -56,7 +57,7 @@ class Serving:
             return await asyncio.to_thread(json_response, await unless_disconnected(http, answer.whole()))
 
     async def _start(self, body: Json, translate: Translator) -> tuple[Translation, Generation]:
-        async with self.services.auto_load.turn(body.get("model")):
-            translation = await asyncio.to_thread(translate, self.services, body)
+        async with self.services.auto_load.turn(body.get("model")) as model:
+            translation = await asyncio.to_thread(translate, self.services, model, body)
             with renaming(translation.field_names):
                 return translation, await self.services.router.start(translation.request)

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from modules.errors import Overloaded
+from modules.router.loaded_model import LoadedModel
 from modules.router.router import MOST_WAITING, Router
 
 _POLL_SECONDS = 0.02
@@ -27,18 +28,18 @@ class AutoLoad:
     ) -> None:
         self.is_on = False
         self._router, self._listed, self._load = router, listed, load
-        self._waiting: dict[str | None, _Turn] = {}  # None is for whichever is loaded
-        self._begun: list[_Turn] = []  # their requests are on their way to the router
+        self._waiting: dict[str | None, _Turn] = {}  # The key None stands for whichever model is loaded.
+        self._begun: list[_Turn] = []  # These turns' requests are on their way to the router.
         self._in_order = asyncio.Lock()
 
     async def names(self) -> list[str]:
         return await self._listed() if self.is_on else []
 
     @asynccontextmanager
-    async def turn(self, wanted: object) -> AsyncIterator[None]:
-        """The model stays for as long as the block lasts, and then until its replies have ended."""
+    async def turn(self, wanted: object) -> AsyncIterator[LoadedModel]:
+        """Gives the wanted model's handle. The model stays until the block and its replies have ended."""
         if not self.is_on:
-            yield
+            yield self._router.require_model()
             return
         name = wanted if isinstance(wanted, str) and (self._has(wanted) or wanted in await self.names()) else None
         if sum(turn.requests for turn in self._waiting.values()) >= MOST_WAITING:
@@ -52,12 +53,12 @@ class AutoLoad:
         turn.requests += 1
         try:
             await asyncio.shield(turn.comes)
-            yield
+            yield self._router.require_model()
         finally:
             turn.requests -= 1
 
     def _has(self, name: str) -> bool:
-        return self._router.state in ("ready", "restarting") and self._router.model.info.name == name
+        return (model := self._router.loaded_model) is not None and model.info.name == name
 
     def _must_wait(self, name: str | None) -> bool:
         self._begun = [turn for turn in self._begun if turn.requests]

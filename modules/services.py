@@ -1,7 +1,6 @@
 """What the page, the API and the command line all work with."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -15,13 +14,14 @@ from modules.data_folder.folder import EXTENSIONS, DataFolder
 from modules.data_folder.opening import open_database
 from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER, EncoderCalls
 from modules.engine.messages import Load
-from modules.errors import BadRequest, LoadError, StorageError, Unavailable
+from modules.errors import BadRequest, LoadError, StorageError
 from modules.hub import locating, repositories
 from modules.loaders.checks import check_model
 from modules.loaders.contract import Loader, ModelInfo
 from modules.loaders.options import LoadOptions
 from modules.router.dials import CANNOT_STEER
 from modules.router.encoder import Encoder
+from modules.router.loaded_model import LoadedModel
 from modules.router.router import Router
 from modules.router.uploads import Uploads
 from modules.router.what_if import WhatIf
@@ -87,10 +87,12 @@ class Services:
     def preferences(self) -> Preferences:
         return Preferences(self.database)
 
-    def read_settings(self, fields: Mapping[str, Any], preset: str | None = None) -> ParsedSettings:
-        """Explicit fields win over the preset's."""
-        model = self.extensions.settings_model
-        known, others = split_fields(model, fields)
+    def read_settings(
+        self, fields: Mapping[str, Any], preset: str | None = None, model: LoadedModel | None = None
+    ) -> ParsedSettings:
+        """Explicit fields win over the preset's. With a model, what it cannot do is listed as ignored."""
+        schema = self.extensions.settings_model
+        known, others = split_fields(schema, fields)
         warnings = []
         if preset:
             try:
@@ -98,11 +100,10 @@ class Services:
             except StorageError as error:
                 raise BadRequest("preset", str(error)) from None
             known, warnings = stored.fields | known, stored.warnings
-        settings = validated(model, known)
-        ignored = effects.overridden(settings, self.extensions.stage_kinds) + effects.foreign_fields(others, model)
-        with contextlib.suppress(Unavailable):
-            if any(dial.strength for dial in settings.dials) and not self.router.model.state_shape:
-                ignored.append(effects.Ignored("dials", "unsupported", CANNOT_STEER))
+        settings = validated(schema, known)
+        ignored = effects.overridden(settings, self.extensions.stage_kinds) + effects.foreign_fields(others, schema)
+        if model and not model.state_shape and any(dial.strength for dial in settings.dials):
+            ignored.append(effects.Ignored("dials", "unsupported", CANNOT_STEER))
         warnings += self.router.ban_lists.warnings(settings.ban_lists)
         warnings += self.router.dials.saved.warnings(
             dial.name for dial in settings.dials if dial.name and dial.strength
@@ -158,7 +159,4 @@ class Services:
         await self.switch(await asyncio.to_thread(self.options_for, name))
 
     def _recommended(self) -> Mapping[str, Any]:
-        try:
-            return self.router.model.info.recommended
-        except Unavailable:
-            return {}
+        return model.info.recommended if (model := self.router.loaded_model) else {}

@@ -11,6 +11,7 @@ from api.http import Json, json_response, read_body
 from api.messages.answer import MessageAnswer
 from api.messages.request import Body
 from api.serving import Serving, Translation, renaming
+from modules.router.loaded_model import LoadedModel
 from modules.services import Services
 
 _FIELD_NAMES = MappingProxyType(
@@ -23,11 +24,11 @@ _FIELD_NAMES = MappingProxyType(
 )
 
 
-def _translation(services: Services, given: Json) -> Translation:
+def _translation(services: Services, model: LoadedModel, given: Json) -> Translation:
     body, others = schemas.split_body(Body, given)
     names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if theirs in given}
     with renaming(names):
-        request, parsed = requests.read_dialect(services, body.as_chat(), others, body.left_out())
+        request, parsed = requests.read_dialect(services, model, body.as_chat(), others, body.left_out())
     return Translation(request, body.stream, partial(MessageAnswer, parsed=parsed), names)
 
 
@@ -41,8 +42,8 @@ def messages_routes(serving: Serving) -> APIRouter:
     @routes.post("/count_tokens", openapi_extra=schemas.documented(Body))
     async def count_tokens(http: Request) -> Response:
         body = await read_body(http)
-        async with services.auto_load.turn(body.get("model")):
-            translation = await asyncio.to_thread(_translation, services, body)
+        async with services.auto_load.turn(body.get("model")) as model:
+            translation = await asyncio.to_thread(_translation, services, model, body)
             prompt = await services.router.prompt(translation.request)
         return json_response({"input_tokens": len(prompt.tokens)})
 

@@ -14,6 +14,7 @@ from api.responses.request import Body
 from api.serving import Serving, Translation, renaming
 from modules.chat.images import Image
 from modules.errors import BadRequest
+from modules.router.loaded_model import LoadedModel
 from modules.services import Services
 from modules.store.responses import RecentResponses
 
@@ -58,12 +59,12 @@ def _as_stored(item: Json, files: RequestFiles) -> Json:
     return item | {field: list(map(smaller, item[field]))} if field and isinstance(item[field], list) else item
 
 
-def _translation(services: Services, given: Json) -> Translation:
+def _translation(services: Services, model: LoadedModel, given: Json) -> Translation:
     body, others = schemas.split_body(Body, given)
     items, files = _items(body, services.responses), RequestFiles(services)
     names = {ours: theirs for ours, theirs in _FIELD_NAMES.items() if ours not in given}
     with renaming(names):
-        request, parsed = requests.read_dialect(services, body.as_chat(items), others, body.left_out(), files)
+        request, parsed = requests.read_dialect(services, model, body.as_chat(items), others, body.left_out(), files)
     stored = [_as_stored(item, files) for item in items] if body.store else []
 
     async def keep(response: Json) -> None:

@@ -17,9 +17,11 @@ from modules.cli.generate_flags import generate_parser
 from modules.cli.wiring import Builder, extensions_for
 from modules.drawing import time_plot
 from modules.errors import StorageError
+from modules.router.prompts import Input
 from modules.router.reply import Token
 from modules.router.request import Request
 from modules.services import Services
+from modules.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +44,11 @@ def generate(arguments: list[str], build: Builder) -> int:
     parsed = services.read_settings(fields, flags.preset)
     for warning in (*parsed.warnings, *(f"{each.setting} has no effect: {each.why}" for each in parsed.ignored)):
         logger.warning("%s", warning)
-    request = Request([prompting.read_prompt(flags)], parsed.settings, origin="command")
+    prompt = prompting.read_prompt(flags)
     prompting.check_writable(flags.output)
     prompting.check_writable(flags.timings)
     try:
-        asyncio.run(_run(services, request, flags))
+        asyncio.run(_run(services, prompt, parsed.settings, flags))
     except OSError as error:
         # A reader that closes the pipe has all that it wanted. Windows reports that as an invalid argument.
         is_closed_on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and flags.output is None
@@ -55,9 +57,10 @@ def generate(arguments: list[str], build: Builder) -> int:
     return 0
 
 
-async def _run(services: Services, request: Request, flags: argparse.Namespace) -> None:
+async def _run(services: Services, prompt: Input, settings: Settings, flags: argparse.Namespace) -> None:
     tokens: list[Token] = []
-    async with prompting.loaded(services):
+    async with prompting.loaded(services) as model:
+        request = Request(model, [prompt], settings=settings, origin="command")
         with await services.router.start(request) as generation, prompting.open_output(flags.output) as output:
             folding = Folding(generation.prepared[0].prompt.reply_format)
             for warning in generation.prepared[0].warnings:

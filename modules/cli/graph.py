@@ -18,8 +18,9 @@ def graph(arguments: list[str], build: Builder) -> int:
     prompting.check_writable(flags.output)
 
     async def draw() -> str:
-        async with prompting.loaded(services):
-            return dependency_graph(await find_dependencies(services.router, prompt, flags.max_tokens, "command"))
+        async with prompting.loaded(services) as model:
+            found = await find_dependencies(services.router, model, prompt, flags.max_tokens, "command")
+            return dependency_graph(found)
 
     picture = asyncio.run(draw())
     with prompting.open_output(flags.output) as output:

@@ -10,7 +10,8 @@ from typing import TextIO
 
 from modules.chat.chat import Chat
 from modules.errors import BadRequest, StorageError
-from modules.router.request import Input
+from modules.router.loaded_model import LoadedModel
+from modules.router.prompts import Input
 from modules.services import Services
 from modules.store.files import decode_text, read_bytes
 
@@ -52,11 +53,11 @@ def open_output(path: Path | None, mode: str = "w") -> TextIO:
 
 
 @contextlib.asynccontextmanager
-async def loaded(services: Services) -> AsyncIterator[None]:
+async def loaded(services: Services) -> AsyncIterator[LoadedModel]:
     logging.getLogger("modules.router.statistics").setLevel(logging.WARNING)  # its line would cut into the text
     try:
         await services.load(services.options)
-        yield
+        yield services.router.require_model()
     finally:
         await services.router.unload()
         services.close_database()

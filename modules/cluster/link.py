@@ -11,7 +11,7 @@ import ray
 from ray import serve
 
 from modules.cluster.replica import Replica
-from modules.engine.messages import Abort, Ending, Load, LoadFailed, Output, StepOutput, Submit
+from modules.engine.messages import Command, Ending, LayOutImage, Load, LoadFailed, Output, StepOutput, Submit
 from modules.errors import LoadError
 from modules.router.link import Listener
 from modules.services import ROOT
@@ -57,10 +57,12 @@ class RayLink:
         self._cache = (0, 0)
         self._starting = asyncio.create_task(self._start(load))
 
-    def send(self, messages: list[Submit | Abort]) -> None:
+    def send(self, messages: list[Command]) -> None:
         for message in messages:
             if isinstance(message, Submit):
                 self._calls[message.request] = asyncio.create_task(self._call_in_turn(message))
+            elif isinstance(message, LayOutImage):
+                self._calls[message.request] = asyncio.create_task(self._call(message, str(message.size)))
             elif call := self._calls.pop(message.request, None):
                 call.cancel()
                 self._report([])
@@ -93,22 +95,22 @@ class RayLink:
     async def _call_in_turn(self, submit: Submit) -> None:
         """Ray's queue is first come, first served, so no request may take every place."""
         async with self._shares.setdefault(submit.owner, asyncio.Semaphore(max(self._capacity - 1, 1))):
-            await self._call(submit)
+            await self._call(submit, submit.routing_key)
 
-    async def _call(self, submit: Submit) -> None:
-        stream = self._handle.options(stream=True, multiplexed_model_id=submit.conversation).generate.remote(submit)
+    async def _call(self, message: Submit | LayOutImage, routing_key: str) -> None:
+        stream = self._handle.options(stream=True, multiplexed_model_id=routing_key).run.remote(message)
         try:
             async for outputs, self._cache in stream:
                 if outputs[-1].ending is not None:
-                    self._calls.pop(submit.request, None)
+                    self._calls.pop(message.request, None)
                 self._report(outputs)
         except asyncio.CancelledError:
             stream.cancel()
             raise
         except Exception as error:
-            self._calls.pop(submit.request, None)
+            self._calls.pop(message.request, None)
             self._report(
-                [Output(submit.request, ending=Ending("error", f"The replica stopped: {type(error).__name__}."))]
+                [Output(message.request, ending=Ending("error", f"The replica stopped: {type(error).__name__}."))]
             )
 
     def _report(self, outputs: list[Output]) -> None:

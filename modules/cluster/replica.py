@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from ray import serve
 
-from modules.engine.messages import Abort, Ending, Load, LoadFailed, Output, Ready, StepOutput, Submit
+from modules.engine.messages import Abort, Ending, LayOutImage, Load, LoadFailed, Output, Ready, StepOutput, Submit
 from modules.errors import LoadError
 from modules.progress import Progress
 from modules.router.link import Lost, News, ProcessLink
@@ -33,17 +33,17 @@ class Replica:
             raise RuntimeError(f"The worker stopped: {self._lost}")
 
     @serve.multiplexed(max_num_models_per_replica=256)
-    async def _remember(self, conversation: str) -> str:
+    async def _remember(self, routing_key: str) -> str:
         """Ray sends a key to the replica that has seen it, which here is the one that holds the prefix."""
-        return conversation
+        return routing_key
 
-    async def generate(self, submit: Submit) -> AsyncIterator[tuple[list[Output], tuple[int, int]]]:
+    async def run(self, message: Submit | LayOutImage) -> AsyncIterator[tuple[list[Output], tuple[int, int]]]:
         """Cancelling the call is the abort."""
         await self._remember(serve.get_multiplexed_model_id())
         if not self._queues:
             self._last_heard = time.monotonic()
-        queue = self._queues[submit.request] = asyncio.Queue()
-        self._link.send([submit])
+        queue = self._queues[message.request] = asyncio.Queue()
+        self._link.send([message])
         self._fail_all_if_lost()
         try:
             while True:
@@ -52,8 +52,8 @@ class Replica:
                 if outputs[-1].ending is not None:
                     return
         finally:
-            del self._queues[submit.request]
-            self._link.send([Abort(submit.request)])
+            del self._queues[message.request]
+            self._link.send([Abort(message.request)])
 
     def _on_news(self, news: News) -> None:
         self._last_heard = time.monotonic()

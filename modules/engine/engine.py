@@ -14,7 +14,7 @@ from modules.engine.drafts.speculator import Speculator
 from modules.engine.group import SequenceGroup
 from modules.engine.image_encoder import ImageEncoder
 from modules.engine.intake import Arrival, Intake
-from modules.engine.messages import Ending, Output, StepOutput, Submit
+from modules.engine.messages import Ending, GetHiddenStates, LayOutImage, Output, StepOutput, Submit
 from modules.engine.scheduler import Plan, Scheduler
 from modules.engine.sequence import Chunk
 from modules.extensions.registry import Extensions
@@ -24,7 +24,7 @@ from modules.sampler_hijack import Sampler
 from modules.sampling.chain import Chain
 from modules.settings import Settings
 
-_PATIENCE = 0.02  # seconds that a step with nothing to do waits for an image or a grammar
+_IDLE_WAIT = 0.02  # A step with nothing to do waits this many seconds for an image or a grammar.
 
 
 class Engine:
@@ -49,16 +49,17 @@ class Engine:
         self._intake = Intake(most_alive=parallel)
         self._groups: dict[int, SequenceGroup] = {}
         self._refused: list[Output] = []
-        self._suspects: list[SequenceGroup] = []  # they shared a pass that failed, so each tries one alone
+        self._suspects: list[SequenceGroup] = []  # These shared a failed pass, so each is tried alone.
 
     @property
     def busy(self) -> bool:
         return bool(self._groups or self._refused or len(self._intake) or (self._images and self._images.layouts))
 
+    def lay_out_image(self, message: LayOutImage) -> None:
+        assert self._images is not None, "the router refuses images for a model that cannot see"
+        self._images.lay_out(message.request, message.size)
+
     def submit(self, submit: Submit) -> None:
-        if submit.lays_out and self._images:
-            self._images.lay_out(submit.request, submit.lays_out)
-            return
         with self._refusing(submit):
             if submit.extensions is not None and submit.extensions != self._extensions.script_versions:
                 self._extensions = self._extensions.changed(submit.extensions)
@@ -102,7 +103,9 @@ class Engine:
                 self.speculator.add_drafts(plans, self.scheduler)
             self._run(plans, when_free)
         else:
-            wait(self._intake.compiling + (self._images.unfinished if self._images else []), _PATIENCE, FIRST_COMPLETED)
+            wait(
+                self._intake.compiling + (self._images.unfinished if self._images else []), _IDLE_WAIT, FIRST_COMPLETED
+            )
         outputs, self._refused = self._refused + (self._images.finished_layouts() if self._images else []), []
         for plan in plans:
             if output := plan.group.take_output():
@@ -150,7 +153,7 @@ class Engine:
                 plan.group.ending = Ending.from_error(error)
 
     def _chunks(self, plan: Plan) -> list[Chunk]:
-        if plan.group.submit.state_rows and (shape := self._loader.state_shape):
+        if isinstance(plan.group.submit.task, GetHiddenStates) and (shape := self._loader.state_shape):
             plan.chunks = [chunk._replace(states=np.zeros((chunk.rows, *shape), np.float32)) for chunk in plan.chunks]
         return plan.chunks
 

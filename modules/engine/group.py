@@ -1,7 +1,7 @@
 """One reply in the making."""
 
 from modules.engine.drafts.drafter import Drafter
-from modules.engine.messages import Ending, Output, Submit
+from modules.engine.messages import Ending, GetHiddenStates, GetLogits, Output, Score, Submit
 from modules.engine.sequence import EXACT, Sequence
 from modules.errors import BadRequest
 from modules.loaders.batch import BLOCK_SIZE, ControlVector, States
@@ -30,12 +30,14 @@ class SequenceGroup:
                 self.sequences.append(Sequence(list(prompts[0]), may_shift=submit.may_shift, images=submit.images))
         for sequence in self.sequences:
             sequence.cache_salt = submit.cache_salt
-        self.sequences[0].tokens += submit.logits_after or ()
+        if isinstance(task := submit.task, GetLogits):
+            self.sequences[0].tokens += task.reply
         self._prompt_lengths = [len(sequence.tokens) for sequence in self.sequences]
         self.cached_tokens: int | None = None
         self.moved_tokens: int | None = None
         self.ending: Ending | None = None
-        self._scored = 0 if submit.score_prompt else self._prompt_lengths[0] - max(submit.state_rows, 1)
+        self._last_tokens = task.last_tokens if isinstance(task, GetHiddenStates) else 1
+        self._scored = 0 if isinstance(task, Score) else self._prompt_lengths[0] - self._last_tokens
         self._prompt_records: list[Record] = []
         self._logits: Logits | None = None
         self._states: States | None = None
@@ -76,12 +78,12 @@ class SequenceGroup:
             self._prompt_records.append(self.chain.score(row, self.sequences[0].tokens[self._scored]))
 
     def add_states(self, states: States) -> None:
-        share = states.sum(0) / self.submit.state_rows
+        share = states.sum(0) / self._last_tokens
         self._states = share if self._states is None else self._states + share
 
     def advance(self, rows: list[Logits], draft: list[int]) -> None:
         """Samples each sequence's rows in turn for as long as the draft was right."""
-        if self.submit.logits_after is not None:
+        if isinstance(self.submit.task, GetLogits):
             self._logits = rows[0][0].copy()
         chain, reply = self.chain, self.chain.reply
         start = unchanged = len(reply)

@@ -10,19 +10,19 @@ from modules.engine.messages import Submit
 from modules.sampler_hijack import Sampler
 from modules.settings import Settings
 
-_SECONDS_A_STEP = 0.05
+_SECONDS_PER_STEP = 0.05
 
 
 class Arrival(NamedTuple):
     submit: Submit
     settings: Settings
-    sampler: Sampler  # with the extensions as they were when it came
+    sampler: Sampler  # It has the extensions that were on when the request came.
     compiling: list[Future[object]]
 
 
 class Intake:
     def __init__(self, most_alive: int) -> None:
-        self._most_alive = most_alive  # of one request's replies
+        self._most_alive = most_alive  # the most replies of one request that the scheduler may hold
         self._queues: dict[int, deque[Arrival]] = {}  # by request, in the order of their turns
 
     def __len__(self) -> int:
@@ -45,8 +45,8 @@ class Intake:
                     return
 
     def due(self, alive: Counter[int]) -> Iterator[Arrival]:
-        """One for each request in turn, the page's first, until the caller has spent a step's share on them."""
-        deadline = time.thread_time() + _SECONDS_A_STEP
+        """Yields one reply of each request in turn, the page's first, until this step's time for them is spent."""
+        deadline = time.thread_time() + _SECONDS_PER_STEP
         while time.thread_time() < deadline:
             heads = (queue[0] for owner, queue in self._queues.items() if alive[owner] < self._most_alive)
             ready = (head.submit for head in heads if all(future.done() for future in head.compiling))

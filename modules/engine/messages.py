@@ -35,34 +35,79 @@ class Load:
 @dataclass(frozen=True, eq=False)
 class Steering:
     directions: States
-    prompt_tokens: int = 1  # it begins so many before the reply
+    prompt_tokens: int = 1  # Steering begins this many tokens before the reply.
 
 
 @dataclass(frozen=True)
+class Generate:
+    """Sample a reply to the prompt."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """Report the logprob of each token of the prompt, and then sample a reply."""
+
+
+@dataclass(frozen=True)
+class GetLogits:
+    """Report the logits that follow the prompt and this start of a reply."""
+
+    reply: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ReadAhead:
+    """Put the prompt into the cache while nothing else runs, and report how much of it has been read."""
+
+
+@dataclass(frozen=True)
+class GetHiddenStates:
+    """Report each layer's mean hidden state over the prompt's last tokens, and those tokens' logprobs."""
+
+    last_tokens: int
+
+
+Task = Generate | Score | GetLogits | ReadAhead | GetHiddenStates
+
+
+@dataclass(frozen=True, kw_only=True)
 class Submit:
-    request: int  # never reused
+    """Asks the worker to run a prompt through the model. The task says what for."""
+
+    request: int  # This number is never reused.
+    task: Task = Generate()
     settings: dict[str, Any]
     sampler_input: SamplerInput
     max_tokens: int
     negative_prompt: list[int] | None = None
-    score_prompt: bool = False
-    logits_after: tuple[int, ...] | None = None  # asks for the logits that follow this reply
-    conversation: str = ""  # the same for prompts that are likely to share a prefix
-    may_shift: bool = False
-    is_background: bool = False  # it runs only while nothing else does, and reports how far its prompt is read
+    images: tuple[ImageSpan, ...] = ()
     steering: Steering | None = None
-    state_rows: int = 0  # asks for the mean states of so many of the prompt's last tokens
-    extensions: tuple[ScriptVersion, ...] | None = None  # the worker takes these up, if it has others
-    images: tuple[ImageSpan, ...] = ()  # in the prompt
-    owner: int = -1  # the same for all replies to one request, which share its turn
-    is_urgent: bool = False  # somebody at the page waits for it
-    lays_out: Size | None = None  # asks for nothing but the layout of an image of this size
-    cache_salt: str = ""  # only requests with the same salt share anything that is cached
+    extensions: tuple[ScriptVersion, ...] | None = None  # The worker switches to these if it has others.
+    owner: int = -1  # All replies to one request have the same owner, and share its turn.
+    is_urgent: bool = False  # Somebody at the page is waiting for the reply.
+    may_shift: bool = False
+    cache_salt: str = ""  # Only requests with the same salt share anything that is cached.
+    routing_key: str = ""  # Prompts that are likely to share a prefix have the same key, and so the same replica.
+
+    @property
+    def is_background(self) -> bool:
+        return isinstance(self.task, ReadAhead)
+
+
+@dataclass(frozen=True)
+class LayOutImage:
+    """Asks the worker which tiles and texts stand for an image of this size in a prompt."""
+
+    request: int
+    size: Size
 
 
 @dataclass(frozen=True)
 class Abort:
     request: int
+
+
+Command = Submit | LayOutImage | Abort
 
 
 @dataclass(frozen=True)
@@ -82,7 +127,7 @@ class LoadFailed:
 class Ending:
     reason: Literal["stop", "length", "cancelled", "error"]
     detail: str | None = None
-    field: str | None = None  # of the request, if an error is its fault
+    field: str | None = None  # the request's field that caused an error
 
     @classmethod
     def from_error(cls, error: Exception) -> "Ending":
@@ -101,7 +146,7 @@ class Ending:
 
 @dataclass(slots=True)
 class Output:
-    """One request's news from one step. Its tokens are final."""
+    """What one step produced for one request. Its tokens are never taken back."""
 
     request: int
     tokens: list[int] = field(default_factory=list)
@@ -110,8 +155,8 @@ class Output:
     end_record: Record | None = None
     passes: list[Pass] = field(default_factory=list)
     cached_tokens: int = 0
-    moved_tokens: int | None = None  # of those; None if the reply rests on nothing that was ever moved
-    drafted_tokens: int = 0  # so far, like the next two
+    moved_tokens: int | None = None  # the cached tokens that a shift moved; None if the whole cache is exact
+    drafted_tokens: int = 0  # This count and the next two are running totals.
     accepted_tokens: int = 0
     model_passes: int = 0
     logits: Logits | None = None

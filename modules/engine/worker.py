@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 
 from modules import progress
 from modules.engine.engine import Engine
-from modules.engine.messages import Load, LoadFailed, Ready, StepOutput, Submit
+from modules.engine.messages import LayOutImage, Load, LoadFailed, Ready, StepOutput, Submit
 from modules.errors import LoadError, TillerError
 from modules.extensions.registry import Extensions
 from modules.loaders.siblings import open_draft_model
@@ -53,7 +53,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
 
 def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
     unsent: list[StepOutput] = []
-    crowd = 1 if engine.cache.loader.is_asynchronous else _LARGE_BATCH
+    large_batch = 1 if engine.cache.loader.is_asynchronous else _LARGE_BATCH
 
     def send() -> None:
         while unsent:
@@ -63,16 +63,18 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
         for message in inbox.recv() if not engine.busy or inbox.poll() else ():
             if isinstance(message, Submit):
                 engine.submit(message)
+            elif isinstance(message, LayOutImage):
+                engine.lay_out_image(message)
             else:
                 engine.abort(message.request)
         if inbox.poll():
             continue
-        # The model needs every core and the sampler only one, so a crowded step's news waits until the
+        # The model needs every core and the sampler only one, so a large batch's output waits until the
         # next pass is over, unless a reply begins or ends. The web process then works beside the sampler.
-        # On a GPU any step's news waits until the next pass is under way.
+        # On a GPU any step's output waits until the next pass is under way.
         step = engine.step(when_free=send)
         unsent.append(step)
-        if step.running < crowd or any(output.ending or output.model_passes <= 1 for output in step.outputs):
+        if step.running < large_batch or any(output.ending or output.model_passes <= 1 for output in step.outputs):
             send()
         if not engine.busy:
             engine.cache.check_integrity(is_idle=True)  # a restart is better than replies from a confused cache

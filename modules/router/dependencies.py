@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from modules.errors import BadRequest
-from modules.router.request import Input, Request
+from modules.router.loaded_model import LoadedModel
+from modules.router.prompts import Input
+from modules.router.request import Request
 from modules.router.router import Router
 from modules.sampling.records import Reporting
 from modules.text.decoding import Cursor, Decoder
@@ -26,14 +28,17 @@ class Dependencies:
     depends_on: list[int]  # the last token that was right when each became right for good; -1 is the prompt
 
 
-async def find_dependencies(router: Router, given: Input, max_tokens: int, origin: str) -> Dependencies:
+async def find_dependencies(
+    router: Router, model: LoadedModel, given: Input, max_tokens: int, origin: str
+) -> Dependencies:
     """Runs greedy Jacobi decoding and keeps what every pass predicted."""
     if not 1 <= max_tokens <= MOST_TOKENS:
         raise BadRequest("max_tokens", f"should be from 1 to {MOST_TOKENS}")
-    settings = router.extensions.settings_model(do_sample=False, speculate="jacobi", max_tokens=max_tokens)
-    with await router.start(Request([given], settings, reporting=Reporting(passes=True), origin=origin)) as generation:
+    settings = model.extensions.settings_model(do_sample=False, speculate="jacobi", max_tokens=max_tokens)
+    request = Request(model, [given], settings=settings, reporting=Reporting(passes=True), origin=origin)
+    with await router.start(request) as generation:
         [piece] = await generation.whole()
-    decoder = Decoder(generation.info.vocabulary, skip_special=False)
+    decoder = Decoder(model.vocabulary, skip_special=False)
     final = [token.id for token in piece.tokens]
     grid, depends_on = [], dict[int, int]()
     for one_pass in generation.replies[0].latest.passes:

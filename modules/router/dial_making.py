@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modules.chat.chat import Chat
-from modules.engine.messages import Steering
+from modules.engine.messages import GetHiddenStates, Steering
 from modules.errors import BadRequest, GenerationFailed
 from modules.loaders.batch import States
 from modules.router.generation import Generation
@@ -51,7 +51,8 @@ class Words(NamedTuple):
 class DialMaker:
     def __init__(self, model: LoadedModel, start: Callable[[Request], Awaitable[Generation]], owner: str) -> None:
         self._model, self._start = model, start
-        self._plain = Request([], model.extensions.settings_model(max_tokens=0, seed=0), origin=f"{owner} dial")
+        settings = model.extensions.settings_model(max_tokens=0, seed=0)
+        self._plain = Request(model, [], settings=settings, origin=f"{owner} dial")
 
     async def make(self, definition: Words | Passages) -> States:
         sides = await asyncio.to_thread(
@@ -68,15 +69,15 @@ class DialMaker:
     def _probes(self, side: str | Sequence[str]) -> list[Request]:
         if isinstance(side, str):
             order = f"Write in an extremely {side} way." if side else "Write."
-            return [replace(self._answer(order, opening), state_rows=1) for opening in _OPENINGS]
+            return [replace(self._answer(order, opening), task=GetHiddenStates(1)) for opening in _OPENINGS]
         return [self._answer("Write a passage.", passage) for passage in side]
 
     def _answer(self, order: str, text: str) -> Request:
-        """Of a chat whose answer begins so. `state_rows` counts the answer's tokens."""
+        """Asks for the hidden states of `text`, as the start of a chat's answer to `order`."""
         chat = Chat([{"role": "user", "content": order}, {"role": "assistant", "content": text[:4000]}], continues=True)
         tokens, own = self._model.prompts.build(self._plain, chat).tokens, self._model.prompts.count(text[:4000])
         rows = max(min(own, _LONGEST_PASSAGE, len(tokens) - 1), 1)
-        return replace(self._plain, inputs=[tokens[: max(len(tokens) - own, 1) + rows]], state_rows=rows)
+        return replace(self._plain, inputs=[tokens[: max(len(tokens) - own, 1) + rows]], task=GetHiddenStates(rows))
 
     async def _calibration(self, directions: States) -> float:
         """The factor at which it moves the model by `_DIVERGENCE`.
@@ -84,9 +85,10 @@ class DialMaker:
         What a text's likelihood gains from a small push one way it loses the other way, but for the two divergences.
         """
         text = await asyncio.to_thread(self._answer, "Write a story.", _PLAIN)
+        assert isinstance(text.task, GetHiddenStates)
         [plain], factor = await self._run([text]), 1.0
         for _ in range(3):
-            steerings = (Steering(directions * np.float32(sign * factor), text.state_rows) for sign in (1, -1))
+            steerings = (Steering(directions * np.float32(sign * factor), text.task.last_tokens) for sign in (1, -1))
             replies = await self._run([replace(text, steering=each) for each in steerings])
             divergence = _likelihood(plain) - sum(map(_likelihood, replies)) / 2
             factor *= (change := math.sqrt(_DIVERGENCE / max(divergence, _DIVERGENCE / 9)))

@@ -19,13 +19,11 @@ from modules.settings import Dial
 from modules.store.dials import Passages, SavedDials
 
 CANNOT_STEER = "this model's loader cannot steer; ExLlamaV2 and encoder-decoder models have no dials"
-_IN_MEMORY = 32
 
 
 class Dials:
     def __init__(self, saved: SavedDials, start: Callable[[Request], Awaitable[Generation]]) -> None:
         self.saved, self._start = saved, start
-        self._made: dict[tuple[LoadedModel, str, Words | Passages], States] = {}
         self._making = asyncio.Lock()
 
     async def steering(self, model: LoadedModel, dials: Sequence[Dial], origin: str) -> Steering | None:
@@ -36,7 +34,7 @@ class Dials:
         return Steering(sum(parts[1:], parts[0])) if parts else None
 
     async def directions(self, model: LoadedModel, dial: Dial, origin: str) -> States:
-        """At a strength of 1."""
+        """The dial's control vector at a strength of 1."""
         if (shape := model.state_shape) is None:
             raise BadRequest("dials", CANNOT_STEER)
         definition = (
@@ -49,13 +47,12 @@ class Dials:
             return np.pad(definition, ((0, shape[0] - len(definition)), (0, 0)))
         # Every client may use a saved dial. A dial of words that came at once would show that another had used them.
         owner = "saved" if dial.name else origin
-        if (key := (model, owner, definition)) not in self._made:
+        key, made = (owner, definition), model.dial_directions
+        if key not in made:
             async with self._making:
-                if key not in self._made:
-                    made = await self._stored_or_made(model, owner, definition)
-                    kept = [each for each in self._made.items() if each[0][0] is model][-_IN_MEMORY:]
-                    self._made = dict([*kept, (key, made)])
-        return self._made[key]
+                if key not in made:
+                    made[key] = await self._stored_or_made(model, owner, definition)
+        return made[key]
 
     async def _stored_or_made(self, model: LoadedModel, owner: str, definition: Words | Passages) -> States:
         def entry() -> Entry:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from modules.engine.messages import Ending
-from modules.loaders.contract import ModelInfo
 from modules.router.reply import Reply, Token
 from modules.router.request import Prepared, Request
 
@@ -44,13 +43,12 @@ class Generation:
     def __init__(
         self,
         request: Request,
-        info: ModelInfo,
         prepared: list[Prepared],
         replies: list[Reply],
         on_end: Callable[["Generation"], None],
     ) -> None:
         self.id = uuid.uuid4().hex
-        self.request, self.info, self.prepared = request, info, prepared
+        self.request, self.info, self.prepared = request, request.model.info, prepared
         self.replies = replies  # `n` for each prompt
         self.started = time.perf_counter()
         self._on_end = on_end
@@ -71,7 +69,7 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
-        written = len(self.request.logits_after or ())
+        written = len(self.request.given_reply)
         return Usage(
             prompt_tokens=sum(len(prepared.prompt.tokens) + written for prepared in self.prepared),
             cached_tokens=sum(reply.latest.cached_tokens for reply in self.replies[:: self.request.n]),

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
-from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
+from modules.engine.messages import Command, Load, LoadFailed, Ready, StepOutput
 from modules.engine.process import WorkerProcess
 from modules.progress import Progress
 
@@ -27,7 +27,7 @@ Listener = Callable[[News], None]
 class Link(Protocol):
     """Made on the event loop from a `Load` and a `Listener`, which it calls on that loop until it is closed."""
 
-    def send(self, messages: list[Submit | Abort]) -> None:
+    def send(self, messages: list[Command]) -> None:
         """Never blocks."""
 
     def close(self) -> asyncio.Future[None]:
@@ -43,7 +43,7 @@ class ProcessLink:
         self._sender.submit(self._to_worker.send, load)
         threading.Thread(target=self._receive, daemon=True).start()
 
-    def send(self, messages: list[Submit | Abort]) -> None:
+    def send(self, messages: list[Command]) -> None:
         self._sender.submit(self._to_worker.send, messages)
 
     def close(self) -> asyncio.Future[None]:

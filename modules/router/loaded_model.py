@@ -1,13 +1,16 @@
-"""What the web process has of the model that the worker runs."""
+"""The handle of a loaded model: all that the web process knows of it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
+
+from cachetools import LRUCache
 
 from modules.chat.format import ChatFormat
 from modules.chat.grammar import Grammars, checked_grammars, load_tokenizers
 from modules.chat.images import Size
 from modules.extensions.registry import Extensions
+from modules.loaders.batch import States
 from modules.loaders.contract import ModelInfo
 from modules.loaders.vision import ImageLayout
 from modules.router.prompts import PromptBuilder
@@ -17,9 +20,12 @@ from modules.text.grammar import GrammarCompiler
 logger = logging.getLogger(__name__)
 
 _GRAMMAR_SECONDS, _GRAMMAR_MEGABYTES = 0.8, 120
+_DIALS_KEPT = 32
 
 
 class LoadedModel:
+    """Each load makes a new handle. It lasts through its worker's restarts, and is refused after an unload."""
+
     def __init__(
         self,
         info: ModelInfo,
@@ -30,7 +36,7 @@ class LoadedModel:
         state_shape: tuple[int, int] | None = None,
     ) -> None:
         self.info, self.vocabulary, self.extensions = info, info.vocabulary, extensions
-        self.speculations = speculations  # the methods that it can use
+        self.speculations = speculations  # the speculation methods that the model can use
         self.can_shift, self.state_shape = can_shift, state_shape
         compiler = GrammarCompiler(info.vocabulary)
         self.check_grammars: Sandbox[Grammars] = Sandbox(
@@ -40,6 +46,7 @@ class LoadedModel:
             partial(load_tokenizers, compiler),
         )
         self.image_layouts: dict[Size, ImageLayout] = {}
+        self.dial_directions: LRUCache[Hashable, States] = LRUCache(_DIALS_KEPT)
         self._chat_template = chat_template
 
     @cached_property

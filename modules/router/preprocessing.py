@@ -1,15 +1,17 @@
 """From a request to what the worker gets. Nothing that fails here is ever queued."""
 
 import hashlib
+from dataclasses import replace
 from typing import NamedTuple
 
 from modules.chat.chat import Chat
 from modules.chat.effort import thinking_budget
 from modules.chat.grammar import Grammars
+from modules.engine.messages import Generate, ReadAhead, Score, Submit
 from modules.loaders.batch import BLOCK_SIZE
 from modules.router.lengths import too_long
-from modules.router.loaded_model import LoadedModel
-from modules.router.request import Input, Prepared, Prompt, Request
+from modules.router.prompts import Input, Prompt
+from modules.router.request import Prepared, Request
 from modules.router.validation import check_request, checked_grammars, most_reported_tokens, too_much_to_report
 from modules.sampler_hijack import SamplerInput
 from modules.sampling.grammar import GrammarBudget
@@ -31,11 +33,11 @@ class _Shared(NamedTuple):
     most_tokens: int  # in a reply, for the sake of its logprobs and traces
 
 
-def prepare(model: LoadedModel, request: Request) -> list[Prepared]:
-    """One for each of its inputs. It may take seconds, so it runs in a thread."""
-    check_request(model, request)
-    settings, negative = request.settings, None
-    built = [(given, _fitting_prompt(model, request, given)) for given in request.inputs]
+def prepare(request: Request) -> list[Prepared]:
+    """Prepares each of the request's inputs. This may take seconds, so call it in a thread."""
+    check_request(request)
+    model, settings, negative = request.model, request.settings, None
+    built = [(given, _fitting_prompt(request, given)) for given in request.inputs]
     reply_format = built[0][1].reply_format  # a chat is its request's only input
     grammars = checked_grammars(model, settings, reply_format)
     if settings.guidance_scale != 1:
@@ -46,25 +48,45 @@ def prepare(model: LoadedModel, request: Request) -> list[Prepared]:
     budget = GrammarBudget(next((name for name in GRAMMAR_SETTINGS if getattr(settings, name)), "tools"))
     most_tokens = most_reported_tokens(request, sum(len(prompt.tokens) for _, prompt in built))
     shared = _Shared(grammars, budget, negative, most_tokens)
-    return [_prepare_one(model, request, given, prompt, shared) for given, prompt in built]
+    return [_prepare_one(request, given, prompt, shared) for given, prompt in built]
 
 
-def _fitting_prompt(model: LoadedModel, request: Request, given: Input) -> Prompt:
-    prompt, limit = model.prompts.build(request, given), request.length_limit(model.info.context_size)
+def submit_message(request: Request, one: Prepared, choice: int, number: int, owner: int) -> Submit:
+    """The message for one choice of one input. Only the first choice scores the prompt."""
+    return Submit(
+        request=number,
+        task=Generate() if choice and isinstance(request.task, Score) else request.task,
+        settings=dict(request.settings) | {"bans": ()},  # The sampler's input has the bans, compiled.
+        sampler_input=replace(one.sampler_input, choice=choice),
+        max_tokens=one.max_tokens,
+        negative_prompt=one.negative_prompt,
+        images=one.prompt.images,
+        steering=request.steering,
+        extensions=request.model.extensions.script_versions,
+        owner=owner,
+        is_urgent=request.origin == "page",
+        may_shift=request.context_shift,
+        cache_salt=request.origin,
+        routing_key=one.routing_key,
+    )
+
+
+def _fitting_prompt(request: Request, given: Input) -> Prompt:
+    prompt, limit = request.model.prompts.build(request, given), request.length_limit(request.model.info.context_size)
     if len(prompt.tokens) > limit and len(request.inputs) > 1:  # before the others are tokenised
         raise too_long("prompt", len(prompt.tokens), limit)
     return prompt
 
 
-def _prepare_one(model: LoadedModel, request: Request, given: Input, prompt: Prompt, shared: _Shared) -> Prepared:
+def _prepare_one(request: Request, given: Input, prompt: Prompt, shared: _Shared) -> Prepared:
     grammars, grammar_budget, negative, most_tokens = shared
-    settings, grammar = request.settings, grammars.reply
+    model, settings, grammar = request.model, request.settings, grammars.reply
     limit = request.length_limit(model.info.context_size)
     if negative and request.reporting.trace and settings.dials and model.state_shape:
         limit = min(limit, 2 * model.info.context_size // 3 // BLOCK_SIZE * BLOCK_SIZE)  # the cache is sure to hold two
     tokens, has_encoder = prompt.tokens, bool(model.info.decoder_start)
     room = limit - (len(model.info.decoder_start) if has_encoder else max(len(tokens), len(negative or ())))
-    written = len(request.logits_after or ())
+    written = len(request.given_reply)
     if len(tokens) > limit or room - written < (settings.max_tokens != 0):
         raise too_long("messages" if isinstance(given, Chat) else "prompt", len(tokens) + written, limit)
     is_blank = not given.continues or not given.messages[-1]["content"] if isinstance(given, Chat) else not prompt.text
@@ -97,11 +119,11 @@ def _prepare_one(model: LoadedModel, request: Request, given: Input, prompt: Pro
     max_tokens = min(room, most_tokens if settings.max_tokens is None else settings.max_tokens)
     if max_tokens > most_tokens:
         raise too_much_to_report(request)
-    max_tokens = 0 if request.reads_ahead else max_tokens
+    max_tokens = 0 if isinstance(request.task, ReadAhead) else max_tokens
     warnings = grammars.warnings + (_CANNOT_SHIFT,) * (request.context_shift and not model.can_shift)
     if isinstance(given, Chat) and (failure := model.prompts.chat_format.for_chat(given).failure):
         warnings += (f"The chat template does not work ({failure}), so the prompt is a plain transcript.",)
-    return Prepared(prompt, sampler_input, max_tokens, negative, _conversation(request.origin, given, tokens), warnings)
+    return Prepared(prompt, sampler_input, max_tokens, negative, _routing_key(request.origin, given, tokens), warnings)
 
 
 def _last_word(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
@@ -113,7 +135,7 @@ def _last_word(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
     return tokens[-1:]
 
 
-def _conversation(origin: str, given: Input, tokens: list[int]) -> str:
+def _routing_key(origin: str, given: Input, tokens: list[int]) -> str:
     """A chat is known by its first question, and a text by its first tokens. Each origin has keys of its own."""
     questions = (
         (message for message in given.messages if message["role"] == "user") if isinstance(given, Chat) else iter(())

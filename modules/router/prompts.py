@@ -11,12 +11,13 @@ from modules.chat.chat import Chat
 from modules.chat.format import ChatFormat
 from modules.chat.images import MARK, Size
 from modules.chat.infill import infill_tokens
+from modules.chat.syntax import ReplyFormat
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.loaders.vision import ImageLayout, ImageSpan
 from modules.router.lengths import HUGE, Overflow, overflow, too_long
 from modules.router.prompt_images import UNSEEN, cannot_see, with_tiles
-from modules.router.request import Input, Prompt, Request
+from modules.router.prompt_options import PromptOptions
 from modules.settings import Settings
 from modules.text.decoding import Decoder
 
@@ -24,6 +25,18 @@ MOST_COUNTED = 1 << 18  # tokens, where a text is only counted or shown
 _COUNTED_TEXTS = 1 << 14
 _LONG_TOKEN = 8  # characters
 _TURN_TOKENS = 4  # about what a template adds to a message
+
+Input = str | Sequence[int] | Chat
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    text: str
+    dropped_tokens: int = 0
+    dropped_messages: int = 0
+    reply_format: ReplyFormat | None = None
+    images: tuple[ImageSpan, ...] = ()
 
 
 class PromptBuilder:
@@ -35,7 +48,7 @@ class PromptBuilder:
         self._counts: dict[int, int] = {}  # by a text's hash, so that no client's texts are kept
 
     def count(self, text: str) -> int:
-        """Its tokens. A long story's parts are counted again and again, so this remembers."""
+        """Counts a text's tokens. The counts are cached, since a long story's parts come again and again."""
         if (tokens := self._counts.get(key := hash(text))) is None:
             if len(self._counts) >= _COUNTED_TEXTS:
                 self._counts.clear()
@@ -51,8 +64,8 @@ class PromptBuilder:
     def _overflow(self, text: str, limit: int) -> Overflow | None:
         return overflow(text, limit, self._vocabulary.tokenizer.encode)
 
-    def build(self, request: Request, given: Input, longest: int = 0) -> Prompt:
-        """It may still be somewhat longer than the context, or than `longest`. Images may raise `UnknownSizes`."""
+    def build(self, request: PromptOptions, given: Input, longest: int = 0) -> Prompt:
+        """The prompt may still be somewhat longer than the context or `longest`. Images may raise `UnknownSizes`."""
         settings, limit = request.settings, request.length_limit(self._context_size)
         most = request.prompt_limit(self._context_size) - request.spare_tokens if request.truncation_length else None
         step = round((request.truncation_step or 0) * limit)
@@ -103,7 +116,7 @@ class PromptBuilder:
         self._vocabulary.check_tokens("prompt", tokens)  # some tokenizers know more tokens than their model
         return tokens
 
-    def _encode_for(self, request: Request, text: str | list[str]) -> list[int]:
+    def _encode_for(self, request: PromptOptions, text: str | list[str]) -> list[int]:
         """Some tokenizers join two line breaks only before more space, which the model then goes on to write."""
         *earlier, last = [text] if isinstance(text, str) else text
         if request.writes_prose and last.endswith("\n\n"):
@@ -114,7 +127,9 @@ class PromptBuilder:
                 return tokens
         return self.encode(text, request.settings)
 
-    def _encode_parts(self, request: Request, parts: list[str | ImageSpan]) -> tuple[list[int], tuple[ImageSpan, ...]]:
+    def _encode_parts(
+        self, request: PromptOptions, parts: list[str | ImageSpan]
+    ) -> tuple[list[int], tuple[ImageSpan, ...]]:
         vocabulary, spans = self._vocabulary, list[ImageSpan]()
         texts = list(takewhile(lambda part: isinstance(part, str), parts))
         tokens = self._encode_for(request, list(map(str, texts)))
@@ -145,7 +160,7 @@ class PromptBuilder:
         ]
         return dataclasses.replace(chat, messages=self._extensions.change_prompt(messages, settings))
 
-    def _chat_prompt(self, chat: Chat, request: Request, most: int | None, step: int, longest: int) -> Prompt:
+    def _chat_prompt(self, chat: Chat, request: PromptOptions, most: int | None, step: int, longest: int) -> Prompt:
         settings, chat_format = request.settings, self.chat_format.for_chat(chat)
         options = effort.template_options(chat_format, settings) | dict(chat.template_options)
 

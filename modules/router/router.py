@@ -15,8 +15,18 @@ from modules.chat.chat import Chat
 from modules.chat.images import Size
 from modules.chat.reader import ReplyReader
 from modules.chat.stops import AnswerStops, TextStops
-from modules.engine.messages import Abort, Ending, Load, Ready, StepOutput, Submit
-from modules.errors import BadRequest, GenerationFailed, Overloaded, Unavailable
+from modules.engine.messages import (
+    Abort,
+    Ending,
+    GetHiddenStates,
+    LayOutImage,
+    Load,
+    Output,
+    ReadAhead,
+    Ready,
+    StepOutput,
+)
+from modules.errors import BadRequest, Overloaded, Unavailable
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.loaders.vision import ImageLayout
@@ -25,14 +35,13 @@ from modules.router.dials import Dials
 from modules.router.generation import Generation
 from modules.router.link import Link, Listener
 from modules.router.loaded_model import LoadedModel
-from modules.router.preprocessing import prepare
+from modules.router.preprocessing import prepare, submit_message
 from modules.router.prompt_images import ImageReader, UnknownSizes
-from modules.router.prompts import MOST_COUNTED
+from modules.router.prompts import MOST_COUNTED, Prompt
 from modules.router.reply import Reply
-from modules.router.request import Prepared, Prompt, Request
+from modules.router.request import Prepared, Request
 from modules.router.statistics import Statistics
 from modules.router.supervisor import State, Supervisor
-from modules.sampler_hijack import SamplerInput
 from modules.store.ban_lists import BanLists
 from modules.store.dials import SavedDials
 from modules.text.decoding import Decoder
@@ -42,13 +51,12 @@ logger = logging.getLogger(__name__)
 
 MOST_WAITING = 256
 _MOST_LAYOUTS = 4096
-_SWITCHED = "The model was switched; send the request again."
 
 Result = TypeVar("Result")
 
 
 class Router:
-    """Lives on one event loop."""
+    """The router must be used from one event loop."""
 
     def __init__(
         self,
@@ -63,8 +71,8 @@ class Router:
         self.ban_lists = BanLists(data_folder / "bans")
         self.images = ImageReader()
         self.statistics = Statistics()
-        self.progress: Progress | None = None  # of a model that is loading
-        self.on_change: Callable[[], None] = lambda: None  # of the state, the progress or the statistics
+        self.progress: Progress | None = None  # It is None unless a model is loading.
+        self.on_change: Callable[[], None] = lambda: None  # It is called when the state or the statistics change.
         self._supervisor = Supervisor(connect, self, hang_seconds)
         self._model: LoadedModel | None = None
         self._template_for: Callable[[str], str | None] = lambda name: None
@@ -72,7 +80,8 @@ class Router:
         self._refusal: str | None = None
         self._ids = itertools.count()
         self._live: dict[int, tuple[Generation, Reply]] = {}
-        self._outlived_a_worker: set[int] = set()
+        self._layouts: dict[int, tuple[LayOutImage, asyncio.Queue[Output]]] = {}  # the unanswered ones
+        self._retried: set[int] = set()  # the requests that were sent again after a worker was lost
 
     @property
     def state(self) -> State:
@@ -80,16 +89,23 @@ class Router:
 
     @property
     def problem(self) -> str | None:
-        """Why its state is `failed`."""
+        """The reason why the state is `failed`."""
         return self._supervisor.problem
 
     @property
-    def model(self) -> LoadedModel:
-        """Raises `Unavailable` if there is none."""
-        if self._model is None or self.state not in ("ready", "restarting"):
+    def loaded_model(self) -> LoadedModel | None:
+        return self._model if self.state in ("ready", "restarting") else None
+
+    def require_model(self) -> LoadedModel:
+        """Gives the handle for a new piece of work, which takes it once and passes it on. Raises `Unavailable`."""
+        if (model := self.loaded_model) is None:
             waiting = "The model is still loading." if self.state == "loading" else "No model is loaded."
             raise Unavailable(self.problem or waiting)
-        return self._model
+        return model
+
+    def _check_loaded(self, model: LoadedModel) -> None:
+        if model is not self.require_model():
+            raise Unavailable("The model was switched; send the request again.")
 
     @property
     def generations(self) -> list[Generation]:
@@ -97,7 +113,7 @@ class Router:
 
     @property
     def is_answering(self) -> bool:
-        return any(not generation.request.reads_ahead for generation in self.generations)
+        return bool(self._layouts) or any(not reply.submit.is_background for _, reply in self._live.values())
 
     async def load(self, load: Load, template_for: Callable[[str], str | None] = lambda name: None) -> ModelInfo:
         """`template_for` gives the chat template that replaces a model's own, once its name is known."""
@@ -108,7 +124,7 @@ class Router:
         return info
 
     async def unload(self, why: str = "The model was unloaded") -> None:
-        """Returns when its memory is free."""
+        """Returns when the model's memory is free."""
         self._supervisor.unload(why)
         self._forget_model()
         await self._supervisor.freed()
@@ -124,7 +140,7 @@ class Router:
         self.statistics.note_step(StepOutput([], 0, 0, 0, 0))
 
     def use_extensions(self, extensions: Extensions) -> None:
-        """From the next request on."""
+        """The extensions apply from the next request on."""
         self.extensions.adopt(extensions)
         self._supervisor.restart_with(extensions.script_versions)
 
@@ -135,104 +151,82 @@ class Router:
         """Checks and queues a request."""
         if self._refusal is not None:
             raise Unavailable(self._refusal)
-        model = self.model
         self._check_queue(request)
-        request, prepared = await self.prepare(request, model)
-        replies = await asyncio.to_thread(self._replies, request, prepared, model)
-        if model is not self.model:
-            raise Unavailable(_SWITCHED)
-        return self._queue(request, prepared, replies, model)
-
-    def _queue(
-        self, request: Request, prepared: list[Prepared], replies: list[Reply], model: LoadedModel
-    ) -> Generation:
+        request, prepared = await self.prepare(request)
+        replies = await asyncio.to_thread(self._replies, request, prepared)
+        self._check_loaded(request.model)
         self._check_queue(request)
-        generation = Generation(request, model.info, prepared, replies, self._on_end)
+        generation = Generation(request, prepared, replies, self._on_end)
         self._live.update({reply.submit.request: (generation, reply) for reply in replies})
         self._supervisor.send([reply.submit for reply in replies])
         return generation
 
-    async def prepare(self, request: Request, model: LoadedModel) -> tuple[Request, list[Prepared]]:
+    async def prepare(self, request: Request) -> tuple[Request, list[Prepared]]:
         """The request comes back with its seed, its bans and its dials' vector."""
-        request, prepared = await self.building(self._prepared, request, model)
-        if not (request.steering or request.reads_ahead):
-            steering = await self.dials.steering(model, request.settings.dials, request.origin)
+        request, prepared = await self.with_image_layouts(request.model, partial(self._prepared, request))
+        if not (request.steering or isinstance(request.task, ReadAhead)):
+            steering = await self.dials.steering(request.model, request.settings.dials, request.origin)
             request = dataclasses.replace(request, steering=steering)
         return request, prepared
 
     async def prompt(self, request: Request) -> Prompt:
-        """Its first, even if it is far too long for the context."""
-        return await self.building(self.model.prompts.build, request, request.inputs[0], MOST_COUNTED)
+        """Builds the request's first prompt, even if it is far too long for the context."""
+        model = request.model
+        return await self.with_image_layouts(
+            model, lambda: model.prompts.build(request, request.inputs[0], MOST_COUNTED)
+        )
 
-    async def building(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """Runs what builds a prompt, in a thread; and again once the worker has laid out its images."""
-        model = self.model
-        while model is self.model:
+    async def with_image_layouts(self, model: LoadedModel, build_prompt: Callable[[], Result]) -> Result:
+        """Calls the function in a thread. If it meets new sizes of images, asks the worker and calls it again."""
+        while True:
+            self._check_loaded(model)
             try:
-                return await asyncio.to_thread(function, *arguments)
+                return await asyncio.to_thread(build_prompt)
             except UnknownSizes as unknown:
                 if len(model.image_layouts) > _MOST_LAYOUTS:
                     model.image_layouts.clear()
-                for size in unknown.sizes if model is self.model else ():
-                    model.image_layouts[size] = await self._lay_out(size, model)
-        raise Unavailable(_SWITCHED)
+                for size in unknown.sizes:
+                    model.image_layouts[size] = await self._lay_out(model, size)
 
-    async def _lay_out(self, size: Size, model: LoadedModel) -> ImageLayout:
-        request = Request([()], self.extensions.settings_model(), lays_out=size)
-        prepared = [Prepared(Prompt([], ""), SamplerInput([]), 0, None, str(size))]
-        with self._queue(request, prepared, self._replies(request, prepared, model), model) as asking:
-            try:
-                await asking.whole()
-            except GenerationFailed as error:
-                raise BadRequest("messages", str(error).removeprefix("messages: "), "invalid_image") from None
-        if (layout := asking.replies[0].latest.layout) is None:
-            raise BadRequest("messages", "the request was stopped before its images were read")
-        return layout
+    async def _lay_out(self, model: LoadedModel, size: Size) -> ImageLayout:
+        self._check_loaded(model)
+        message, answer = LayOutImage(next(self._ids), size), asyncio.Queue[Output]()
+        self._layouts[message.request] = message, answer
+        try:
+            self._supervisor.send([message])
+            output = await answer.get()
+        finally:
+            del self._layouts[message.request]
+            self._retried.discard(message.request)
+        self._check_loaded(model)
+        if output.layout is None:
+            problem = str(output.ending and output.ending.as_error()).removeprefix("messages: ")
+            raise BadRequest("messages", problem, "invalid_image")
+        return output.layout
 
     def _check_queue(self, request: Request) -> None:
-        """Others' many choices keep no single reply out, and nothing keeps the page out."""
+        """A request for one reply is counted against requests, not their choices. The page is never refused."""
         count, most = len(request.inputs) * request.n, MOST_WAITING + self._parallel
         if len(self._live) + count > most and request.origin != "page" and (count > 1 or len(self.generations) >= most):
             raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
 
-    def _prepared(self, request: Request, model: LoadedModel) -> tuple[Request, list[Prepared]]:
-        settings, given = request.settings, request.inputs[0]
+    def _prepared(self, request: Request) -> tuple[Request, list[Prepared]]:
+        model, settings, given = request.model, request.settings, request.inputs[0]
         changes: dict[str, object] = {"seed": secrets.randbelow(2**31)} if settings.seed == -1 else {}
         if isinstance(given, Chat) and (turn_end := model.prompts.chat_format.for_chat(given).turn_end):
             changes["stop"] = tuple(dict.fromkeys([*settings.stop, turn_end]))
         bans = self.ban_lists.table(settings.bans, settings.ban_lists)
         request = dataclasses.replace(request, settings=settings.model_copy(update=changes), bans=bans)
-        return request, prepare(model, request)
+        return request, prepare(request)
 
-    def _replies(self, request: Request, prepared: list[Prepared], model: LoadedModel) -> list[Reply]:
+    def _replies(self, request: Request, prepared: list[Prepared]) -> list[Reply]:
         settings = request.settings
-        decoder = Decoder(model.vocabulary, settings.skip_special_tokens, prepared[0].sampler_input.marks)
+        decoder = Decoder(request.model.vocabulary, settings.skip_special_tokens, prepared[0].sampler_input.marks)
         stops = Matcher(stop.encode() for stop in settings.stop)
-        fields = dict(settings) | {"bans": ()}  # the table has them
         replies: list[Reply] = []
         for one, choice in itertools.product(prepared, range(request.n)):
-            sampler_input = dataclasses.replace(one.sampler_input, choice=choice)
-            scores = request.score_prompt and choice == 0
-            submit = Submit(
-                number := next(self._ids),
-                fields,
-                sampler_input,
-                one.max_tokens,
-                one.negative_prompt,
-                scores,
-                request.logits_after,
-                one.conversation,
-                request.context_shift,
-                request.reads_ahead,
-                request.steering,
-                request.state_rows,
-                self.extensions.script_versions,
-                one.prompt.images,
-                replies[0].submit.request if replies else number,
-                request.origin == "page",
-                request.lays_out,
-                cache_salt=request.origin,
-            )
+            number = next(self._ids)
+            submit = submit_message(request, one, choice, number, replies[0].submit.request if replies else number)
             reply_format = one.prompt.reply_format
             finder = (
                 AnswerStops(stops, ReplyReader(reply_format)) if reply_format and settings.stop else TextStops(stops)
@@ -243,21 +237,23 @@ class Router:
     def _on_end(self, generation: Generation) -> None:
         ids = [reply.submit.request for reply in generation.replies]
         self._supervisor.send([Abort(request) for request in ids if self._live.pop(request, None)])
-        self._outlived_a_worker.difference_update(ids)
+        self._retried.difference_update(ids)
         self.last_used = time.monotonic()
-        if not (generation.request.reads_ahead or generation.request.state_rows or generation.request.lays_out):
+        if not isinstance(generation.request.task, ReadAhead | GetHiddenStates):
             self.statistics.note_end(generation)
 
     # What the supervisor reports.
 
     @property
     def has_work(self) -> bool:
-        return bool(self._live)
+        return bool(self._live or self._layouts)
 
     def on_step(self, step: StepOutput) -> None:
         self.statistics.note_step(step)
         self.on_change()
         for output in step.outputs:
+            if output.request in self._layouts:
+                self._layouts[output.request][1].put_nowait(output)
             if output.request not in self._live:
                 continue
             generation, reply = self._live[output.request]
@@ -272,15 +268,19 @@ class Router:
             generation.notify()
 
     def on_worker_lost(self, message: str, will_restart: bool) -> None:
-        """A request with no output yet gets one more try. It may be what killed the worker, so not two."""
+        """A request with no output yet gets one more try, and only one, since it may be what killed the worker."""
         self.statistics.note_step(StepOutput([], 0, 0, 0, 0))
         for generation in self.generations:
             ids = {reply.submit.request for reply in generation.replies}
             has_begun = any(reply.generated or reply.prompt_records for reply in generation.replies)
-            if has_begun or not will_restart or ids & self._outlived_a_worker:
+            if has_begun or not will_restart or ids & self._retried:
                 generation.end(Ending("error", message))
             else:
-                self._outlived_a_worker |= ids
+                self._retried |= ids
+        for number, (_, answer) in self._layouts.items():
+            if not will_restart or number in self._retried:
+                answer.put_nowait(Output(number, ending=Ending("error", message)))
+            self._retried.add(number)
         self.statistics.forget_model()
         self.on_progress(None)
 
@@ -300,4 +300,5 @@ class Router:
             ready.state_shape,
         )
         self.on_progress(None)
-        self._supervisor.send([reply.submit for _, reply in self._live.values()])
+        layouts = [message for message, _ in self._layouts.values()]
+        self._supervisor.send([*layouts, *(reply.submit for _, reply in self._live.values())])

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from modules.engine.messages import Abort, Load, LoadFailed, Ready, StepOutput, Submit
+from modules.engine.messages import Command, Load, LoadFailed, Ready, StepOutput
 from modules.errors import LoadError, OutOfGpuMemory, TillerError
 from modules.extensions.registry import ScriptVersion
 from modules.loaders.contract import ModelInfo
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 State = Literal["empty", "loading", "ready", "restarting", "failed"]
 _MOST_RESTARTS, _RESTART_WINDOW = 3, 600.0
-_GPU_SHARES = (0.85, 0.7, 0.5)  # of the memory that the last try planned for, in each further try at a load
+_GPU_SHARES = (0.85, 0.7, 0.5)  # Each further try at a load plans for this share of the last try's memory.
 
 
 class Client(Protocol):
@@ -40,16 +40,16 @@ class Supervisor:
         self.state: State = "empty"
         self.problem: str | None = None
         self._link: Link | None = None
-        self._closing: asyncio.Future[None] | None = None  # of the last worker
-        self._opening: asyncio.Task[None] | None = None  # of the next, which waits for that
-        self._is_up = False  # a worker that rests or wakes is not, though the state is `ready`
+        self._closing: asyncio.Future[None] | None = None  # the exit of the last worker
+        self._opening: asyncio.Task[None] | None = None  # the start of the next worker, which waits for that exit
+        self._is_up = False  # A suspended or resuming worker is not up, though the state is `ready`.
         self._load: Load | None = None
         self._loading: asyncio.Future[ModelInfo] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._last_heard = 0.0
         self._restarts: list[float] = []
         self._gpu_shares = iter(_GPU_SHARES)
-        self._gpu_bytes = 0  # that the worker which is loading has planned to take
+        self._gpu_bytes = 0  # what the loading worker has planned to take
 
     async def load(self, load: Load) -> ModelInfo:
         """Raises a `TillerError`, and then no model is loaded."""
@@ -77,11 +77,11 @@ class Supervisor:
             self._close()
 
     def restart_with(self, extensions: tuple[ScriptVersion, ...]) -> None:
-        """If it ever has to."""
+        """Sets the extensions that a restarted worker will load."""
         self._load = self._load and dataclasses.replace(self._load, extensions=extensions)
 
-    def send(self, messages: list[Submit | Abort]) -> None:
-        """Drops them unless the worker is ready; after a restart the client sends what is still due."""
+    def send(self, messages: list[Command]) -> None:
+        """Messages are dropped unless the worker is up. After a restart the client sends again what is unanswered."""
         if not (self._link or self._opening) and self.state == "ready" and self._client.has_work:
             self._open()
         elif self._link is not None and self._is_up and messages:

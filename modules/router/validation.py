@@ -5,6 +5,7 @@ import sys
 
 from modules.chat.grammar import Grammars
 from modules.chat.syntax import ReplyFormat
+from modules.engine.messages import Score
 from modules.errors import BadRequest
 from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
@@ -21,7 +22,7 @@ def most_reported_tokens(request: Request, prompt_tokens: int) -> int:
     """How long each reply may be, for what is reported about its tokens."""
     logprobs, replies = request.reporting.logprobs, len(request.inputs) * request.n
     size = (0 if logprobs is None else logprobs + 1) + _TRACE_SIZE * request.reporting.trace
-    scored = request.score_prompt * prompt_tokens * request.n * ((logprobs or 0) + 1)
+    scored = isinstance(request.task, Score) * prompt_tokens * request.n * ((logprobs or 0) + 1)
     if scored >= _MOST_REPORTED:
         raise too_much_to_report(request)
     return (_MOST_REPORTED - scored) // (size * replies) if size else sys.maxsize
@@ -32,12 +33,12 @@ def too_much_to_report(request: Request) -> BadRequest:
     return BadRequest("trace" if request.reporting.trace else "logprobs", f"{limit}; lower max_tokens or n")
 
 
-def check_request(model: LoadedModel, request: Request) -> None:
-    settings = request.settings
+def check_request(request: Request) -> None:
+    model, settings = request.model, request.settings
     stages.in_order(model.extensions.stage_kinds, settings)
     model.vocabulary.check_tokens("logit_bias", [key for key in settings.logit_bias if isinstance(key, int)])
     model.vocabulary.check_tokens("custom_token_bans", settings.custom_token_bans)
-    if request.score_prompt and model.info.decoder_start:
+    if isinstance(request.task, Score) and model.info.decoder_start:
         raise BadRequest("echo", "an encoder-decoder model cannot score its prompt")
     if settings.speculate not in (None, *model.speculations):
         raise BadRequest("speculate", f"{settings.speculate} needs --draft-model")

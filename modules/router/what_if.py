@@ -2,13 +2,14 @@
 
 import asyncio
 import dataclasses
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
-from modules.engine.messages import Steering
+from cachetools import LRUCache
+
+from modules.engine.messages import GetLogits, Steering
 from modules.errors import BadRequest, GenerationFailed
-from modules.extensions.registry import ScriptVersion
 from modules.loaders.batch import ControlVector
 from modules.loaders.contract import Logits
 from modules.loaders.vision import ImageSpan
@@ -42,51 +43,56 @@ class Outcome:
     used_model: bool
 
 
+class _ModelCache:
+    """What is kept for one model, until its extensions change."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.extensions = model.extensions.script_versions
+        self.sampler = Sampler(model.vocabulary, model.extensions.stage_kinds)
+        self.logits: LRUCache[_Position, Logits] = LRUCache(_POSITIONS_KEPT)
+
+
 class WhatIf:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._made_for: tuple[LoadedModel, tuple[ScriptVersion, ...]] | None = None
-        self._sampler: Sampler | None = None
-        self._logits: OrderedDict[_Position, Logits] = OrderedDict()
+        self._caches: WeakKeyDictionary[LoadedModel, _ModelCache] = WeakKeyDictionary()
 
     async def ask(
         self, request: Request, reply: Sequence[int] = (), shown: int = SHOWN, taken_back: Sequence[int] = ()
     ) -> Outcome:
         """About the position after the request's prompt and `reply`, at which bans have `taken_back` some tokens."""
-        model = self._router.model
-        if self._sampler is None or self._made_for != (model, model.extensions.script_versions):
-            self._made_for = model, model.extensions.script_versions
-            self._sampler = Sampler(model.vocabulary, model.extensions.stage_kinds)
-            self._logits.clear()
-        sampler = self._sampler
+        model = request.model
+        cache = self._caches.get(model)
+        if cache is None or cache.extensions != model.extensions.script_versions:
+            cache = self._caches[model] = _ModelCache(model)
         model.vocabulary.check_tokens("reply_tokens", reply)
-        steered, [one] = await self._router.prepare(request, model)
+        steered, [one] = await self._router.prepare(request)
         control = ControlVector.of(steered.steering.directions, 0) if steered.steering else None
         prompts = (one.sampler_input.prompt, one.negative_prompt)
         keys = [_Position(request.origin, tuple(prompt), tuple(reply), control) for prompt in prompts if prompt]
         keys[0] = dataclasses.replace(keys[0], images=one.prompt.images)
         keys += [dataclasses.replace(keys[0], control=None)] if control else []
-        used_model = any(key not in self._logits for key in keys)
-        rows = [(await self._logits_at(key)).copy() for key in keys]
+        used_model, rows = any(key not in cache.logits for key in keys), []
+        for key in keys:
+            if key not in cache.logits:
+                cache.logits[key] = await self._logits_at(model, key)
+            rows.append(cache.logits[key].copy())
         token, trace = await asyncio.to_thread(
-            self._run, sampler, request.settings, one, reply, rows, shown, taken_back
+            self._run, cache.sampler, request.settings, one, reply, rows, shown, taken_back
         )
         decoder, cursor = Decoder(model.vocabulary), one.sampler_input.start
         for earlier in reply:
             _, cursor = decoder.step(cursor, earlier)
         return Outcome(token, trace, cursor, used_model)
 
-    async def _logits_at(self, position: _Position) -> Logits:
-        if position in self._logits:
-            self._logits.move_to_end(position)
-            return self._logits[position]
-        settings = self._router.extensions.settings_model(max_tokens=0)
+    async def _logits_at(self, model: LoadedModel, position: _Position) -> Logits:
         steering = Steering(position.control.directions) if position.control else None
         request = Request(
+            model,
             [position.prompt],
-            settings,
+            settings=model.extensions.settings_model(max_tokens=0),
             origin=position.origin,
-            logits_after=position.reply,
+            task=GetLogits(position.reply),
             steering=steering,
             images=position.images,
         )
@@ -95,9 +101,6 @@ class WhatIf:
         logits = generation.replies[0].latest.logits
         if logits is None:
             raise BadRequest("prompt", "the request was stopped before its logits were ready")
-        self._logits[position] = logits
-        if len(self._logits) > _POSITIONS_KEPT:
-            self._logits.popitem(last=False)
         return logits
 
     @staticmethod

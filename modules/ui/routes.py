@@ -66,7 +66,8 @@ def page_routes(workspace: Workspace) -> APIRouter:
         add_download(routes, f"/{part}/export", export)
 
     async def graph(prompt: str, tokens: int) -> str:
-        return dependency_graph(await find_dependencies(workspace.services.router, prompt, tokens, "page"))
+        router = workspace.services.router
+        return dependency_graph(await find_dependencies(router, router.require_model(), prompt, tokens, "page"))
 
     add_command(routes, "/token/graph", graph)
     routes.get("/events")(stream.response)

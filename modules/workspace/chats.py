@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from modules.chat.image_files import is_image
 from modules.errors import BadRequest, Stale
+from modules.router.loaded_model import LoadedModel
 from modules.router.prompt_images import cannot_see
 from modules.router.uploads import Uploads
 from modules.services import Services
@@ -95,14 +96,14 @@ class ChatCommands(DocumentCommands[Chats]):
     async def send(self, id: int, revision: int, text: str, base: str = "") -> None:
         """Without a text, a last question gets its reply. `base` is the draft that the text came from."""
 
-        def prepare() -> tuple[list[Turn], list[Message], str]:
+        def prepare(model: LoadedModel) -> tuple[list[Turn], list[Message], str]:
             self.store.get(id, revision)
             history, attached = self.store.turns(id), self._attached(id)
             asked = [Message(role="user", versions=[Version(text=text)], attachments=attached)]
             if not (text.strip() or attached) and not (history and history[-1].role == "user"):
                 raise BadRequest("Message", "write something first")
-            if any(each.image for each in attached) and not (info := self._services.router.model.info).sees:
-                raise BadRequest("Remove the image, or change the model", cannot_see(info.name).problem)
+            if any(each.image for each in attached) and not model.info.sees:
+                raise BadRequest("Remove the image, or change the model", cannot_see(model.info.name).problem)
             return history, asked if text.strip() or attached else [], self.store.drafts(id).get("lead", "")
 
         def store() -> None:
@@ -115,28 +116,33 @@ class ChatCommands(DocumentCommands[Chats]):
                     self.store.rename(id, title_from(text) or message.attachments[0].name)
 
         async with self._jobs.turn(id):
-            history, asked, lead = await asyncio.to_thread(prepare)
+            model = self._router.require_model()
+            history, asked, lead = await asyncio.to_thread(prepare, model)
             reply = Message(role="assistant", versions=[Version(text=lead)])
             await self._write_into(
                 id,
                 revision,
                 reply,
-                await self._complete(id, [*history, *filter(None, map(Turn.of, asked))], lead),
+                await self._complete(model, id, [*history, *filter(None, map(Turn.of, asked))], lead),
                 store,
             )
 
     async def regenerate(self, id: int, revision: int, message: int, lead: str | None = None) -> None:
         async with self._jobs.turn(id):
+            model = self._router.require_model()
             own, history, drafts = await asyncio.to_thread(self._with_history, id, revision, message)
             lead = drafts.get("lead", "") if lead is None else lead
             own.versions.append(Version(text=lead))
             own.current = len(own.versions) - 1
-            await self._write_into(id, revision, own, await self._complete(id, history, lead, own.role, own.speaker))
+            await self._write_into(
+                id, revision, own, await self._complete(model, id, history, lead, own.role, own.speaker)
+            )
 
     async def extend(self, id: int, revision: int, message: int) -> None:
         async with self._jobs.turn(id):
+            model = self._router.require_model()
             own, history, _ = await asyncio.to_thread(self._with_history, id, revision, message)
-            completion = await self._complete(id, history, own.version.text, own.role, own.speaker)
+            completion = await self._complete(model, id, history, own.version.text, own.role, own.speaker)
             await self._write_into(id, revision, own, completion)
 
     async def impersonate(self, id: int) -> None:
@@ -150,19 +156,29 @@ class ChatCommands(DocumentCommands[Chats]):
             saved = written[0].text
 
         async with self._jobs.turn(id):
+            model = self._router.require_model()
             history, drafts = await asyncio.to_thread(lambda: (self.store.turns(id), self.store.drafts(id)))
             saved = drafts.get("message", "")
-            await self._jobs.start(id, "chat", [await self._complete(id, history, saved, "user")], lambda: [0], save)
+            await self._jobs.start(
+                id, "chat", [await self._complete(model, id, history, saved, "user")], lambda: [0], save
+            )
 
     def _with_history(self, chat: int, revision: int, message: int) -> tuple[Message, list[Turn], dict[str, str]]:
         self.store.get(chat, revision)
         return self.store.message(chat, message), self.store.turns(chat, message), self.store.drafts(chat)
 
     async def _complete(
-        self, chat: int, history: Sequence[Turn], lead: str, role: str = "assistant", speaker: str = ""
+        self,
+        model: LoadedModel,
+        chat: int,
+        history: Sequence[Turn],
+        lead: str,
+        role: str = "assistant",
+        speaker: str = "",
     ) -> Completion:
         def build() -> BuiltRequest:
-            return self._prompts.for_chat(chat, history, self._prompts.settings(chat), lead, role, speaker=speaker)
+            settings = self._prompts.settings(chat)
+            return self._prompts.for_chat(model, chat, history, settings, lead, role, speaker=speaker)
 
         return await self._prompts.start(chat, await asyncio.to_thread(build), lead)
 

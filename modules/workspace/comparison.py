@@ -7,6 +7,7 @@ from typing import Literal
 from modules.chat.chat import Chat
 from modules.chat.folding import unfolded
 from modules.errors import BadRequest, GenerationFailed
+from modules.router.loaded_model import LoadedModel
 from modules.services import Services
 from modules.workspace.events import Json
 from modules.workspace.jobs import Completion, page_request
@@ -22,12 +23,12 @@ class Comparison:
         if not (first and second and first != second and prompt.strip()):
             raise BadRequest("Comparison", "it needs two different presets and a prompt")
         order, chat = random.sample([first, second], 2), Chat([{"role": "user", "content": prompt}])
-        return {"order": order, "replies": await asyncio.gather(*(self._reply(chat, preset) for preset in order))}
+        model = self._services.router.require_model()
+        return {"order": order, "replies": await asyncio.gather(*(self._reply(model, chat, each) for each in order))}
 
-    async def _reply(self, chat: Chat, preset: str) -> str:
-        router = self._services.router
+    async def _reply(self, model: LoadedModel, chat: Chat, preset: str) -> str:
         parsed = await asyncio.to_thread(self._services.read_settings, {"max_tokens": _TOKENS}, preset)
-        completion = await Completion.start(router, page_request(router, chat, parsed.settings))
+        completion = await Completion.start(self._services.router, page_request(model, chat, parsed.settings))
         with completion.generation:
             if (problem := await completion.write()) and not completion.text:
                 raise GenerationFailed(problem)

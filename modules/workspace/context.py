@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pydantic import NonNegativeInt
 
+from modules.engine.messages import ReadAhead
 from modules.errors import BadRequest
-from modules.router.request import Prompt, Request
+from modules.router.loaded_model import LoadedModel
+from modules.router.prompts import Prompt
+from modules.router.request import Request
 from modules.services import Services
 from modules.store.chats import Turn
 from modules.store.documents import CONTINUE
@@ -22,7 +26,7 @@ from modules.workspace.events import Events, Json
 from modules.workspace.jobs import TRUNCATION_STEP
 from modules.workspace.notebooks import NotebookCommands
 from modules.workspace.prompts import BuiltRequest, Prompts, Stores
-from modules.workspace.read_ahead import ReadAhead
+from modules.workspace.read_ahead import Prefetcher
 
 Cursor = tuple[Version, NonNegativeInt]  # a notebook has one, and a chat none
 
@@ -33,9 +37,9 @@ _FRAMING = 48  # characters that a template may put around a part
 class NextPrompt:
     built: BuiltRequest
     prompt: Prompt
-    next_cut: Request | None  # if the prompt is nearly full
+    next_cut: Request | None  # If the prompt is nearly full, this is the request as it will be cut next.
     dropped_text: str  # the start of the story, which no longer fits in the prompt
-    sight: int | None  # where that begins: a message, or a place in the text
+    sight: int | None  # the first message, or the first place in the text, that is in the prompt
 
 
 class ContextView:
@@ -50,14 +54,15 @@ class ContextView:
     ) -> None:
         self._services, self._router, self._events = services, services.router, events
         self._stores, self._prompts, self._chats, self._notebooks = stores, prompts, chats, notebooks
-        self.read_ahead = ReadAhead(services.router)
+        self.read_ahead = Prefetcher(services.router)
 
     async def view(self, id: int, cursor: Cursor | None = None, with_prompt: bool = False) -> Json:
-        """Looking at it is what starts the reading ahead."""
-        upcoming = await self._router.building(self.upcoming, id, cursor)
+        """Asking for the view also starts reading the prompt ahead."""
+        model = self._router.require_model()
+        upcoming = await self._router.with_image_layouts(model, partial(self.next_prompt, model, id, cursor))
         view = await asyncio.to_thread(self._described, id, upcoming)
-        if view["reads_ahead"] and not self._router.model.info.decoder_start:
-            wanted = [replace(each, reads_ahead=True) for each in (upcoming.built.request, upcoming.next_cut) if each]
+        if view["reads_ahead"] and not model.info.decoder_start:
+            wanted = [replace(each, task=ReadAhead()) for each in (upcoming.built.request, upcoming.next_cut) if each]
             self.read_ahead.start(wanted, lambda n: self._events.publish("cached", id=id, cached=n, used=view["used"]))
         return view | {"prompt": upcoming.prompt.text if with_prompt else None}
 
@@ -66,25 +71,25 @@ class ContextView:
         self.read_ahead.stop()
         self._events.publish("memory")
 
-    def upcoming(self, document: int, cursor: Cursor | None) -> NextPrompt:
+    def next_prompt(self, model: LoadedModel, document: int, cursor: Cursor | None) -> NextPrompt:
         settings = self._prompts.settings(document)
-        room = self._prompts.room(settings)
-        spare = int(min(TRUNCATION_STEP * self._router.model.info.context_size, room / 2) / 2)
+        room = self._prompts.room(model, settings)
+        spare = int(min(TRUNCATION_STEP * model.info.context_size, room / 2) / 2)
         if cursor is None:
             history, lead = self._chats.next_history(document)
-            prompt = self._prompt(built := self._prompts.for_chat(document, history, settings, lead))
+            prompt = self._prompt(built := self._prompts.for_chat(model, document, history, settings, lead))
             first = built.origins[prompt.dropped_messages] if prompt.dropped_messages else None
             later = replace(built.request, spare_tokens=spare) if len(prompt.tokens) > room - spare else None
             return NextPrompt(built, prompt, later, self._transcript(document, history, first), first)
         node, [at] = self._notebooks.places(document, cursor[0], [cursor[1]])
-        prompt = self._prompt(built := self._prompts.for_notebook(document, node, (at, at), CONTINUE, settings))
+        prompt = self._prompt(built := self._prompts.for_notebook(model, document, node, (at, at), CONTINUE, settings))
         text, later = self._stores.notebooks.text(document, node)[:at], None
         with contextlib.suppress(BadRequest):  # the memory may leave no room to spare
             later = self._prompts.with_room_to_spare(built, text, spare) if len(prompt.tokens) > room - spare else None
         return NextPrompt(built, prompt, later, dropped := text[: built.sight], units(dropped) or None)
 
     def _prompt(self, built: BuiltRequest) -> Prompt:
-        return self._router.model.prompts.build(built.request, built.request.inputs[0])
+        return built.request.model.prompts.build(built.request, built.request.inputs[0])
 
     def _transcript(self, chat: int, history: Sequence[Turn], first_kept: int | None) -> str:
         setup, character = self._prompts.cast(chat)
@@ -93,7 +98,8 @@ class ContextView:
         return "".join(f"{turn.speaker or names[turn.role]}: {turn.text}\n\n" for turn in dropped)
 
     def _described(self, document: int, upcoming: NextPrompt) -> Json:
-        built, used, count = upcoming.built, len(upcoming.prompt.tokens), self._router.model.prompts.count
+        model = upcoming.built.request.model
+        built, used, count = upcoming.built, len(upcoming.prompt.tokens), model.prompts.count
         memory = self._stores.memories.get(document)
         rows = [
             {"label": part.label, "tokens": count(part.text), "remark": part.remark}
@@ -105,8 +111,8 @@ class ContextView:
         story = max(used - sum(count(part.text) for part in built.parts), 0)
         return {
             "used": used,
-            "size": self._router.model.info.context_size,
-            "room": (room := self._prompts.room(built.request.settings)),
+            "size": model.info.context_size,
+            "room": (room := self._prompts.room(model, built.request.settings)),
             "budgets": budgets(memory, room),
             "parts": [*rows, {"label": "Messages" if built.outline is None else "Text", "tokens": story}],
             "lore": [
@@ -116,13 +122,13 @@ class ContextView:
             "sight": upcoming.sight,
             "can_summarise": len(upcoming.dropped_text) > (memory.summarised if memory.summary.strip() else 0),
             "reads_ahead": self._services.preferences.get("reads_ahead", True),
-            **self._against_the_last(document, upcoming),
+            **self._compare_with_last_prompt(document, upcoming),
         }
 
-    def _against_the_last(self, document: int, upcoming: NextPrompt) -> Json:
+    def _compare_with_last_prompt(self, document: int, upcoming: NextPrompt) -> Json:
         """How much the last prompt and its reply have left in the cache for this one, and what keeps it from more."""
         built, completion = self._prompts.sent.get(document, (None, None))
-        if built is None or completion is None or completion.generation.info is not self._router.model.info:
+        if built is None or completion is None or built.request.model is not upcoming.built.request.model:
             return {"cached": 0, "broke": None}
         [prepared], new = completion.generation.prepared, upcoming.prompt
         reply = [] if completion.generation.request.steering else completion.run.tokens  # it is read again, unsteered
@@ -137,7 +143,7 @@ class ContextView:
 
 
 def _part_to_blame(at: int, *prompts: tuple[Sequence[Part], str]) -> str | None:
-    """Of an old prompt and a new one, which first differ at that character."""
+    """Says which part makes an old prompt and a new one differ first at character `at`."""
     old, new = ({part.label: (part, text.find(part.text)) for part in parts if part.text} for parts, text in prompts)
     for label, (part, start) in [*new.items(), *old.items()]:
         if start - _FRAMING <= at <= start + len(part.text) + 2 and old.get(label) != new.get(label):

@@ -9,6 +9,7 @@ from modules.chat.chat import Chat
 from modules.chat.folding import unfolded
 from modules.errors import BadRequest, GenerationFailed
 from modules.router.dials import CANNOT_STEER
+from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
 from modules.services import Services
 from modules.settings import MAX_DIALS, Dial, validated
@@ -55,7 +56,7 @@ class DialCommands:
         shelf = [Dial(toward=toward, away_from=away, strength=0) for toward, away in self._pairs()]
         shelf += [Dial(name=name, strength=0) for name in self._saved.names()]
         dials = {_unturned(dial): dial for dial in (*shelf, *self._turned(id))}
-        can_steer = self._router.state != "ready" or self._router.model.state_shape
+        can_steer = (model := self._router.loaded_model) is None or model.state_shape
         return {"dials": list(dials.values()), "problem": None if can_steer else f"No effect: {CANNOT_STEER}."}
 
     def turn(self, id: int, dial: Dial) -> None:
@@ -66,8 +67,8 @@ class DialCommands:
             self._settings.change(id, {"dials": turned})
 
     async def make(self, dial: Dial) -> None:
-        """So that the next reply need not wait for it."""
-        await self._router.dials.directions(self._router.model, dial, "page")
+        """Makes the dial's vector now, so that the next reply need not wait for it."""
+        await self._router.dials.directions(self._router.require_model(), dial, "page")
 
     def add(self, toward: str, away_from: str) -> None:
         if not (toward.strip() or away_from.strip()) or toward.strip() == away_from.strip():
@@ -97,16 +98,18 @@ class DialCommands:
             self._keep([pair for pair in self._pairs() if pair != (dial.toward, dial.away_from)])
 
     async def export(self, toward: str = "", away_from: str = "", name: str = "") -> tuple[str, bytes]:
-        """For the loaded model."""
-        dial, model = validated(Dial, {"toward": toward, "away_from": away_from, "name": name}), self._router.model
+        """Gives a file's name and bytes: the dial as a control vector for the loaded model."""
+        dial = validated(Dial, {"toward": toward, "away_from": away_from, "name": name})
+        model = self._router.require_model()
         directions = await self._router.dials.directions(model, dial, "page")
         data = await asyncio.to_thread(control_vector_file, directions, model.info.name)
         return f"{name or ', not '.join(filter(None, (toward or 'plain', away_from)))}.gguf", data
 
     async def compare(self, id: int, dial: Dial, cursor: Cursor | None = None) -> list[str]:
         """What the model would write next at -1, 0 and +1, with one seed."""
-        await self.make(dial)
-        request, completions = await asyncio.to_thread(self._next_request, id, cursor), []
+        model = self._router.require_model()
+        await self._router.dials.directions(model, dial, "page")
+        request, completions = await asyncio.to_thread(self._next_request, model, id, cursor), []
         others = [each for each in request.settings.dials if _unturned(each) != _unturned(dial)]
         with ExitStack() as running:
             for strength in (-1, 0, 1):
@@ -120,19 +123,19 @@ class DialCommands:
             raise GenerationFailed(next(filter(None, problems)))
         return [answer or thinking for thinking, answer in (unfolded(each.text) for each in completions)]
 
-    def _next_request(self, document: int, cursor: Cursor | None) -> Request:
-        """A chat's answers its last question."""
+    def _next_request(self, model: LoadedModel, document: int, cursor: Cursor | None) -> Request:
+        """The request for the document's next text. In a chat, that is the answer to the last question."""
         settings = self._prompts.settings(document, {"reasoning_effort": "none", "min_tokens": 24})
         if cursor is None:
             history, lead = self._chats.next_history(document)
             while history and not (history[-1].role == "user" and history[-1].text.strip()):
                 history.pop()
             if history:
-                return self._prompts.for_chat(document, history, settings, lead).request
-        elif (upcoming := self._context.upcoming(document, cursor)).prompt.text.strip():
+                return self._prompts.for_chat(model, document, history, settings, lead).request
+        elif (upcoming := self._context.next_prompt(model, document, cursor)).prompt.text.strip():
             request = upcoming.built.request
             return replace(request, settings=request.settings.model_copy(update={"min_tokens": settings.min_tokens}))
-        return page_request(self._router, Chat([{"role": "user", "content": _SAMPLE}]), settings)
+        return page_request(model, Chat([{"role": "user", "content": _SAMPLE}]), settings)
 
     def _turned(self, document: int) -> tuple[Dial, ...]:
         return self._settings.settings(document).dials

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from modules.engine.messages import ReadAhead
 from modules.errors import TillerError
 from modules.extensions.registry import ScriptVersion, find_scripts, installed
 from modules.router.request import Request
@@ -67,9 +68,10 @@ class ExtensionCommands:
         return True
 
     async def _tell_worker(self) -> None:
-        """It reads a script with the first request that names it, which must come before the next edit."""
+        """The worker reads a script at the first request that names it. That must happen before the next edit."""
         with contextlib.suppress(TillerError):
-            request = Request([[0]], self._extensions.settings_model(), reads_ahead=True)
+            model = self._services.router.require_model()
+            request = Request(model, [[0]], settings=self._extensions.settings_model(), task=ReadAhead())
             (await self._services.router.start(request)).cancel()
 
     def _remembered(self) -> list[str]:

@@ -6,6 +6,7 @@ import math
 from typing import Literal
 
 from modules.errors import Stale
+from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
 from modules.router.token_views import TokenViews
 from modules.services import Services
@@ -30,12 +31,13 @@ class Inspection:
 
     async def chart(self, kind: Kind, id: int, target: int, index: int) -> Json:
         """About the token at `index` in a message or a node."""
-        request, run = await asyncio.to_thread(self._request, kind, id, target, index)
+        model = self._services.router.require_model()
+        request, run = await asyncio.to_thread(self._request, model, kind, id, target, index)
         ids = [token for token, _, _ in run.tokens]
         still_banned = await asyncio.to_thread(self._still_banned, run, request.settings)
         taken_back = run.taken_back.get(index, []) if still_banned else []
         outcome = await self._services.what_if.ask(request, ids[min(run.forced, index) : index], taken_back=taken_back)
-        vocabulary = self._services.router.model.vocabulary
+        vocabulary = model.vocabulary
         return TokenViews(vocabulary).trace(outcome.cursor, outcome.token, outcome.trace) | {
             "special": [token for token, _ in outcome.trace[0].top if token in vocabulary.special],
             "banned": run.banned.get(index, []),
@@ -51,18 +53,21 @@ class Inspection:
         names = ("banned_strings", "bans", "ban_lists")
         return all({*getattr(then, name)} <= {*getattr(settings, name)} for name in names)
 
-    def _request(self, kind: Kind, document: int, target: int, index: int) -> tuple[Request, Run]:
+    def _request(self, model: LoadedModel, kind: Kind, document: int, target: int, index: int) -> tuple[Request, Run]:
         message = self._chats.message(document, target) if kind == "chat" else None
         run = message.version.run if message else self._writing.span(document, target)[2]
         if run is None or not 0 <= index < len(run.tokens):
             raise Stale("That token is no longer there.")
-        check_author(self._services.router, run)
+        check_author(model, run)
         fixed, seed = shaping_settings(run), run.settings.get("seed", 0)
         if self._settings.settings(document).seed == -1:
             fixed["seed"] = seed
         settings = self._settings.settings(document, fixed)
         if message is None:
-            return self._writing.with_forced(document, target, settings, run.tokens[: min(run.forced, index)]), run
+            forced = run.tokens[: min(run.forced, index)]
+            return self._writing.with_forced(model, document, target, settings, forced), run
         history, then = self._chats.turns(document, target), settings.model_copy(update={"seed": seed})
-        built = self._prompts.for_chat(document, history, then, run.lead, message.role, run.time, message.speaker)
+        built = self._prompts.for_chat(
+            model, document, history, then, run.lead, message.role, run.time, message.speaker
+        )
         return dataclasses.replace(built.request, settings=settings), run

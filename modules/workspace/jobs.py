@@ -10,7 +10,9 @@ from modules.chat.folding import Folding
 from modules.engine.messages import Ending
 from modules.errors import BadRequest, Stale, TillerError
 from modules.router.generation import Generation, Piece
-from modules.router.request import Input, Request
+from modules.router.loaded_model import LoadedModel
+from modules.router.prompts import Input
+from modules.router.request import Request
 from modules.router.router import Router
 from modules.sampling.records import Reporting
 from modules.settings import Settings
@@ -23,12 +25,13 @@ _FIRST_INTERVAL = 0.05
 TRUNCATION_STEP = 0.25
 
 
-def page_request(router: Router, given: Input, settings: Settings) -> Request:
+def page_request(model: LoadedModel, given: Input, settings: Settings) -> Request:
     return Request(
+        model,
         [given],
-        settings,
+        settings=settings,
         reporting=Reporting(logprobs=0),
-        truncation_length=router.model.info.context_size,
+        truncation_length=model.info.context_size,
         truncation_step=TRUNCATION_STEP,
         counts_dropped=False,
         bans_see_prompt=True,
@@ -38,14 +41,14 @@ def page_request(router: Router, given: Input, settings: Settings) -> Request:
 
 
 def shaping_settings(run: Run) -> Json:
-    """Those that decided its prompt. None is the default."""
+    """The settings that decided the run's prompt. None stands for the default."""
     names = ("max_tokens", "token_healing", "add_bos_token", "split_special_tokens", "reasoning_effort")
     return {name: run.settings.get(name) for name in names}
 
 
-def check_author(router: Router, run: Run) -> None:
+def check_author(model: LoadedModel, run: Run) -> None:
     """A run's tokens mean nothing to another model."""
-    if run.model != (info := router.model.info).name:
+    if run.model != (info := model.info).name:
         raise Stale(
             f"This text was written by {run.model}, and {info.name} is loaded now. Load that model to study it."
         )

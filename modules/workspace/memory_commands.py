@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from modules.chat.chat import Chat
 from modules.errors import BadRequest, Stale, TillerError
+from modules.router.loaded_model import LoadedModel
 from modules.services import Services
 from modules.store.story_memory import Memory
 from modules.story.prompt_parts import budgets, trimmed
@@ -53,11 +55,12 @@ class MemoryCommands:
             self._change(id, lorebooks=others + [book] * is_used)
 
     async def summarise(self, id: int, cursor: Cursor | None = None) -> None:
-        """Adds what has fallen out since the last time. The user can go on writing meanwhile."""
-        upcoming = await self._router.building(self._context.upcoming, id, cursor)
+        """Summarises the text that has left the prompt since the last summary. The user can write meanwhile."""
+        model = self._router.require_model()
+        upcoming = await self._router.with_image_layouts(model, partial(self._context.next_prompt, model, id, cursor))
         if id in self._tasks:
             raise Stale("The model is summarising this already.")
-        self._tasks[id] = asyncio.create_task(self._summarise(id, upcoming.dropped_text))
+        self._tasks[id] = asyncio.create_task(self._summarise(model, id, upcoming.dropped_text))
 
     async def stop(self, id: int) -> None:
         if task := self._tasks.get(id):
@@ -76,15 +79,18 @@ class MemoryCommands:
             summary, summarised = memory.earlier_summary or now
             self._change(id, summary=summary, summarised=summarised, earlier_summary=now)
 
-    async def _summarise(self, document: int, story: str) -> None:
+    async def _summarise(self, model: LoadedModel, document: int, story: str) -> None:
         notice = None
         try:
             memory, settings = await asyncio.to_thread(
                 lambda: (self._store.get(document), self._prompts.settings(document))
             )
             await asyncio.to_thread(self._change, document, earlier_summary=(memory.summary, memory.summarised))
-            count, size = self._router.model.prompts.count, self._router.model.info.context_size
-            budget, most = budgets(memory, self._prompts.room(settings))["summary"], min(size // 2, _LONGEST_PIECE)
+            count, size = model.prompts.count, model.info.context_size
+            budget, most = (
+                budgets(memory, self._prompts.room(model, settings))["summary"],
+                min(size // 2, _LONGEST_PIECE),
+            )
             first = done = memory.summarised if memory.summary.strip() else 0
             while done < len(story):
                 self._progress[document] = (done - first) / (len(story) - first)
@@ -92,9 +98,9 @@ class MemoryCommands:
                 piece = await asyncio.to_thread(trimmed, story[done : done + 32 * most], most, count)
                 end = len(piece) if done + len(piece) >= len(story) else paragraph_starts(piece)[-1]
                 end = end if end > len(piece) // 2 else max(len(piece), 1)
-                news = await self._ask(piece[:end], "two or three sentences", _WORDS_A_PIECE)
+                news = await self._ask(model, piece[:end], "two or three sentences", _WORDS_A_PIECE)
                 done += end
-                await self._add(document, news, done, budget)
+                await self._add(model, document, news, done, budget)
         except TillerError as error:
             notice = str(error)
         finally:
@@ -102,27 +108,27 @@ class MemoryCommands:
             self._progress.pop(document, None)
             self._events.publish("memory", id=document, notice=notice)
 
-    async def _ask(self, text: str, length: str, words: int) -> str:
+    async def _ask(self, model: LoadedModel, text: str, length: str, words: int) -> str:
         question = {"role": "user", "content": _SUMMARISE.format(text=text.strip(), length=length)}
         chat = Chat([question, {"role": "assistant", "content": "Summary:"}], continues=True)
-        settings = self._router.extensions.settings_model(temperature=0.3, min_p=0.1, min_tokens=4)
-        completion = await Completion.start(self._router, page_request(self._router, chat, settings), is_message=False)
+        settings = model.extensions.settings_model(temperature=0.3, min_p=0.1, min_tokens=4)
+        completion = await Completion.start(self._router, page_request(model, chat, settings), is_message=False)
         completion.length = Length(words, paragraphs=1)
         with completion.generation:
             if problem := await completion.write():
                 raise TillerError(problem)
         return " ".join(completion.text.split())
 
-    async def _add(self, document: int, news: str, summarised: int, budget: int) -> None:
+    async def _add(self, model: LoadedModel, document: int, news: str, summarised: int, budget: int) -> None:
         """What the user has written or changed is never condensed."""
-        memory, model = await asyncio.to_thread(self._store.get, document), self._router.model
+        memory = await asyncio.to_thread(self._store.get, document)
         lines, count = [*memory.summary.rstrip().splitlines(), news], model.prompts.count
         written = [line for line in lines if line == news or line in memory.model_lines]
         if count("\n".join(lines)) > budget:
             users = [line for line in lines if line not in written]
             room = max(budget - count("\n".join(users)) - 1, budget // 4, 3)
             text = trimmed("\n".join(written), model.info.context_size // 2, count)
-            if shorter := trimmed(await self._ask(text, f"about {room // 3} words", room // 3), room, count):
+            if shorter := trimmed(await self._ask(model, text, f"about {room // 3} words", room // 3), room, count):
                 lines, written = [*users, shorter], [shorter]
 
         def save() -> None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
-from modules.errors import BadRequest, LoadError, StorageError, TillerError, Unavailable
+from modules.errors import BadRequest, LoadError, StorageError, TillerError
 from modules.hub import disk_space, locating, repositories
 from modules.hub.destinations import find_downloaded
 from modules.hub.receipts import Receipts
@@ -86,10 +86,7 @@ class ModelCommands:
         task.add_done_callback(self._tasks.discard)
 
     def _loaded(self) -> ModelInfo | None:
-        try:
-            return self._router.model.info
-        except Unavailable:
-            return None
+        return model.info if (model := self._router.loaded_model) else None
 
     async def status(self) -> Json:
         router, download, info = self._router, self._download, self._loaded()

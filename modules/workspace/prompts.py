@@ -10,6 +10,7 @@ from typing import Any
 from modules.chat.images import MOST_IMAGES
 from modules.chat.infill import infill_tokens
 from modules.errors import Stale
+from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
 from modules.router.router import Router
 from modules.settings import Settings
@@ -34,11 +35,11 @@ _REMEMBERED = 16  # documents
 @dataclass(frozen=True)
 class BuiltRequest:
     request: Request
-    parts: Sequence[Part]  # all but the story
+    parts: Sequence[Part]  # everything in the prompt but the story
     material: Material
     time: float
-    origins: Sequence[int] = ()  # a chat's
-    outline: PromptOutline | None = None  # a notebook's, like the next two
+    origins: Sequence[int] = ()  # In a chat, these are the stored messages behind those that can be cut.
+    outline: PromptOutline | None = None  # Only a notebook has this field and the next two.
     task: Task = CONTINUE
     sight: int = 0
 
@@ -55,7 +56,7 @@ class Stores:
 class Prompts:
     def __init__(self, router: Router, stores: Stores, settings: SettingsBook) -> None:
         self._router, self._stores, self._settings = router, stores, settings
-        self.sent: dict[int, tuple[BuiltRequest, Completion]] = {}  # each document's last
+        self.sent: dict[int, tuple[BuiltRequest, Completion]] = {}  # each document's latest request
         # Lore and macros follow the reply's seed, so it is drawn before the prompt is read ahead.
         self._next_seed = secrets.randbelow(2**31)
 
@@ -63,8 +64,8 @@ class Prompts:
         settings = self._settings.settings(document, fixed)
         return settings.model_copy(update={"seed": self._next_seed}) if settings.seed == -1 else settings
 
-    def room(self, settings: Settings) -> int:
-        return page_request(self._router, "", settings).prompt_limit(self._router.model.info.context_size)
+    def room(self, model: LoadedModel, settings: Settings) -> int:
+        return page_request(model, "", settings).prompt_limit(model.info.context_size)
 
     def cast(self, document: int) -> tuple[Setup, Character | None]:
         details = self._stores.chats.get(document).details
@@ -73,6 +74,7 @@ class Prompts:
 
     def for_chat(
         self,
+        model: LoadedModel,
         document: int,
         history: Sequence[Turn],
         settings: Settings,
@@ -88,43 +90,43 @@ class Prompts:
         macros = chat.with_names(
             Macros(settings.seed, then or time.time(), setup.pick_seed or document), setup, character
         )
-        material = self._material(document, chat.scene(history), macros, settings, setup.character)
+        material = self._material(model, document, chat.scene(history), macros, settings, setup.character)
         given, parts, origins = chat.conversation(setup, character, history, material, macros, role, lead)
-        if self._router.model.info.sees:
+        if model.info.sees:
             latest = [digest for turn in history for digest in turn.images][-MOST_IMAGES:]
             given = replace(given, images={image.mark: image for image in self._stores.chats.images.among(latest)})
-        return BuiltRequest(page_request(self._router, given, settings), parts, material, macros.time, origins)
+        return BuiltRequest(page_request(model, given, settings), parts, material, macros.time, origins)
 
     def for_notebook(
-        self, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings
+        self, model: LoadedModel, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings
     ) -> BuiltRequest:
         """`span` is the passage to rewrite, or twice the cursor."""
-        model, store, (start, end) = self._router.model, self._stores.notebooks, span
+        store, (start, end) = self._stores.notebooks, span
         text, last, count = store.text(document, node), store.last_run(document, node), model.prompts.count
         own = tools.own_settings(task, text[max(start - 1, 0) : start], text[end : end + 200], settings.stop)
         settings, macros = settings.model_copy(update=own), Macros(settings.seed, time.time(), document)
         scene = notebook.scene(text[:end], last.woke_at if last else {})
         scene = scene._replace(recent=[*scene.recent[:-1], f"{scene.recent[-1]}\n{task.instruction}"])
-        material, room = self._material(document, scene, macros, settings), self.room(settings)
+        material, room = self._material(model, document, scene, macros, settings), self.room(model, settings)
         parts, sight = material.parts, 0
         if task.only_continues:
-            outline, parts, sight = self._framed(text[:start], material, room)
+            outline, parts, sight = self._framed(model, text[:start], material, room)
             if material.at(AT_DEPTH) and "\n[" not in text[sight:start]:  # or the model writes asides of its own
                 settings = settings.model_copy(update={"banned_strings": (*settings.banned_strings, "\n[")})
         elif task.tool == "fill" and not task.instruction and (infill := infill_tokens(model.vocabulary)):
             outline = tools.infilling(infill, text, start, material, room, count)
         else:
             outline = tools.asking(task, text, start, end, material, room, count)
-        request = page_request(self._router, notebook.render_prompt(outline, text), settings)
+        request = page_request(model, notebook.render_prompt(outline, text), settings)
         return BuiltRequest(request, parts, material, macros.time, (), outline, task, sight)
 
     def with_room_to_spare(self, built: BuiltRequest, text: str, spare: int) -> Request:
         """A notebook's request, cut as it will be when the text up to the cursor is so many tokens longer."""
-        outline = self._framed(text, built.material, self.room(built.request.settings) - spare).outline
+        model, settings = built.request.model, built.request.settings
+        outline = self._framed(model, text, built.material, self.room(model, settings) - spare).outline
         return replace(built.request, inputs=[notebook.render_prompt(outline, text)])
 
-    def _framed(self, text: str, material: Material, room: int) -> notebook.Framed:
-        model = self._router.model
+    def _framed(self, model: LoadedModel, text: str, material: Material, room: int) -> notebook.Framed:
         step = round(TRUNCATION_STEP * model.info.context_size)
         return notebook.framed(text, material, room, step, model.prompts.count)
 
@@ -140,7 +142,13 @@ class Prompts:
         return completion
 
     def _material(
-        self, document: int, scene: Scene, macros: Macros, settings: Settings, character: int | None = None
+        self,
+        model: LoadedModel,
+        document: int,
+        scene: Scene,
+        macros: Macros,
+        settings: Settings,
+        character: int | None = None,
     ) -> Material:
         memory, books = self._stores.memories.get(document), dict[str, Lorebook]()
         with contextlib.suppress(Stale):  # it has been erased
@@ -148,4 +156,4 @@ class Prompts:
         for number in memory.lorebooks:
             with contextlib.suppress(Stale):  # it is in the bin
                 books[str(number)] = self._stores.lorebooks.get("lorebook", number)
-        return gather(memory, books, scene, macros, self._router.model.prompts.count, self.room(settings))
+        return gather(memory, books, scene, macros, model.prompts.count, self.room(model, settings))

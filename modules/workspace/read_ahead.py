@@ -11,8 +11,8 @@ from modules.router.router import Router
 _INTERVAL = 0.5
 
 
-class ReadAhead:
-    """Only the latest wish counts. What an earlier one has read stays in the cache."""
+class Prefetcher:
+    """Each start cancels the one before. What that one has read stays in the cache."""
 
     def __init__(self, router: Router) -> None:
         self._router = router

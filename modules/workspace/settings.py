@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from modules.errors import BadRequest, Stale, TillerError
+from modules.router.loaded_model import LoadedModel
 from modules.sampling import stages
 from modules.services import ParsedSettings, Services
 from modules.settings import Settings, listing
@@ -50,13 +51,15 @@ class SettingsBook:
         preset = RECOMMENDED if RECOMMENDED in self._presets.names() else _FIRST_PRESET
         return Stored(SHARED, self._preset_fields(preset) or {}, preset, 0)
 
-    def read(self, fields: Mapping[str, Any]) -> tuple[ParsedSettings, dict[str, str]]:
-        """Also what is wrong with those that are left out."""
+    def read(
+        self, fields: Mapping[str, Any], model: LoadedModel | None = None
+    ) -> tuple[ParsedSettings, dict[str, str]]:
+        """Invalid fields are left out, and the second result says what is wrong with each."""
         known = {name: fields[name] for name in fields if name in self.model.model_fields}
         problems: dict[str, str] = {}
         while True:
             try:
-                return self._services.read_settings(known), problems
+                return self._services.read_settings(known, model=model), problems
             except BadRequest as error:
                 if known.pop(error.field, None) is None:
                     raise
@@ -68,7 +71,7 @@ class SettingsBook:
 
     def view(self, id: int) -> Json:
         stored, kinds = self.stored(id), self._services.extensions.stage_kinds
-        parsed, problems = self.read(stored.fields)
+        parsed, problems = self.read(stored.fields, self._services.router.loaded_model)
         settings, names = parsed.settings, self._presets.names()
         running, preset = stages.running(kinds, settings), self._preset_fields(stored.preset)
         chosen = None if preset is None else self.read(self._with_preset(stored.fields, preset))[0].settings

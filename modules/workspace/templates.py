@@ -22,14 +22,15 @@ class TemplateCommands:
         self._services, self._events = services, events
 
     def view(self) -> Json:
-        model = self._services.router.model
-        source, known = model.prompts.chat_format.source, {_OWN_NAME: self._own_source(), **built_in_templates()}
+        model = self._services.router.require_model()
+        source = model.prompts.chat_format.source
+        known = {_OWN_NAME: ChatFormat(model.vocabulary).source, **built_in_templates()}
         name = next((name for name, text in known.items() if text == source), "Your template")
         return {"in_use": f"{name}, for {model.info.name}", "source": source, "known": known}
 
     def preview(self, source: str) -> str:
         try:
-            chat_format = ChatFormat(self._services.router.model.vocabulary, source or None)
+            chat_format = ChatFormat(self._services.router.require_model().vocabulary, source or None)
             prompt = chat_format.render(Chat([{"role": role, "content": text} for role, text in _SAMPLE])).text
         except TillerError as error:
             return str(error)
@@ -38,14 +39,11 @@ class TemplateCommands:
         return "".join(f"This template {problem}\n\n" for problem in chat_format.problems) + prompt
 
     def use(self, source: str) -> None:
-        model = self._services.router.model
-        source = OWN if not source.strip() or source == self._own_source() else source
+        model = self._services.router.require_model()
+        source = OWN if not source.strip() or source == ChatFormat(model.vocabulary).source else source
         prompts = model.prompts_with(source or None)
         if source and prompts.chat_format.failure:
             raise BadRequest("Template", f"it does not work: {prompts.chat_format.failure}")
         self._services.templates.remember(model.info.name, source)
         model.prompts = prompts
         self._events.publish("model")
-
-    def _own_source(self) -> str:
-        return ChatFormat(self._services.router.model.vocabulary).source

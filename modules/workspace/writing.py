@@ -10,6 +10,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from modules.errors import BadRequest, Stale
+from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare
 from modules.router.request import Prepared, Request
 from modules.router.router import Router
@@ -29,7 +30,7 @@ from modules.workspace.settings import SettingsBook
 Token = tuple[int, str, float]
 Count = Annotated[int, Field(ge=1, le=8)]
 
-_CHARACTERS_A_TOKEN = 16  # in the prompts of runs that have no recipe
+_CHARACTERS_A_TOKEN = 16  # in the prompts of runs that were stored without an outline
 
 
 class Proposal(BaseModel):
@@ -76,20 +77,23 @@ class Writing:
     async def replay(self, id: int, node: int) -> None:
         async with self._jobs.turn(id):
             *_, run = await asyncio.to_thread(self.span, id, node)
-            await self._write_again(id, node, self._settings.read(run.settings)[0].settings, run.tokens[: run.forced])
+            model = self._router.require_model()
+            settings = self._settings.read(run.settings)[0].settings
+            await self._write_again(model, id, node, settings, run.tokens[: run.forced])
 
     async def fork(self, id: int, node: int, index: NonNegativeInt, token: int, probability: float) -> None:
         """Goes on from another token in the place of the one at `index`."""
         async with self._jobs.turn(id):
             *_, run = await asyncio.to_thread(self.span, id, node)
-            prepared, kept = await asyncio.to_thread(self.prepared, id, node), run.tokens[:index]
-            self._router.model.vocabulary.check_tokens("token", [token])
-            decoder, cursor = Decoder(self._router.model.vocabulary), prepared.sampler_input.start
+            model = self._router.require_model()
+            prepared, kept = await asyncio.to_thread(self.prepared, model, id, node), run.tokens[:index]
+            model.vocabulary.check_tokens("token", [token])
+            decoder, cursor = Decoder(model.vocabulary), prepared.sampler_input.start
             for earlier, _, _ in kept:
                 _, cursor = decoder.step(cursor, earlier)
             forced = [*kept, (token, decoder.step(cursor, token)[0], math.log(max(probability, 1e-40)))]
             settings = await asyncio.to_thread(self._settings.settings, id, shaping_settings(run))
-            await self._write_again(id, node, settings, forced)
+            await self._write_again(model, id, node, settings, forced)
 
     async def propose(
         self, id: int, version: Version, span: tuple[NonNegativeInt, NonNegativeInt], task: Task, count: Count = 1
@@ -165,46 +169,51 @@ class Writing:
             raise BadRequest("text", "the last change was typed or rewritten, not generated")
         return node, self._store.node(document, node.parent), run
 
-    def request_of(self, document: int, number: int, settings: Settings) -> Request:
-        """For the prompt that a generated node had."""
+    def request_of(self, model: LoadedModel, document: int, number: int, settings: Settings) -> Request:
+        """The request for the prompt that a generated node had."""
         node, parent, run = self.span(document, number)
-        check_author(self._router, run)
-        text, size = self._store.text(document, parent), self._router.model.info.context_size
+        check_author(model, run)
+        text, size = self._store.text(document, parent), model.info.context_size
         if run.recipe:
-            return page_request(self._router, notebook.render_prompt(run.recipe, text), settings)
+            return page_request(model, notebook.render_prompt(run.recipe, text), settings)
         step = size * _CHARACTERS_A_TOKEN
-        request = page_request(self._router, text[max(node.start // step - 1, 0) * step : node.start], settings)
+        request = page_request(model, text[max(node.start // step - 1, 0) * step : node.start], settings)
         return dataclasses.replace(request, truncation_step=request.prompt_limit(size) // 4 / size, writes_prose=False)
 
-    def prepared(self, document: int, number: int) -> Prepared:
+    def prepared(self, model: LoadedModel, document: int, number: int) -> Prepared:
         settings = self._settings.read(self.span(document, number)[2].settings)[0].settings
-        return prepare(self._router.model, self.request_of(document, number, settings))[0]
+        return prepare(self.request_of(model, document, number, settings))[0]
 
-    def with_forced(self, document: int, number: int, settings: Settings, forced: Sequence[Token]) -> Request:
-        """For the prompt that a generated node had, and those tokens after it."""
+    def with_forced(
+        self, model: LoadedModel, document: int, number: int, settings: Settings, forced: Sequence[Token]
+    ) -> Request:
+        """The request for the prompt that a generated node had, with the forced tokens after it."""
         if not forced:
-            return self.request_of(document, number, settings)
-        tokens = [*self.prepared(document, number).sampler_input.prompt, *(token for token, _, _ in forced)]
-        request = page_request(self._router, tokens, settings.model_copy(update={"token_healing": False}))
+            return self.request_of(model, document, number, settings)
+        tokens = [*self.prepared(model, document, number).sampler_input.prompt, *(token for token, _, _ in forced)]
+        request = page_request(model, tokens, settings.model_copy(update={"token_healing": False}))
         return dataclasses.replace(request, truncation_length=None)
 
     async def _begin(
         self, document: int, parent: Node, span: tuple[int, int], task: Task, count: int, passage: str = ""
     ) -> list[Completion]:
+        model = self._router.require_model()
         settings, completions = await asyncio.to_thread(self._prompts.settings, document), []
         with ExitStack() as on_failure:
             for n in range(count):
                 own = settings.model_copy(update={"seed": (settings.seed + n) % 2**64}) if n else settings
-                built = await asyncio.to_thread(self._prompts.for_notebook, document, parent, span, task, own)
+                built = await asyncio.to_thread(self._prompts.for_notebook, model, document, parent, span, task, own)
                 completions.append(completion := await self._prompts.start(document, built))
                 on_failure.enter_context(completion.generation)
                 completion.length = tools.length(task, passage)
             on_failure.pop_all()
         return completions
 
-    async def _write_again(self, document: int, number: int, settings: Settings, forced: Sequence[Token]) -> None:
+    async def _write_again(
+        self, model: LoadedModel, document: int, number: int, settings: Settings, forced: Sequence[Token]
+    ) -> None:
         own, parent, run = await asyncio.to_thread(self.span, document, number)
-        request = await asyncio.to_thread(self.with_forced, document, number, settings, forced)
+        request = await asyncio.to_thread(self.with_forced, model, document, number, settings, forced)
         completion = await Completion.start(self._router, request, is_message=False)
         completion.text, completion.length = "".join(text for _, text, _ in forced), tools.length(run.task)
         used = completion.run.settings | ({"token_healing": True} if settings.token_healing else {})

@@ -1,6 +1,5 @@
 """Drives an engine in the test's own process."""
 
-import dataclasses
 import itertools
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,10 +7,10 @@ from functools import partial
 from modules.chat.grammar import checked_grammars
 from modules.engine.cache.budget import allocate_caches
 from modules.engine.engine import Engine
-from modules.engine.messages import Submit
+from modules.engine.messages import GetHiddenStates, GetLogits, ReadAhead, Score
 from modules.engine.sequence import Chunk, Sequence
 from modules.router.loaded_model import LoadedModel
-from modules.router.preprocessing import prepare
+from modules.router.preprocessing import prepare, submit_message
 from modules.router.request import Request
 from modules.settings import Settings
 from modules.text.ban_lines import BanTable, phrases_of
@@ -26,6 +25,20 @@ class Result:
     last: object = None
 
 
+def _with_task(options):
+    """A test may give a request's task by one of these short options."""
+    tasks = {
+        "score_prompt": lambda _: Score(),
+        "reads_ahead": lambda _: ReadAhead(),
+        "logits_after": GetLogits,
+        "state_rows": GetHiddenStates,
+    }
+    options = dict(options)
+    for name in options.keys() & tasks.keys():
+        options["task"] = tasks[name](options.pop(name))
+    return options
+
+
 class Driver:
     def __init__(self, loader, **options):
         self.loader, self.engine = loader, Engine(loader, **options)
@@ -37,31 +50,12 @@ class Driver:
 
     def submit(self, prompt, request_options=None, owner=None, **fields):
         settings: Settings = self._extensions.settings_model(**{"seed": 0, **fields})
-        request = Request([prompt], settings, **(request_options or {}))
         bans = BanTable([phrases_of(settings.bans)]) if settings.bans else None
-        request = dataclasses.replace(request, bans=bans)
+        request = Request(self._model, [prompt], settings=settings, bans=bans, **_with_task(request_options or {}))
         for image in getattr(prompt, "images", {}).values():
             self._model.image_layouts[image.size] = self.loader.vision.layout(image.size)
-        [one], number = prepare(self._model, request), next(self._ids)
-        given = (number, dict(settings), one.sampler_input, one.max_tokens, one.negative_prompt, request.score_prompt)
-        more = (
-            request.logits_after,
-            "",
-            request.context_shift,
-            request.reads_ahead,
-            request.steering,
-            request.state_rows,
-        )
-        self.engine.submit(
-            Submit(
-                *given,
-                *more,
-                images=one.prompt.images,
-                owner=number if owner is None else owner,
-                is_urgent=request.origin == "page",
-                cache_salt=request.origin,
-            )
-        )
+        [one], number = prepare(request), next(self._ids)
+        self.engine.submit(submit_message(request, one, 0, number, number if owner is None else owner))
         self.results[number] = Result()
         return self.results[number]
 
