@@ -39,9 +39,8 @@ class Tally:
 
 def _ours(engine: Engine, method: str, prompt: list[int], limit: int) -> tuple[list[int], int, int, int]:
     """The reply, its tokens with the end token, the passes and the rows fed."""
-    engine.submit(
-        Submit(0, dict(Settings.model_validate({"do_sample": False, "speculate": method})), SamplerInput(prompt), limit)
-    )
+    settings = dict(Settings.model_validate({"do_sample": False, "speculate": method}))
+    engine.submit(Submit(request=0, settings=settings, sampler_input=SamplerInput(prompt), max_tokens=limit))
     outputs = []
     while engine.busy:
         outputs += engine.step().outputs

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.router.loaded_model import LoadedModel
-from modules.router.request import Request
+from modules.router.prompt_options import PromptOptions
 from modules.settings import Settings
 from tests.support.pictures import asking, claiming_size, data_url, disc, noise, plain, with_one_tile
 from tests.support.scripted import script, vocabulary, write_folder
@@ -270,7 +270,7 @@ def test_a_suffix_is_given_in_the_models_own_tokens_and_survives_a_cut():
 
     info = ModelInfo("coder", "", replace(vocabulary(), tokenizer=Knowing()), 64)
     prompts = LoadedModel(info, Extensions(), (), lambda: None).prompts
-    request = Request([], Settings(max_tokens=4), suffix="xyz")
+    request = PromptOptions(settings=Settings(max_tokens=4), suffix="xyz")
     assert bytes(prompts.build(request, "abc").tokens) == b"\1abc\2xyz\3"
     cut = replace(request, suffix="uvwxyz" * 9, truncation_length=16)
     assert bytes(prompts.build(cut, "." * 99 + "abc").tokens) == b"\1abc\2uvwxyz\3"

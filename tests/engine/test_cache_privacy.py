@@ -90,10 +90,11 @@ def test_an_image_is_encoded_again_for_another_origin():
 
 def test_what_if_and_the_routing_key_tell_origins_apart(desk):
     services = desk.services
-    page, api = (Request([SECRET], services.extensions.settings_model(), **origin) for origin in (PAGE, API))
+    model, settings = services.router.require_model(), services.extensions.settings_model()
+    page, api = (Request(model, [SECRET], settings=settings, **origin) for origin in (PAGE, API))
     assert [desk.run(services.what_if.ask(each)).used_model for each in (page, api, page)] == [True, True, False]
-    prepared = [desk.run(services.router.prepare(each, services.router.model))[1][0] for each in (page, api, page)]
-    assert prepared[0].conversation == prepared[2].conversation != prepared[1].conversation
+    prepared = [desk.run(services.router.prepare(each))[1][0] for each in (page, api, page)]
+    assert prepared[0].routing_key == prepared[2].routing_key != prepared[1].routing_key
 
 
 def test_a_guess_at_a_chat_of_the_page_is_not_confirmed(real):
@@ -122,7 +123,7 @@ def test_a_dial_of_words_is_made_again_for_another_origin(tmp_path):
         dials, dial, made = Dials(router.dials.saved, start), Dial(toward=uuid.uuid4().hex[:6]), []
         try:
             for origin in ("page", "api", "page"):
-                await dials.directions(router.model, dial, origin)
+                await dials.directions(router.require_model(), dial, origin)
                 made.append(set(origins))
                 origins.clear()
         finally:

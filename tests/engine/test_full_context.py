@@ -12,6 +12,7 @@ from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare
+from modules.router.prompt_options import PromptOptions
 from modules.router.request import Request
 from modules.settings import Settings
 from modules.text.decoding import Decoder
@@ -177,7 +178,7 @@ def test_a_blank_line_before_a_word_is_tokenised_as_inside_a_text():
     prompts = LoadedModel(loader.info, Extensions(), (), lambda: None).prompts
     *inside, _ = loader.info.vocabulary.encode_prompt("The end.\n\nThen")
     for writes_prose in (True, False):
-        built = prompts.build(Request([], Settings(), writes_prose=writes_prose), "The end.\n\n")
+        built = prompts.build(PromptOptions(settings=Settings(), writes_prose=writes_prose), "The end.\n\n")
         assert (built.tokens == inside) == writes_prose
 
 
@@ -187,8 +188,8 @@ def test_a_blank_line_before_a_word_is_tokenised_as_inside_a_text():
 )
 def test_half_a_word_is_healed_from_its_start(typed, rest):
     driver = Driver(loader := open_model(LoadOptions(model=MODEL, device="cpu")))
-    request = Request([typed], Settings(token_healing=True), writes_prose=True)
-    cursor, text = prepare(driver._model, request)[0].sampler_input.start, ""
+    request = Request(driver._model, [typed], settings=Settings(token_healing=True), writes_prose=True)
+    cursor, text = prepare(request)[0].sampler_input.start, ""
     for token in driver.run(typed, {"writes_prose": True}, token_healing=True, do_sample=False, max_tokens=5).tokens:
         piece, cursor = Decoder(loader.info.vocabulary).step(cursor, token)
         text += piece

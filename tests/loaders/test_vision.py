@@ -15,7 +15,7 @@ from modules.hub.locating import locate
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.models.model_files import projector_for
-from modules.router.request import Request
+from modules.router.prompt_options import PromptOptions
 from modules.settings import Settings
 from tests.support.engines import Driver
 from tests.support.pictures import PLACEHOLDER, SEEING_MODEL, disc, noise, plain, saved, write_tiny_seeing
@@ -30,7 +30,7 @@ def chat_of(*parts):
 
 
 def prompt_of(driver, chat):
-    return driver._model.prompts.build(Request([chat], Settings()), chat)
+    return driver._model.prompts.build(PromptOptions(settings=Settings()), chat)
 
 
 def logits_after(driver, chat, reply):

@@ -53,7 +53,9 @@ class Book:
 
     @property
     def last_prompt(self):
-        return self.desk.writing.prepared(self.id, self.state["version"].node).prompt.text
+        return self.desk.writing.prepared(
+            self.desk.services.router.require_model(), self.id, self.state["version"].node
+        ).prompt.text
 
 
 def remember(desk, document, **texts):
@@ -137,7 +139,8 @@ def test_a_long_notebook_keeps_its_memory_and_replays_after_that_changed(desk):
 def test_a_run_of_the_first_release_has_its_old_prompt(desk):
     book, store = Book(desk, text := story(40)), desk.notebooks.store
     node = store.add(book.id, book.state["version"].node, Splice(len(text), 0, "a"), Run(model="scripted", settings={}))
-    assert desk.writing.prepared(book.id, node).prompt.text == text[-(-(len(text) - 1536) // 384) * 384 :]
+    model = desk.services.router.require_model()
+    assert desk.writing.prepared(model, book.id, node).prompt.text == text[-(-(len(text) - 1536) // 384) * 384 :]
 
 
 def test_after_reading_ahead_no_turn_waits_not_even_one_that_cuts(desk):
