@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.encoders.calls import EncoderCalls, Job
+from modules.encoders.calls import EncoderCalls
+from modules.encoders.job import Job
 from modules.errors import GenerationFailed, Overloaded, TillerError
 from modules.router.router import MOST_WAITING
 from modules.router.sandbox import Sandbox, SandboxFailed
@@ -38,7 +39,7 @@ class Encoder:
         finally:
             self._requests, self._last_used = self._requests - 1, time.monotonic()
 
-    def rest_if_idle(self, since: float) -> None:
+    def close_if_idle(self, since: float) -> None:
         if not self._requests and self._last_used < since:
             self.close()
 

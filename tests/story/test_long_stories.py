@@ -10,7 +10,7 @@ from modules.chat.infill import Infill, infill_tokens
 from modules.errors import BadRequest, Stale
 from modules.store.documents import Run, Task
 from modules.story import notebook, tools
-from modules.story.memory import Material
+from modules.story.prompt_parts import Material
 from modules.text.prose import Length
 from modules.text.splices import Splice
 from modules.workspace.notebooks import Edit
@@ -53,7 +53,9 @@ class Book:
 
     @property
     def last_prompt(self):
-        return self.desk.writing.prepared(self.id, self.state["version"].node).prompt.text
+        return self.desk.writing.prepared(
+            self.desk.services.router.require_model(), self.id, self.state["version"].node
+        ).prompt.text
 
 
 def remember(desk, document, **texts):
@@ -137,7 +139,8 @@ def test_a_long_notebook_keeps_its_memory_and_replays_after_that_changed(desk):
 def test_a_run_of_the_first_release_has_its_old_prompt(desk):
     book, store = Book(desk, text := story(40)), desk.notebooks.store
     node = store.add(book.id, book.state["version"].node, Splice(len(text), 0, "a"), Run(model="scripted", settings={}))
-    assert desk.writing.prepared(book.id, node).prompt.text == text[-(-(len(text) - 1536) // 384) * 384 :]
+    model = desk.services.router.require_model()
+    assert desk.writing.prepared(model, book.id, node).prompt.text == text[-(-(len(text) - 1536) // 384) * 384 :]
 
 
 def test_after_reading_ahead_no_turn_waits_not_even_one_that_cuts(desk):
@@ -286,7 +289,7 @@ def test_a_models_own_infill_tokens():
     assert infill_tokens(vocabulary()) is None
     assert infill_tokens(replace(vocabulary(), tokenizer=Knowing())).middle == "<|fim_middle|>"
     recipe = tools.infilling(Infill("<P>", "<S>", "<M>"), "one two", 3, Material(), 100, len)
-    assert notebook.cooked(recipe, "one two") == "<P>one<S> two<M>"
+    assert notebook.render_prompt(recipe, "one two") == "<P>one<S> two<M>"
 
 
 def test_a_rewrite_is_shown_first_and_is_one_step(desk):
