@@ -26,6 +26,7 @@ class Sequence:
     images: tuple[ImageSpan, ...] = ()
     features: dict[ImageSpan, Future[Features]] = field(default_factory=dict)  # of the tiles that it has come to
     cache_salt: str = ""  # it shares its cache only with sequences that have the same salt
+    prompt_length: int = 0  # The cache sets this to the sequence's length when it is first attached.
 
     @property
     def unsteered_length(self) -> int:
@@ -33,7 +34,7 @@ class Sequence:
 
     @property
     def plain_length(self) -> int:
-        """Up to here its tokens alone say what its cache holds."""
+        """The length before the first image or control vector, where the tokens alone decide the keys and values."""
         return min(self.unsteered_length, self.images[0].start) if self.images else self.unsteered_length
 
     def cache_keys(self, start: int, end: int) -> list[int]:
@@ -51,7 +52,7 @@ class Sequence:
         return keys
 
     def common_prefix(self, other: "Sequence", limit: int) -> int:
-        """As far as this one may take it from the other."""
+        """How many of its first tokens, up to `limit`, this sequence may take from the other's cache."""
         if self.cache_salt != other.cache_salt:
             return 0
         limit = limit if self.may_shift else min(limit, other.exact_length)
@@ -71,11 +72,17 @@ class Chunk(NamedTuple):
     rows: int  # logits are wanted for this many of the last tokens
     states: States | None = None  # gets theirs too
 
-    def feed(self, blocks: abc.Sequence[int], slot: int, source_blocks: abc.Sequence[int]) -> Feed:
+    def feed(
+        self,
+        blocks: abc.Sequence[int],
+        slot: int,
+        source_blocks: abc.Sequence[int],
+        window_blocks: abc.Sequence[int] = (),
+    ) -> Feed:
         own, tokens, rows, states = self
         place = (own.num_computed, rows, blocks, slot, own.source, source_blocks)
         start, end = own.num_computed, own.num_computed + len(tokens)
         features = [
             (span, each.result()) for span, each in own.features.items() if span.start < end and start < span.end
         ]
-        return Feed(tokens, *place, own.control, states, own.images, features)
+        return Feed(tokens, *place, own.control, states, own.images, features, window_blocks)

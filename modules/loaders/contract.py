@@ -39,6 +39,7 @@ class CacheSize(NamedTuple):
     blocks: int
     slots: int = 0
     checkpoints: int = 0
+    window_blocks: int = 0  # Only a feed wider than `prefill_chunk` can take a paged loader beyond this number.
 
 
 class Loader(ABC):
@@ -72,6 +73,10 @@ class Loader(ABC):
         """The same. If it `is_asynchronous`, it calls `meanwhile` before it waits."""
         return self.forward(batch)
 
+    def save_state(self, slot: int) -> object:
+        """Only asked of a loader that cannot roll back: a copy of all in a slot that cannot simply be cut."""
+        raise NotImplementedError
+
     def save_kv(self, source: Feed) -> Any:
         """A copy of the keys and values that those tokens have there."""
         raise NotImplementedError
@@ -93,10 +98,6 @@ class PagedLoader(Loader):
     def copy_window_block(self, source: int, target: int) -> None:
         raise NotImplementedError
 
-    def save_state(self, slot: int) -> object:
-        """Only asked of a loader that cannot roll back: a copy of a slot's recurrent state."""
-        raise NotImplementedError
-
     def restore_state(self, slot: int, state: object) -> None:
         """The saved state stays as it is. A feed that starts at position 0 needs none."""
         raise NotImplementedError
@@ -114,10 +115,6 @@ class SlotLoader(Loader):
 
         Unless it `can_rollback`, the length is 0 or comes with the state that was saved at it.
         """
-
-    def save_state(self, slot: int) -> object:
-        """Only asked of a loader that cannot roll back: a copy of all that cannot simply be cut."""
-        raise NotImplementedError
 
     @abstractmethod
     def copy(self, source: int, target: int) -> None:

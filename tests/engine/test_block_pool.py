@@ -5,12 +5,13 @@ import random
 import pytest
 
 from modules.engine.cache.block_pool import BlockPool
-from modules.engine.cache.checkpoints import BEFORE_PROMPT_END, INTERVAL, MAX_CHECKPOINTS, Checkpoint, least_useful
+from modules.engine.cache.checkpoints import BEFORE_PROMPT_END, INTERVAL, MAX_CHECKPOINTS, least_useful
+from modules.engine.cache.entry import Checkpoint
 from modules.engine.sequence import Chunk, Sequence
 from modules.loaders.batch import BLOCK_SIZE
 from modules.text.matcher import common_length
-from tests.engine.test_engine import LOADERS
 from tests.support.engines import Feeder
+from tests.support.scripted import HYBRID_LOADERS, LOADERS
 
 CONTEXT = 320
 
@@ -18,14 +19,14 @@ CONTEXT = 320
 class Walk:
     """Random sequences come, grow, go back and leave. They are made of few tokens, so they often share a start."""
 
-    def __init__(self, seed, kind, cache_tokens, **options):
-        self.rng, self.running, self.kept = random.Random(seed), [], [[]]
-        self.loader = LOADERS[kind](context_size=CONTEXT, cache_tokens=cache_tokens, **options)
+    def __init__(self, seed, kind, cache_tokens, context=CONTEXT, **options):
+        self.context, self.rng, self.running, self.kept = context, random.Random(seed), [], [[]]
+        self.loader = LOADERS[kind](context_size=context, cache_tokens=cache_tokens, **options)
         self.feeder = Feeder(self.loader, parallel=100)
         self.cache = self.feeder.cache
 
     def new_tokens(self, start):
-        return (start + self.rng.choices([1, 2], k=self.rng.choice([1, 3, 30, 64, 100])))[:CONTEXT]
+        return (start + self.rng.choices([1, 2], k=self.rng.choice([1, 3, 30, 64, 100])))[: self.context]
 
     def computed(self):
         return [sequence.tokens[: sequence.num_computed] for sequence in self.running]
@@ -33,7 +34,9 @@ class Walk:
     def arrive(self):
         """Returns how much was found, and how much the plain model has."""
         earlier = self.rng.choice(self.kept + self.computed())
-        sequence = Sequence(self.new_tokens(earlier[: self.rng.choice([0, 64, 128, self.rng.randint(0, CONTEXT)])]))
+        sequence = Sequence(
+            self.new_tokens(earlier[: self.rng.choice([0, 64, 128, self.rng.randint(0, self.context)])])
+        )
         reusable = len(sequence.tokens) - 1
         if len(self.running) == 6 or not self.cache.fits({sequence: reusable}):
             return 0, 0
@@ -47,16 +50,18 @@ class Walk:
         if sequence.num_computed == len(sequence.tokens):
             sequence.tokens = self.new_tokens(sequence.tokens)
         end = self.rng.choice([len(sequence.tokens), sequence.num_computed + 1])
-        if sequence.num_computed == CONTEXT or not self.cache.reserve(sequence, end):
+        if sequence.num_computed == self.context or not self.cache.reserve(sequence, end):
             return self.leave(sequence)
         feed = self.cache._feed(Chunk(sequence, sequence.tokens[sequence.num_computed : end], 0))
         self.feeder.feed((sequence, end, 0))
         assert self.loader.held(feed).tolist() == sequence.tokens[:end], "a sequence sees its own tokens"
 
     def go_back(self, sequence):
-        length = self.rng.randint(0, sequence.num_computed)
+        length = self.rng.randint(self.rng.choice([0, max(sequence.num_computed - 100, 0)]), sequence.num_computed)
         self.cache.commit(sequence, length)
         sequence.tokens = self.new_tokens(sequence.tokens[:length])
+        if not self.cache.reserve(sequence, length):  # The scheduler does this too before anyone else runs.
+            self.leave(sequence)
 
     def leave(self, sequence):
         self.kept.append(sequence.tokens[: sequence.num_computed])
@@ -75,14 +80,24 @@ class Walk:
         while self.running:
             self.leave(self.running[0])
         self.cache.evict_all()
-        assert self.cache.pool.used == 0
+        assert self.cache.pool.used == getattr(self.cache, "window_pool", self.cache.pool).used == 0
 
 
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("seed", range(8))
 def test_a_small_cache_never_mixes_sequences_up(seed, kind):
-    walk = Walk(seed, kind, cache_tokens=0, **({} if kind == "paged" else {"max_slots": 5}))
+    walk = Walk(seed, kind, cache_tokens=0, **({} if kind in ("paged", *HYBRID_LOADERS) else {"max_slots": 5}))
     assert sum(found for found, _ in walk.steps(1000)) > 100
+    walk.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("kind", HYBRID_LOADERS)
+@pytest.mark.parametrize("cache_tokens", [0, 10**5])
+@pytest.mark.parametrize("seed", range(3))
+def test_long_sequences_never_meet_a_stale_window_or_state(seed, cache_tokens, kind):
+    walk = Walk(seed, kind, cache_tokens, context=1600)
+    walk.kept += [walk.rng.choices([1, 2], k=1500) for _ in range(2)]
+    assert sum(found for found, _ in walk.steps(1000)) > 500 and not walk.loader.faults
     walk.assert_nothing_is_left()
 
 
@@ -99,7 +114,7 @@ def test_each_full_block_is_held_once(seed):
     for _ in walk.steps(600):
         ends = [(tokens, end) for tokens in walk.computed() for end in range(BLOCK_SIZE, len(tokens) + 1, BLOCK_SIZE)]
         distinct = len({tuple(tokens[:end]) for tokens, end in ends})
-        full = (walk.cache._tables[each].blocks[: each.num_computed // BLOCK_SIZE] for each in walk.running)
+        full = (walk.cache._attached[each].blocks[: each.num_computed // BLOCK_SIZE] for each in walk.running)
         assert len({block for blocks in full for block in blocks}) == distinct
 
 

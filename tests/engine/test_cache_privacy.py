@@ -3,7 +3,6 @@
 import asyncio
 import random
 import uuid
-from functools import partial
 
 import pytest
 
@@ -18,16 +17,11 @@ from modules.settings import Dial
 from tests.support.engines import Driver
 from tests.support.pages import ask
 from tests.support.pictures import disc
-from tests.support.scripted import ScriptedLoader, ScriptedSlotLoader, script
+from tests.support.scripted import LOADERS, ScriptedLoader, script
 from tests.support.servers import MODEL, wait_until
 
 PAGE, API = {"origin": "page"}, {"origin": "api"}
 SECRET = "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz ", k=300))
-LOADERS = {
-    "paged": ScriptedLoader,
-    "slots": ScriptedSlotLoader,
-    "checkpoints": partial(ScriptedSlotLoader, can_rollback=False),
-}
 
 
 @pytest.mark.parametrize("kind", LOADERS)
@@ -48,7 +42,7 @@ def test_a_running_reply_shares_nothing_with_another_origin(kind):
     assert [result.last.cached_tokens > 0 for result in results] == [False, False, True]
 
 
-@pytest.mark.parametrize("kind", ["paged", "slots"])
+@pytest.mark.parametrize("kind", ["paged", "slots", "window"])
 def test_a_shift_finds_only_text_of_its_own_origin(kind):
     driver, shift = Driver(LOADERS[kind]()), {"context_shift": True}
     driver.run(SECRET, PAGE, max_tokens=1)

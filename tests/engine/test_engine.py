@@ -2,7 +2,6 @@
 
 import random
 import re
-from functools import partial
 
 import pytest
 
@@ -13,16 +12,10 @@ from modules.loaders.batch import BLOCK_SIZE
 from modules.sampling.records import Reporting
 from modules.text.matcher import common_length
 from tests.support.engines import Driver, random_settings
-from tests.support.scripted import ScriptedLoader, ScriptedSlotLoader, script
+from tests.support.scripted import HYBRID_LOADERS, LOADERS, ScriptedLoader, ScriptedSlotLoader, script
 from tests.support.servers import ROOT
 
 METHODS = ["auto", "jacobi", "gs-jacobi", "hybrid", "lookup", "draft"]
-LOADERS = {
-    "paged": ScriptedLoader,
-    "slots": ScriptedSlotLoader,
-    "unshared slots": partial(ScriptedSlotLoader, shares_prefixes=False),
-    "recurrent": partial(ScriptedSlotLoader, can_rollback=False),
-}
 
 
 def workload(seed, count=25):
@@ -58,11 +51,12 @@ def test_joining_leaving_and_preempting_change_no_reply(seed, kind, room):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_drafts_never_change_the_text(method):
-    work, loader = workload(9, 60), ScriptedLoader()
+@pytest.mark.parametrize("kind", ["paged", *HYBRID_LOADERS])
+def test_drafts_never_change_the_text(method, kind):
+    work, loader = workload(9, 60 if kind == "paged" else 20), LOADERS[kind]()
     extensions = Extensions([ROOT / "extensions/loop_guard/script.py"])
     work = [(prompt, fields | {"loop_min_tokens": 6, "loop_repeats": 2}) for prompt, fields in work]
-    driver = Driver(loader, speculate=method, draft_loader=ScriptedLoader(), extensions=extensions)
+    driver = Driver(loader, speculate=method, draft_loader=LOADERS[kind](), extensions=extensions)
     results = [driver.submit(prompt, **fields) for prompt, fields in work]
     driver.finish()
     assert outcomes(results) == outcomes(alone(work, extensions=extensions))
@@ -120,7 +114,7 @@ def test_a_long_prompt_does_not_stall_a_running_reply():
     assert len(running.tokens) == steps and driver.loader.widest == 1 + driver.loader.mixed_prefill_chunk
 
 
-@pytest.mark.parametrize("kind", ["paged", "slots", "unshared slots"])
+@pytest.mark.parametrize("kind", ["paged", "slots", "unshared slots", "window"])
 def test_only_new_tokens_are_computed(kind):
     driver, fields = Driver(LOADERS[kind]()), {"max_tokens": 5, "min_tokens": 5, "speculate": "off"}
     prompt = list(b"p" * 500)
@@ -130,7 +124,7 @@ def test_only_new_tokens_are_computed(kind):
     assert driver.run(prompt + results[0].tokens + list(b"next"), **fields).last.cached_tokens == 504
 
 
-@pytest.mark.parametrize("kind", ["paged", "slots", "recurrent"])
+@pytest.mark.parametrize("kind", ["paged", "slots", "recurrent", "state"])
 def test_a_shared_prompt_is_counted_once(kind):
     driver = Driver(LOADERS[kind](context_size=2048, cache_tokens=0), speculate="off")
     results = [driver.submit("p" * 1800, seed=seed, max_tokens=100, ban_eos_token=True) for seed in range(8)]
@@ -150,9 +144,10 @@ def test_a_draft_model_shares_the_budget():
 
 
 @pytest.mark.parametrize("change", ["none", "regenerated", "stop string", "dropped thinking", "edited question"])
-def test_a_recurrent_model_reads_only_what_is_new(change):
+@pytest.mark.parametrize("kind", ["recurrent", *HYBRID_LOADERS])
+def test_a_model_with_a_state_or_windows_reads_only_what_is_new(kind, change):
     """`seen` is the last prompt and its reply. What the next prompt repeats of that is not new."""
-    driver, rng = Driver(ScriptedSlotLoader(can_rollback=False)), random.Random(0)
+    driver, rng = Driver(LOADERS[kind]()), random.Random(0)
     history, seen = [], []
     for _ in range(10):
         first, second = (rng.choices(range(65, 90), k=40) for _ in range(2))
@@ -168,10 +163,12 @@ def test_a_copy_that_does_not_fit_is_computed_instead():
     def refuse(*_):
         raise MemoryError
 
-    for loader in (ScriptedLoader(), ScriptedSlotLoader()):
-        loader.copy = loader.copy_block = refuse
+    copies = {"paged": "copy_block", "slots": "copy", "window": "copy_window_block", "state": "restore_state"}
+    for kind, copy in [*copies.items(), ("state", "save_state"), ("window and state", "copy_block")]:
+        setattr(loader := LOADERS[kind](), copy, refuse)
         driver, prompt = Driver(loader), "p" * 100 + script(*"abc")
-        assert [driver.text(prompt) for _ in range(2)] == ["abc", "abc"]
+        results = [driver.submit(prompt) for _ in range(2)]
+        assert driver.text(prompt) == driver.text(prompt) == "abc" and [len(each.tokens) for each in results] == [3, 3]
 
 
 def test_scoring_a_prompt_holds_one_chunk_of_logits():
@@ -182,8 +179,9 @@ def test_scoring_a_prompt_holds_one_chunk_of_logits():
 
 
 @pytest.mark.parametrize(("fault", "message"), [("memory", "lower --ctx-size"), ("nan", "NaN")])
-def test_a_fault_costs_only_its_own_request(fault, message):
-    driver = Driver(ScriptedLoader())
+@pytest.mark.parametrize("kind", ["paged", *HYBRID_LOADERS])
+def test_a_fault_costs_only_its_own_request(kind, fault, message):
+    driver = Driver(LOADERS[kind]())
     good, bad = driver.submit(script(*"abcabc")), driver.submit(script("a", "b", fault=fault))
     driver.finish()
     assert (len(good.tokens), good.last.ending.reason) == (6, "stop")

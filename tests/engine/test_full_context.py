@@ -17,13 +17,14 @@ from modules.settings import Settings
 from modules.text.decoding import Decoder
 from tests.support.engines import Driver, Feeder, last_logits
 from tests.support.models import write_tiny
-from tests.support.scripted import ScriptedLoader, ScriptedSlotLoader, script
+from tests.support.scripted import ScriptedHybridLoader, ScriptedLoader, ScriptedSlotLoader, script
 from tests.support.servers import MODEL, Server
 
 SHIFT, AHEAD = {"context_shift": True}, {"reads_ahead": True}
 LOADERS = {
     "paged": ScriptedLoader,
     "slots": ScriptedSlotLoader,
+    "window": partial(ScriptedHybridLoader, window=70),
     "few slots": partial(ScriptedSlotLoader, shares_prefixes=False, max_slots=2),
 }
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "attention_factor": 1.5}
@@ -84,7 +85,7 @@ def test_only_requests_that_ask_for_it_see_what_was_moved(kind, room):
     assert moves > 30
 
 
-@pytest.mark.parametrize("kind", ["paged", "slots"])
+@pytest.mark.parametrize("kind", ["paged", "slots", "window"])
 def test_shifts_in_a_crowd_mix_nothing_up(kind):
     rng, driver = random.Random(1), Driver(LOADERS[kind](context_size=448, cache_tokens=0), parallel=4)
     story, work = letters(rng, 2000), []

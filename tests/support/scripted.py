@@ -164,7 +164,7 @@ class _Scripted:
 
 class ScriptedLoader(_Scripted, PagedLoader):
     def allocate(self, size):
-        self._memory = np.full((size.blocks, BLOCK_SIZE), -1, np.int16)
+        self.size, self._memory = size, np.full((size.blocks, BLOCK_SIZE), -1, np.int16)
 
     def _store(self, batch):
         self._memory.ravel()[batch.slot_mapping] = batch.tokens
@@ -174,6 +174,88 @@ class ScriptedLoader(_Scripted, PagedLoader):
 
     def copy_block(self, source, target):
         self._memory[target] = self._memory[source]
+
+
+class ScriptedHybridLoader(ScriptedLoader):
+    """Adds sliding windows, a recurrent state or both, and notes in `faults` any position that is stale or missing.
+
+    A window's cell holds a digest of all tokens up to its own, and whether it was moved. A state is all the tokens.
+    The engine retries a pass that fails, so a fault also fails every later pass.
+    """
+
+    def __init__(self, window=0, is_recurrent=False, **options):
+        super().__init__(**options)
+        self.window, self.window_token_bytes = window, 5 * bool(window)
+        self.can_rollback, self.state_bytes, self.can_shift = not is_recurrent, int(is_recurrent), not is_recurrent
+        self.faults, self.saved_states = [], 0
+
+    def allocate(self, size):
+        super().allocate(size)
+        self.states, self.window_memory = {}, np.empty((0, BLOCK_SIZE), np.int64)
+
+    def forward(self, batch):
+        logits, moved = super().forward(batch), False
+        for feed in batch.feeds if self.window else ():
+            self._check(min(feed.window_blocks) >= 0, "a table names a block that is gone")
+            self._write_window(feed, np.arange(feed.start, feed.end), is_moved=0)
+        for feed in batch.feeds if self.window else ():
+            seen = np.arange(max(feed.start - self.window + 1, 0), feed.end)
+            digests, is_moved = np.divmod(self.window_memory[self._cells(feed, seen)], 2)
+            self._check((digests == self._digests(feed)[seen]).all(), "a window is stale")
+            moved |= is_moved.any()
+        self.saw_moved |= moved
+        return logits
+
+    def _store(self, batch):
+        super()._store(batch)
+        for feed in () if self.can_rollback else batch.feeds:
+            tokens = self.held(feed).tolist()
+            self._check(feed.slot < self.size.slots, "a slot is beyond the budget")
+            self._check(not feed.start or self.states.get(feed.slot) == tokens[: feed.start], "a state is stale")
+            self.states[feed.slot] = tokens
+
+    def save_state(self, slot):
+        self.saved_states += 1
+        return list(self.states[slot])
+
+    def restore_state(self, slot, state):
+        self.states[slot] = list(state)
+
+    def copy_window_block(self, source, target):
+        self._take_memory(target)
+        self.window_memory[target] = self.window_memory[source]
+
+    def save_kv(self, source):
+        positions = np.arange(source.start, source.end)
+        has_window = self._cells(source, positions)[0] != -1
+        digests = self.window_memory[self._cells(source, positions[has_window])] // 2
+        self._check((digests == self._digests(source)[positions[has_window]]).all(), "a moved window is stale")
+        return super().save_kv(source), has_window
+
+    def restore_kv(self, saved, target):
+        super().restore_kv(saved[0], target)
+        positions = np.arange(target.start, target.end)
+        self._write_window(target, positions[saved[1] & (self._cells(target, positions)[0] != -1)], is_moved=1)
+
+    def _write_window(self, feed, positions, is_moved):
+        self._take_memory(max(feed.window_blocks))
+        self.window_memory[self._cells(feed, positions)] = 2 * self._digests(feed)[positions] + is_moved
+
+    def _digests(self, feed):
+        weights = np.arange(1, feed.end + 1) ** 2 % 65521 + 1
+        return np.cumsum((self.held(feed) % MOVED + 1) * weights)
+
+    @staticmethod
+    def _cells(feed, positions):
+        return np.array(feed.window_blocks)[positions // BLOCK_SIZE], positions % BLOCK_SIZE
+
+    def _take_memory(self, block):
+        if (missing := block + 1 - len(self.window_memory)) > 0:
+            self.window_memory = np.pad(self.window_memory, ((0, missing), (0, 0)), constant_values=-2)
+
+    def _check(self, is_right, fault):
+        self.faults += [] if is_right else [fault]
+        assert not self.faults, self.faults[0]
 
 
 class ScriptedSlotLoader(_Scripted, SlotLoader):
@@ -212,6 +294,20 @@ class ScriptedSlotLoader(_Scripted, SlotLoader):
 
     def release(self, slot):
         self.slots.pop(slot, None)
+
+
+HYBRID_LOADERS = {
+    "window": functools.partial(ScriptedHybridLoader, window=70),
+    "state": functools.partial(ScriptedHybridLoader, is_recurrent=True),
+    "window and state": functools.partial(ScriptedHybridLoader, window=24, is_recurrent=True),
+}
+LOADERS = {
+    "paged": ScriptedLoader,
+    "slots": ScriptedSlotLoader,
+    "unshared slots": functools.partial(ScriptedSlotLoader, shares_prefixes=False),
+    "recurrent": functools.partial(ScriptedSlotLoader, can_rollback=False),
+    **HYBRID_LOADERS,
+}
 
 
 def open_scripted(options):

@@ -3,68 +3,84 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from modules.engine.cache.block_pool import BlockPool
-from modules.engine.cache.shift import best_moves
+from modules.engine.cache.checkpoints import Checkpoints
+from modules.engine.cache.entry import Entry
+from modules.engine.cache.shift import Move, best_moves
 from modules.engine.sequence import EXACT, Chunk, Sequence
 from modules.loaders.batch import Batch, Feed
-from modules.loaders.contract import Loader, Logits
+from modules.loaders.contract import CacheSize, Loader, Logits
+
+E = TypeVar("E", bound=Entry)
 
 
-class _Saved(NamedTuple):
+class SavedMove(NamedTuple):
     """Keys and values on their way to another place."""
 
-    start: int
-    end: int
+    move: Move
     kv: object
 
 
-class KvCache(ABC):
+class BaseCache(ABC, Generic[E]):
     """A sequence is attached; then in each step it reserves, goes forward and commits; then it is detached."""
 
-    def __init__(self, loader: Loader, blocks: int) -> None:
-        self.loader, self.pool = loader, BlockPool(blocks)
-        self._moves: dict[Sequence, list[_Saved]] = {}
+    def __init__(self, loader: Loader, size: CacheSize, window: int = 0) -> None:
+        self.loader, self.pool, self._size, self._window = loader, BlockPool(size.blocks), size, window
+        self._attached: dict[Sequence, E] = {}
+        self._idle: list[E] = []  # The least recently used of the remembered sequences comes first.
+        self._checkpoints = Checkpoints(loader, size.checkpoints, self._attached, self._idle)
+        self._moves: dict[Sequence, list[SavedMove]] = {}
+
+    @property
+    def _entries(self) -> list[E]:
+        return [*self._idle, *self._attached.values()]
 
     @abstractmethod
     def fits(self, reusable: Mapping[Sequence, int]) -> bool:
-        """Whether there is room for all their tokens, if so many of each may come from the cache."""
+        """Whether there is room for all tokens of these sequences, if so many of each may come from the cache."""
 
     def attach(self, sequence: Sequence, reusable: int) -> None:
-        """Sets `num_computed` to as many of its first `reusable` tokens as are here already."""
-        if sequence.may_shift and self.loader.can_shift:
-            # They are copied out at once, since making room for the sequence may evict them.
+        """Sets `num_computed` to as many of the sequence's first `reusable` tokens as the cache has already."""
+        if sequence.may_shift and self.loader.can_shift and self.loader.can_rollback:
+            # The pieces are copied out at once, since making room for the sequence may evict them.
             movable = sequence.tokens[: min(reusable, sequence.plain_length)]
-            moves = best_moves(movable, self._prefix_length(sequence, reusable), self._donors(sequence.cache_salt))
-            with contextlib.suppress(MemoryError):  # it only saves time
-                self._moves[sequence] = [
-                    _Saved(target, target + len(source.tokens), self.loader.save_kv(source)) for source, target in moves
-                ]
+            donors = self._shift_donors(sequence.cache_salt)
+            moves = best_moves(movable, self._prefix_length(sequence, reusable), donors, self._window)
+            with contextlib.suppress(MemoryError):  # A shift only saves time.
+                self._moves[sequence] = [SavedMove(move, self.loader.save_kv(move.source)) for move in moves]
         self._attach(sequence, reusable)
+        sequence.prompt_length = sequence.prompt_length or len(sequence.tokens)
+        self._checkpoints.begin(self._attached[sequence])
 
     def shift(self, sequence: Sequence) -> int:
-        """Puts in what was found elsewhere, if the sequence has come to it and has reserved. Returns its length."""
+        """Puts in the moved pieces that a sequence has come to, once it has reserved. Returns their length."""
         moves, before = self._moves.get(sequence), sequence.num_computed
-        while moves and moves[0].start <= sequence.num_computed:
-            start, end, kv = moves.pop(0)
-            if start == sequence.num_computed:
+        while moves and moves[0].move.target <= sequence.num_computed:
+            move, kv = moves.pop(0)
+            if move.target == sequence.num_computed:
                 with contextlib.suppress(MemoryError):
-                    self.loader.restore_kv(kv, self._feed(Chunk(sequence, sequence.tokens[start:end], 0)))
-                    sequence.num_computed, sequence.exact_length = end, min(sequence.exact_length, start)
+                    self._restore(Chunk(sequence, list(move.source.tokens), 0), move, kv)
+                    sequence.num_computed += len(move.source.tokens)
+                    sequence.exact_length = min(sequence.exact_length, move.target)
         return sequence.num_computed - before
 
     @abstractmethod
     def reserve(self, sequence: Sequence, length: int) -> bool:
-        """Makes room for it to compute up to that length. False if only running sequences are in the way."""
+        """Makes room for a sequence to compute up to that length. False if running sequences hold that room."""
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
-        """Where a chunk should end that may go up to `end`."""
+        """Where a chunk should end that may go up to `end`. It stops for a checkpoint and for a moved piece."""
+        if sequence.num_computed < (due := self._attached[sequence].checkpoint_due) < end:
+            end = due
         moves = self._moves.get(sequence)
-        return min(end, moves[0].start) if moves else end
+        return min(end, moves[0].move.target) if moves else end
 
-    def mark(self, sequence: Sequence) -> None:  # noqa: B027 (most caches can go back to any length)
-        """Guesses follow, so the next commit may cut the sequence back as far as its present length."""
+    def mark(self, sequence: Sequence) -> None:
+        """A draft follows, so the next commit may cut the sequence back as far as its present length."""
+        self._checkpoints.save_before_draft(self._attached[sequence])
 
     def forward(self, chunks: list[Chunk], meanwhile: Callable[[], object] = lambda: None) -> Logits:
         """After an exception each sequence is usable, though it may have to compute more again."""
@@ -79,24 +95,36 @@ class KvCache(ABC):
         return logits
 
     def commit(self, sequence: Sequence, length: int) -> None:
-        """What it has computed is right up to that length, and others may reuse it. The rest is dropped."""
+        """What the sequence has computed is right up to that length, and others may reuse it. The rest is dropped."""
         if length < sequence.num_computed:
             self._truncate(sequence, length)
-        self._remember(sequence)
+        self._checkpoints.save_if_due(self._attached[sequence])
 
     def detach(self, sequence: Sequence, keep: bool) -> None:
-        """With `keep`, what it has computed stays for as long as there is room."""
+        """With `keep`, what the sequence has computed stays for as long as there is room."""
         self._moves.pop(sequence, None)
         self._detach(sequence, keep)
         sequence.num_computed, sequence.exact_length = 0, EXACT
 
-    @abstractmethod
     def evict_all(self) -> bool:
         """Forgets what no attached sequence needs. False if there was nothing."""
+        had_any = bool(self._idle)
+        while self._idle:
+            self._free(self._idle.pop())
+        return self.pool.evict_all() or had_any
 
-    @abstractmethod
     def check_integrity(self, is_idle: bool = False) -> None:
-        """With no request left, only what is remembered may hold blocks."""
+        """With no request left, only remembered sequences may hold anything."""
+        assert not (is_idle and self._attached), "nothing is held"
+        self._checkpoints.check_integrity()
+
+    @staticmethod
+    def _snapshot(sequence: Sequence) -> Sequence:
+        """A copy of the computed part, for the cache to remember."""
+        return replace(sequence, tokens=sequence.tokens[: sequence.num_computed], features={})
+
+    def _restore(self, chunk: Chunk, move: Move, kv: object) -> None:
+        self.loader.restore_kv(kv, self._feed(chunk))
 
     @abstractmethod
     def _attach(self, sequence: Sequence, reusable: int) -> None: ...
@@ -105,12 +133,16 @@ class KvCache(ABC):
     def _detach(self, sequence: Sequence, keep: bool) -> None: ...
 
     @abstractmethod
-    def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
-        """What attaching it would find."""
+    def _free(self, entry: E) -> None:
+        """Gives back all that an entry holds."""
 
     @abstractmethod
-    def _donors(self, cache_salt: str) -> Iterable[Feed]:
-        """Texts that have been computed with this salt, and where they lie."""
+    def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
+        """How many of the sequence's first tokens the cache has in their right place."""
+
+    @abstractmethod
+    def _shift_donors(self, cache_salt: str) -> Iterable[Feed]:
+        """The texts that have been computed with this salt, and where they lie."""
 
     @abstractmethod
     def _feed(self, chunk: Chunk) -> Feed: ...
@@ -119,5 +151,5 @@ class KvCache(ABC):
     def _truncate(self, sequence: Sequence, length: int) -> None:
         """`num_computed` becomes that length, or less."""
 
-    @abstractmethod
-    def _remember(self, sequence: Sequence) -> None: ...
+
+KvCache = BaseCache[Any]

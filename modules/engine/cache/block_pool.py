@@ -50,7 +50,7 @@ class BlockPool:
         return self._references.get(block, 0)
 
     def allocate(self) -> int:
-        """One must be `available`."""
+        """The caller makes sure that a block is `available`."""
         if not self._free and self.used == self.size:
             self._evict()
         block = heapq.heappop(self._free) if self._free else self.used
@@ -63,7 +63,7 @@ class BlockPool:
             self._references[block] = self.references(block) + 1
 
     def release(self, blocks: Sequence[int]) -> None:
-        """From the last on, so that a prefix is evicted after what follows it."""
+        """Releases the last block first, so that a prefix is evicted after what follows it."""
         for block in reversed(blocks):
             self._references[block] -= 1
             if self._references[block] == 0:
@@ -86,12 +86,12 @@ class BlockPool:
         parent, data = self._parent(previous, is_shifted), _packed(tokens)
         twin, shared = self._best_child(parent, data)
         if shared < len(tokens):
-            self._unpublish(block)
+            self.unpublish(block)
             digest = hashlib.blake2b(parent + data, digest_size=16).digest()
             self._contents[block] = _Content(parent, data, digest, is_shifted)
             insort(self._children.setdefault(parent, []), (data, block))
         elif shared == BLOCK_SIZE and twin != block:
-            self._unpublish(block)
+            self.unpublish(block)
             self.release([block])
             self.retain([twin])
             return twin
@@ -106,7 +106,7 @@ class BlockPool:
         return best
 
     def is_shifted(self, block: int) -> bool:
-        """Of a published block."""
+        """Whether a published block was moved by a context shift, or follows one that was."""
         return self._contents[block].is_shifted
 
     def _follow(self, tokens: Sequence[int], blocks: list[int], is_shifted: bool) -> tuple[list[int], int]:
@@ -149,11 +149,13 @@ class BlockPool:
         return block, shared // _TOKEN_BYTES
 
     def _evict(self) -> None:
-        block, _ = self._evictable.popitem(last=False)
-        self._unpublish(block)
-        heapq.heappush(self._free, block)
+        self.unpublish(next(iter(self._evictable)))
 
-    def _unpublish(self, block: int) -> None:
+    def unpublish(self, block: int) -> None:
+        """`match` no longer finds the block, which becomes free if nobody holds it."""
+        if block in self._evictable:
+            del self._evictable[block]
+            heapq.heappush(self._free, block)
         if content := self._contents.pop(block, None):
             children = self._children[content.parent]
             del children[bisect_left(children, (content.tokens, block))]

@@ -1,10 +1,11 @@
 """Finds a prompt's text at other places in the cache, for `context_shift`."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from modules.loaders.batch import Feed
+from modules.engine.cache.windows import GONE, resumable_length
+from modules.loaders.batch import BLOCK_SIZE, Feed, blocks_for
 from modules.text.matcher import common_length
 
 _SHORTEST = 32  # tokens. A shorter match may be chance, and is quickly read.
@@ -13,13 +14,26 @@ _SHORTEST = 32  # tokens. A shorter match may be chance, and is quickly read.
 class Move(NamedTuple):
     source: Feed  # the tokens, and where they are
     target: int  # where they belong
+    window_start: int = 0  # From this position of the target on, the sliding-window layers are moved too.
 
 
-def best_moves(tokens: Sequence[int], start: int, donors: Iterable[Feed]) -> list[Move]:
-    """From the donor that has the most of the tokens after `start`."""
+def best_moves(tokens: Sequence[int], start: int, donors: Iterable[Feed], window: int) -> list[Move]:
+    """The moves from the donor that can give the most of the tokens after `start`."""
     wanted = array("i", tokens).tobytes()
     found = (_moves(wanted, start, donor) for donor in donors)
+    if window:
+        found = (list(_with_windows(moves, window)) for moves in found)
     return max(found, key=lambda moves: sum(len(move.source.tokens) for move in moves), default=[])
+
+
+def _with_windows(moves: list[Move], window: int) -> Iterator[Move]:
+    """Shortens each move until its donor still has the window that the token after the move will read."""
+    for source, target, _ in moves:
+        end = resumable_length(source.window_blocks, window, source.end, source.start)
+        if end - source.start >= _SHORTEST:
+            gone = [index for index in range(blocks_for(end)) if source.window_blocks[index] == GONE]
+            unmoved = max((max(gone, default=-1) + 1) * BLOCK_SIZE - source.start, 0)
+            yield Move(source._replace(tokens=source.tokens[: end - source.start]), target, target + unmoved)
 
 
 def _moves(wanted: bytes, start: int, donor: Feed) -> list[Move]:
