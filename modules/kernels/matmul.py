@@ -25,7 +25,7 @@ _FIELDS = ("tile", "input_form", "outputs", "depth", "row_bytes", "panels", "sca
 MATRIX = np.dtype([(name, np.int64) for name in _FIELDS])
 
 _PREFETCH_BYTES = 4096
-ROWS_AT_ONCE = 64  # their inputs stay in the second-level cache while the weights stream past
+ROWS_AT_ONCE = 64  # so many rows of inputs stay in the second-level cache while the weights stream past
 
 
 @shared_kernel
@@ -58,7 +58,7 @@ def store_activations(floats: Floats, quants: Bytes, form: int) -> None:
 
 @shared_kernel
 def _runs(rows: int, threads: int) -> int:
-    """Into how many runs the panels are cut: long ones stream best, short ones share out best."""
+    """The number of runs that the panels are cut into. Long runs stream best, and short ones balance threads best."""
     return threads if rows <= ROWS else 4 * threads
 
 
@@ -81,7 +81,7 @@ def matmul_item(
 def matmul_run(
     matrices: Any, floats: Floats, quants: Bytes, first_row: int, rows: int, out: Floats, runs: int, run: int
 ) -> None:
-    """The matrices' outputs lie side by side. Runs have equal shares of their bytes, which is what they wait for."""
+    """Multiplies one run of panels of matrices that lie side by side. Runs have equal bytes, as memory is the limit."""
     total = 0
     for matrix in matrices:
         total += matrix.outputs * matrix.row_bytes

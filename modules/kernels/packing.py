@@ -54,7 +54,7 @@ class PackedMatrix:
         self.record = np.array([(tile_address(kind), form, outputs, self._depth, row_bytes, *addresses)], matmul.MATRIX)
 
     def fill(self, first_row: int, rows: Tensor) -> None:
-        """From a row that begins a panel."""
+        """Packs `rows` from `first_row` on, which must begin a panel."""
         missing = -len(rows.data) % WIDTH
         if self._quant:
             panels = _quant_panels(self._quant, np.pad(rows.data, ((0, missing), (0, 0))) if missing else rows.data)
@@ -72,7 +72,7 @@ class PackedMatrix:
 
 
 def _quant_panels(kind: QuantType, rows: Bytes) -> Bytes:
-    """In the layout that quant_tiles.py describes."""
+    """Rearranges GGUF blocks into the layout that quant_tiles.py describes."""
     fields = kind.decode(rows.reshape(-1, kind.block_bytes))
     panels, blocks, chunks = len(rows) // WIDTH, rows.shape[1] // kind.block_bytes, kind.block // CHUNK
 
@@ -99,7 +99,7 @@ class PackedWeights:
     def __init__(
         self, source: TensorSource, int8: bool, threads: int = 1, ready: Mapping[str, Bytes] | None = None
     ) -> None:
-        """`ready` is the `memory` of an earlier start."""
+        """`ready` holds matrices that are packed already: the `memory` of an earlier start."""
         self.source, self.int8, self._threads, self._ready = source, int8, threads, ready or {}
         self._arena, self._matrices = _Arena(), dict[str, PackedMatrix]()
 
@@ -114,7 +114,7 @@ class PackedWeights:
     def matrix(
         self, weight: Part | str, bias: str | None = None, is_transposed: bool = False, is_exact: bool = False
     ) -> PackedMatrix:
-        """`is_exact` keeps it out of int8."""
+        """With `is_exact` the matrix keeps its stored precision, even if the others are int8."""
         source = self.source
         part = weight if isinstance(weight, Part) else Part(weight, 0, source.shapes[weight][0])
         key, stored = f"{part.name} {part.first_row} {bias}", source.kinds[part.name]

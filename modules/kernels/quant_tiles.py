@@ -8,7 +8,6 @@ An input row has 48 bytes for every 32 inputs: their int8 quants, their scale, t
 16 of them two 16-bit sums, of the first and of the second pair in every four.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -16,24 +15,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from modules.kernels.tiles import REGISTER, WIDTH, address_of, prefetch, x86
+from modules.kernels.instruction_sets.avx2 import Avx2
+from modules.kernels.tiles import BYTES, FLOATS, INTS, ISA, LANES, REGISTERS, WIDTH, WORDS, address_of, prefetch
 from modules.models.quants import QuantType
-from modules.native import cpu, simd
-from modules.native.simd import F32, I8, I32, I64, broadcast, call, multiply_add, shuffle
+from modules.native import simd
+from modules.native.simd import F32, I8, I16, I32, I64, broadcast, call, constant, multiply_add, shuffle
 
 CHUNK, CHUNK_BYTES = 32, 48
-_SCALE, _SCALED_SUM, _PAIR_SUMS = 32, 36, 40
-
-_I16 = ir.IntType(16)
-_BYTES, _WORDS = ir.VectorType(I8, 4 * REGISTER), ir.VectorType(_I16, 2 * REGISTER)
-_INTS, _FLOATS = ir.VectorType(I32, REGISTER), ir.VectorType(F32, REGISTER)
-_HALVES = range(WIDTH // REGISTER)  # a panel is two registers wide
-
-Dot = Callable[[Any, Any, Any, Any], Any]
-
-
-def _all(kind: Any, value: float) -> Any:
-    return ir.Constant(kind, [value] * kind.count)
+_SCALE, _SCALED_SUM, _PAIR_SUMS = 32, 36, 40  # offsets in a chunk of inputs
 
 
 def _scales_per_chunk(kind: QuantType) -> int:
@@ -41,7 +30,7 @@ def _scales_per_chunk(kind: QuantType) -> int:
 
 
 def chunk_bytes(kind: QuantType) -> int:
-    """For one output, like the next."""
+    """The bytes that a chunk of one output's weights takes in a panel."""
     return _scales_per_chunk(kind) * (1 + kind.has_dmin) + CHUNK * sum(kind.planes) // 8
 
 
@@ -50,14 +39,15 @@ def block_bytes(kind: QuantType) -> int:
 
 
 class QuantProducts:
-    """`exact_dot` adds four products to each 32-bit lane, as VNNI does. Else sums stay in 16 bits if they fit."""
+    """Emits a type's tile for an instruction set with an exact dot product, which sums in 32-bit lanes."""
 
-    def __init__(self, kind: QuantType, exact_dot: Dot | None, builder: Any) -> None:
-        self._kind, self._exact_dot, self._builder = kind, exact_dot, builder
-        largest = max(kind.offset, (max(kind.levels, default=0) or 2 ** sum(kind.planes) - 1) - kind.offset)
-        fitting = [span for span in (32, 16) if largest * 127 * span // 2 < 2**15]
-        self._is_narrow = bool(fitting) and exact_dot is None
-        self._span = min(fitting[0] if self._is_narrow else CHUNK, kind.sub_block or CHUNK)  # inputs in one sum
+    _scale_type = INTS
+
+    def __init__(self, kind: QuantType, builder: Any) -> None:
+        self._kind, self._builder = kind, builder
+        self._span = kind.sub_block or CHUNK  # the inputs in one integer sum
+        # Weights below 128 read the same when signed. Larger ones have an offset of 128, which a sign flip removes.
+        self._sign_flip = 128 if ISA.has_signed_weights and kind.offset == 128 else 0
 
     def __call__(self, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any) -> None:
         builder, kind = self._builder, self._kind
@@ -69,128 +59,96 @@ class QuantProducts:
             rows = [address_of(builder, I8, row, (block.index, chunks * CHUNK_BYTES)) for row in inputs]
             prefetch(builder, coming, header)
             for part, add_chunk in enumerate([self._add_products, self._subtract_mins][: 1 + kind.has_dmin]):
-                totals = [[cgutils.alloca_once_value(builder, _all(_FLOATS, -0.0)) for _ in _HALVES] for _ in rows]
+                totals = [[cgutils.alloca_once_value(builder, constant(FLOATS, -0.0)) for _ in REGISTERS] for _ in rows]
                 with cgutils.for_range(builder, I64(chunks)) as chunk:
                     step = (I64(header), 1), (chunk.index, chunk_bytes(kind) * WIDTH)
                     if part == 0:
                         prefetch(builder, address_of(builder, I8, coming, *step), chunk_bytes(kind) * WIDTH)
                     own = [address_of(builder, I8, row, (chunk.index, CHUNK_BYTES)) for row in rows]
                     add_chunk(address_of(builder, I8, start, *step), own, totals)
-                for half in _HALVES:
-                    stored = self._load(
-                        ir.VectorType(ir.HalfType(), REGISTER), start, 2 * (part * WIDTH + half * REGISTER)
-                    )
+                for register in REGISTERS:
+                    at = 2 * (part * WIDTH + register * LANES)
+                    factor = builder.fpext(self._load(ir.VectorType(ir.HalfType(), LANES), start, at), FLOATS)
                     for row_sums, row_totals in zip(sums, totals, strict=True):
-                        self._accumulate(row_sums[half], builder.load(row_totals[half]), builder.fpext(stored, _FLOATS))
+                        self._accumulate(row_sums[register], builder.load(row_totals[register]), factor)
 
     def _add_products(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
         builder = self._builder
-        exact = [[_all(_INTS, 0) for _ in _HALVES] for _ in rows]
+        exact = [[constant(INTS, 0) for _ in REGISTERS] for _ in rows]
         for first in range(0, CHUNK, self._span):
-            scales = [self._scales(chunk, first, half) for half in _HALVES]
-            sums = [[self._first_sum(row, first)] * len(_HALVES) for row in rows]
+            scales = [self._scales(chunk, first, register) for register in REGISTERS]
+            sums = [[self._initial_sums(row, first)] * len(REGISTERS) for row in rows]
             for quad in range(first // 4, (first + self._span) // 4):
-                weights = [self._weights(chunk, quad, half) for half in _HALVES]
+                weights = [self._weights(chunk, quad, register) for register in REGISTERS]
                 for row, own in zip(rows, sums, strict=True):
-                    four = builder.bitcast(broadcast(builder, self._load(I32, row, 4 * quad), REGISTER), _BYTES)
-                    own[:] = [self._step(own[half], weights[half], four, scales[half]) for half in _HALVES]
+                    four = builder.bitcast(broadcast(builder, self._load(I32, row, 4 * quad), LANES), BYTES)
+                    for register in REGISTERS:
+                        own[register] = self._add_quad(own[register], weights[register], four, scales[register])
             for own, row_exact in zip(sums, exact, strict=True):
-                row_exact[:] = [
-                    builder.add(row_exact[half], self._widened(own[half], scales[half])) for half in _HALVES
-                ]
+                for register in REGISTERS:
+                    scaled = self._scaled_sums(own[register], scales[register])
+                    row_exact[register] = builder.add(row_exact[register], scaled)
         for row, row_exact, row_totals in zip(rows, exact, totals, strict=True):
-            scale = broadcast(builder, self._load(F32, row, _SCALE), REGISTER)
-            for half in _HALVES:
-                self._accumulate(row_totals[half], builder.sitofp(row_exact[half], _FLOATS), scale)
+            scale = broadcast(builder, self._load(F32, row, _SCALE), LANES)
+            for register in REGISTERS:
+                self._accumulate(row_totals[register], builder.sitofp(row_exact[register], FLOATS), scale)
 
     def _subtract_mins(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
         builder, count = self._builder, _scales_per_chunk(self._kind)
         for number in range(count or 1):
-            stored = (
-                self._load(ir.VectorType(I8, REGISTER), chunk, (count + number) * WIDTH + h * REGISTER) for h in _HALVES
-            )
+            at = (count + number) * WIDTH
+            stored = (self._load(ir.VectorType(I8, LANES), chunk, at + register * LANES) for register in REGISTERS)
             mins = [
-                builder.sitofp(builder.zext(each, _INTS), _FLOATS) if count else _all(_FLOATS, 1) for each in stored
+                builder.sitofp(builder.zext(each, INTS), FLOATS) if count else constant(FLOATS, 1) for each in stored
             ]
             for row, row_totals in zip(rows, totals, strict=True):
-                total = broadcast(builder, self._load(F32, row, _SCALED_SUM if count < 2 else _SCALE), REGISTER)
+                total = broadcast(builder, self._load(F32, row, _SCALED_SUM if count < 2 else _SCALE), LANES)
                 if count == 2:
-                    whole = self._madd(self._pair_sums(row, 16 * number, 16), _all(_WORDS, 1))
-                    total = builder.fmul(total, builder.sitofp(whole, _FLOATS))
-                for half in _HALVES:
-                    self._accumulate(row_totals[half], builder.fneg(mins[half]), total)
+                    whole = ISA.dot_words(builder, self._pair_sums(row, 16 * number, 16), constant(WORDS, 1))
+                    total = builder.fmul(total, builder.sitofp(whole, FLOATS))
+                for register in REGISTERS:
+                    self._accumulate(row_totals[register], builder.fneg(mins[register]), total)
 
-    def _weights(self, chunk: Any, quad: int, half: int) -> Any:
-        """Unsigned, with the type's offset in them."""
+    def _weights(self, chunk: Any, quad: int, register: int) -> Any:
+        """Unpacks four weights for each output. They still hold the type's offset, less `_sign_flip`."""
         builder, kind = self._builder, self._kind
-        at, low, weights = _scales_per_chunk(kind) * (1 + kind.has_dmin) * WIDTH, 0, _all(_WORDS, 0)
+        at, low, weights = _scales_per_chunk(kind) * (1 + kind.has_dmin) * WIDTH, 0, constant(WORDS, 0)
         for bits in kind.planes:
             vector, place = divmod(quad, 8 // bits)
-            words, right = self._load(_WORDS, chunk, at + 4 * (vector * WIDTH + half * REGISTER)), place * bits - low
-            words = (builder.lshr if right > 0 else builder.shl)(words, _all(_WORDS, abs(right)))
-            weights = builder.or_(weights, builder.and_(words, _all(_WORDS, ((2**bits - 1) << low) * 0x101)))
+            words, right = self._load(WORDS, chunk, at + 4 * (vector * WIDTH + register * LANES)), place * bits - low
+            words = (builder.lshr if right > 0 else builder.shl)(words, constant(WORDS, abs(right)))
+            weights = builder.or_(weights, builder.and_(words, constant(WORDS, ((2**bits - 1) << low) * 0x101)))
             at, low = at + 4 * bits * WIDTH, low + bits
-        weights = builder.bitcast(weights, _BYTES)
-        table = ir.Constant(_BYTES, list(kind.levels * (REGISTER // 4))) if kind.levels else None
-        return weights if table is None else self._in_256_bits("pshuf.b", table, weights)
+        weights = builder.bitcast(weights, BYTES)
+        if kind.levels:
+            return ISA.look_up(builder, [level ^ self._sign_flip for level in kind.levels], weights)
+        return builder.xor(weights, constant(BYTES, self._sign_flip)) if self._sign_flip else weights
 
-    def _scales(self, chunk: Any, first: int, half: int) -> Any:
-        """In both words of each lane, unless the dot is exact."""
-        kind = _INTS if self._exact_dot else _WORDS
+    def _scales(self, chunk: Any, first: int, register: int) -> Any:
+        """Loads each output's scale for the inputs from `first` on, into every element of that output's lane."""
         if not self._kind.sub_block:
-            return _all(kind, 1)
-        stored = self._load(ir.VectorType(I8, REGISTER), chunk, first // self._kind.sub_block * WIDTH + half * REGISTER)
-        lanes = [lane * REGISTER // kind.count for lane in range(kind.count)]
-        return self._builder.sext(shuffle(self._builder, stored, lanes), kind)
+            return constant(self._scale_type, 1)
+        stored = self._load(ir.VectorType(I8, LANES), chunk, first // self._kind.sub_block * WIDTH + register * LANES)
+        lanes = [element * LANES // self._scale_type.count for element in range(self._scale_type.count)]
+        return self._builder.sext(shuffle(self._builder, stored, lanes), self._scale_type)
 
-    def _first_sum(self, row: Any, first: int) -> Any:
-        """Takes the offset off beforehand. A 16-bit sum may wrap on the way, as long as its end fits."""
-        if not (self._kind.offset and (self._is_narrow or self._exact_dot)):
-            return _all(_WORDS if self._is_narrow else _INTS, 0)
-        pairs, offset = self._pair_sums(row, first, self._span), _all(_WORDS, -self._kind.offset)
-        return self._builder.mul(pairs, offset) if self._is_narrow else self._madd(pairs, offset)
+    def _initial_sums(self, row: Any, first: int) -> Any:
+        """A sum starts at minus the weights' offset times the inputs' sum, which cancels that offset."""
+        if not (offset := self._kind.offset - self._sign_flip):
+            return constant(INTS, 0)
+        return ISA.dot_words(self._builder, self._pair_sums(row, first, self._span), constant(WORDS, -offset))
 
-    def _step(self, sums: Any, weights: Any, inputs: Any, scales: Any) -> Any:
-        builder = self._builder
-        if self._exact_dot:
-            return self._exact_dot(builder, sums, weights, inputs)
-        if not self._is_narrow:  # the weights' signs move to the inputs, so that a pair of products cannot saturate
-            signed = builder.xor(weights, _all(_BYTES, 128))
-            weights, inputs = (self._with_sign_of(signed, each) for each in (signed, inputs))
-        pairs = x86(builder, "maddubs", _WORDS, weights, inputs)
-        return self._pinned(builder.add(sums, pairs if self._is_narrow else self._madd(pairs, scales)))
+    def _add_quad(self, sums: Any, weights: Any, inputs: Any, scales: Any) -> Any:
+        return ISA.dot_bytes(self._builder, sums, weights, inputs)
 
-    def _widened(self, sums: Any, scales: Any) -> Any:
-        if self._exact_dot:
-            return self._builder.mul(sums, scales)
-        return self._madd(sums, scales) if self._is_narrow else sums
+    def _scaled_sums(self, sums: Any, scales: Any) -> Any:
+        return self._builder.mul(sums, scales)
 
     def _pair_sums(self, row: Any, first: int, count: int) -> Any:
         builder = self._builder
         stored = (self._load(I32, row, _PAIR_SUMS + at // 4) for at in range(first, first + count, 16))
-        one, *other = (builder.bitcast(broadcast(builder, each, REGISTER), _WORDS) for each in stored)
+        one, *other = (builder.bitcast(broadcast(builder, each, LANES), WORDS) for each in stored)
         return builder.add(one, other[0]) if other else one
-
-    def _pinned(self, value: Any) -> Any:
-        """LLVM would otherwise form all products before their sums, and run out of registers."""
-        return self._builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
-
-    def _with_sign_of(self, signed: Any, values: Any) -> Any:
-        if not cpu.AVX512:
-            return self._in_256_bits("psign.b", values, signed)
-        return self._builder.select(
-            self._builder.icmp_signed("<", signed, _all(_BYTES, 0)), self._builder.neg(values), values
-        )
-
-    def _madd(self, left: Any, right: Any) -> Any:
-        return x86(self._builder, "madd", _INTS, left, right)
-
-    def _in_256_bits(self, name: str, *vectors: Any) -> Any:
-        builder, results = self._builder, []
-        for start in range(0, _BYTES.count, 32):
-            pieces = [shuffle(builder, vector, range(start, start + 32)) for vector in vectors]
-            results.append(call(builder, f"llvm.x86.avx2.{name}", pieces[0].type, pieces))
-        return shuffle(builder, results[0], range(_BYTES.count), results[-1])
 
     def _accumulate(self, total: Any, left: Any, right: Any) -> None:
         self._builder.store(multiply_add(self._builder, left, right, self._builder.load(total)), total)
@@ -199,9 +157,45 @@ class QuantProducts:
         return self._builder.load(address_of(self._builder, kind, base, (I64(offset), 1)), align=1)
 
 
+class PairwiseQuantProducts(QuantProducts):
+    """The same for x86 without VNNI, which multiplies bytes in pairs. Sums stay in 16 bits if the type lets them."""
+
+    _scale_type = WORDS
+
+    def __init__(self, kind: QuantType, builder: Any, isa: Avx2) -> None:
+        super().__init__(kind, builder)
+        largest = max(kind.offset, (max(kind.levels, default=0) or 2 ** sum(kind.planes) - 1) - kind.offset)
+        fitting = [span for span in (32, 16) if largest * 127 * span // 2 < 2**15]
+        self._isa, self._fits_16_bits, self._span = isa, bool(fitting), min([self._span, *fitting[:1]])
+
+    def _initial_sums(self, row: Any, first: int) -> Any:
+        """A 16-bit sum may wrap on the way, as long as its final value fits."""
+        if not (self._fits_16_bits and self._kind.offset):
+            return constant(WORDS if self._fits_16_bits else INTS, 0)
+        return self._builder.mul(self._pair_sums(row, first, self._span), constant(WORDS, -self._kind.offset))
+
+    def _add_quad(self, sums: Any, weights: Any, inputs: Any, scales: Any) -> Any:
+        builder, isa = self._builder, self._isa
+        if self._fits_16_bits:
+            return isa.pin(builder, builder.add(sums, isa.dot_pairs(builder, weights, inputs)))
+        # The weights' signs move to the inputs, so that a pair of products cannot saturate.
+        signed = builder.xor(weights, constant(BYTES, 128))
+        pairs = isa.dot_pairs(builder, *(isa.apply_signs(builder, signed, each) for each in (signed, inputs)))
+        return isa.pin(builder, builder.add(sums, isa.dot_words(builder, pairs, scales)))
+
+    def _scaled_sums(self, sums: Any, scales: Any) -> Any:
+        return self._isa.dot_words(self._builder, sums, scales) if self._fits_16_bits else sums
+
+
+def quant_products(kind: QuantType, builder: Any) -> QuantProducts:
+    if isinstance(ISA, Avx2) and not ISA.has_exact_dot:
+        return PairwiseQuantProducts(kind, builder, ISA)
+    return QuantProducts(kind, builder)
+
+
 @intrinsic
 def store_chunks(_: Any, address: Any, values: Any) -> Any:
-    """Quantises a vector of inputs."""
+    """Quantises a vector of inputs, and stores it as the chunks that the tile reads."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         base = builder.inttoptr(arguments[0], I8.as_pointer())
@@ -225,6 +219,6 @@ def store_chunks(_: Any, address: Any, values: Any) -> Any:
             store(builder.fmul(scale, total), at + _SCALED_SUM)
             for distance in (8, 4, 1):
                 whole = builder.add(whole, shuffle(builder, whole, [lane ^ distance for lane in range(CHUNK)]))
-            store(builder.trunc(shuffle(builder, whole, (0, 2, 16, 18)), ir.VectorType(_I16, 4)), at + _PAIR_SUMS)
+            store(builder.trunc(shuffle(builder, whole, (0, 2, 16, 18)), ir.VectorType(I16, 4)), at + _PAIR_SUMS)
 
     return types.void(types.intp, values), generate

@@ -1,4 +1,4 @@
-"""Checks the kernels on this CPU, since not every form of them has run on its hardware."""
+"""Checks the kernels on this CPU, since some instruction sets have run only under emulation."""
 
 from collections.abc import Iterable
 
@@ -38,7 +38,7 @@ def random_blocks(kind: str, rows: int, inputs: int) -> Tensor:
 
 
 def whole_inputs(rows: int, inputs: int) -> Floats:
-    """They are quantised without loss."""
+    """Returns inputs that are whole numbers, and so are quantised without loss."""
     values = np.random.default_rng(1).integers(-127, 128, (rows, inputs)).astype(np.float32)
     values[:, ::32], values[0], values[1] = 127, 127, -127
     return values

@@ -10,22 +10,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from modules.kernels import tiles
-from modules.kernels.quant_tiles import QuantProducts
-from modules.kernels.tiles import INT8, REGISTER, ROWS, WIDTH, address_of
+from modules.kernels.quant_tiles import quant_products
+from modules.kernels.tiles import FLOATS, INT8, ISA, LANES, REGISTERS, ROWS, WIDTH, address_of
 from modules.models.quants import QUANT_TYPES
-from modules.native import cpu
 from modules.native.compiler import c_function
-from modules.native.simd import F32, I8, I64
+from modules.native.simd import I8, I64
 
 _ARGUMENTS = (types.int64,) * 9
-_FLOATS = ir.VectorType(F32, REGISTER)
 
 
 def _products(kind: str, builder: Any) -> Callable[..., None]:
-    name, _, variant = kind.partition(" ")
-    if name in QUANT_TYPES:
-        exact_dot = tiles.portable_dot if variant == "as with VNNI" else tiles.dot if cpu.VNNI else None
-        return QuantProducts(QUANT_TYPES[name], exact_dot, builder)
+    if kind in QUANT_TYPES:
+        return quant_products(QUANT_TYPES[kind], builder)
     if kind == INT8:
         return functools.partial(tiles.int8_products, builder)
     return functools.partial(tiles.float_products, kind, builder)
@@ -44,14 +40,14 @@ def _tile(_: Any, kind: Any, arguments: Any) -> Any:
             case = builder.append_basic_block()
             switch.add_case(I64(count), case)
             builder.position_at_end(case)
-            places = [[(out_stride, row), (I64(lane), 4)] for row in range(count) for lane in range(0, WIDTH, REGISTER)]
-            targets = [address_of(builder, _FLOATS, out, *place) for place in places]
-            sums = [cgutils.alloca_once_value(builder, ir.Constant(_FLOATS, None)) for _ in targets]
+            places = [[(out_stride, row), (I64(lane), 4)] for row in range(count) for lane in range(0, WIDTH, LANES)]
+            targets = [address_of(builder, FLOATS, out, *place) for place in places]
+            sums = [cgutils.alloca_once_value(builder, ir.Constant(FLOATS, None)) for _ in targets]
             with builder.if_then(builder.icmp_signed("!=", adds, I64(0))):
                 for target, total in zip(targets, sums, strict=True):
                     builder.store(builder.load(target, align=4), total)
             sources = [address_of(builder, I8, inputs, (input_stride, row)) for row in range(count)]
-            by_row = [sums[2 * row : 2 * row + 2] for row in range(count)]
+            by_row = [sums[row * len(REGISTERS) :][: len(REGISTERS)] for row in range(count)]
             _products(kind.literal_value, builder)(sources, by_row, panel, depth, ahead)
             for target, total in zip(targets, sums, strict=True):
                 builder.store(builder.load(total), target, align=4)
@@ -70,7 +66,8 @@ def _compiled(kind: str) -> Any:
             source, target = inputs + row * stride, out + row * out_stride
             _tile(kind, (min(ROWS, rows - row), source, stride, panel, depth, ahead, target, out_stride, adds))
 
-    return c_function(multiply, types.void(*_ARGUMENTS), f"multiply_{kind.replace(' ', '_')}")
+    # Numba's cache tells processors apart by LLVM's list of their features, which may be incomplete.
+    return c_function(multiply, types.void(*_ARGUMENTS), f"multiply_{kind}_{type(ISA).__name__}")
 
 
 def tile_address(kind: str) -> int:
@@ -79,7 +76,7 @@ def tile_address(kind: str) -> int:
 
 @intrinsic
 def multiply_panel(_: Any, tile: Any, arguments: Any) -> Any:
-    """The arguments are those of `multiply` above. Strides are in bytes.
+    """Calls the function at the address `tile`, with the arguments of `multiply` above. Strides are in bytes.
 
     Memory from `ahead` on is prefetched at the pace at which the panel is read.
     """

@@ -4,7 +4,8 @@ Each output is one chain of operations along the depth, the same whatever the nu
 what makes a position's logits independent of its batch.
 
 A float panel is [depth, WIDTH]. An int8 panel is [depth / 4, WIDTH, 4], with 128 added to each weight.
-An int8 input row is a series of blocks: 64 quants, their float32 scale, and -128 times their sum.
+An int8 input row is a series of blocks: 64 quants, their float32 scale, and -128 times their sum,
+which undoes that addition. An instruction set with signed weights takes the 128 off the weights instead.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,18 +17,18 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from modules.native import cpu
-from modules.native.simd import F32, I8, I32, I64, broadcast, call, multiply_add, shuffle
+from modules.kernels.instruction_sets.selection import best_instruction_set
+from modules.native.simd import F32, I8, I16, I32, I64, broadcast, call, constant, multiply_add
 
-WIDTH, ROWS = (32, 8) if cpu.AVX512 else (16, 4)
-REGISTER = WIDTH // 2  # 32-bit lanes
+ISA = best_instruction_set()
+WIDTH, ROWS, LANES = ISA.panel_width, ISA.tile_rows, ISA.lanes
+REGISTERS = range(WIDTH // LANES)  # the registers that a panel's outputs take side by side
 QUANT_BLOCK, QUANT_BLOCK_BYTES = 64, 72
 INT8 = "rotated_int8"
 ELEMENT_BYTES: Mapping[str, int] = MappingProxyType({"F32": 4, "BF16": 2, "F16": 2, "I8": 1, INT8: 1})
 
-_I16 = ir.IntType(16)
-_FLOATS, _INTS = ir.VectorType(F32, REGISTER), ir.VectorType(I32, REGISTER)
-_BYTES, _WORDS = ir.VectorType(I8, 4 * REGISTER), ir.VectorType(_I16, 2 * REGISTER)
+FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+BYTES, WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 
 
 def address_of(builder: Any, kind: Any, base: Any, *terms: tuple[Any, int]) -> Any:
@@ -43,37 +44,14 @@ def prefetch(builder: Any, start: Any, count: int) -> None:
         call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(2), I32(1)])
 
 
-def x86(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
-    names = {"maddubs": ("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"), "madd": ("avx2.pmadd.wd", "avx512.pmaddw.d.512")}
-    return call(builder, f"llvm.x86.{names[name][cpu.AVX512]}", result, vectors)
-
-
-def _widen(builder: Any, kind: str, panel: Any, step: Any, half: int) -> Any:
-    stored = ir.VectorType({"F32": F32, "BF16": _I16, "F16": ir.HalfType(), "I8": I8}[kind], REGISTER)
-    size = REGISTER * ELEMENT_BYTES[kind]
-    value = builder.load(address_of(builder, stored, panel, (step, 2 * size), (I64(half), size)), align=1)
+def _load_as_floats(builder: Any, kind: str, panel: Any, step: Any, register: int) -> Any:
+    stored = ir.VectorType({"F32": F32, "BF16": I16, "F16": ir.HalfType(), "I8": I8}[kind], LANES)
+    size = LANES * ELEMENT_BYTES[kind]
+    address = address_of(builder, stored, panel, (step, len(REGISTERS) * size), (I64(register), size))
+    value = builder.load(address, align=1)
     if kind == "BF16":
-        return builder.bitcast(builder.shl(builder.zext(value, _INTS), ir.Constant(_INTS, [16] * REGISTER)), _FLOATS)
-    return {"F16": builder.fpext, "I8": builder.sitofp}[kind](value, _FLOATS) if kind != "F32" else value
-
-
-def portable_dot(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
-    """Adds to each 32-bit lane the products of its four unsigned weights and four signed inputs."""
-    wide = ir.VectorType(I32, 4 * REGISTER)
-    products = builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide))
-    for part in range(4):
-        sums = builder.add(sums, shuffle(builder, products, range(part, wide.count, 4)))
-    return sums
-
-
-def dot(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
-    if cpu.VNNI:
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER}", sums.type, [sums, weights, inputs])
-    if cpu.AVX2:
-        # Sums of two products saturate at 16 bits. The quantiser keeps each pair of inputs below that.
-        pairs = x86(builder, "maddubs", _WORDS, weights, inputs)
-        return builder.add(sums, x86(builder, "madd", _INTS, pairs, ir.Constant(_WORDS, [1] * _WORDS.count)))
-    return portable_dot(builder, sums, weights, inputs)
+        return builder.bitcast(builder.shl(builder.zext(value, INTS), constant(INTS, 16)), FLOATS)
+    return {"F16": builder.fpext, "I8": builder.sitofp}[kind](value, FLOATS) if kind != "F32" else value
 
 
 def float_products(
@@ -82,39 +60,42 @@ def float_products(
     step_bytes = WIDTH * ELEMENT_BYTES[kind]
     with cgutils.for_range(builder, depth) as loop:
         prefetch(builder, address_of(builder, I8, ahead, (loop.index, step_bytes)), step_bytes)
-        weights = [_widen(builder, kind, panel, loop.index, half) for half in range(2)]
+        weights = [_load_as_floats(builder, kind, panel, loop.index, register) for register in REGISTERS]
         for row, totals in zip(inputs, sums, strict=True):
-            value = broadcast(builder, builder.load(address_of(builder, F32, row, (loop.index, 4))), REGISTER)
+            value = broadcast(builder, builder.load(address_of(builder, F32, row, (loop.index, 4))), LANES)
             for own, total in zip(weights, totals, strict=True):
                 builder.store(multiply_add(builder, value, own, builder.load(total)), total)
 
 
 def int8_products(builder: Any, inputs: list[Any], sums: list[list[Any]], panel: Any, depth: Any, ahead: Any) -> None:
+    """The sums are exact on every instruction set, since the inputs are quantised so that no pair can saturate."""
     quads = QUANT_BLOCK // 4
-    exact_sums = [[cgutils.alloca_once(builder, _INTS) for _ in totals] for totals in sums]
+    exact_sums = [[cgutils.alloca_once(builder, INTS) for _ in totals] for totals in sums]
     with cgutils.for_range(builder, builder.sdiv(depth, I64(QUANT_BLOCK))) as block:
 
         def field(row: Any, kind: Any, offset: Any) -> Any:
             place = address_of(builder, kind, row, (block.index, QUANT_BLOCK_BYTES), (offset, 4))
-            return broadcast(builder, builder.load(place), REGISTER)
+            return broadcast(builder, builder.load(place), LANES)
 
         for row, exacts in zip(inputs, exact_sums, strict=True):
             for exact in exacts:
-                builder.store(field(row, I32, I64(quads + 1)), exact)
+                builder.store(constant(INTS, 0) if ISA.has_signed_weights else field(row, I32, I64(quads + 1)), exact)
         with cgutils.for_range(builder, I64(quads)) as quad:
             step = builder.add(builder.mul(block.index, I64(quads)), quad.index), 4 * WIDTH
             prefetch(builder, address_of(builder, I8, ahead, step), 4 * WIDTH)
             weights = [
-                builder.load(address_of(builder, _BYTES, panel, step, (I64(half), 4 * REGISTER)), align=4)
-                for half in range(2)
+                builder.load(address_of(builder, BYTES, panel, step, (I64(register), 4 * LANES)), align=4)
+                for register in REGISTERS
             ]
+            if ISA.has_signed_weights:
+                weights = [builder.xor(own, constant(BYTES, 128)) for own in weights]
             for row, exacts in zip(inputs, exact_sums, strict=True):
-                four = builder.bitcast(field(row, I32, quad.index), _BYTES)
+                four = builder.bitcast(field(row, I32, quad.index), BYTES)
                 for own, exact in zip(weights, exacts, strict=True):
-                    builder.store(dot(builder, builder.load(exact), own, four), exact)
+                    builder.store(ISA.dot_bytes(builder, builder.load(exact), own, four), exact)
         for row, exacts, totals in zip(inputs, exact_sums, sums, strict=True):
             for exact, total in zip(exacts, totals, strict=True):
-                value = builder.sitofp(builder.load(exact), _FLOATS)
+                value = builder.sitofp(builder.load(exact), FLOATS)
                 builder.store(multiply_add(builder, value, field(row, F32, I64(quads)), builder.load(total)), total)
 
 

@@ -1,1 +1,1 @@
-"""What compiled kernels are built from (private)."""
+"""Vectors, threads and a cache for Numba's kernels."""

@@ -14,10 +14,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def _source_digest() -> str:
     """Numba notices a change to a kernel's own file, but not to the kernels that it inlined."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    digest, root = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted(root.rglob("*.py")):
         source = path.read_bytes()
-        if b"modules.native" in source or path.parent.name in ("native", "kernels", "cpu") or path.name == "quants.py":
+        if b"modules.native" in source or {"native", "kernels", "cpu", "quants.py"} & {*path.relative_to(root).parts}:
             digest.update(source)
     return digest.hexdigest()[:16]
 

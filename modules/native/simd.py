@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 64
-F32, I8, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -52,8 +52,12 @@ def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{left.type.count}f32", left.type, [left, right, addend])
 
 
+def constant(vector_type: Any, value: float) -> Any:
+    return ir.Constant(vector_type, [value] * vector_type.count)
+
+
 def _all(value: float) -> Any:
-    return ir.Constant(_FLOATS, [value] * LANES)
+    return constant(_FLOATS, value)
 
 
 def _operation(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
@@ -132,7 +136,7 @@ def exp(builder: Any, power: Any) -> Any:
     series = _all(1 / 720)
     for factorial in (120, 24, 6, 2, 1, 1):
         series = multiply_add(builder, series, rest, _all(1 / factorial))
-    exponent = builder.shl(builder.bitcast(shifted, _INTS), ir.Constant(_INTS, [23] * LANES))
+    exponent = builder.shl(builder.bitcast(shifted, _INTS), constant(_INTS, 23))
     scaled = builder.bitcast(builder.add(builder.bitcast(series, _INTS), exponent), _FLOATS)
     return builder.select(builder.fcmp_ordered("<", power, _all(-87.0)), _all(0.0), scaled)
 

@@ -7,7 +7,6 @@ import pytest
 from modules.kernels.matmul import multiply
 from modules.kernels.packing import PackedMatrix
 from modules.kernels.self_check import random_blocks, whole_inputs
-from modules.kernels.tile_functions import tile_address
 from modules.models.quants import QUANT_TYPES
 from modules.native.memory import aligned_bytes
 
@@ -26,6 +25,3 @@ def test_a_type(kind):
     assert (errors <= 1e-5 * (np.abs(inputs) @ np.abs(expected).T)).all()
     for rows in range(1, 9):
         assert multiply(matrix.record, inputs[:rows], 1)[:, :70].tobytes() == products[:rows].tobytes()
-    if kind in ("Q4_0", "Q4_K", "Q6_K", "IQ4_XS"):
-        matrix.record["tile"] = tile_address(f"{kind} as with VNNI")
-        assert multiply(matrix.record, inputs, 1)[:, :70].tobytes() == products.tobytes()
