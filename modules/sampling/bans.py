@@ -1,4 +1,4 @@
-"""Keeps banned text out of a reply, by taking back the token in which it began."""
+"""Keeps banned text out of a reply by backtracking to the token where that text began."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,12 @@ _MAX_RETRIES = 1000
 
 
 class PhraseBans(LogitsProcessor):
-    """`settled` tokens can no longer be taken back, so they may be sent."""
+    """Tracks the bans of one reply. The first `settled` tokens cannot be taken back, so they are safe to send."""
 
     def __init__(self, finders: Sequence[StringFinder | WordFinder], context: SamplerContext, decoder: Decoder) -> None:
         self._finders, self._context, self._decoder = finders, context, decoder
         self.settled = 0
-        self._banned: dict[int, dict[int, str]] = {}  # by position: tokens, and the text that each led to
+        self._banned: dict[int, dict[int, str]] = {}  # Maps a position to its banned tokens and their texts.
         self._retries = 0
 
     @property
@@ -24,7 +24,7 @@ class PhraseBans(LogitsProcessor):
         return self._banned.get(self._context.reply_length, {})
 
     def match(self, is_end: bool = False) -> int | None:
-        """The position to go back to."""
+        """Returns the position at which the earliest banned text begins, or None if there is none."""
         found = (place for each in self._finders for place in (each.found, each.at_end if is_end else None))
         first = min((place for place in found if place is not None), default=None)
         return None if first is None else max(first, self.settled)
@@ -44,7 +44,7 @@ class PhraseBans(LogitsProcessor):
             finder.rewind(reply_length)
 
     def ban(self, position: int, tokens: Sequence[int]) -> bool:
-        """The first of those that were written there. False once too many tries have settled nothing."""
+        """Bans the first of `tokens` at `position`. Returns False after too many retries that settle no token."""
         self._banned = {earlier: own for earlier, own in self._banned.items() if self.settled <= earlier <= position}
         self._banned.setdefault(position, {})[tokens[0]] = self._decoder.decode(tokens, at_start=False)
         self._retries += 1

@@ -1,4 +1,4 @@
-"""The tokens still in play at one step."""
+"""The candidate tokens for one position of a reply."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,10 +8,10 @@ from modules.sampling.kernels import Floats, Ids
 
 
 class Candidates:
-    """`ids` ascend and `logits` belong to them; a logit of -inf marks a removed token.
+    """Token ids in ascending order, with their logits.
 
-    The list starts as the whole vocabulary and shrinks with each cut. It remembers its maximum and
-    its sum until it changes, so change it only through its methods.
+    A logit of -inf marks a removed token. The list starts as the whole vocabulary and shrinks with each truncation. Its
+    maximum and its sum are cached, so change it only through its methods.
     """
 
     __slots__ = ("_cached_log_sum", "_cached_max", "ids", "logits")
@@ -20,7 +20,7 @@ class Candidates:
         self._replace(ids, logits)
 
     def add(self, tokens: ArrayLike, amounts: ArrayLike) -> None:
-        """Adds to the logits of those of the tokens that are in play: one amount, or one each."""
+        """Adds one amount, or one for each token, to the tokens' logits. Removed tokens are skipped."""
         ids = _token_array(tokens)
         each = np.empty(len(ids), np.float32)
         each[:] = amounts
@@ -28,12 +28,12 @@ class Candidates:
         self._invalidate()
 
     def remove(self, tokens: ArrayLike) -> bool:
-        """Does nothing, and returns False, if no token would be left."""
+        """Removes the tokens. If no token would be left, it changes nothing and returns False."""
         self._invalidate()
         return kernels.remove(self.ids, self.logits, _token_array(tokens))
 
     def keep(self, mask: ArrayLike) -> bool:
-        """One bool for each of `ids`, which shrinks. Does nothing, and returns False, if no token would be left."""
+        """Keeps the `ids` where `mask` is true. If no token would be left, it changes nothing and returns False."""
         given = np.asarray(mask)
         if given.dtype != bool or given.shape != self.ids.shape:
             raise ValueError("mask should have one bool for each of the ids")
@@ -42,7 +42,7 @@ class Candidates:
         return is_any_left
 
     def set_logits(self, logits: ArrayLike) -> None:
-        """One new logit for each of `ids`. Removed tokens stay removed, and one always stays."""
+        """Sets a logit for each of `ids`. Removed tokens stay removed, and a call that would leave none is ignored."""
         given = np.asarray(logits, np.float32).reshape(self.logits.shape)
         if np.isnan(given).any():
             raise ValueError("a logit is NaN")
@@ -51,18 +51,18 @@ class Candidates:
             self._replace(self.ids, np.where(in_play, given.clip(-kernels.LIMIT, kernels.LIMIT), np.float32(-np.inf)))
 
     def probabilities(self) -> Floats:
-        """One for each of `ids`."""
+        """Returns the probability of each of `ids`."""
         return kernels.probabilities(self.logits, self._max_logit(), self._log_sum_exp())
 
     def entropy(self) -> float:
-        """In nats."""
+        """Returns the entropy in nats."""
         return kernels.entropy(self.logits, self._max_logit(), self._log_sum_exp())
 
     def logprob(self, token: int) -> float:
         return kernels.logit_of(self.ids, self.logits, token) - self._max_logit() - self._log_sum_exp()
 
     def likeliest(self, count: int) -> list[tuple[int, float]]:
-        """Tokens with their log-probabilities, highest first."""
+        """Returns the `count` likeliest tokens with their log-probabilities, highest first."""
         if count <= 0:
             return []
         ids, logits = kernels.top_k(self.ids, self.logits, count)
@@ -90,7 +90,7 @@ class Candidates:
 
 
 class SamplerCandidates(Candidates):
-    """With what the built-in stages need besides. None of that is promised to extensions."""
+    """Adds the methods that the built-in stages need. These are not part of the extension API."""
 
     __slots__ = ()
 
@@ -98,7 +98,7 @@ class SamplerCandidates(Candidates):
         self._replace(ids, logits, top)
 
     def invalidate(self) -> None:
-        """To be called after a kernel has changed `logits` in place."""
+        """Drops the cached maximum and sum. Call it after a kernel has changed `logits` in place."""
         self._invalidate()
 
     def copy(self) -> "SamplerCandidates":
@@ -110,14 +110,14 @@ class SamplerCandidates(Candidates):
         return self._max_logit()
 
     def log_sum_exp(self) -> float:
-        """Of the logits less their maximum; so it is minus the top token's log-probability."""
+        """Returns ln(sum(exp(logit - max))), which is minus the top token's log-probability."""
         return self._log_sum_exp()
 
     def count(self) -> int:
         return int(np.count_nonzero(self.logits > -np.inf))
 
     def keep_from(self, logit: float) -> None:
-        """The highest always stays."""
+        """Keeps the tokens whose logit is at least `logit`. The top token always stays."""
         top = self._max_logit()
         self._replace(*kernels.at_least(self.ids, self.logits, min(logit, top)), top)
 

@@ -1,4 +1,4 @@
-"""One reply's sampler: runs the stages, draws, commits, and goes back when a ban demands it."""
+"""The sampler chain of one reply: it runs the stages, draws a token, and backtracks when a ban matches."""
 
 import contextlib
 import math
@@ -27,19 +27,19 @@ class Chain:
     reporting: Reporting
     sampled_logprobs: bool
     stages: list[tuple[str, LogitsProcessor]] = field(default_factory=list)
-    listeners: list[LogitsProcessor] = field(default_factory=list)  # they follow the reply but change no logit
-    steering: Steering[object] | None = None  # the last stage, if it learns from the draw
+    listeners: list[LogitsProcessor] = field(default_factory=list)  # Listeners see each token but change no logit.
+    steering: Steering[object] | None = None  # This last stage learns from the drawn token.
     guidance: Guidance | None = None
     phrase_bans: PhraseBans | None = None
     stops: TextMatcher | ReplyFollower | None = None
 
-    max_tokens: int | None = None  # there a word ends too
+    max_tokens: int | None = None  # The last allowed token also ends a word, so whole-word bans can match there.
 
     reply: list[int] = field(default_factory=list)
-    records: list[Record] = field(default_factory=list)  # one per token, if anything is reported
-    end_record: Record | None = None  # the end token's, which is no part of the reply
+    records: list[Record] = field(default_factory=list)  # Each token has a record if reporting is on.
+    end_record: Record | None = None  # The end token is not part of the reply, so its record is kept apart.
     ended: bool = False
-    why_ended: str | None = None  # unless by an end token or a stop string
+    why_ended: str | None = None  # This is set when neither an end token nor a stop string ended the reply.
 
     @property
     def settled(self) -> int:
@@ -47,11 +47,10 @@ class Chain:
         return len(self.reply) if self.ended or self.phrase_bans is None else self.phrase_bans.settled
 
     def advance(self, logits: Floats, *others: Floats) -> None:
-        """Takes the logits for the next position, and may change them.
+        """Samples the next position from `logits`, which it may change in place.
 
-        Then come those of the negative prompt, with guidance; and last those without the dials, for a trace.
-
-        Afterwards the reply has one more token, or has ended, or has been cut back.
+        `others` holds the negative prompt's logits if guidance is on, and then the logits without dials if a trace
+        needs them. Afterwards the reply has one more token, has ended, or has been cut back.
         """
         try:
             self._choose(self._candidates(logits, others), others)
@@ -61,14 +60,14 @@ class Chain:
             self._backtrack(len(self.reply) - 1, str(dead_end))
 
     def preview(self, shown: int, logits: Floats, *others: Floats) -> tuple[int, list[StageTrace]]:
-        """The token that would be chosen, and why. Commits nothing."""
+        """Returns the token that would be chosen and the trace of the stages, without changing the reply."""
         candidates = self._candidates(logits, others)
         tracer = self._tracer(candidates, others, shown)
         self._run_stages(candidates, tracer)
         return self._draw(candidates), tracer.stages
 
     def guess(self, reply: list[int], logits: Floats) -> int:
-        """The token that would follow another chain's reply, and earlier guesses."""
+        """Returns the token that would follow `reply`, which is another chain's reply plus the draft so far."""
         same = min(len(reply), len(self.reply))
         while self.reply[:same] != reply[:same]:
             same -= 1
@@ -82,7 +81,7 @@ class Chain:
         return self._draw(candidates)
 
     def score(self, logits: Floats, token: int) -> Record:
-        """The model's own view of a token that is already written."""
+        """Returns the log-probabilities for an existing token, with no sampler stage applied."""
         return self._record(self._candidates(logits), token, None)
 
     def accept(self, token: int) -> None:
@@ -127,7 +126,7 @@ class Chain:
             if not self._takes_back(is_end=True):
                 self.ended, self.end_record = True, record
             return
-        if record is not None:  # first, because a stage may raise once the token is in the reply
+        if record is not None:  # Record first, because a stage may raise once the token is in the reply.
             self.records.append(record)
         self.accept(token)
         if self.steering is not None:
@@ -143,7 +142,7 @@ class Chain:
         return True
 
     def _run_stages(self, candidates: SamplerCandidates, tracer: Tracer | None) -> SamplerCandidates:
-        """Returns the candidates as the steering stage got them."""
+        """Applies every stage, and returns the candidates as they were before the steering stage."""
         before_steering = candidates
         for name, processor in self.stages:
             if processor is self.steering:
@@ -165,7 +164,7 @@ class Chain:
         return Record(token, candidates.logprob(token), alternatives, tracer.stages if tracer else None, taken_back)
 
     def _backtrack(self, position: int, reason: str) -> None:
-        """Bans the token at that position and goes back to it; ends the reply if it cannot."""
+        """Bans the token at `position` and rewinds to it. Ends the reply if that is not possible."""
         bans = self.phrase_bans
         if bans is None or position < bans.settled:
             self.ended, self.why_ended = True, reason

@@ -1,4 +1,4 @@
-"""The rules that depend on where a chat's reply is: in its thinking, its answer or a call."""
+"""Logits processors that depend on whether a chat reply is in its thinking, its answer or a tool call."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,12 +18,12 @@ from modules.text.matcher import Matcher
 
 class _Mark(NamedTuple):
     cursor: Cursor
-    length: int  # of the text so far
+    length: int  # This counts the characters of the text so far.
     thinking_tokens: int
 
 
 class ReplyFollower(LogitsProcessor):
-    """Reads the reply as the router will. After each token, `match` is where a stop string begins."""
+    """Parses the reply as the router will. After each token, `match` is where a stop string begins, if any does."""
 
     def __init__(self, reply: ReplyFormat, stops: Matcher, decoder: Decoder, start: Cursor) -> None:
         self._reply, self._matcher, self._decoder = reply, stops, decoder
@@ -58,7 +58,7 @@ class ReplyFollower(LogitsProcessor):
 
 
 class ThinkingBudget(LogitsProcessor):
-    """Once it is spent, it forces the delimiter that closes the thinking, with the template's white space around it.
+    """Forces the closing delimiter of the thinking, with the template's white space, once the budget is spent.
 
     White space that the request bans is left out, so that the answer still comes.
     """
@@ -89,19 +89,19 @@ class ThinkingBudget(LogitsProcessor):
             candidates.invalidate()
 
     def _closing_tokens(self, close: bytes) -> list[int]:
-        """They spell what the model has not yet written of the delimiter."""
+        """Returns the tokens for the part of the closing delimiter that the model has not written yet."""
         follower, length = self._follower, len(self._follower.reader.text)
         written = follower.bytes_from(max(length - len(close), 0))
         begun = _overlap(written, close.strip())
         if not begun and follower.bytes_from(length):
-            return []  # the model may finish its character
-        if begun > 1:  # a "<" alone is more likely to be part of the thought
+            return []  # Let the model finish a multi-byte character first.
+        if begun > 1:  # A lone "<" is more likely part of the thinking than of the delimiter.
             close = close.lstrip()
         spaced, bare = (self._spell(text[_overlap(written, text) :]) for text in (close, close.strip()))
         return bare if spaced and self._is_banned(spaced[0]) else spaced
 
     def _trailing_tokens(self, close: bytes, end: int) -> list[int]:
-        """They spell what is missing of the white space after the delimiter, which ended at that offset."""
+        """Returns the tokens for the white space still missing after the delimiter, which ended at offset `end`."""
         space, reader = close[len(close.rstrip()) :], self._follower.reader
         if len(reader.text) - end >= len(space) or not space.startswith(written := self._follower.bytes_from(end)):
             return []
@@ -110,12 +110,12 @@ class ThinkingBudget(LogitsProcessor):
 
 
 def _overlap(written: bytes, text: bytes) -> int:
-    """The length of the longest start of the text, short of all of it, with which `written` ends."""
+    """Returns the length of the longest proper prefix of `text` that `written` ends with."""
     return max((length for length in range(len(text)) if written.endswith(text[:length])), default=0)
 
 
 class CallGrammar(LogitsProcessor):
-    """Holds the reply to a grammar from each opening of calls to their close, and leaves it free elsewhere."""
+    """Constrains each block of tool calls to a grammar, and leaves the rest of the reply free."""
 
     def __init__(
         self,
@@ -137,5 +137,5 @@ class CallGrammar(LogitsProcessor):
             self._matcher, self._opened_at, self._consumed = self._compile(), opened_at, b""
         self._matcher.consume_tokens(self._spell(data[len(self._consumed) :]))
         self._consumed = data
-        if not self._matcher.is_error():  # the text that opened the call may be beyond saving, and then stays text
+        if not self._matcher.is_error():  # If the call's opening already breaks the grammar, the call stays plain text.
             apply_mask(self._matcher, candidates, self._budget)

@@ -22,11 +22,11 @@ class Dry(Repeats):
         self._highest_power = int(200 / math.log(self._base)) if self._base > 1 else 2**31
         breakers = [breaker.encode() for breaker in settings.dry_sequence_breakers]
         self._matcher = Matcher(breakers)
-        # Before each reply token: the matcher's state, and the tokens since the last breaker.
+        # Each entry holds the matcher's state and the tokens since the last breaker, before one reply token.
         self._marks = [self._after_prompt(breakers)]
 
     def matches(self) -> list[list[int]]:
-        """The token, run length and earlier position of each candidate that loses something."""
+        """Returns the token, run length and earlier position of each candidate that DRY penalises."""
         state, unbroken = self._marks[-1]
         found = self.followers(max(self._allowed, 1), unbroken).tolist()
         token_bytes = self._context.token_bytes

@@ -1,4 +1,4 @@
-"""Finds the fields of a request that change nothing, so that none is ignored in silence."""
+"""Finds the fields of a request that have no effect, so that none is silently ignored."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from modules.sampling import stages
 from modules.settings import Settings
 from modules.text.grammar import GRAMMAR_SETTINGS
 
-# Other servers' settings, each with the value at which it does nothing there either.
+# These are other servers' settings, each with the neutral value that turns it off there.
 _UNSUPPORTED: Mapping[str, Any] = MappingProxyType(
     {
         **dict.fromkeys(("num_beams", "length_penalty", "best_of", "rep_pen_slope"), 1),
@@ -30,7 +30,7 @@ class Ignored:
 
 
 def foreign_fields(fields: Mapping[str, Any], model: type[Settings]) -> list[Ignored]:
-    """`fields` are those that are not Tiller's."""
+    """Reports the `fields` that are not Tiller's settings, except known ones at their neutral value."""
     return [
         Ignored(name, "unsupported", "Tiller does not implement it")
         if name in _UNSUPPORTED
@@ -52,7 +52,7 @@ def _spellings(neutral: Any) -> tuple[str, ...]:
 
 
 def overridden(settings: Settings, kinds: Sequence[stages.StageKind]) -> list[Ignored]:
-    """The settings that are not neutral, yet have no effect beside the others."""
+    """Returns the settings that differ from their defaults but have no effect because of other settings."""
     running = stages.running(kinds, settings)
     in_use = {name for kind in running for name in kind.reads}
     reasons: dict[str, str] = {}

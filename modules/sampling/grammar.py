@@ -1,4 +1,4 @@
-"""The stage that holds a reply to its grammar."""
+"""The stage that constrains a reply to a grammar."""
 
 import time
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from modules.sampling.candidates import SamplerCandidates
 from modules.sampling.processor import DeadEnd, LogitsProcessor
 
 _SECONDS_AT_FIRST, _SECONDS_A_TOKEN = 0.15, 0.01
-_SMALL_VOCABULARY = 50_000  # a larger one earns more, in proportion
+_SMALL_VOCABULARY = 50_000  # A larger vocabulary gets proportionally more time per token.
 
 
 @dataclass
 class GrammarBudget:
-    """The processor time that one request's grammar may take, since all other replies wait for it."""
+    """Limits the CPU time of one request's grammar, because all other replies wait for it."""
 
     field: str = "grammar_string"
     seconds: float = _SECONDS_AT_FIRST
@@ -35,7 +35,7 @@ class GrammarBudget:
 
 
 def apply_mask(matcher: llguidance.LLMatcher, candidates: SamplerCandidates, budget: GrammarBudget) -> None:
-    """The candidates must still be the whole vocabulary."""
+    """Removes the tokens that the grammar forbids. The candidates must still be the whole vocabulary."""
     with budget.spending(earned=_SECONDS_A_TOKEN * max(len(candidates.logits) / _SMALL_VOCABULARY, 1)):
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)
     if matcher.is_error():

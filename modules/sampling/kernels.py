@@ -1,4 +1,4 @@
-"""Compiled passes over one step's logits: float32, in the order of their ids, -inf where removed."""
+"""Numba kernels over one position's logits, which are float32, ordered by token id, and -inf where removed."""
 
 import math
 
@@ -12,7 +12,7 @@ from modules.native.simd import LANES
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int32]
 
-LIMIT = 1e30  # no stage moves a logit beyond this, so that differences stay finite
+LIMIT = 1e30  # Logits are clamped to this magnitude, so that their differences stay finite.
 _ONE = np.uint64(1)
 
 
@@ -23,7 +23,7 @@ def clamp(value: float) -> float:
 
 @kernel
 def max_logit(logits: Floats) -> float:
-    """NaN if any logit is NaN or +inf."""
+    """Returns the largest logit, or NaN if any logit is NaN or +inf."""
     top, broken = simd.splat(-np.inf), np.uint64(0)
     for start in range(0, len(logits), LANES):
         block = simd.load_padded(logits, start, -np.inf)
@@ -43,9 +43,9 @@ def first_at_least(logits: Floats, bound: float) -> int:
 
 @kernel
 def log_sum_exp(logits: Floats, top: float) -> float:
-    """ln of the sum of exp(logit - top)."""
+    """Returns ln(sum(exp(logit - top)))."""
     total = 0.0
-    for group in range(0, len(logits), 32 * LANES):  # short float32 sums lose no small terms
+    for group in range(0, len(logits), 32 * LANES):  # Short float32 sums lose no small terms.
         part = simd.splat(0.0)
         for start in range(group, min(group + 32 * LANES, len(logits)), LANES):
             part = part + simd.exp(simd.load_padded(logits, start, -np.inf) - top)
@@ -64,7 +64,7 @@ def entropy(logits: Floats, top: float, log_sum: float) -> float:
 
 @kernel
 def deviation(logits: Floats) -> float:
-    """The sample standard deviation of the tokens in play."""
+    """Returns the sample standard deviation of the logits that are not removed."""
     count, total, squares = 0, 0.0, 0.0
     for logit in logits:
         if logit > -np.inf:
@@ -93,14 +93,14 @@ def at_least(ids: Ids, logits: Floats, bound: float) -> tuple[Ids, Floats]:
 
 @inner_kernel
 def _weighted_quickselect(ids: Ids, logits: Floats, keys: Floats, weights: Floats, mass: float) -> tuple[Ids, Floats]:
-    """The fewest tokens, highest key first and then lowest id, whose weights reach `mass`.
+    """Returns the fewest tokens whose weights reach `mass`, taking the highest key first and then the lowest id.
 
     A weighted quickselect: each round keeps only the side of a pivot on which the cut lies.
     """
     open_places, count = np.arange(len(keys)), len(keys)
     pivot, state = np.float32(-np.inf), 1
     while count:
-        state = (state * 48271) % 2147483647  # any fixed choice of pivot is quadratic on some input
+        state = (state * 48271) % 2147483647  # The pivot is random, because any fixed one can take quadratic time.
         pivot = keys[open_places[state % count]]
         above, equal, higher = 0.0, 0.0, 0
         for place in open_places[:count]:
@@ -119,7 +119,7 @@ def _weighted_quickselect(ids: Ids, logits: Floats, keys: Floats, weights: Float
             remaining += keys[place] > pivot if cut_is_higher else keys[place] < pivot
         count = remaining
         if count == 0 and not cut_is_higher:
-            mass = np.inf  # rounding left the whole short of the mass
+            mass = np.inf  # Rounding left the total weight below `mass`, so every token is kept.
     kept_ids, kept = np.empty(len(ids), np.int32), np.empty(len(ids), np.float32)
     count, tie_taken = 0, False
     for place in range(len(keys)):
@@ -142,9 +142,10 @@ def probabilities(logits: Floats, top: float, log_sum: float) -> Floats:
 
 @kernel
 def top_k(ids: Ids, logits: Floats, count: int) -> tuple[Ids, Floats]:
-    """At most `count` tokens, in the order of their ids; a tie goes to the lowest id."""
+    """Returns the top `count` tokens in the order of their ids. A tie goes to the lowest id."""
     bound = -np.inf
-    if count <= LANES < len(logits):  # each lane's maximum is a token, so `count` of them bound the rest
+    # Each lane's maximum is a real logit, so the top `count` of those give a lower bound for the cut.
+    if count <= LANES < len(logits):
         tops = simd.splat(-np.inf)
         for start in range(0, len(logits), LANES):
             tops = simd.maximum(simd.load_padded(logits, start, -np.inf), tops)
@@ -157,8 +158,8 @@ def top_k(ids: Ids, logits: Floats, count: int) -> tuple[Ids, Floats]:
 
 @kernel
 def top_p(ids: Ids, logits: Floats, top: float, log_sum: float, mass: float, deepest: float) -> tuple[Ids, Floats]:
-    """Tokens more than `deepest` below the top are left out even if they are in the nucleus."""
-    for reach in (5.0, 8.0, 12.0, np.inf):  # nearly all the mass lies close to the top
+    """Returns the nucleus, without the tokens whose logit is more than `deepest` below the top."""
+    for reach in (5.0, 8.0, 12.0, np.inf):  # Most of the mass is near the top, so narrow ranges are tried first.
         near_ids, near = at_least(ids, logits, top - min(reach, deepest))
         weights = probabilities(near, top, log_sum)
         found = 0.0
@@ -199,7 +200,7 @@ def smooth(logits: Floats, top: float, factor: float, curve: float) -> None:
 
 @inner_kernel
 def index_of(ids: Ids, token: int) -> int:
-    """-1 if the token has left the list."""
+    """Returns the token's index in `ids`, or -1 if it is not there."""
     if 0 <= token < len(ids) and ids[token] == token:
         return token
     low, high = 0, len(ids)
@@ -225,7 +226,7 @@ def add(ids: Ids, logits: Floats, tokens: Ids, amounts: Floats) -> None:
 
 @kernel
 def remove(ids: Ids, logits: Floats, tokens: Ids) -> bool:
-    """Changes nothing, and returns False, if no token would be left."""
+    """Sets the tokens' logits to -inf. If no token would be left, it changes nothing and returns False."""
     before = np.empty(len(tokens), np.float32)
     for entry in range(len(tokens)):
         place = index_of(ids, tokens[entry])
@@ -243,11 +244,11 @@ def remove(ids: Ids, logits: Floats, tokens: Ids) -> bool:
 
 @kernel
 def apply_bitmask(logits: Floats, mask: NDArray[np.uint32]) -> None:
-    """`mask` has one bit for each token of the vocabulary."""
+    """Removes each token whose bit is clear. `mask` has one bit for each token of the vocabulary."""
     for word in range(len(logits) // 32):
         bits, start = mask[word], np.uint64(32 * word)
         for bit in range(32):
-            place = start + np.uint64(bit)  # unsigned, so that the loop is vectorised
+            place = start + np.uint64(bit)  # An unsigned index lets the loop be vectorised.
             logits[place] = logits[place] if (bits >> bit) & 1 else np.float32(-np.inf)
     for token in range(len(logits) // 32 * 32, len(logits)):
         logits[token] = logits[token] if (mask[token // 32] >> token % 32) & 1 else np.float32(-np.inf)

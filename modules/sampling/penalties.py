@@ -1,4 +1,4 @@
-"""Penalties on tokens that have occurred, from counts that are kept up to date token by token."""
+"""Repetition, presence and frequency penalties, from token counts that are updated incrementally."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,10 @@ _TOKEN, _COUNT = 0, 1
 
 @kernel
 def _slide(tokens: Ids, old: tuple[int, int], new: tuple[int, int], slots: Ids, table: Ids, size: int) -> int:
-    """Moves the counted span forward. `table` lists its distinct tokens; `slots` says where, from 1."""
+    """Moves the counted window from `old` to `new`, and returns the new number of rows in `table`.
+
+    `table` has a row for each distinct token. `slots` maps a token to its row plus 1, or to 0 if it has none.
+    """
     for token in tokens[old[1] : new[1]]:
         if slots[token] == 0:
             table[size, _TOKEN], table[size, _COUNT] = token, 0
@@ -43,7 +46,7 @@ def _apply_penalties(ids: Ids, logits: Floats, table: Ids, size: int, divisor: f
 
 
 class TokenCounts(LogitsProcessor):
-    """How often each token occurs among the last `window` from position `first` on; 0 is no window."""
+    """Counts the tokens from position `first` on, within the last `window` tokens. A window of 0 is unlimited."""
 
     def __init__(self, context: SamplerContext, window: int, first: int = 0) -> None:
         self._context, self._window, self._first = context, window, first

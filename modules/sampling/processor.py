@@ -1,4 +1,4 @@
-"""What a stage of the sampler is, and what it may read."""
+"""The logits processor interface, and the context that a processor may read."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from modules.sampling.kernels import Ids
 
 
 class Context:
-    """One reply's tokens so far, after those of its prompt."""
+    """The tokens of the prompt and of one reply so far."""
 
     def __init__(self, prompt: Sequence[int], token_bytes: Sequence[bytes], end_tokens: frozenset[int]) -> None:
         self.token_bytes = token_bytes
@@ -24,7 +24,7 @@ class Context:
 
     @property
     def tokens(self) -> Ids:
-        """The prompt and the reply. Read it, never write to it."""
+        """The prompt's tokens followed by the reply's. Callers must not write to this array."""
         return self._buffer[: self._length]
 
     @property
@@ -32,7 +32,7 @@ class Context:
         return self._length - self.prompt_length
 
     def random(self, purpose: str) -> float:
-        """A number in (0, 1) fixed by the seed, the choice, the position in the reply and `purpose`."""
+        """Returns a number in (0, 1) that depends only on the seed, the choice, the reply's length and `purpose`."""
         return rng.uniform(self._key(purpose), self.reply_length)
 
     def _key(self, purpose: str) -> int:
@@ -42,7 +42,7 @@ class Context:
 
 
 class SamplerContext(Context):
-    """With what the chain and the built-in stages need besides. None of that is promised to extensions."""
+    """Adds the methods that the chain and the built-in stages need. These are not part of the extension API."""
 
     def __init__(
         self, prompt: Sequence[int], token_bytes: Sequence[bytes], end_tokens: frozenset[int], seed: tuple[int, int]
@@ -57,7 +57,7 @@ class SamplerContext(Context):
 
     @property
     def buffer(self) -> Ids:
-        """`tokens` and spare room, which spares a kernel's caller the slicing."""
+        """The array behind `tokens`, with its spare capacity. Kernels take it to avoid the cost of slicing."""
         return self._buffer
 
     def rng_key(self, purpose: str) -> int:
@@ -74,23 +74,23 @@ class SamplerContext(Context):
 
 
 class LogitsProcessor:
-    """One stage, with its state for one reply. The context is up to date whenever it is called."""
+    """One sampler stage, with its state for one reply. The context is up to date whenever a method is called."""
 
     def apply(self, candidates: SamplerCandidates) -> None:
-        """Changes this step's candidates and nothing else: the step may never be committed."""
+        """Changes the candidates. It must change no other state, because the draw may be discarded."""
 
     def accept(self, token: int) -> None:
-        """A token was added to the reply."""
+        """Is called after a token is added to the reply."""
 
     def rewind(self, reply_length: int) -> None:
-        """The reply was cut back to this many tokens."""
+        """Is called after the reply is cut back to `reply_length` tokens."""
 
 
 class Processor(LogitsProcessor):
-    """An extension's stage, which uses only what is public of the candidates."""
+    """An extension's stage, which uses only the public methods of the candidates."""
 
     def apply(self, candidates: Candidates) -> None:
-        """Changes this step's candidates and nothing else: the step may never be committed."""
+        """Changes the candidates. It must change no other state, because the draw may be discarded."""
 
 
 class EndReply(Exception):
@@ -98,4 +98,4 @@ class EndReply(Exception):
 
 
 class DeadEnd(Exception):
-    """The hard rules allow no token at this position."""
+    """Bans or the grammar allow no token at this position."""

@@ -1,15 +1,15 @@
-"""What the sampler can tell about a token, when it is asked to."""
+"""The log-probabilities and traces that the sampler reports on request."""
 
 from dataclasses import dataclass
 
-Scored = tuple[int, float]  # a token and its log-probability
+Scored = tuple[int, float]  # The pair is a token and its log-probability.
 
 
 @dataclass(frozen=True)
 class Reporting:
-    logprobs: int | None = None  # how many alternatives
+    logprobs: int | None = None  # This is the number of alternatives to report for each token.
     trace: bool = False
-    passes: bool = False  # what each pass of Jacobi decoding predicted
+    passes: bool = False  # This reports what each pass of Jacobi decoding predicted.
 
 
 @dataclass(frozen=True)
@@ -18,27 +18,27 @@ class Repeat:
 
     token: int
     length: int
-    position: int  # where the candidate stood after that passage, counting the prompt
+    position: int  # The candidate followed the passage at this position, which counts the prompt.
     passage: list[int]
 
 
 @dataclass(frozen=True)
 class StageTrace:
-    """`removed` and `lowered` concern the candidates that led before this stage."""
+    """What one stage did. `removed` and `lowered` cover only the top candidates from before the stage."""
 
     stage: str
     remaining: int
     top: list[Scored]
     removed: list[int]
-    lowered: list[tuple[int, float, float]]  # a token and its log-probability before and after
+    lowered: list[tuple[int, float, float]]  # Each is a token and its log-probability before and after.
     repeats: list[Repeat]
 
 
 @dataclass(frozen=True)
 class Pass:
-    start: int  # reply tokens that were final before it
-    accepted: int  # guesses after those that it confirmed
-    predictions: list[Scored]  # from position `start` on
+    start: int  # This many reply tokens were final before the pass.
+    accepted: int  # The pass confirmed this many further draft tokens.
+    predictions: list[Scored]  # The predictions begin at position `start`.
 
 
 @dataclass(frozen=True)
@@ -47,4 +47,5 @@ class Record:
     logprob: float
     alternatives: list[Scored]
     trace: list[StageTrace] | None = None
-    taken_back: tuple[tuple[int, str], ...] = ()  # tokens that were drawn here first, and the banned text they led to
+    # These tokens were drawn here earlier and taken back. Each comes with the banned text that it led to.
+    taken_back: tuple[tuple[int, str], ...] = ()

@@ -1,4 +1,4 @@
-"""Where the end of the context has stood before, and what followed it there."""
+"""Finds earlier occurrences of the context's last tokens, and the tokens that followed them."""
 
 import numpy as np
 
@@ -6,14 +6,14 @@ from modules.native.compiler import kernel
 from modules.sampling.kernels import Ids
 from modules.sampling.processor import LogitsProcessor, SamplerContext
 
-# Columns of the table. The first is indexed by position, the others by distance from the end.
+# These are the table's columns. The first is indexed by position, the others by distance from the end.
 _PREVIOUS, _RUN, _RUN_ENDED_AT = 0, 1, 2
 TOKEN, LENGTH, POSITION = 0, 1, 2
 
 
 @kernel
 def _index(tokens: Ids, first: int, table: Ids, latest: Ids) -> None:
-    """Starts afresh in linear time, with the Z algorithm run from the end backwards."""
+    """Rebuilds the table in linear time, with the Z algorithm run backwards from the end."""
     last = len(tokens) - 1
     latest[:] = -1
     for position in range(first, last + 1):
@@ -31,7 +31,7 @@ def _index(tokens: Ids, first: int, table: Ids, latest: Ids) -> None:
 
 @kernel
 def _occurrences(last: int, first: int, table: Ids, out: Ids) -> int:
-    """Lists where the last token stood before. Each link is a cache miss, so they are followed only once."""
+    """Lists the last token's earlier positions in `out`. Each link is a cache miss, so the list is walked once."""
     count, position = 0, table[last, _PREVIOUS]
     while position >= first:
         out[count], position = position, table[position, _PREVIOUS]
@@ -41,7 +41,7 @@ def _occurrences(last: int, first: int, table: Ids, out: Ids) -> int:
 
 @kernel
 def _extend(tokens: Ids, last: int, first: int, table: Ids, latest: Ids, earlier: Ids) -> int:
-    """Visits only the new token's earlier occurrences: every other run has just ended."""
+    """Updates the table for one new token. Only its earlier occurrences are visited, since all other runs end."""
     table[last, _PREVIOUS], latest[tokens[last]] = latest[tokens[last]], last
     count = _occurrences(last, first, table, earlier)
     for position in earlier[:count]:
@@ -55,7 +55,7 @@ def _extend(tokens: Ids, last: int, first: int, table: Ids, latest: Ids, earlier
 def _followers(
     tokens: Ids, last: int, first: int, table: Ids, earlier: Ids, shortest: int, longest: int, rows: Ids, out: Ids
 ) -> int:
-    """`rows` is scratch space by token id, and is left all zero."""
+    """Fills `out` for `Repeats.followers`. `rows` is scratch space indexed by token id, and is left all zero."""
     count = 0
     for position in earlier:
         length = min(table[last - position, _RUN], position + 1 - first, longest)
@@ -73,7 +73,7 @@ def _followers(
 
 
 class Repeats(LogitsProcessor):
-    """Looks at the last `window` tokens, or at all if that is 0 or less."""
+    """Tracks repeated runs in the last `window` tokens, or in the whole context if `window` is 0 or less."""
 
     def __init__(self, context: SamplerContext, window: int = 0) -> None:
         self._context, self._window = context, window
@@ -87,7 +87,7 @@ class Repeats(LogitsProcessor):
         return max(self._context.length - self._window, 0) if self._window > 0 else 0
 
     def followers(self, shortest: int, longest: int = 2**31 - 1) -> Ids:
-        """A row of TOKEN, LENGTH and POSITION for each token that followed a run that ends the context.
+        """Returns a row of TOKEN, LENGTH and POSITION for each token that followed an earlier copy of the last tokens.
 
         LENGTH is that of its longest such run, and POSITION is where the token stood after it.
         """
@@ -111,7 +111,8 @@ class Repeats(LogitsProcessor):
         self._reindex()
 
     def _reindex(self) -> None:
-        self._table: Ids = np.empty((len(self._context.buffer), 3), np.int32, order="F")  # the links stay dense
+        # Column order keeps the `_PREVIOUS` links contiguous in memory.
+        self._table: Ids = np.empty((len(self._context.buffer), 3), np.int32, order="F")
         self._earlier: Ids = np.empty(len(self._table), np.int32)
         _index(self._context.tokens, self.first, self._table, self._latest)
         last = self._context.length - 1

@@ -1,4 +1,4 @@
-"""Randomness as a pure function of the seed, the choice and the position, so nothing needs rewinding."""
+"""Counter-based random numbers. They depend only on the seed, choice and position, so there is no state to rewind."""
 
 import hashlib
 import math
@@ -18,7 +18,7 @@ def stream_key(seed: int, choice: int, purpose: str) -> int:
 
 @inner_kernel
 def _uniform(key: int, position: int, token: int) -> float:
-    """SplitMix64's output for a counter, as a number strictly between 0 and 1."""
+    """Returns SplitMix64's output for a counter, as a number strictly between 0 and 1."""
     bits = np.uint64(key) + np.uint64((position << 32) + token) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -32,9 +32,9 @@ def uniform(key: int, position: int) -> float:
 
 @kernel
 def draw(ids: Ids, logits: Floats, top: float, key: int, position: int) -> int:
-    """An exponential race: each token waits its own random time divided by its weight.
+    """Samples by an exponential race: the token with the lowest random time divided by its weight wins.
 
-    Unlike a walk along the cumulative sum, a second draw at one position after a ban is still fair.
+    Unlike inverse-CDF sampling, this stays unbiased when a position is drawn again after a ban.
     """
     weights = np.empty(LANES, np.float32)
     winner, best_time = -1, np.inf
@@ -42,7 +42,7 @@ def draw(ids: Ids, logits: Floats, top: float, key: int, position: int) -> int:
         simd.store(weights, 0, simd.exp(simd.load_padded(logits, start, -np.inf) - top))
         tokens = ids[start : start + LANES]
         contenders = 0
-        for lane in range(len(tokens)):  # -ln(1 - u) >= u rules most tokens out without a logarithm
+        for lane in range(len(tokens)):  # Since -ln(1 - u) >= u, most tokens are ruled out without a logarithm.
             contenders += _uniform(key, position, tokens[lane]) < weights[lane] * best_time
         for lane in range(len(tokens) if contenders else 0):
             sample = _uniform(key, position, tokens[lane])

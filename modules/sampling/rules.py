@@ -1,4 +1,4 @@
-"""The hard rules on single tokens, which come before every stage."""
+"""Token bans, biases, token healing and guidance, which run before the ordinary sampler stages."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -30,7 +30,7 @@ class LogitBias(LogitsProcessor):
 
 
 class TextBias(LogitsProcessor):
-    """A bias for a text of several tokens. Above 0 it helps each along; below, it only hinders the last."""
+    """Biases a text of several tokens. A positive bias applies to each token in turn, a negative one to the last."""
 
     def __init__(self, context: SamplerContext, texts: Iterable[tuple[Sequence[int], float]]) -> None:
         self._context = context
@@ -46,7 +46,7 @@ class TextBias(LogitsProcessor):
         biases: dict[int, float] = {}
         for length in self._lengths:
             if own := self._after.get(recent[max(len(recent) - length, 0) :]):
-                is_helped = max(own.values()) > 0  # then no text is helped to begin anew
+                is_helped = max(own.values()) > 0  # While a text is being continued, shorter prefixes get no boost.
                 biases = {token: bias for token, bias in biases.items() if bias < 0 or not is_helped} | own
         if biases:
             candidates.add(list(biases), list(biases.values()))
@@ -54,7 +54,7 @@ class TextBias(LogitsProcessor):
 
 
 class SuppressEos(LogitsProcessor):
-    """Gives way when only an end token is left, as after a grammar is complete."""
+    """Bans end tokens until the reply has `length` tokens, unless nothing else is left, as at a grammar's end."""
 
     def __init__(self, context: SamplerContext, length: float) -> None:
         self._context, self._length = context, length
@@ -66,7 +66,7 @@ class SuppressEos(LogitsProcessor):
 
 
 class TokenHealing(LogitsProcessor):
-    """The reply writes again the tokens that were taken off the prompt, until one token covers all that is left."""
+    """Makes the reply rewrite the tokens taken off the prompt's end, until one token covers all the remaining text."""
 
     def __init__(self, context: SamplerContext, healed: Sequence[int], special: frozenset[int]) -> None:
         self._context, self._healed, self._special = context, list(healed), special
@@ -83,7 +83,7 @@ class TokenHealing(LogitsProcessor):
 class Guidance(LogitsProcessor):
     def __init__(self, scale: float) -> None:
         self._scale = scale
-        self.negative_logits: Floats = np.empty(0, np.float32)  # the chain sets them for each step
+        self.negative_logits: Floats = np.empty(0, np.float32)  # The chain sets these before each draw.
 
     def apply(self, candidates: SamplerCandidates) -> None:
         negative = _log_softmax(SamplerCandidates(candidates.ids, self.negative_logits))
@@ -91,5 +91,5 @@ class Guidance(LogitsProcessor):
 
 
 def _log_softmax(candidates: SamplerCandidates) -> Floats:
-    """With a floor, because -inf on both sides would make NaN."""
+    """Returns log-probabilities with a floor, because subtracting -inf from -inf would give NaN."""
     return np.maximum(candidates.logits - candidates.max_logit() - candidates.log_sum_exp(), np.float32(-1e4))

@@ -19,7 +19,7 @@ STEERING = ("adaptive_p", "mirostat")
 
 
 class Parts:
-    """What the stages of one reply share."""
+    """The state that the stages of one reply share."""
 
     def __init__(self, settings: Settings, context: SamplerContext, vocabulary: Vocabulary) -> None:
         self._settings, self.context, self.vocabulary = settings, context, vocabulary
@@ -36,7 +36,7 @@ class Parts:
 @dataclass(frozen=True)
 class StageKind:
     name: str
-    reads: tuple[str, ...]  # its settings; the first turns it on
+    reads: tuple[str, ...]  # The stage reads these settings, and the first of them turns it on.
     is_on: Callable[[Any], bool]
     build: Callable[[Any, Parts], LogitsProcessor]
     in_greedy: bool = False
@@ -120,7 +120,7 @@ BUILT_IN = (
         "encoder_repetition_penalty",
         ("encoder_repetition_penalty",),
         lambda s: s.encoder_repetition_penalty != 1,
-        # Counts that listen to nothing stay those of the prompt.
+        # These counts are not registered as a listener, so they cover only the prompt.
         lambda s, parts: Penalty(TokenCounts(parts.context, 0), divisor=1 / s.encoder_repetition_penalty),
         in_greedy=True,
     ),
@@ -147,7 +147,7 @@ BUILT_IN = (
 
 
 def overriding_setting(kind: StageKind, settings: Settings) -> str | None:
-    """What keeps this stage from running even if it is turned on."""
+    """Returns the setting that keeps this stage from running even when it is turned on, or None."""
     if settings.greedy and not kind.in_greedy:
         return "greedy decoding"
     if kind.name == "temperature" and settings.dynamic_temperature:
@@ -158,7 +158,7 @@ def overriding_setting(kind: StageKind, settings: Settings) -> str | None:
 
 
 def in_order(kinds: Sequence[StageKind], settings: Settings) -> list[StageKind]:
-    """All stages, running or not. `kinds` is in the default order."""
+    """Returns all stages, running or not, in the order that the settings ask for. `kinds` is in the default order."""
     by_name = {kind.name: kind for kind in kinds}
     for name in settings.sampler_priority:
         if name not in by_name:

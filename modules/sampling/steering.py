@@ -1,4 +1,4 @@
-"""The two stages that replace the draw and learn from what it chose."""
+"""Mirostat and adaptive-p, which run last and adapt to the tokens that were drawn."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ class Steering(LogitsProcessor, ABC, Generic[State]):
     def _next(self, token: int, before: SamplerCandidates, after: SamplerCandidates) -> State: ...
 
     def learn(self, token: int, before: SamplerCandidates, after: SamplerCandidates) -> None:
-        """Follows `accept` with the candidates as this stage got them and as it left them."""
+        """Updates the state after `accept`, from the candidates as they were before and after this stage."""
         self._states[-1] = self._next(token, before, after)
 
     def accept(self, token: int) -> None:

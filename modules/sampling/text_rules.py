@@ -1,4 +1,4 @@
-"""Follows the reply's text, however it is tokenised, for stop strings and for what is banned."""
+"""Finds stop strings and banned text in the reply, however it is tokenised."""
 
 from bisect import bisect_right
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from modules.text.matcher import Matcher, State
 class _Mark(NamedTuple):
     cursor: Cursor
     state: State
-    length: int  # of the matched text so far, in bytes
+    length: int  # This counts the bytes of the text fed to the matcher so far.
 
 
 class TextMatcher(LogitsProcessor):
@@ -21,7 +21,8 @@ class TextMatcher(LogitsProcessor):
     def __init__(self, matcher: Matcher, decoder: Decoder, start: Cursor) -> None:
         self._matcher = matcher
         self._decoder = decoder
-        self._marks = [_Mark(start, self._matcher.start, 0)]  # one before each token, and one after the last
+        # There is a state before each token, and one after the last.
+        self._marks = [_Mark(start, self._matcher.start, 0)]
         self.match: int | None = None
 
     @staticmethod
@@ -42,7 +43,7 @@ class TextMatcher(LogitsProcessor):
 
 
 class StringFinder(TextMatcher):
-    """For `banned_strings`. Like `WordFinder`, it gives places as positions in the reply."""
+    """Finds `banned_strings`. Like `WordFinder`, it reports token positions in the reply."""
 
     at_end = None
 
@@ -68,7 +69,7 @@ class StringFinder(TextMatcher):
         return self._token_at(self._marks[-1].length - self._marks[-1].state.depth)
 
     def _token_at(self, byte: int) -> int:
-        """The token in which that byte's character begins."""
+        """Returns the position of the token in which the character at this byte offset begins."""
         position = bisect_right(self._marks, byte, key=lambda mark: mark.length) - 1
         while position > 0 and self._marks[position].cursor.unfinished:
             position -= 1
@@ -76,12 +77,17 @@ class StringFinder(TextMatcher):
 
 
 class WordFinder(LogitsProcessor):
-    """`found` is where a match begins, `at_end` one if the reply ends here, and `held` where one still may."""
+    """Finds whole-word bans, and reports token positions in the reply.
+
+    `found` is where a complete match begins. `at_end` is where one begins if the reply ends now. `held` is the earliest
+    position at which one may still begin.
+    """
 
     def __init__(self, scanner: BanScanner, decoder: Decoder, start: Cursor, preceding: str) -> None:
         self._scanner, self._decoder = scanner, decoder
-        scan = scanner.feed(Scan(), preceding, 0)[0]._replace(pending=None)  # what the user wrote is not banned
-        self._marks = [(start, scan, 0)]  # with the token in which the next character begins
+        # A match that lies wholly in the prompt is not banned.
+        scan = scanner.feed(Scan(), preceding, 0)[0]._replace(pending=None)
+        self._marks = [(start, scan, 0)]  # The third item is the token in which the next character begins.
         self.found: int | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Notes what each stage did to the leading candidates."""
+"""Records what each stage did to the top candidates."""
 
 import math
 

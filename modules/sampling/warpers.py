@@ -1,4 +1,4 @@
-"""The stages that depend on this step's logits alone: cuts and temperatures."""
+"""The stages that depend only on the current logits: truncation and temperature."""
 
 import math
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class TopK(LogitsProcessor):
 @dataclass
 class TopP(LogitsProcessor):
     mass: float
-    deepest: float = math.inf  # if min-p comes next, what it will remove need not be ranked here
+    deepest: float = math.inf  # If min-p comes next, the tokens that it will remove need not be ranked here.
 
     def apply(self, candidates: SamplerCandidates) -> None:
         top = candidates.max_logit()
@@ -103,13 +103,14 @@ class EtaCutoff(LogitsProcessor):
 
 @dataclass
 class TailFree(LogitsProcessor):
-    """The one stage whose definition needs every probability in order."""
+    """Tail-free sampling is the only stage that has to sort all the probabilities."""
 
     mass: float
     vocabulary_size: int
 
     def apply(self, candidates: SamplerCandidates) -> None:
-        ranked = np.zeros(min(len(candidates.ids) + 2, self.vocabulary_size))  # later zeros add no curvature
+        # Zeros beyond the first two add no curvature.
+        ranked = np.zeros(min(len(candidates.ids) + 2, self.vocabulary_size))
         ranked[: len(candidates.ids)] = np.sort(candidates.probabilities())[::-1]
         curvature = np.cumsum(np.abs(np.diff(ranked, 2)))
         count = 1 + int(np.searchsorted(curvature, self.mass * curvature[-1], "right")) if len(curvature) else 1
@@ -122,7 +123,7 @@ class TopA(LogitsProcessor):
 
     def apply(self, candidates: SamplerCandidates) -> None:
         log_share = math.log(self.factor) - candidates.log_sum_exp()
-        if log_share <= 0:  # otherwise even the top token would go
+        if log_share <= 0:  # A larger share would remove even the top token.
             candidates.keep_from(candidates.max_logit() + log_share)
 
 
