@@ -1,1 +1,1 @@
-"""Token bytes, the matcher and chat templates (private)."""
+"""Tokens and text: decoding, matching, grammars and merging (private)."""

@@ -1,4 +1,4 @@
-"""Finds the words that two texts have in common, in a time that grows only with their length.
+"""Finds the words that two texts have in common, in roughly linear time.
 
 difflib does not serve here. It takes quadratic time on a text with few different words, such as a Japanese one, and its
 shortcut for frequent words makes it miss whole passages.
@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 from modules.text.matcher import common_length
 
-Match = tuple[int, int]  # a word's index in the old text, and in the new
+Match = tuple[int, int]  # The pair is a word's index in the old text and in the new.
 
 _ANCHOR_WORDS = 4
 
 
 def align(old: list[str], new: list[str]) -> list[Match]:
-    """The matching words, in order. Between texts that differ in very many places it may overlook some."""
+    """Returns the matching words in order. It may miss some if the texts differ in very many places."""
     if (matches := _fewest_edits(old, new)) is not None:
         return matches
     matches, old_at, new_at = [], 0, 0
@@ -28,7 +28,7 @@ def align(old: list[str], new: list[str]) -> list[Match]:
 
 
 def _fewest_edits(old: list[str], new: list[str]) -> list[Match] | None:
-    """None if finding them would take too long."""
+    """Returns the matches of a shortest edit script, or None if finding one would take too long."""
     if not old or not new:
         return []
     start = common_length(old, new)
@@ -43,12 +43,13 @@ def _fewest_edits(old: list[str], new: list[str]) -> list[Match] | None:
 
 
 def _myers(old: Sequence[str], new: Sequence[str]) -> list[Match] | None:
-    """Myers' greedy algorithm. Round d finds how far d edits reach on each diagonal, which is old index less new."""
+    """Runs Myers' greedy diff. Round d finds how far d edits reach on each diagonal (old index minus new index)."""
     if not old or not new:
         return []
     size = len(old) + len(new)
     steps_left = min(40 * size, 100_000 + 4 * size)
-    rounds = [{1: (0, 0, 1)}]  # by diagonal: where its last run of matches begins and ends, and the diagonal before
+    # Each round maps a diagonal to the start and end of its last run of matches, and to the previous diagonal.
+    rounds = [{1: (0, 0, 1)}]
     while steps_left > 0:
         edits, last = len(rounds) - 1, rounds[-1]
         rounds.append(reached := {})
@@ -74,9 +75,9 @@ def _walk_back(rounds: list[dict[int, tuple[int, int, int]]], diagonal: int) -> 
 
 
 def _anchors(old: list[str], new: list[str]) -> list[Match]:
-    """As in patience diff: of the phrases that each text has once, the most that are in the same order in both."""
+    """Returns the most phrases that occur once in each text and in the same order in both, as patience diff does."""
     in_old, in_new = _unique_phrases(old), _unique_phrases(new)
-    ends: list[int] = []  # for each length of a chain, the earliest place in the new text at which one ends
+    ends: list[int] = []  # For each chain length, this holds the earliest index in the new text at which a chain ends.
     chained = []
     for phrase, i in in_old.items():
         if (j := in_new.get(phrase)) is not None:

@@ -1,4 +1,4 @@
-"""The lines of a list of bans, and the sorted table that they are compiled to."""
+"""Parses the lines of a ban list, and compiles them into a sorted table."""
 
 import itertools
 import math
@@ -7,25 +7,26 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 
-LETTERS, WORDS = "\x01", "\x02"  # stand for a star in a word, and for one alone. They sort before all text.
+# These stand for a star inside a word and for a star on its own. Both sort before all text.
+LETTERS, WORDS = "\x01", "\x02"
 MOST_PHRASES, MOST_PATTERNS, LONGEST_PHRASE = 200_000, 2000, 200
-_MOST_FORMS = 256  # of one line
+_MOST_FORMS = 256  # One line may expand to this many phrases.
 _USUAL_CHANCE = 0.25
 _SOFT = re.compile(r"\s~ ?(?:(\d{0,3}[.,]?\d{1,20}) ?(%?))?$")
 _CHOICE = re.compile(r"\(([^()|]*\|[^()]*)\)")
 _LONE_STAR = re.compile(r"(?<![\w*])\*+(?![\w*])")
 _PLAIN = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', LETTERS: "\ufffd", WORDS: "\ufffd"})
 
-Ban = tuple[str, float]  # a phrase, and the chance that it is let through
+Ban = tuple[str, float]  # The pair is a phrase and the chance that it is let through.
 
 
 def plain(text: str) -> str:
-    """As phrases and replies are compared."""
+    """Normalises case and quotation marks, so that phrases and replies can be compared."""
     return text.casefold().translate(_PLAIN)
 
 
 def quoted(phrase: str, chance: float = 0) -> str:
-    """The line for a phrase in which no sign has a meaning."""
+    """Returns a ban line that matches the phrase literally, with quotes if it has special characters."""
     phrase = " ".join(phrase.split())
     return (f'"{phrase}"' if re.search(r'^[#"“/]|[*|~\\]', phrase) else phrase) + (
         f" ~ {chance:.6f}".rstrip("0") * bool(chance)
@@ -41,7 +42,7 @@ def _likely_slip(line: str) -> str | None:
 
 
 def _forms(line: str) -> Iterator[Ban]:
-    """Each phrase that it stands for."""
+    """Yields each phrase that the line expands to."""
     line, chance = " ".join(plain(line).split()), 0.0
     if "~" in line and (soft := _SOFT.search(line)):
         chance = float(soft[1].replace(",", ".")) / (100 if soft[2] else 1) if soft[1] else _USUAL_CHANCE
@@ -72,7 +73,10 @@ def _forms(line: str) -> Iterator[Ban]:
 
 
 def phrases_of(lines: Iterable[str]) -> list[Ban]:
-    """A `ValueError` names the line that is wrong. Repeats count toward the limit, since they cost as much."""
+    """Parses a ban list.
+
+    A `ValueError` names the faulty line. Duplicates count toward the limit, because they cost as much to parse.
+    """
     phrases: list[Ban] = []
     for number, line in enumerate(lines, 1):
         try:
@@ -93,14 +97,14 @@ def check_limits(lists: Iterable[list[Ban]]) -> None:
 
 
 class BanTable:
-    """All phrases lie in one string, so that it reaches a worker as one copy and needs no work there."""
+    """Stores the sorted phrases in one string, so that a worker gets them in one copy and need not compile them."""
 
     def __init__(self, lists: Sequence[list[Ban]]) -> None:
         check_limits(lists)
         phrases: list[str] = []
         self.chances = array("f")
         for phrase, chance in sorted(itertools.chain.from_iterable(lists)):
-            if not phrases or phrase != phrases[-1]:  # of its repeats, the strictest comes first
+            if not phrases or phrase != phrases[-1]:  # Among duplicates, the strictest sorts first.
                 phrases.append(phrase)
                 self.chances.append(chance)
         self._text, self._starts = "".join(phrases), array("i", itertools.accumulate(map(len, phrases), initial=0))

@@ -1,4 +1,4 @@
-"""Finds a table's whole words and patterns in a growing text. It follows all at once, and never goes back."""
+"""Finds a ban table's words and patterns in streamed text. It tracks all of them at once, without backtracking."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -7,43 +7,43 @@ from typing import NamedTuple
 from modules.text.ban_lines import LETTERS, LONGEST_PHRASE, WORDS, BanTable, plain
 from modules.text.keys import LETTER
 
-_LONGEST_GAP = 100  # characters into a match, beyond which a star takes no more
+_LONGEST_GAP = 100  # A star matches nothing more once the match is this many characters long.
 _SENTENCE_ENDS = ".!?\n。！？"
 
 
 class _Thread(NamedTuple):
-    began: int  # the caller's name for the place
+    began: int  # This is the `place` that the caller gave when the match began.
     length: int
 
 
 class Scan(NamedTuple):
-    """The place after some text. It is a value, so going back is free."""
+    """The scanner's state after some text. It is immutable, so a caller rewinds by keeping an earlier one."""
 
-    threads: Mapping[str, _Thread] = MappingProxyType({})  # by the start of a phrase that they have matched
+    threads: Mapping[str, _Thread] = MappingProxyType({})  # Each key is the phrase prefix matched so far.
     last: str = " "
     is_in_word: bool = False
-    pending: int | None = None  # where a match begins, if the word ends here
+    pending: int | None = None  # If the current word ends now, a match begins at this place.
 
     @property
     def held(self) -> int | None:
-        """The first place from which a match may still come."""
+        """The earliest place at which an unfinished match begins."""
         return min((thread.began for thread in self.threads.values()), default=None)
 
 
 class _Node(NamedTuple):
     phrases: range
-    chance: float | None  # if it is a whole phrase
-    stars: tuple[str, ...]  # those that may follow
+    chance: float | None  # This is None unless the prefix is a whole phrase.
+    stars: tuple[str, ...]  # These wildcards may follow the prefix.
 
 
 class BanScanner:
     def __init__(self, table: BanTable, luck: Callable[[int], float]) -> None:
-        """A soft ban lets a match through if the `luck` of its place is below its chance."""
+        """A soft ban lets a match through if `luck(place)`, a random number, is below the ban's chance."""
         self._table, self._luck = table, luck
         self._nodes: dict[str, _Node | None] = {}
 
     def feed(self, scan: Scan, text: str, place: int) -> tuple[Scan, int | None]:
-        """Also where the earliest match begins that this text completes."""
+        """Returns the new state, and the place where the earliest match that `text` completes begins."""
         threads, last, was_in_word, pending = scan
         found = []
         for character in plain(text):
@@ -65,7 +65,7 @@ class BanScanner:
         return Scan(threads, last, was_in_word, pending), min(found, default=None)
 
     def _enter(self, threads: dict[str, _Thread], prefix: str, thread: _Thread) -> None:
-        """Of two that meet, the later stays, since it has more room left."""
+        """Adds a partial match. If two reach the same prefix, the shorter stays, because it can still grow further."""
         if (node := self._node(prefix)) and (prefix not in threads or thread.length < threads[prefix].length):
             threads[prefix] = thread
             for star in node.stars:

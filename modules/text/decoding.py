@@ -1,4 +1,4 @@
-"""Token ids to text, one at a time. The sampler and the router both use it, so they see one text."""
+"""Incremental detokenisation. The sampler and the router both use it, so they see the same text."""
 
 import codecs
 from collections.abc import Iterable
@@ -8,11 +8,11 @@ from modules.text.vocabulary import Vocabulary
 
 
 class Cursor(NamedTuple):
-    """The place between two tokens. It is a value, so going back is free."""
+    """The decoder's state between two tokens. It is immutable, so a caller rewinds by keeping an earlier one."""
 
-    unfinished: bytes = b""  # the start of a character that the next token must complete
-    at_start: bool = False  # no text came before, so a SentencePiece space is only padding
-    in_prompt: int = 0  # bytes to come that repeat the prompt's end, with token healing
+    unfinished: bytes = b""  # These bytes begin a character that a later token must complete.
+    at_start: bool = False  # At the start of a text, SentencePiece's leading space is only padding.
+    in_prompt: int = 0  # With token healing, this many of the next bytes repeat the prompt's end.
 
 
 class Decoder:
@@ -21,7 +21,7 @@ class Decoder:
         self._hidden = vocabulary.hidden - shown if skip_special else frozenset()
 
     def step(self, cursor: Cursor, token: int) -> tuple[str, Cursor]:
-        """The text that the token adds; bytes that can never be a character become U+FFFD."""
+        """Returns the text that the token adds, and the new cursor. Invalid bytes become U+FFFD."""
         if token in self._hidden:
             return "", cursor
         data = cursor.unfinished + self.visible_bytes(cursor, token)
@@ -36,7 +36,7 @@ class Decoder:
         return data.removeprefix(b" ") if cursor.at_start and self._vocabulary.pads_first_word else data
 
     def label(self, cursor: Cursor, token: int) -> str:
-        """Like the token's text, but it also names special tokens and parts of characters."""
+        """Returns a token's display text, which also shows special tokens and partial characters."""
         data = self.visible_bytes(cursor, token)
         try:
             return (cursor.unfinished + data).decode()

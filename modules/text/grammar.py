@@ -19,7 +19,7 @@ _CHECK_STACK_BYTES, _STACK_BYTES = 8 << 20, 32 << 20
 
 
 class GrammarCompiler:
-    """`marks` are special tokens that a grammar takes as their text."""
+    """Compiles and caches grammars. In its methods, `marks` are the special tokens that a grammar matches as text."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -31,7 +31,7 @@ class GrammarCompiler:
         return GrammarCompiler, (self._vocabulary,)
 
     def check(self, field: str, source: str, marks: frozenset[int] = frozenset()) -> str:
-        """Gives the source back, or raises a `BadRequest` with the place of a mistake.
+        """Returns the source if it compiles, and otherwise raises a `BadRequest` that locates the mistake.
 
         A hostile grammar can crash the process that calls this.
         """
@@ -43,11 +43,11 @@ class GrammarCompiler:
         return source
 
     def matcher(self, source: str, marks: frozenset[int] = frozenset()) -> llguidance.LLMatcher:
-        """For a source that has passed `check`."""
+        """Returns a fresh matcher. The source must have passed `check`."""
         return self.compiled(source, marks).result().deep_copy()
 
     def _start_compiling(self, source: str, marks: frozenset[int]) -> Future[llguidance.LLMatcher]:
-        threading.stack_size(_STACK_BYTES)  # Python sets it only for all threads that start from now on
+        threading.stack_size(_STACK_BYTES)  # Python can set a stack size only for all threads that start later.
         return self._thread.submit(self._compile, source, marks)
 
     def _compile(self, source: str, marks: frozenset[int]) -> llguidance.LLMatcher:
@@ -61,7 +61,7 @@ class GrammarCompiler:
 
 
 def grammar_source(field: str, value: Any) -> str:
-    """A grammar setting in llguidance's form."""
+    """Converts a grammar setting to llguidance's format."""
     try:
         if field == "json_schema":
             return llguidance.LLMatcher.grammar_from_json_schema(
@@ -89,7 +89,7 @@ class _Tokens:
         return {data: token for token, data in enumerate(self.tokens) if token not in self._special}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens that spell exactly these bytes, which a tokenizer that pads or normalises may not."""
+        """Returns tokens for exactly these bytes, even if the tokenizer would pad or normalise them."""
         tokens = self._vocabulary.tokenizer.encode(data.decode(errors="ignore"))
         if b"".join(self.tokens[token] for token in tokens) == data and self._special.isdisjoint(tokens):
             return tokens

@@ -1,4 +1,4 @@
-"""The encodings in which a request's JSON may come."""
+"""Decodes the JSON body of a request from UTF-8, UTF-16 or UTF-32."""
 
 import json
 

@@ -1,13 +1,13 @@
-"""Questions about a JSON Schema that may be malformed anywhere."""
+"""Inspects a JSON Schema, any part of which may be malformed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})  # an integer is a number
+TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})  # Integers count as numbers.
 
-# The keywords that narrow what is valid. All others are annotations.
+# These keywords restrict what is valid. All others are annotations.
 ASSERTIONS = frozenset(
     {
         *("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not"),
@@ -28,7 +28,7 @@ def type_of(value: Any) -> str:
 
 
 def rebased(node: Any, root: str) -> Any:
-    """A schema's references to itself must follow it into a larger schema."""
+    """Rewrites a schema's local `$ref`s to start at `root`, so that it can be embedded in a larger schema."""
     if isinstance(node, dict):
         return {
             key: root + value[1:] if key == "$ref" and str(value).startswith("#") else rebased(value, root)
@@ -40,7 +40,7 @@ def rebased(node: Any, root: str) -> Any:
 @dataclass(frozen=True)
 class Schema:
     root: Any
-    node: Any = ...  # the part that is meant; unset, the root
+    node: Any = ...  # This is the subschema in question, and `...` means the root.
 
     @property
     def assertions(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Schema:
 
     @property
     def referred(self) -> "Schema | None":
-        """What its `$ref` points to, if that is a path in the same document."""
+        """The subschema that `$ref` points to, if that is a path in the same document."""
         node, (document, *steps) = self.root, str(self.assertions.get("$ref")).split("/")
         try:
             for step in steps:
@@ -66,7 +66,7 @@ class Schema:
 
     @property
     def properties(self) -> dict[str, "Schema"]:
-        """With those of all its branches."""
+        """The properties of this schema and of all its branches."""
         found: dict[str, Schema] = {}
         for each in self._with_branches():
             if isinstance(properties := each.assertions.get("properties"), dict):
@@ -78,7 +78,7 @@ class Schema:
 
     @property
     def types(self) -> frozenset[str]:
-        """Those that it or its branches name; all of them if there are none."""
+        """The types that this schema or its branches name, or all types if they name none."""
         named: set[str] = set()
         for each in self._with_branches():
             own = each.assertions

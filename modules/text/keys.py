@@ -7,16 +7,16 @@ from collections.abc import Iterable, Mapping
 import regex
 
 _PATTERN = regex.compile(r"/(.+)/([dgimsuvy]*)", regex.DOTALL)
-# A word cannot be told from its neighbours in scripts that have no spaces, or that join particles to it.
+# Scripts that have no spaces, or that attach particles to words, are left out: they show no word boundaries.
 LETTER = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]", regex.VERSION1)
 _SECONDS_A_PATTERN, _SECONDS_IN_ALL = 0.05, 1.0
-_LARGEST_PATTERN, _LARGEST_BOOK = 20_000, 400_000  # characters, unrolled
+_LARGEST_PATTERN, _LARGEST_BOOK = 20_000, 400_000  # The sizes are in characters, with repeats unrolled.
 _REPEAT, _VERBOSE = regex.compile(r"\{([0-9]+)|\)\+"), regex.compile(r"\(\?[a-zA-Z01]*x")
 
 
 class Haystack:
     def __init__(self, text: str, started: float) -> None:
-        """`started` is when the work on this prompt began, by `time.monotonic`. Slow patterns are given up."""
+        """`started` is the `time.monotonic` at which work on this prompt began. Slow patterns time out."""
         self.text, self.folded, self._deadline = text, text.casefold(), started + _SECONDS_IN_ALL
 
     def matches(self, pattern: regex.Pattern[str]) -> bool:
@@ -49,24 +49,28 @@ class Keys:
         self._with_macros = {slot for slot, key in keys if "{{" in key or "<" in key}
 
     def pattern(self, key: str) -> regex.Pattern[str] | None:
-        """None for a plain key."""
+        """Returns the key's compiled regex, or None for a plain key."""
         return self._compiled[key] if key in self._compiled else _compiled(key)
 
     def stirred_by(self, haystack: Haystack) -> set[str]:
-        """The entries that have a key in it, and a few that do not."""
+        """Returns the entries with a key in the text. This is a prefilter, so it may include a few others."""
         found = {slot for slot, pattern in self._patterns if haystack.matches(pattern)}
         return found | {slot for slot, key in self._plain if key in haystack.folded} | self._with_macros
 
 
 def _unrolled_size(key: str) -> float:
-    """At most. The compiler writes a repeat out as often as it must match, and once more."""
-    if len(key) > _LARGEST_PATTERN or _VERBOSE.search(key):  # there a count could hide among spaces and comments
+    """Returns an upper bound on a pattern's compiled size.
+
+    The regex compiler unrolls each repeat to its minimum count plus one.
+    """
+    # In verbose mode, spaces and comments could hide a repeat count.
+    if len(key) > _LARGEST_PATTERN or _VERBOSE.search(key):
         return math.inf
     return len(key) * math.prod(float(count or 1) + 1 for count in _REPEAT.findall(key))
 
 
 def _compiled(key: str, largest: float = _LARGEST_PATTERN) -> regex.Pattern[str] | None:
-    """None for a key that is taken as text, as one is that would be too large."""
+    """Compiles a `/pattern/flags` key. Returns None for a plain key, or one that is invalid or too large."""
     if not (parts := _PATTERN.fullmatch(key)) or _unrolled_size(key) > largest:
         return None
     flags = "".join(flag for flag in "ims" if flag in parts[2])

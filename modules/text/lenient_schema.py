@@ -1,4 +1,4 @@
-"""Takes out of a JSON Schema what llguidance cannot enforce, and says which keywords those were."""
+"""Removes the keywords that llguidance cannot enforce from a JSON Schema, and reports which they were."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _NEVER = (
     *("$dynamicRef", "$recursiveRef", "$dynamicAnchor", "$recursiveAnchor"),
 )
 _BY_VALUE = (("pattern", "string"), ("format", "string"), ("multipleOf", "number"))
-# llguidance takes these in some surroundings only, so each goes only if the schema does not compile with it.
+# llguidance supports these only in some contexts, so each is dropped only if the schema does not compile with it.
 _BY_SURROUNDINGS = ("oneOf", "minProperties", "maxProperties", "patternProperties", "multipleOf", "allOf")
 _HOLD_ONE = ("items", "additionalItems", "additionalProperties")
 _HOLD_LISTS = ("items", "prefixItems", "allOf", "anyOf", "oneOf")
@@ -22,7 +22,10 @@ _LOOKAROUND = r"\(\?<?[=!](?P<inside>(?:\\.|\[(?:\\.|[^\]\\])*\]|\((?&inside)\)|
 
 
 def enforceable(schema: Any) -> tuple[Any, list[str]]:
-    """A schema that is wrong in itself comes back wrong, for the compiler to name the mistake."""
+    """Returns the relaxed schema and the dropped keywords.
+
+    An invalid schema stays invalid, so that the compiler can report the mistake.
+    """
     if _compiles(schema):
         return schema, []
 
@@ -79,7 +82,7 @@ def _relaxed(node: dict[str, Any], also: tuple[str, ...], dropped: set[str]) -> 
 
 
 def _restate(node: dict[str, Any]) -> None:
-    """Says in other keywords what llguidance would refuse in these."""
+    """Replaces keywords that llguidance would refuse with equivalent ones, in place."""
     for keyword, idle in (("uniqueItems", False), ("unevaluatedProperties", True), ("unevaluatedItems", True)):
         if node.get(keyword) is idle:
             del node[keyword]

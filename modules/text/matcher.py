@@ -11,17 +11,17 @@ from operator import itemgetter
 
 @dataclass(slots=True, eq=False, repr=False)
 class State:
-    """The longest end of the text so far that begins a pattern. Keep one to resume from it."""
+    """An automaton state: the longest suffix of the text so far that is a prefix of some pattern."""
 
-    depth: int  # that end's length: the bytes that may still become part of a match
-    matched: int  # the length of the longest pattern that ends here, or 0
-    longer: range  # the sorted patterns that continue it
+    depth: int  # This is the suffix's length, so this many bytes may still become part of a match.
+    matched: int  # This is the length of the longest pattern that ends here, or 0.
+    longer: range  # These are the indices of the sorted patterns that extend the suffix.
     fallback: State | None
     moves: dict[int, State] = field(default_factory=dict)
 
 
 class Matcher:
-    """An Aho-Corasick automaton that is built as it is walked, so unused patterns cost only a sort."""
+    """An Aho-Corasick automaton that is built lazily, so unused patterns cost only a sort."""
 
     def __init__(self, patterns: Iterable[bytes]) -> None:
         self._patterns = sorted(set(patterns) - {b""})
@@ -62,7 +62,7 @@ class Matcher:
 
 
 def common_length(left: Sequence[object], right: Sequence[object], limit: int = sys.maxsize) -> int:
-    """How long a start two texts, or two lists of tokens, share. It bisects, so that the comparing happens in C."""
+    """Returns the length of the common prefix of two sequences. It bisects, so that the comparisons run in C."""
     low, high = 0, min(len(left), len(right), limit)
     while low < high:
         middle = (low + high + 1) // 2

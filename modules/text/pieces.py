@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from modules.text.splices import Splice
 
-BEFORE = -1  # the source that stands for the text before the changes
-_END = 1 << 62  # of that text, however long it is
+BEFORE = -1  # This source number stands for the text before the changes.
+_END = 1 << 62  # This offset stands for the end of that text, however long it is.
 
 
 class Piece(NamedTuple):
@@ -18,9 +18,10 @@ class Piece(NamedTuple):
 
 
 def replay(changes: Sequence[tuple[int, Splice]]) -> list[Piece]:
-    """The text after these changes, each of which comes with the number that names it as a source.
+    """Returns the pieces of the text after the changes.
 
-    The two halves are replayed apart and then composed. One by one, a long history would take quadratic time.
+    Each change is paired with its source number. The two halves are replayed separately and then composed, because
+    replaying one by one takes quadratic time.
     """
     if len(changes) > 1:
         middle = len(changes) // 2

@@ -1,4 +1,4 @@
-"""Where words, sentences and paragraphs end."""
+"""Finds where words, sentences and paragraphs end."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ import regex
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[\p{{L}}\p{{N}}][^\s{_UNSPACED}]*")
 _CLOSERS = r"""["”’»'*_)\]」』）]"""
-# A line that ends inside a sentence is only wrapped.
+# A single line break inside a sentence is only wrapping, and does not end the paragraph.
 PARAGRAPH_BREAK = regex.compile(rf"(?<=[.!?…。！？]{_CLOSERS}*|[\"”»」』])[ \t]*\n\s*|\n[ \t]*\n\s*")
 _ABBREVIATION = r"\b(?:Mrs?|Ms|Mme|Dr|St|Mt|Prof|Capt|Col|Gen|Lt|Sgt|Rev|vs|e\.g|i\.e|[A-HJ-Z])"
 _SENTENCE_END = regex.compile(
     rf"(?:(?<!{_ABBREVIATION})\.|[!?…]){_CLOSERS}*+(?=\n|[ \t]+[^\s\p{{Ll}}.])|[。！？]{_CLOSERS}*+(?=[^。！？])"
 )
-_PATIENCE = 600  # characters that a sentence may take to end
+_PATIENCE = 600  # A sentence that has not ended after this many more characters is cut off.
 
 
 def word_count(text: str) -> int:
@@ -22,13 +22,13 @@ def word_count(text: str) -> int:
 
 
 def paragraph_starts(text: str) -> list[int]:
-    """Of those that have some text."""
+    """Returns the offset of each paragraph, except an empty one at the end."""
     starts = [0, *(found.end() for found in PARAGRAPH_BREAK.finditer(text))]
     return starts[:-1] if starts[-1] == len(text) and len(starts) > 1 else starts
 
 
 def natural_start(text: str, start: int, end: int) -> int:
-    """The first place between those two where a paragraph begins; or else a sentence, or a word."""
+    """Returns the first start of a paragraph in the range, or failing that of a sentence, or of a word."""
     for pattern in (PARAGRAPH_BREAK, _SENTENCE_END, regex.compile(r"\s")):
         if start and (found := pattern.search(text, start, end)):
             rest = text[found.end() : end]
@@ -38,13 +38,13 @@ def natural_start(text: str, start: int, end: int) -> int:
 
 @dataclass(frozen=True)
 class Length:
-    """A text ends after so many paragraphs, or else with the sentence in which it reaches so many words."""
+    """A target length: the text ends after `paragraphs`, or with the sentence in which it reaches `words`."""
 
     words: int
     paragraphs: int | None = None
 
     def end(self, text: str) -> int | None:
-        """None as long as the text may go on."""
+        """Returns the offset at which the text should end, or None if it may go on."""
         first, last = (next(itertools.islice(_WORD.finditer(text), n, None), None) for n in (0, max(self.words - 1, 0)))
         ends = []
         if first and self.paragraphs:

@@ -1,4 +1,4 @@
-"""Changes to a text, and the joining of two people's changes to it."""
+"""Edits to a text, and the three-way merge of concurrent edits."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -16,11 +16,11 @@ _UNSPACED = (
 
 
 class Unit(NamedTuple):
-    """What a text is merged by."""
+    """The granularity of a merge, which is words or lines."""
 
     pattern: regex.Pattern[str]
-    separator: str  # keeps two of them apart
-    grows: bool  # whether one that begins with another is taken for that other one, typed further
+    separator: str  # This goes between two units that would otherwise join.
+    grows: bool  # If true, a unit that extends another counts as that same unit, typed further.
 
 
 WORDS = Unit(regex.compile(rf"([{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+)"), " ", grows=True)
@@ -55,46 +55,48 @@ class _Words:
         self._offsets = [0, *accumulate(map(len, parts))]
 
     def span(self, start: int, end: int) -> str:
-        """These words, without the gaps before and after."""
+        """Returns the words from `start` up to `end`, without the gaps before and after."""
         return self.text[self._offsets[2 * start + 1] : self._offsets[2 * end]]
 
     def between(self, before: int, after: int) -> str:
-        """All that lies between two words."""
+        """Returns all the text between the words at these two indices."""
         return self.text[self._offsets[2 * before + 2] : self._offsets[2 * after + 1]]
 
 
 class _Addition(NamedTuple):
-    place: int  # the index of the base's word that it stands before
+    place: int  # The addition goes before the base's word at this index.
     gap_before: str
     text: str
     gap_after: str
-    key: str  # its words alone, each between two NULs
+    key: str  # The key holds only the words, each between two NULs.
 
 
 class _Edited(_Words):
     def __init__(self, text: str, unit: Unit, base: _Words) -> None:
         super().__init__(text, unit)
         self._base_length = len(base.words)
-        # Where each of the base's words is in this text, if it is kept. The start and the end count as words.
+        # This maps each surviving word of the base to its index here. The start and the end count as words.
         self.kept = {-1: -1, **dict(align(base.words, self.words)), len(base.words): len(self.words)}
 
     def follow(self, other: "_Edited") -> bool:
-        """Reads this text as a further edit of the other one, if it looks like one. Returns whether it does.
+        """Aligns this text as a further edit of `other`, if it looks like one, and returns whether it does.
 
-        Where words repeat, one change can be read in several ways. Two texts that both hold it must read it alike.
+        Where words repeat, one change can be aligned in several ways. Two texts that both contain the change must align
+        it the same way.
         """
         onward = {-1: -1, **dict(align(other.words, self.words)), len(other.words): len(self.words)}
         kept = {index: onward[place] for index, place in other.kept.items() if place in onward}
         holds_additions = len(onward) - len(kept) == len(other.words) + 2 - len(other.kept)
-        is_nearer = len(other.words) - 2 * len(onward) < self._base_length - 2 * len(self.kept)  # than to the base
-        # If the direct reading keeps these same words and more, then the other text has deleted something since.
+        # This text is nearer if it takes fewer edits to reach from `other` than from the base.
+        is_nearer = len(other.words) - 2 * len(onward) < self._base_length - 2 * len(self.kept)
+        # If the direct alignment keeps these same words and more, then `other` has deleted something since.
         has_fallen_behind = kept.keys() < self.kept.keys()
         if follows := len(kept) >= len(self.kept) or (holds_additions and is_nearer and not has_fallen_behind):
             self.kept = kept
         return follows
 
     def additions(self, before: int, after: int) -> list[_Addition]:
-        """What it adds between two of the base's words."""
+        """Returns what this text adds between two of the base's words."""
         found = []
         for previous, place in pairwise(index for index in range(before, after + 1) if index in self.kept):
             if (start := self.kept[previous] + 1) < (end := self.kept[place]):
@@ -104,7 +106,7 @@ class _Edited(_Words):
 
 
 def merge(base: str, theirs: str, mine: str, unit: Unit = WORDS) -> str:
-    """Nothing that either has added is lost, and what both have added in one place stands once."""
+    """Merges two edits of `base`. No addition is lost, and one that both made in the same place appears once."""
     if base in (theirs, mine) or theirs == mine:
         return mine if base == theirs else theirs
     old = _Words(base, unit)
@@ -125,9 +127,9 @@ def merge(base: str, theirs: str, mine: str, unit: Unit = WORDS) -> str:
 
 
 def _merge_passage(old: _Words, their: _Edited, my: _Edited, before: int, after: int, unit: Unit) -> str:
-    """The text between two words that both have kept, where both have changed it."""
+    """Merges a passage that both sides changed, between two words that both kept."""
     first_gap = _merge_gap(old.gaps[before + 1], *(side.gaps[side.kept[before] + 1] for side in (their, my)))
-    # A side that has only changed the one gap here has had its say in the first gap.
+    # If a side changed only the single gap here, `first_gap` already includes its change.
     sides = [side for side in (their, my) if after - before > 1 or side.kept[after] - side.kept[before] > 1]
     last_gap = _merge_gap(old.gaps[after], *(side.gaps[side.kept[after]] for side in sides))
     own = _not_among(my.additions(before, after), other := their.additions(before, after), unit)
@@ -135,7 +137,7 @@ def _merge_passage(old: _Words, their: _Edited, my: _Edited, before: int, after:
     is_start, is_end = before < 0, after == len(old.words)
 
     def gap(left: str, right: str, *wishes: str) -> str:
-        """A separator is only put where two words would else become one."""
+        """Returns the widest of the gaps, or a separator if two words would otherwise join."""
         return _widest(*wishes) or unit.separator * bool(unit.pattern.fullmatch(left[-1] + right[0]))
 
     if not additions:
@@ -150,7 +152,7 @@ def _merge_passage(old: _Words, their: _Edited, my: _Edited, before: int, after:
 
 
 def _not_among(additions: list[_Addition], others: list[_Addition], unit: Unit) -> list[_Addition]:
-    """An edit whose answer was lost is sent again, and then meets itself."""
+    """Drops the additions that `others` contains. A client resends an edit whose response was lost."""
     known = "".join(other.key for other in others)
     begun = {other.place: other.key for other in others} if unit.grows else {}
     return [
@@ -167,10 +169,10 @@ def _widest(*gaps: str) -> str:
 
 
 def word_differences(old: str, new: str) -> list[tuple[str, str]]:
-    """Both texts in one, as pieces that are `kept`, `removed` or `added`. Kept words have the new text's spacing."""
+    """Returns a word diff as pieces that are `kept`, `removed` or `added`. Kept words have the new text's spacing."""
     before, after = _Words(old, WORDS), _Words(new, WORDS)
     matches = {(-1, -1), *align(before.words, after.words), end := (len(before.words), len(after.words))}
-    # One word between two changes would only break them up.
+    # A single match between two changes is dropped, because it would only fragment the diff.
     kept = sorted((i, j) for i, j in matches if {(i - 1, j - 1), (i + 1, j + 1)} & matches or (i, j) == end)
 
     def spaced(text: _Words, start: int, stop: int) -> str:

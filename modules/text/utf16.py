@@ -1,4 +1,4 @@
-"""Places in a text as JavaScript counts them, in UTF-16's units."""
+"""Converts between Python's string offsets and JavaScript's, which count UTF-16 code units."""
 
 
 def units(text: str) -> int:
@@ -6,7 +6,7 @@ def units(text: str) -> int:
 
 
 def place(text: str, count: int) -> int:
-    """In characters, after so many units."""
+    """Converts an offset in UTF-16 code units to an offset in characters."""
     if text.isascii():
         return min(count, len(text))
     return len(text.encode("utf-16-le")[: 2 * count].decode("utf-16-le", "ignore"))

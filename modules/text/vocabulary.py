@@ -1,4 +1,4 @@
-"""What a loader tells the rest of the app about its tokens."""
+"""The vocabulary and tokenizer that a loader gives to the rest of the app."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,29 +7,29 @@ from typing import Any, Protocol
 
 from modules.errors import BadRequest
 
-_LONER = "\U0010fffd"  # a character that is part of no longer token
+_LONER = "\U0010fffd"  # This private-use character is part of no longer token.
 
 
 class Tokenizer(Protocol):
-    """Must be picklable, because it travels to the web process."""
+    """A tokenizer must be picklable, because it is sent to the web process."""
 
     def encode(self, text: str) -> list[int]:
-        """Reads special tokens written in the text as such, and adds none."""
+        """Tokenises the text. Special tokens written in it are recognised, and none are added."""
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    token_bytes: Sequence[bytes]  # one entry per logit; a special token holds its name
+    token_bytes: Sequence[bytes]  # There is one entry per logit, and a special token's entry is its name.
     special: frozenset[int]
     end_tokens: frozenset[int]
     tokenizer: Tokenizer
-    opening: tuple[int, ...] = ()  # what the tokenizer puts before a prompt: BOS, as a rule
-    closing: tuple[int, ...] = ()  # and after it, for an encoder
-    pads_first_word: bool = False  # SentencePiece puts a space before the text, and drops it again
+    opening: tuple[int, ...] = ()  # The tokenizer puts these before a prompt, usually just BOS.
+    closing: tuple[int, ...] = ()  # An encoder's tokenizer puts these after a prompt.
+    pads_first_word: bool = False  # SentencePiece adds a leading space when encoding and drops it when decoding.
     chat_template: str | None = None
     bos_text: str = ""
     eos_text: str = ""
-    tool_template: str | None = None  # takes the chat template's place when there are tools
+    tool_template: str | None = None  # This replaces the chat template when a request has tools.
     response_template: Mapping[str, Any] | None = None
 
     def __len__(self) -> int:
@@ -43,7 +43,7 @@ class Vocabulary:
 
     @cached_property
     def hidden(self) -> frozenset[int]:
-        """The special tokens that a raw completion leaves out: all but the usual marks around thinking and calls."""
+        """The special tokens that a raw completion hides: all but the usual tags around thinking and tool calls."""
         marks = (b"<think>", b"</think>", b"<tool_call>", b"</tool_call>")
         return frozenset(token for token in self.special if self.token_bytes[token] not in marks)
 
@@ -57,7 +57,7 @@ class Vocabulary:
                 raise BadRequest(field, f"token id {token} is outside the vocabulary, 0 to {len(self) - 1}")
 
     def encode_inside(self, text: str) -> list[int]:
-        """For text that follows other text, so that SentencePiece puts no space before it."""
+        """Encodes text that follows other text, without the leading space that SentencePiece would add."""
         if self.pads_first_word:
             anchor, tokens = self.tokenizer.encode(_LONER), self.tokenizer.encode(_LONER + text)
             if tokens[: len(anchor)] == anchor:
@@ -65,7 +65,7 @@ class Vocabulary:
         return self.tokenizer.encode(text)
 
     def encode_prompt(self, text: str | Sequence[str], add_bos: bool = True) -> list[int]:
-        """No token spans two of the text's pieces."""
+        """Encodes a prompt. If it is given in pieces, no token spans two of them."""
         first, *others = [text] if isinstance(text, str) else text
         tokens = self.tokenizer.encode(first) + [token for piece in others for token in self.encode_inside(piece)]
         if add_bos and tuple(tokens[: len(self.opening)]) != self.opening:
