@@ -1,26 +1,27 @@
-"""Compares a template's output in whole tags and words, and turns the pieces into patterns."""
+"""Compares a template's output in whole tags and words, and turns the pieces into regular expressions."""
 
 import re
 from collections.abc import Iterable
 
 from modules.chat.syntax import GAP, KEY, NAME, WORD, Delimiter, escape
 
-ID, ANY_WORD = "\ue002", "\ue003"  # stand for a call's id, and for a word that changes with a value's type
+# These placeholders stand for a call's id, and for a word that varies with a value's type.
+ID, ANY_WORD = "\ue002", "\ue003"
 
 _HOLES = "\ue000-\ue00f"
 TAG = rf"<[^<>\s{_HOLES}]{{1,48}}>|\[/?[A-Z][A-Z_]{{1,30}}\]"
 
 
 class Atoms:
-    """An atom is a tag, a word or another character. White space counts for nothing in a comparison."""
+    """Splits text into atoms: tags, words and single other characters. Comparisons ignore white space."""
 
     def __init__(self, token_names: Iterable[str]) -> None:
-        """The tokens' names are tags too, however they look."""
+        """Each of `token_names` counts as a tag, whatever it looks like."""
         self._tag = re.compile("|".join([*map(re.escape, sorted(token_names, key=len, reverse=True)), TAG]))
         self._atom = re.compile(rf"\s*(?:{self._tag.pattern}|\w+|\S)")
 
     def split(self, text: str) -> list[str]:
-        """Each with the white space before it."""
+        """Returns the atoms, each with the white space before it."""
         return self._atom.findall(text)
 
     def bare(self, text: str) -> list[str]:
@@ -41,17 +42,17 @@ class Atoms:
         return "".join(self.split(text)[:count])
 
     def after(self, text: str, start: str) -> str:
-        """The text as it is, if it does not begin so."""
+        """Removes the prefix `start` from the text, if the text begins with it."""
         shared = self.shared_start(text, start)
         return text[len(shared) :] if len(self.split(shared)) == len(self.split(start)) else text
 
     def before(self, text: str, end: str) -> str:
-        """The text as it is, if it does not end so."""
+        """Removes the suffix `end` from the text, if the text ends with it."""
         count = len(self.split(end))
         return "".join(self.split(text)[:-count]) if count and self.bare(text)[-count:] == self.bare(end) else text
 
     def pattern(self, text: str) -> str:
-        """Without the white space at its ends. A model may leave out an id, and the number after a name."""
+        """Returns a regex for the stripped text. An id or a number after a name is optional: models may omit it."""
         atoms, parts = self.split(text), list[str]()
         for previous, spaced in zip(["", *map(str.strip, atoms)], atoms, strict=False):
             atom = spaced.strip()

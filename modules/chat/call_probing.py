@@ -1,4 +1,4 @@
-"""Learns how a model writes its calls, by cutting rendered calls at their marks."""
+"""Learns a model's tool call syntax by rendering probe calls and splitting the output at the probe strings."""
 
 import json
 import re
@@ -18,7 +18,10 @@ class NotUnderstood(Exception):
 
 
 def learn_calls(prober: Prober) -> CallSyntax | None:
-    """None if the template renders no calls. Raises `NotUnderstood` unless what it learnt reads them back."""
+    """Returns the call syntax, or None if the template renders no calls.
+
+    Raises `NotUnderstood` if the learnt syntax cannot parse the template's own calls.
+    """
     single = prober.written(reply("", dict(ARGUMENTS)))
     if TOOLS[0] not in single:
         return None
@@ -40,7 +43,7 @@ def learn_calls(prober: Prober) -> CallSyntax | None:
 
 
 def _json_values(text: str) -> Iterator[tuple[int, int, Any]]:
-    """The outermost first."""
+    """Yields the start, end and value of each JSON array or object in the text, outermost first."""
     for bracket in re.finditer(r"[\[{]", text):
         try:
             value, end = json.JSONDecoder().raw_decode(text, bracket.start())
@@ -120,7 +123,7 @@ class _CallProber:
         return NamedCall(self._leading_gap(after), Pairs(*keys, *assigns, *closes, quote or None, padding))  # type: ignore[call-arg,arg-type]
 
     def _between_bodies(self, text: str) -> list[str]:
-        """The opening, the separators and the closing."""
+        """Returns the text around the calls' bodies: the opening, the separators and the closing."""
         if isinstance(self._body, NamedCall) and self._body.pairs:
             first, *others = re.split(f"(?:{'|'.join(TOOLS)}).*?{VALUES[2]}", text, flags=re.DOTALL)
             return [_with_holes(first), *(self._atoms.after(_with_holes(each), self._close) for each in others)]
@@ -152,7 +155,7 @@ class _CallProber:
         return text.strip()
 
     def _is_new(self, text: str) -> bool:
-        """Whether it has a tag or a word that a reply without calls lacks."""
+        """Returns whether the text has a tag or a word that a reply without calls lacks."""
         prober, atoms = self._prober, self._atoms
         spans = [span for span in (prober.thinking, prober.answer) if span]
         usual = atoms.bare(" ".join([prober.header, *(span.open.text + " " + span.close.text for span in spans)]))
@@ -169,7 +172,7 @@ class _CallProber:
         return Opening(self._open_ended(text), atoms.pattern(text), self._is_new(text))
 
     def _open_ended(self, text: str) -> str:
-        """White space may follow it where the template has some, and after a tag."""
+        """Returns the text's pattern, allowing trailing white space where the template has some or after a tag."""
         last = "".join(self._atoms.bare(text)[-1:])
         is_loose = last and (text != text.rstrip() or self._atoms.is_tag(last) or last in "[{,")
         return self._atoms.pattern(text) + (GAP if is_loose else "")
@@ -180,7 +183,7 @@ class _CallProber:
         return (GAP if is_loose else "") + self._atoms.pattern(text)
 
     def _steps(self, closing: str) -> Iterator[str]:
-        """A tag or a bracket ends a step, so that what follows the calls is never taken for a part of one."""
+        """Splits the closing after each tag or bracket, so that text after the calls is never read as part of it."""
         step = ""
         for atom in self._atoms.split(closing):
             step += atom
@@ -192,7 +195,7 @@ class _CallProber:
 
 
 def _general_assign(atoms: Atoms, for_string: str, for_number: str) -> str:
-    """A word that differs between the two names the type."""
+    """Returns the text between a key and its value, with a wildcard for any word that names the value's type."""
     pairs = list(zip(atoms.split(for_string), atoms.split(for_number), strict=False))
     if len(pairs) != len(atoms.split(for_number)):
         return for_number

@@ -29,15 +29,19 @@ UNLISTED_KEY = r"[A-Za-z0-9_$@][A-Za-z0-9_$@.\-]{0,63}"
 class CallReader:
     def __init__(self, scanner: Scanner, tools: Mapping[str, Any], emit: Callable[[Event], None]) -> None:
         self._scanner, self._tools, self._emit = scanner, tools, emit
-        self.opened_at: int | None = None  # where the block began, from the moment that it is sure to be one
-        self.called_at: int | None = None  # where the latest block began that held a call
-        self.is_cut_off = False  # the reply was ended for it, so that the end of the text closes nothing
+        # The block began at this offset. It is set once the text is certain to be a block of calls.
+        self.opened_at: int | None = None
+        self.called_at: int | None = None  # The latest block that held a complete call began at this offset.
+        self.is_cut_off = False  # If the reply was cut off, the end of the text does not close a call.
         self._start = self._read_to = 0
         self._name: str | None = None
         self._arguments: list[str] = []
 
     def block(self, syntax: CallSyntax, opening: Opening) -> Waiting[bool]:
-        """False, with nothing taken, unless a call stands here. What is wrong after the first call stays text."""
+        """Parses a block of calls.
+
+        Returns False, and consumes nothing, if no call is here. Malformed text after the first call is left as content.
+        """
         scanner = self._scanner
         self._start = self._read_to = scanner.at
         self.opened_at = scanner.at if opening.is_certain else None
@@ -86,7 +90,7 @@ class CallReader:
                 self._begin(json.loads((yield from literals.whole())))
             elif key not in (body.arguments_key, "arguments", "parameters") or self._arguments:
                 yield from literals.whole()
-            elif (yield from scanner.peek("[\"'nN]")):  # JSON in a string, as the API has it, or null
+            elif (yield from scanner.peek("[\"'nN]")):  # The arguments are null, or JSON inside a string as in the API.
                 self._add(json.loads((yield from literals.whole())) or "{}")
             else:
                 yield from literals.value(self._add)
@@ -130,7 +134,7 @@ class CallReader:
                 yield from scanner.expect(GAP + self._general(close) if close else "")
 
     def _bare_value(self, pairs: Pairs, close: str, types: frozenset[str]) -> Waiting[None]:
-        """Only the schema can tell the number 7 from the string."""
+        """Parses an unquoted value. Only the schema can tell the number 7 from the string "7"."""
         scanner, (before, after) = self._scanner, map(escape, pairs.padding)
         close = f"(?:{after})?{close}"
         yield from scanner.take(before)
@@ -148,7 +152,7 @@ class CallReader:
 
     def _described(self, body: DescribedCall) -> Waiting[None]:
         scanner = self._scanner
-        scanner.at += 1  # an opening and a close may be the same text
+        scanner.at += 1  # Skip a character, because the opening and the close may be the same text.
         if (yield from scanner.until([body.close] if body.close else [], lambda _: None)) is not None:
             yield from scanner.expect(body.close or "")
         elif self.is_cut_off:

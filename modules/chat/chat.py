@@ -1,4 +1,4 @@
-"""A chat as the API, the page and the command line hand it over."""
+"""A chat as the API, the page and the command line pass it to the template."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,9 +14,9 @@ class Chat:
     """Messages and tools have OpenAI's shapes, but a call's arguments are parsed."""
 
     messages: Sequence[Json]
-    continues: bool = False  # the reply goes on with the last message instead of answering it
+    continues: bool = False  # If true, the reply continues the last message instead of answering it.
     tools: Sequence[Json] = ()
     template_options: Mapping[str, Any] = field(default_factory=dict)
     must_call: bool = False
     one_call: bool = False
-    images: Mapping[str, Image] = field(default_factory=dict)  # by their marks
+    images: Mapping[str, Image] = field(default_factory=dict)  # The keys are the images' placeholders in the text.

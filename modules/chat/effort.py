@@ -1,4 +1,4 @@
-"""What `reasoning_effort` and `reasoning_budget` mean for one model."""
+"""Translates `reasoning_effort` and `reasoning_budget` into a model's template options and token budget."""
 
 from types import MappingProxyType
 from typing import Any
@@ -7,7 +7,7 @@ from modules.chat.format import ChatFormat
 from modules.chat.probing import THINKING_SWITCHES
 from modules.settings import Settings
 
-# For a template that has no levels of its own.
+# These token budgets apply when the template has no effort levels of its own.
 _BUDGETS = MappingProxyType({"minimal": 256, "low": 1024, "medium": 4096})
 
 

@@ -1,4 +1,4 @@
-"""What a reply is read into."""
+"""The events that parsing a reply produces."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ class Thinking:
 @dataclass(frozen=True)
 class Content:
     text: str
-    offset: int  # where it begins in the reply's text
+    offset: int  # The text begins at this offset in the reply.
 
 
 @dataclass(frozen=True)
@@ -21,22 +21,22 @@ class CallBegun:
 
 @dataclass(frozen=True)
 class Arguments:
-    """The next piece of the begun call's JSON."""
+    """The next piece of the current call's JSON arguments."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """The begun call is complete."""
+    """The current call is complete."""
 
     name: str
-    arguments: str  # JSON
+    arguments: str  # The arguments are JSON text.
 
 
 @dataclass(frozen=True)
 class CallBroken:
-    """The begun call was cut off or malformed. Its text follows as content."""
+    """The current call was cut off or malformed. Its text follows as content."""
 
 
 Event = Thinking | Content | CallBegun | Arguments | ToolCall | CallBroken

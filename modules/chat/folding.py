@@ -1,4 +1,4 @@
-"""A reply as the page and the command line keep it: its thinking in `<think>` tags, whatever the model's format."""
+"""Normalises a reply for the page and the command line: its thinking goes in `<think>` tags, whatever the model."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from modules.chat.syntax import ReplyFormat
 
 class Folding:
     def __init__(self, reply: ReplyFormat | None, lead: str = "") -> None:
-        """`lead` is the folded text that the reply goes on with."""
+        """`lead` is the already normalised text that the reply continues."""
         self._reader = ReplyReader(reply) if reply else None
         self._is_open = bool(reply and lead and reply.begins == "thinking")
 
@@ -29,7 +29,7 @@ class Folding:
 
 
 def parts(events: Iterable[Event]) -> tuple[str, str]:
-    """The thinking and the content."""
+    """Returns the thinking and the content."""
     texts = [(isinstance(event, Thinking), event.text) for event in events if isinstance(event, Thinking | Content)]
     return "".join(text for thinks, text in texts if thinks), "".join(text for thinks, text in texts if not thinks)
 

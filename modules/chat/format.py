@@ -27,7 +27,7 @@ _NO_ARGUMENTS = (("type", "object"), ("additionalProperties", False))
 
 @dataclass(frozen=True)
 class Rendered:
-    pieces: list[str]  # to be tokenised one by one
+    pieces: list[str]  # Each piece is tokenised separately.
     reply: ReplyFormat
 
     @property
@@ -39,7 +39,7 @@ class ChatFormat:
     def __init__(self, vocabulary: Vocabulary, source: str | None = None, is_for_tools: bool = False) -> None:
         """`source` replaces the model's own templates."""
         self._vocabulary = vocabulary
-        self.problems: list[str] = []  # each goes on from "The chat template "
+        self.problems: list[str] = []  # Each problem completes a sentence that begins "The chat template ".
         self.failure: str | None = None
         self.source = source or vocabulary.chat_template or _PLAIN_TRANSCRIPT
         try:
@@ -69,7 +69,7 @@ class ChatFormat:
         return Rendered(text.split(self._special_names.seam), reply)
 
     def takes_effort(self, effort: str) -> bool:
-        """Whether the template has levels of thinking, and does not refuse this one."""
+        """Returns whether the template reads `reasoning_effort` and accepts this level."""
         if "reasoning_effort" not in self._shaper.template.source:
             return False
         try:
@@ -101,7 +101,7 @@ class ChatFormat:
         return "answer" if before_answer and prompt.rstrip().endswith(before_answer.strip()) else "start"
 
     def _with_begun_thinking(self, prompt: str, begun: str) -> tuple[str, Section]:
-        """A template would drop or close a message's thinking, so it is written out after the generation prompt."""
+        """Appends a prefilled reply's thinking to the generation prompt, because a template would drop or close it."""
         span, answer = self.syntax.thinking, self.syntax.answer
         if span is None:
             return prompt + begun, "answer" if known.THINK.close.text in begun else "thinking"
@@ -133,7 +133,7 @@ class ChatFormat:
         example = own.example or writer([{"name": "tool_name", "arguments": {"argument_name": "value"}}])
         self._shaper = Shaper(template, prober.habits, always, call_example=example, write_calls=writer)
 
-        # A template that is not the model's own, or none at all, ends its turns with something that is no end token.
+        # A template that is not the model's own, or a plain transcript, ends a turn with text that is not an end token.
         self.turn_end: str | None = None
         if not end_names.intersection(atoms.tags(prober.between_turns)):
             self.turn_end = prober.turn_end or re.sub(r"^\s*\n", "\n", prober.between_turns.rstrip()) or None
@@ -176,7 +176,7 @@ class ChatFormat:
 
 
 def _patterns(value: Any) -> Iterator[str]:
-    """Every string in a syntax."""
+    """Yields every string in a syntax, recursively."""
     if isinstance(value, str):
         yield value
     elif dataclasses.is_dataclass(value) or isinstance(value, tuple):

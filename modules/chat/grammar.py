@@ -29,21 +29,24 @@ _SPACE = r"[ \t\r\n]{1,24}"
 
 @dataclass(frozen=True)
 class Grammars:
-    """In llguidance's form, and safe to compile."""
+    """Grammars in llguidance's format that have been checked, and so are safe to compile."""
 
-    reply: str | None = None  # holds from the first token to the last
-    calls: str | None = None  # holds from each opening of calls to their close
+    reply: str | None = None  # This grammar constrains the whole reply.
+    calls: str | None = None  # This grammar constrains only each block of tool calls.
     warnings: tuple[str, ...] = ()
 
 
 def load_tokenizers(compiler: GrammarCompiler, _: object, reply: ReplyFormat | None) -> None:
-    """That time and memory are no grammar's fault."""
+    """Builds llguidance's tokenizers ahead of time, so that their cost is not charged to a request's grammar."""
     for marks in {frozenset[int](), reply.marks if reply else frozenset()}:
         compiler.check("regex", grammar_source("regex", "a"), marks)
 
 
 def checked_grammars(compiler: GrammarCompiler, setting: tuple[str, Any] | None, reply: ReplyFormat | None) -> Grammars:
-    """`setting` is a grammar setting's name and value. A hostile grammar can crash the process that calls this."""
+    """Builds and checks a reply's grammars.
+
+    `setting` is a grammar setting's name and value. A hostile grammar can crash the process that calls this.
+    """
     reply, answer, warnings = reply or ReplyFormat(), None, list[str]()
     if setting:
         field, value = setting
@@ -67,7 +70,10 @@ def _unenforced(what: str, keywords: Sequence[str]) -> list[str]:
 
 
 def _usable(compiler: GrammarCompiler, reply: ReplyFormat, name: str, schema: Any, warnings: list[str]) -> Any:
-    """One tool with a wrong schema must not cost an agent all the others, unless a call is demanded."""
+    """Returns a tool's enforceable schema.
+
+    An invalid one is only a warning unless a call is required, so that one bad tool does not disable the others.
+    """
     schema, dropped = enforceable({"type": "object", **schema})
     try:
         compiler.check("tools", grammar_source("json_schema", schema))
@@ -128,12 +134,12 @@ class _Builder:
         return self._lark.pattern(GAP + span.open.pattern + (GAP if span.open.text[-1:].isspace() else ""))
 
     def _source(self, start: str, parts: list[Any]) -> str:
-        # Forcing would allow only one spelling of a delimiter, and models use both its token and its letters.
+        # Forced tokens would allow one tokenisation of a delimiter, but models write both its token and its letters.
         lines = ['%llguidance {"no_forcing": true}', f"start: {start}", *self._lark.lines]
         return json.dumps({"grammars": [{"name": "reply", "lark_grammar": "\n".join(lines)}, *parts]})
 
     def _block(self, syntax: CallSyntax, is_free: bool) -> str:
-        """`is_free` also allows the variants that a model writes when it calls of its own accord."""
+        """Returns the rule for a block of calls. `is_free` also allows the variants that an unforced model writes."""
         lark, body = self._lark, syntax.body
         openings = dict.fromkeys(each.pattern for each in (syntax.opening, is_free and syntax.opening_in_text) if each)
         ways = "|".join(filter(None, openings)).replace(NAME, WORD)
@@ -215,7 +221,7 @@ class _Builder:
 
 
 def _without_strings(schema: Schema) -> Schema | None:
-    """A quoted string would be read with its quotes."""
+    """Returns the schema without its string type, because a quoted string would be parsed with its quotes."""
     kinds = sorted(schema.types - {"string"})
     if not kinds:
         return None

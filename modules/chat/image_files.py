@@ -14,22 +14,22 @@ from modules.chat.images import Image
 
 MOST_PIXELS = 300_000_000
 
-_LONGEST_SIDE = 2048  # no model looks closer
-_LARGEST_LOSSLESS = 2 << 20  # bytes
-_LARGEST_JPEG = 8 << 20  # bytes; Tiller's own are smaller, so none of them is encoded twice
+_LONGEST_SIDE = 2048  # No model uses a higher resolution.
+_LARGEST_LOSSLESS = 2 << 20  # The size is in bytes.
+_LARGEST_JPEG = 8 << 20  # Tiller's own JPEGs are smaller than this, so none is encoded twice.
 
 
 class BadImage(Exception):
-    """Its message goes on from the image's name."""
+    """The message completes a sentence that begins with the image's name."""
 
 
 def is_image(data: bytes) -> bool:
-    """By its first bytes."""
+    """Returns whether the data begins with the signature of a supported image format."""
     return format_of(data) is not None
 
 
 def open_picture(data: bytes, kind: str) -> PIL.Image.Image:
-    """Reads the header alone. `PIL.Image.open` has a limit of its own, which the largest photos of phones exceed."""
+    """Reads only the header. `PIL.Image.open` is avoided because the largest phone photos exceed its pixel limit."""
     PIL.Image.init()
     picture = PIL.Image.OPEN[kind][0](io.BytesIO(data), "")
     if picture.width * picture.height > MOST_PIXELS:
@@ -38,11 +38,11 @@ def open_picture(data: bytes, kind: str) -> PIL.Image.Image:
 
 
 def as_shown(picture: PIL.Image.Image, longest_side: int) -> PIL.Image.Image:
-    """The picture upright, in sRGB, with no metadata and no larger than that. Its mode is RGB or RGBA."""
+    """Returns the picture upright, in sRGB, without metadata and within `longest_side`. Its mode is RGB or RGBA."""
     picture.draft(None, (longest_side, longest_side))
-    picture.getexif()  # a PNG's may come after its pixels, and the copies below have only what was read
+    picture.getexif()  # Load EXIF before copying the picture, because a PNG may store it after the pixels.
     profile, mode = picture.info.get("icc_profile"), "RGBA" if picture.has_transparency_data else "RGB"
-    if picture.mode.startswith("I"):  # 16 bits of grey
+    if picture.mode.startswith("I"):  # These modes hold 16-bit greyscale.
         picture = picture.point(lambda value: value / 257).convert("L")
     if picture.mode != mode and (mode == "RGBA" or picture.mode not in ("L", "CMYK")):
         picture = picture.convert(mode)
@@ -63,7 +63,7 @@ def pixels(image: Image) -> PIL.Image.Image:
 
 
 def read_image(data: bytes) -> Image:
-    """The image comes back upright and without metadata, and a large one smaller. Reading that again changes nothing.
+    """Returns the image upright, without metadata, and scaled down if it is large. A second pass changes nothing.
 
     Decoders can crash, so this belongs in a sandbox.
     """
@@ -78,7 +78,7 @@ def read_image(data: bytes) -> Image:
         raise BadImage(f"is too large for a {kind} image") from None
     except (OSError, ValueError, SyntaxError, EOFError):
         raise BadImage("is damaged or cut short") from None
-    if is_turned and not is_large and kind != "JPEG":  # browsers do not obey the tag in every format
+    if is_turned and not is_large and kind != "JPEG":  # Browsers do not obey the orientation tag in every format.
         data, is_turned = encoded(picture, kind := "PNG"), False
     if is_large or is_turned or len(data) > (_LARGEST_JPEG if kind == "JPEG" else _LARGEST_LOSSLESS):
         data = encoded(_on_white(picture), kind := "JPEG", quality=92)

@@ -21,7 +21,7 @@ _PNG_KEPT = b"IHDR PLTE IDAT IEND tRNS bKGD sBIT gAMA cHRM sRGB iCCP cICP mDCV c
 _PNG_ORIENTING_TEXTS = (b"XML:com.adobe.xmp\0", b"Raw profile type exif\0")
 _WEBP_KEPT = (b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ICCP", b"ANIM", b"ANMF")
 _WEBP_HAS_EXIF, _WEBP_HAS_XMP = 0x08, 0x04
-# The timing and transparency of a frame, the count of loops, and the colour profile.
+# These blocks hold a frame's timing and transparency, the loop count, and the colour profile.
 _GIF_KEPT = (b"\x21\xf9", b"\x21\xff\x0bNETSCAPE2.0", b"\x21\xff\x0bICCRGBG1012")
 _GIF_BLOCK = re.compile(rb"[,!;]")
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
@@ -30,7 +30,7 @@ _EXIF_HEAD = b"Exif\0\0"
 
 
 def format_of(data: bytes) -> str | None:
-    """Pillow's name for the format, by the file's first bytes."""
+    """Returns Pillow's name for the format, judged by the file's first bytes."""
     signatures = (
         rb"(?P<PNG>\x89PNG)|(?P<JPEG>\xff\xd8\xff)|(?P<WEBP>RIFF....WEBP)|(?P<GIF>GIF8[79]a)|(?P<BMP>BM....\0{4})"
     )
@@ -39,7 +39,7 @@ def format_of(data: bytes) -> str | None:
 
 
 def without_metadata(data: bytes) -> bytes:
-    """The same picture in the same format, with its colour profile and, if it is turned, one tag that says how.
+    """Returns the file without metadata, except for its colour profile and, if it is rotated, its orientation tag.
 
     It runs no native decoder and raises nothing: a damaged file stays damaged, and another format is returned as it is.
     """
@@ -49,17 +49,17 @@ def without_metadata(data: bytes) -> bytes:
 
 
 def _orientation_only(info: dict[str, Any]) -> bytes:
-    """EXIF with nothing but the orientation that this metadata gives, or no bytes if the picture is upright."""
+    """Returns EXIF data with only the orientation from `info`, or no bytes if the picture is upright."""
     holder, exif = PIL.Image.new("1", (1, 1)), PIL.Image.Exif()
     holder.info.update(info)
-    with contextlib.suppress(Exception):  # Pillow has no one error for damaged EXIF
+    with contextlib.suppress(Exception):  # Pillow raises many kinds of error for damaged EXIF.
         if (orientation := holder.getexif().get(Base.Orientation, 1)) in range(2, 9):
             exif[Base.Orientation] = int(orientation)
     return exif.tobytes().removeprefix(_EXIF_HEAD) if exif else b""
 
 
 def _jpeg(data: bytes) -> bytes:
-    """It ends with the first picture, which drops an MPO's other pictures and a motion photo's video."""
+    """Strips a JPEG. The output ends with the first picture, without an MPO's others or a motion photo's video."""
     kept, info, at, is_in_scan = list[bytes](), dict[str, bytes](), 2, False
     while marker := _JPEG_MARKER.search(data, at):
         start, kind = marker.start(), marker[0][1]
@@ -73,8 +73,8 @@ def _jpeg(data: bytes) -> bytes:
         if kind < _APP0 or (kind == _APP2 and content.startswith(b"ICC_PROFILE\0")):
             kept.append(data[start:at])
         elif kind == _APP0 and content.startswith(b"JFIF\0"):
-            kept.append(_jpeg_segment(kind, content[:12].ljust(14, b"\0")))  # without its thumbnail
-        elif kind == _APP14 and content.startswith(b"Adobe"):  # it says how the colours are coded
+            kept.append(_jpeg_segment(kind, content[:12].ljust(14, b"\0")))  # This drops the JFIF thumbnail.
+        elif kind == _APP14 and content.startswith(b"Adobe"):  # Adobe's segment says how colours are encoded.
             kept.append(_jpeg_segment(kind, content[:12]))
         elif kind == _APP1:
             info.setdefault("exif" if content.startswith(_EXIF_HEAD) else "xmp", content)
@@ -91,7 +91,7 @@ def _jpeg_segment(kind: int, content: bytes) -> bytes:
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each chunk's type and content, up to IEND or to where the file is cut short."""
+    """Yields each chunk's type and content, up to IEND or to where the file is cut short."""
     at, kind = len(PNG_SIGNATURE), b""
     while kind != b"IEND" and at + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
@@ -159,10 +159,10 @@ def _gif(data: bytes) -> bytes:
 
 
 def _bmp(data: bytes) -> bytes:
-    """The format has no metadata, so only what follows the pixels and the colour profile goes."""
+    """Strips a BMP. The format has no metadata, so only data after the pixels and the colour profile is removed."""
     header = data[:138].ljust(138, b"\0")
     start, header_size, width, height, _, bits, compression, size = struct.unpack_from("<IIiiHHII", header, 10)
-    if header_size == 12:  # the oldest header has shorter fields
+    if header_size == 12:  # The oldest header version has 16-bit fields.
         (width, height, _, bits), compression = struct.unpack_from("<4H", header, 18), 0
     if compression in (0, 3):
         size = (width * bits + 31) // 32 * 4 * abs(height)

@@ -1,25 +1,25 @@
-"""An image in a chat. In a message's text a mark stands for it, so that all else can treat the message as text."""
+"""An image in a chat. A placeholder stands for it in the message, so that other code can treat messages as text."""
 
 import re
 from dataclasses import dataclass, field
 
-MOST_IMAGES = 64  # in a prompt
+MOST_IMAGES = 64  # The limit applies to one prompt.
 MARK = re.compile("\ufffc[0-9]{39}\ufffc")
 
 Size = tuple[int, int]
 
 
 def mark_of(digest: str) -> str:
-    """It has no letters, whose case an extension might change."""
+    """Returns an image's placeholder. It has only digits, because an extension might change the case of letters."""
     return f"\ufffc{int(digest, 16):039}\ufffc"
 
 
 @dataclass(frozen=True)
 class Image:
-    """It has been decoded once without harm."""
+    """An image file that has already been decoded once, and so is safe to decode again."""
 
     digest: str
-    size: Size  # when it is upright
+    size: Size  # The size is that of the upright picture.
     media_type: str
     data: bytes = field(compare=False, repr=False)
 

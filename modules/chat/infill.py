@@ -1,4 +1,4 @@
-"""The tokens with which some models fill a gap in a text."""
+"""The fill-in-the-middle (FIM) tokens of the models that have them."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from modules.text.vocabulary import Vocabulary
 
 
 class Infill(NamedTuple):
-    """A prompt is the first, the text before the gap, the second, the text after it, and the third."""
+    """A FIM prompt is `prefix`, the text before the gap, `suffix`, the text after the gap, and `middle`."""
 
     prefix: str
     suffix: str
@@ -24,7 +24,7 @@ _ENDS = ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<file_sep>", "<|file_s
 
 
 def infill_ends(vocabulary: Vocabulary) -> list[str]:
-    """What a model may write after the gap, in the place of its end token."""
+    """Returns the tokens that the model may write instead of its end token once the gap is filled."""
     return [name for name in _ENDS if len(vocabulary.encode_inside(name)) == 1]
 
 

@@ -1,4 +1,4 @@
-"""The formats that probing cannot find, and those that are read from every model."""
+"""Tool call formats that probing cannot discover, and the common ones that are accepted from every model."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from modules.chat.syntax import (
     escape,
 )
 
-CallWriter = Callable[[Sequence[Json]], str]  # from each call's name and arguments
+CallWriter = Callable[[Sequence[Json]], str]  # A writer renders calls from their names and arguments.
 
 
 def _tagged(tag: str, after: str = "") -> tuple[Opening, Opening]:
@@ -58,7 +58,7 @@ def _write_python(calls: Sequence[Json]) -> str:
 
 @dataclass(frozen=True)
 class KnownFormat:
-    signs: tuple[str, ...]  # any of them, in the template or as a token
+    signs: tuple[str, ...]  # The format applies if any of these is in the template or is a special token.
     tags: tuple[str, ...]
     syntax: Syntax
     write_calls: CallWriter = write_hermes

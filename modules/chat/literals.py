@@ -1,4 +1,4 @@
-"""Reads a value as models write it (JSON, Python, or with a quote of their own), and emits it as JSON."""
+"""Parses a value written as JSON, as Python or with a model's own quote token, and emits it as JSON."""
 
 import json
 import re
@@ -46,7 +46,7 @@ class Literals:
         return "".join(pieces)
 
     def key(self) -> Waiting[str]:
-        """With the colon after it."""
+        """Parses an object's key and the colon after it."""
         pieces: list[str] = []
         yield from self._scanner.run(r"\s")
         is_quoted = yield from self._string(pieces.append)
@@ -56,7 +56,7 @@ class Literals:
         return key
 
     def goes_on(self, bracket: str, is_first: bool) -> Waiting[bool]:
-        """Takes the comma before another item, or the bracket after the last."""
+        """Consumes the comma before another item and returns True, or the closing bracket and returns False."""
         scanner = self._scanner
         yield from scanner.run(r"\s")
         has_comma = not is_first and (yield from scanner.take(","))
@@ -103,7 +103,7 @@ class Literals:
         ):
             return inside_quotes(json.loads(f'"{found[0]}"'))
         if found := (yield from take(rf"\\u{_HEX}{{4}}")):
-            return found[0]  # half of a pair is no character, and can only stay an escape
+            return found[0]  # A lone surrogate is not a character, so it has to stay escaped.
         if (yield from take(r"\\'")):
             return "'"
         yield from take(r"\\")
@@ -111,7 +111,7 @@ class Literals:
 
 
 def as_json(text: str) -> str | None:
-    """None unless the whole text is one value."""
+    """Converts the text to JSON, or returns None unless the whole text is one value."""
     scanner = Scanner(text.strip(), ended=True)
     try:
         value = finished(Literals(scanner).whole())

@@ -1,4 +1,4 @@
-"""Learns how a model writes its replies, from what its template makes of chats with marked parts."""
+"""Learns a model's reply format by rendering chats that contain unique probe strings through its template."""
 
 import itertools
 import re
@@ -35,7 +35,7 @@ def probe_schema() -> Json:
 
 
 def reply(content: str = "", *arguments: Json, **fields: str) -> Json:
-    """An assistant's message, with a call for each of `arguments`."""
+    """Returns an assistant message with one tool call for each of `arguments`."""
     calls = [
         {"id": id_, "type": "function", "function": {"name": name, "arguments": each}}
         for id_, name, each in zip(IDS, TOOLS, arguments, strict=False)
@@ -44,7 +44,7 @@ def reply(content: str = "", *arguments: Json, **fields: str) -> Json:
 
 
 class Prober:
-    """Raises `TemplateFailed` if the template cannot even render a question."""
+    """Probes one template. The constructor raises `TemplateFailed` if it cannot even render a user message."""
 
     def __init__(self, template: Template, atoms: Atoms, end_names: Collection[str]) -> None:
         self.atoms, self._end_names, self._source = atoms, end_names, template.source
@@ -59,7 +59,8 @@ class Prober:
         leads = [text.partition(ANSWER)[0].partition(THOUGHT)[0] for text in (self._plain, past, thoughtful) if text]
         self.header = atoms.shared_start(self._prompt, *leads)
         if not thoughtful and leads and atoms.before(self._prompt, leads[-1][len(self.header) :]) != self._prompt:
-            self.header = leads[-1].rstrip()  # the prompt has more before its header, such as a last instruction
+            # The prompt has extra text before its header, such as a final instruction.
+            self.header = leads[-1].rstrip()
         tail = self._plain.partition(ANSWER)[2]
         tail = atoms.shared_start(tail, self.between_turns) or tail
         tags = atoms.tags(tail)
@@ -71,7 +72,7 @@ class Prober:
         return self._shaper.habits
 
     def written(self, message: Json) -> str:
-        """What the model would write for this message, or nothing if the template does not show it whole."""
+        """Returns what the model would write for this message, or "" if the template cannot render it."""
         return self.atoms.after(self._after_question([message]), self.header)
 
     def up_to_turn_end(self, text: str) -> str:
@@ -107,7 +108,7 @@ class Prober:
         raise problem
 
     def _find_habits(self) -> None:
-        """The fewest with which a call is rendered, and not as Python's own text for a dict."""
+        """Finds the fewest adaptations with which the template renders a call, other than as a Python dict's repr."""
         plain = self._shaper
         for count in range(3 * ("tool_calls" in self._source)):
             for habits in itertools.combinations(_CALL_HABITS, count):
@@ -118,7 +119,10 @@ class Prober:
         self._shaper = plain
 
     def _find_thinking_field(self) -> str:
-        """Returns a reply with thinking. Some templates show it only beside calls, and then it has no answer."""
+        """Finds the message field that holds thinking, and returns a rendered reply that uses it.
+
+        Some templates render thinking only beside tool calls, and then that reply has no answer.
+        """
         plain = self._shaper
         for field in (field for field in _THINKING_FIELDS if field in self._source):
             self._shaper = replace(plain, habits=(*plain.habits, reshaping.thinking_named(field)))
@@ -139,7 +143,7 @@ class Prober:
                 answer_open = atoms.after(thoughtful.partition(THOUGHT)[2].partition(ANSWER)[0], texts[1])
                 texts = (texts[0], texts[1] if answer_open.strip() else texts[1].rstrip() + answer_open)
         if answer_open.strip() in self._prompt[len(self.header) :].rstrip()[:-1]:
-            answer_open = ""  # the prompt has it, and goes on
+            answer_open = ""  # The generation prompt already contains the opening, and more text after it.
         thinking = texts and Span(*map(atoms.delimiter, texts))
         has_answer_marks = (answer_open + answer_close).strip()
         answer = Span(atoms.delimiter(answer_open if answer_open.strip() else ""), atoms.delimiter(answer_close))
@@ -157,14 +161,17 @@ class Prober:
         elif calling:
             close = atoms.shared_start(close, calling) or close
         opening = opening if opening.strip() else atoms.after(self._prompt, self.header)
-        if not opening.strip():  # every reply begins with it
+        if not opening.strip():  # Every reply begins with thinking, so its opening is the end of the header.
             header = atoms.split(self.header)
             count = 1 if header and re.search("think|thought|reason", header[-1], re.IGNORECASE) else 3
             opening, self.header = "".join(header[-count:]) + opening, "".join(header[:-count])
         return (opening, close) if opening.strip() and close.strip() else None
 
     def _thinking_in_source(self, past: str) -> tuple[str, str] | None:
-        """For a template that never renders a thought. An empty block may still show the white space of its tags."""
+        """Finds the thinking tags in the source of a template that never renders thinking.
+
+        An empty thinking block may still show the white space around the tags.
+        """
         closes = [tag for tag in self.atoms.tags(self._source) if re.match(r"./.*(think|thought|reason)", tag.lower())]
         if not closes:
             return None

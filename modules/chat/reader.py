@@ -1,4 +1,4 @@
-"""Reads a reply into thinking, text and calls as it streams in."""
+"""Parses a streamed reply into thinking, text and tool calls."""
 
 import contextlib
 
@@ -12,7 +12,7 @@ from modules.chat.syntax import GAP, NAME, WORD, CallSyntax, Opening, ReplyForma
 
 
 class ReplyReader:
-    """What it reads is the same however the text is cut into pieces. Without a format, it knows only `<think>`."""
+    """Parses a reply, with the same result however it is chunked. Without a format, it knows only `<think>`."""
 
     def __init__(self, reply: ReplyFormat | None = None) -> None:
         self._reply = reply = reply or ReplyFormat()
@@ -20,8 +20,8 @@ class ReplyReader:
         self._calls = CallReader(self._scanner, reply.tools, self._events.append)
         self._call_syntaxes = reply.syntax.calls if reply.tools else ()
         self._thinking_spans = list(dict.fromkeys([reply.syntax.thinking or THINK, THINK]))
-        self.thinking: Span | None = None  # the span that is open
-        self.closed_thinking: tuple[Span, int] | None = None  # the last one, and the offset after its delimiter
+        self.thinking: Span | None = None  # This is the thinking span that is open now.
+        self.closed_thinking: tuple[Span, int] | None = None  # This is the last closed span and the offset after it.
         self.has_thought = False
         self._held_from: int | None = None
         self._parser = self._read()
@@ -45,13 +45,13 @@ class ReplyReader:
 
     @property
     def call_opened_at(self) -> int | None:
-        """Where the calls began that are being written. The only call that is allowed stays open to the end."""
+        """The offset of the open block of calls. If only one call is allowed, its block stays open to the end."""
         calls = self._calls
         return calls.called_at if calls.opened_at is None and self._reply.one_call else calls.opened_at
 
     @property
     def undecided_from(self) -> int:
-        """The text from here on may still become content, unless it is a call that goes wrong."""
+        """The offset from which the text may still become content. An open block of calls is assumed not to."""
         if self._calls.opened_at is not None:
             return len(self.text)
         return self._scanner.at if self._held_from is None else self._held_from
@@ -75,7 +75,7 @@ class ReplyReader:
             follows_markup = True
 
     def _markup(self) -> Waiting[bool]:
-        """Reads the thinking or the calls that stand here."""
+        """Parses thinking or tool calls at this offset, and returns whether there were any."""
         for span in self._thinking_spans:
             if span.open.pattern and (yield from self._scanner.take(span.open.pattern)):
                 yield from self._think(span)
@@ -87,7 +87,8 @@ class ReplyReader:
                 ):
                     return True
         own = self._reply.syntax.thinking
-        return bool(own and (yield from self._scanner.take(own.close.pattern)))  # how some models say "no thinking"
+        # Some models write only the closing tag to say that they did not think.
+        return bool(own and (yield from self._scanner.take(own.close.pattern)))
 
     def _think(self, span: Span) -> Waiting[None]:
         self.thinking, self.has_thought, self._held_from = span, True, None
@@ -105,7 +106,7 @@ class ReplyReader:
         return True
 
     def _answer(self) -> Waiting[bool]:
-        """True if it was closed, or calls came, and so more may follow."""
+        """Parses answer text. Returns True if a closing delimiter or tool calls ended it, so that more may follow."""
         scanner, answer = self._scanner, self._reply.syntax.answer
         openings: list[tuple[CallSyntax, Opening]] = [
             (syntax, syntax.opening_in_text) for syntax in self._call_syntaxes if syntax.opening_in_text
@@ -133,7 +134,7 @@ class ReplyReader:
             self._events.append(Content(text, self._scanner.at))
 
     def _without_cut_delimiter(self, text: str, delimiter: str) -> str:
-        """A reply may end between the tags of a delimiter."""
+        """Removes a partial delimiter from the end of the text, since a reply may be cut off between its tags."""
         if self._scanner.ended and self._scanner.at + len(text) == len(self.text):
             for tag in regex.finditer(">", delimiter):
                 if text.endswith(begun := delimiter[: tag.end()].lstrip()):

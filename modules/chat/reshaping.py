@@ -1,4 +1,4 @@
-"""Gives a chat the nearest form in which its template takes every word of it."""
+"""Rewrites a chat as little as possible, so that its template renders all of it."""
 
 import dataclasses
 import hashlib
@@ -17,12 +17,12 @@ from modules.chat.template import Template, TemplateFailed
 
 @dataclass(frozen=True)
 class Shape:
-    """A chat on its way to the template."""
+    """A chat while it is being rewritten for the template."""
 
     messages: Sequence[Json]
     tools: Sequence[Json] | None
     continues: bool
-    lead: str = ""  # follows the generation prompt
+    lead: str = ""  # This text is appended to the generation prompt.
     call_example: str = HERMES.example
     write_calls: CallWriter = write_hermes
 
@@ -51,7 +51,10 @@ def _with_calls(shape: Shape, change: Callable[[Json], Json]) -> Shape:
 
 
 def _with_ids(shape: Shape, new_id: Callable[[Json, int], str]) -> Shape:
-    """Each result gets its call's new id and name. One that names no call answers the oldest that is open."""
+    """Gives each call a new id, and each result its call's id and name.
+
+    A result that matches no call answers the oldest unanswered one.
+    """
     messages, waiting, numbers = [], list[tuple[str | None, Json]](), itertools.count()
     for message in shape.messages:
         if message.get("tool_calls"):
@@ -65,7 +68,7 @@ def _with_ids(shape: Shape, new_id: Callable[[Json, int], str]) -> Shape:
     return shape.with_messages(messages)
 
 
-# Habits: what one template wants and another would refuse. Probing finds them.
+# Each adaptation below is something that one template needs and another would refuse. Probing finds which apply.
 
 
 def arguments_as_text(shape: Shape) -> Shape:
@@ -104,7 +107,7 @@ def thinking_named(field: str) -> Step:
     )
 
 
-# Steps: each makes a chat easier to take, and is used only where the template needs it.
+# Each step below simplifies a chat, and is applied only if the template fails without it.
 
 
 def complete_tools(shape: Shape) -> Shape:
@@ -233,7 +236,7 @@ def empty_tool_list(shape: Shape) -> Shape:
     return dataclasses.replace(shape, tools=shape.tools or [])
 
 
-# In the order in which they apply, each with how far it takes a chat from what was sent.
+# The steps apply in this order. Each number ranks how much the step changes the chat.
 _STEPS: tuple[tuple[Step, int], ...] = (
     (short_ids, 0),
     (one_call_a_message, 1),
@@ -263,12 +266,12 @@ class Shaper:
     write_calls: CallWriter = write_hermes
 
     def render(self, chat: Chat) -> str:
-        """Raises `TemplateFailed` if no form will do."""
+        """Renders the chat. Raises `TemplateFailed` if no rewriting makes the template accept it."""
         shape = Shape(chat.messages, chat.tools or None, chat.continues, "", self.call_example, self.write_calls)
         return self._render(self._shaped(shape, self._steps_for(shape, chat.template_options)), chat.template_options)
 
     def render_as_is(self, chat: Chat, add_generation_prompt: bool) -> str:
-        """With its habits alone, and whatever gets lost."""
+        """Renders the chat with only the template's own adaptations, even if parts of it are lost."""
         shape = Shape(chat.messages, chat.tools or None, continues=False)
         try:
             return self._run(shape, chat.template_options, add_generation_prompt)
@@ -276,7 +279,11 @@ class Shaper:
             return self._run(empty_tool_list(shape), chat.template_options, add_generation_prompt)
 
     def _steps_for(self, shape: Shape, options: Mapping[str, Any]) -> set[Step]:
-        """Tries a copy with a mark on every text: with more and more steps until it fits, then without each."""
+        """Finds the fewest steps with which the template renders every part of the chat.
+
+        It marks each text in a copy, adds steps until all the marks are rendered, and then drops each step that is not
+        needed.
+        """
         marked, mark, count = _marked(shape)
         tried: list[tuple[Shape, str | None]] = []
 
@@ -312,7 +319,8 @@ class Shaper:
         return shape
 
     def _render(self, shape: Shape, options: Mapping[str, Any]) -> str:
-        end = f"MARK{uuid.uuid4().hex}"  # the template alone knows what closes a turn, so cut before that
+        # Only the template knows what closes a turn, so the prompt is cut at this marker.
+        end = f"MARK{uuid.uuid4().hex}"
         if shape.continues:
             *earlier, last = shape.messages
             shape = shape.with_messages([*earlier, {**last, "content": last["content"] + end}])
@@ -329,7 +337,7 @@ class Shaper:
 
 
 def _marked(shape: Shape) -> tuple[Shape, str, int]:
-    """A numbered mark follows each text, each call's name and each tool's name. Also gives their stem and count."""
+    """Appends a numbered marker to each text, call name and tool name. Also returns the markers' stem and count."""
     stem, numbers = f"q{uuid.uuid4().hex[:8]}n", itertools.count()
 
     def mark(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a tokenizer's `response_template` says about replies. It wins over what probing found."""
+"""Reads the reply format from a tokenizer's `response_template`, which takes priority over probing."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ _THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def with_response_template(learnt: Syntax, described: Mapping[str, Any]) -> Syntax:
-    """Raises `ValueError` if the response template is malformed."""
+    """Overrides the learnt syntax with the response template. Raises `ValueError` if that is malformed."""
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
     load_response_template(dict(described))
@@ -24,13 +24,13 @@ def with_response_template(learnt: Syntax, described: Mapping[str, Any]) -> Synt
 
 
 def described_calls(body: DescribedCall, text: str, tools: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """Each call's name and arguments; none if the text does not fit."""
+    """Yields each call's name and arguments, or nothing if the text does not parse."""
     from transformers.utils.chat_parsing import parse_response
 
     schemas = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in tools.items()]
     try:
         found = parse_response(text, dict(body.response_template), prefix="", tools=schemas).get("tool_calls")
-    except Exception:  # it passes on whatever its parsers raise
+    except Exception:  # `parse_response` passes on whatever its parsers raise.
         return
     for entry in found if isinstance(found, list) else [found]:
         for call in entry if isinstance(entry, list) else [entry]:
@@ -49,7 +49,7 @@ def _pattern(field: Mapping[str, Any], side: str) -> str:
 
 
 def _span(field: Mapping[str, Any], learnt: Span | None) -> Span | None:
-    """A learnt span that agrees is kept, since it also has the text around the tags."""
+    """Returns the field's span, or None if the learnt one agrees, because that also has the text around the tags."""
     opening, close = _pattern(field, "open"), _pattern(field, "close")
     if not (opening and close) or (learnt and regex.search(opening, learnt.open.text)):
         return None
@@ -58,7 +58,7 @@ def _span(field: Mapping[str, Any], learnt: Span | None) -> Span | None:
 
 
 def _calls(described: Mapping[str, Any], learnt: tuple[CallSyntax, ...]) -> tuple[CallSyntax, ...]:
-    """A learnt syntax that agrees is kept, since it has a grammar and streams."""
+    """Returns the call syntaxes. A learnt one that agrees is preferred, because it has a grammar and can stream."""
     field = described["fields"]["tool_calls"]
     pattern, close = _pattern(field, "open"), _pattern(field, "close")
     opening = Opening(pattern, pattern)

@@ -1,4 +1,4 @@
-"""A place in a text that is still arriving.
+"""A scanner for text that is still streaming in.
 
 Its methods are generators that yield while they need more text, so a parser reads as if all of it were there, and
 gives the same result however the text is cut.
@@ -25,7 +25,7 @@ class Scanner:
         self._patterns: dict[str, Any] = {}
 
     def peek(self, pattern: str) -> Waiting[Any]:
-        """The match that begins here, or None."""
+        """Returns the match at the current offset, or None, without consuming it."""
         while (found := self._compiled(pattern).match(self.text, self.at, partial=not self.ended)) and found.partial:
             yield
         return found
@@ -41,14 +41,14 @@ class Scanner:
         return found
 
     def run(self, characters: str) -> Waiting[str]:
-        """Takes as many characters of this class as there are."""
+        """Consumes as many characters of this regex class as there are."""
         start = self.at
         while (yield from self.take(f"{characters}+")):
             pass
         return self.text[start : self.at]
 
     def one_of(self, texts: Sequence[str]) -> Waiting[str | None]:
-        """Takes the longest of the texts that stands here as a whole word."""
+        """Consumes the longest of `texts` that is at the current offset as a whole word."""
         for text in sorted(texts, key=len, reverse=True):
             while not self.ended and text.startswith(self.text[self.at : self.at + len(text) + 1]):
                 yield
@@ -59,7 +59,7 @@ class Scanner:
         return None
 
     def until(self, patterns: Sequence[str], emit: Emit) -> Waiting[int | None]:
-        """Emits the text before the first match, and stays there. Returns which pattern it is; None at the end."""
+        """Emits and consumes the text before the first match. Returns that pattern's index, or None at the end."""
         while True:
             matches = [self._compiled(each).search(self.text, self.at, partial=not self.ended) for each in patterns]
             start, which = min(((m.start(), n) for n, m in enumerate(matches) if m), default=(len(self.text), -1))

@@ -1,6 +1,7 @@
-"""Keeps the name of a special token text when it is typed into a chat.
+"""Keeps a special token's name as plain text when it is typed into a chat.
 
-A seam goes into the name before the chat is rendered, and the prompt is tokenised in pieces that end at the seams.
+A separator is inserted into the name before the chat is rendered. The prompt is then split at the separators, and each
+piece is tokenised on its own.
 """
 
 import dataclasses
@@ -16,7 +17,8 @@ from modules.chat.chat import Chat, Json
 class SpecialNames:
     def __init__(self, names: Collection[str], assistants_own: Collection[str]) -> None:
         self._names, self._assistants_own = {name for name in names if len(name) > 1}, assistants_own
-        self.seam = f"Z{uuid.uuid4().hex}"  # nobody can type it, and no template changes it
+        # The separator is random, so nobody can type it, and alphanumeric, so no template changes it.
+        self.seam = f"Z{uuid.uuid4().hex}"
 
     def split(self, chat: Chat) -> Chat:
         messages = [self._message(message) for message in chat.messages]
@@ -28,7 +30,7 @@ class SpecialNames:
 
     def _split(self, value: Any, names: re.Pattern[str]) -> Any:
         if isinstance(value, str):
-            while (seamed := names.sub(self._with_seam, value)) != value:  # one name may hold another
+            while (seamed := names.sub(self._with_seam, value)) != value:  # One name may contain another.
                 value = seamed
             return value
         if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Finds stop strings in a reply's answer, and nowhere in its thinking or its calls. The router and the worker agree."""
+"""Finds stop strings in a reply's answer, but not in its thinking or calls. The router and the worker both use it."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from modules.text.matcher import Matcher
 
 
 class TextStops:
-    """For a raw completion, which is all answer."""
+    """Finds stop strings in a raw completion, all of which counts as the answer."""
 
     def __init__(self, stops: Matcher) -> None:
         self._stops, self._state, self._excess = stops, stops.start, 0
@@ -24,10 +24,10 @@ class AnswerStops:
     def __init__(self, stops: Matcher, reader: ReplyReader) -> None:
         self._stops, self._reader = stops, reader
         self._state, self._end = stops.start, 0
-        self.found_at: int | None = None  # in the characters of the whole reply
+        self.found_at: int | None = None  # The match begins at this character offset in the whole reply.
 
     def feed(self, text: str, is_last: bool = False) -> tuple[int, bool]:
-        """How many of the last bytes may belong to a stop string, and whether they do."""
+        """Returns how many of the last bytes may belong to a stop string, and whether one was found."""
         reader = self._reader
         self._search(reader.finish(text) if is_last else reader.feed(text))
         start = reader.undecided_from if self.found_at is None else self.found_at
@@ -50,5 +50,5 @@ class AnswerStops:
                 self.found_at = None if begin is None else self._back(self._end, len(data) - begin)
 
     def _back(self, end: int, size: int) -> int:
-        """The offset that lies so many bytes before `end`."""
+        """Returns the character offset that lies `size` bytes before `end`."""
         return end - len(self._reader.text[max(end - size, 0) : end].encode()[-size:].decode()) if size else end

@@ -1,4 +1,4 @@
-"""How a model writes its replies, as data that travels to the worker.
+"""Describes how a model writes its replies, as plain data that can be sent to the worker.
 
 A pattern is a regular expression that both `regex` and llguidance can read. It ends with a fixed character, or with
 white space, so that a match is final however the text goes on.
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 GAP = r"[ \t\r\n]{0,24}"
-NAME, KEY = "\ue000", "\ue001"  # in a pattern: the tool's name again, and the argument's key again
+NAME, KEY = "\ue000", "\ue001"  # In a pattern, these stand for a repeat of the tool's name and of the argument's key.
 WORD = r"[A-Za-z0-9_.:\-]{1,64}"
 
 
@@ -20,7 +20,7 @@ def escape(text: str) -> str:
 
 @dataclass(frozen=True)
 class Delimiter:
-    text: str  # as the template writes it, with the white space around it
+    text: str  # This is the text as the template writes it, with the white space around it.
     pattern: str
 
     @classmethod
@@ -36,14 +36,14 @@ class Span:
 
 @dataclass(frozen=True)
 class Opening:
-    pattern: str  # all that comes before the first call's body
-    trigger: str  # its start, at which the reader begins to look for a call
-    is_certain: bool = True  # the trigger means a call; otherwise only a known tool's name does
+    pattern: str  # This matches everything before the first call's body.
+    trigger: str  # This matches the opening's start, where the parser begins to look for a call.
+    is_certain: bool = True  # If false, the trigger means a call only when a known tool's name follows.
 
 
 @dataclass(frozen=True)
 class JsonCall:
-    """An object with the name and the arguments, or a list of them."""
+    """A call written as a JSON object with the name and the arguments, or as a list of such objects."""
 
     name_key: str = "name"
     arguments_key: str = "arguments"
@@ -52,7 +52,7 @@ class JsonCall:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Arguments as keys and values between delimiters."""
+    """Arguments written as keys and values between delimiters."""
 
     first_key: str
     next_key: str
@@ -60,21 +60,21 @@ class Pairs:
     assign_other: str
     close_string: str
     close_other: str
-    quote: str | None = None  # around a string, if values are literals; otherwise a string stands bare
-    padding: tuple[str, str] = ("", "")  # white space around a bare value
+    quote: str | None = None  # This quote encloses strings if values are literals. With None, strings are unquoted.
+    padding: tuple[str, str] = ("", "")  # This white space surrounds an unquoted value.
 
 
 @dataclass(frozen=True)
 class NamedCall:
-    """The name, and then the arguments."""
+    """A call written as the tool's name followed by its arguments."""
 
     after_name: str
-    pairs: Pairs | None = None  # without them, the arguments are a JSON object
+    pairs: Pairs | None = None  # With None, the arguments are a JSON object.
 
 
 @dataclass(frozen=True)
 class DescribedCall:
-    """Known only from a tokenizer's `response_template`, so it is read whole and has no grammar."""
+    """A call known only from a tokenizer's `response_template`. It is parsed in one piece and has no grammar."""
 
     response_template: Mapping[str, Any]
     close: str | None
@@ -83,18 +83,18 @@ class DescribedCall:
 @dataclass(frozen=True)
 class CallSyntax:
     body: JsonCall | NamedCall | DescribedCall
-    opening: Opening  # before any text
+    opening: Opening  # This opening applies when no answer text precedes the call.
     opening_in_text: Opening | None
-    separator: str | None = None  # between calls that share their opening and closing
-    closing: tuple[str, ...] = ()  # in steps, since the reply may end at any of them
-    example: str = ""  # for a template that does not describe the tools itself
+    separator: str | None = None  # This goes between calls that share one opening and closing.
+    closing: tuple[str, ...] = ()  # The closing is split into parts, because the reply may end after any of them.
+    example: str = ""  # This is shown to the model if the template does not describe the tools itself.
 
 
 @dataclass(frozen=True)
 class Syntax:
     thinking: Span | None = None
-    answer: Span | None = None  # either delimiter may be empty
-    calls: tuple[CallSyntax, ...] = ()  # the model's own first
+    answer: Span | None = None  # Either delimiter may be empty.
+    calls: tuple[CallSyntax, ...] = ()  # The model's own syntax comes first.
 
 
 Section = Literal["start", "thinking", "answer"]
@@ -102,11 +102,11 @@ Section = Literal["start", "thinking", "answer"]
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """All that is needed to read the replies to one prompt."""
+    """Everything needed to parse the replies to one prompt."""
 
     syntax: Syntax = Syntax()
-    begins: Section = "start"  # where the prompt leaves off
-    tools: Mapping[str, Any] = field(default_factory=dict)  # each name with the schema of its arguments
+    begins: Section = "start"  # The prompt ends in this section.
+    tools: Mapping[str, Any] = field(default_factory=dict)  # This maps each tool's name to its arguments' schema.
     must_call: bool = False
     one_call: bool = False
-    marks: frozenset[int] = frozenset()  # the special tokens in its delimiters, which are read as text
+    marks: frozenset[int] = frozenset()  # These special tokens occur in delimiters, so they are decoded as text.

@@ -1,4 +1,4 @@
-"""Runs a chat template. It comes with the model, so it runs in a sandbox."""
+"""Runs a chat template in Jinja's sandbox, because templates come with models and are not trusted."""
 
 import json
 import re
@@ -18,7 +18,7 @@ class TemplateFailed(Exception):
 
 
 class _GenerationTag(Extension):
-    """Some templates mark the assistant's words for training; the mark means nothing here."""
+    """Ignores `{% generation %}`, with which some templates mark the assistant's text for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -32,7 +32,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
+    """Replaces Jinja's `tojson`, whose HTML escapes the models were not trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -73,7 +73,7 @@ class Template:
             raise TemplateFailed("it is nested too deeply") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        """A template may change lists and objects, so it gets copies."""
+        """Renders the template on copies of the variables, because a template may change lists and objects."""
         try:
             return self._compiled.render(_copied(variables))
         except Exception as error:

@@ -1,7 +1,7 @@
-"""Grammar rules, in llguidance's Lark, for the values that a schema allows.
+"""Builds rules in llguidance's Lark syntax for the values that a JSON Schema allows.
 
-llguidance's own JSON fixes the order of keys and knows one way to quote, so objects and arrays are spelt out here, and
-only the rest is left to it.
+llguidance's own JSON support fixes the order of keys and has only one kind of quote. So objects and arrays get their
+rules here, and only other values are left to llguidance.
 """
 
 import json
@@ -15,7 +15,7 @@ from modules.text.grammar import JSON_WHITESPACE
 from modules.text.json_schema import Schema, rebased
 
 ANYTHING = "/(?s:.*)/"
-_TRACKED_KEYS = 64  # the bits of a rule's parameter
+_TRACKED_KEYS = 64  # A Lark rule's parameter has 64 bits, and each tracks one key.
 _OBJECT = frozenset({"type", "properties", "required", "additionalProperties"})
 _ARRAY = frozenset({"type", "items", "minItems", "maxItems"})
 _STRING = frozenset({"type", "minLength", "maxLength", "pattern"})
@@ -38,13 +38,13 @@ class Lark:
         return self._named(body, self.new_name().upper())
 
     def shortest(self, body: str) -> str:
-        """A terminal that ends as soon as it can."""
+        """Returns a lazy terminal, which ends at its first possible match."""
         name = self.new_name()
         self.lines.append(f"{name}[lazy]: {self.terminal(body)}")
         return name
 
     def pattern(self, pattern: str) -> str:
-        """One terminal for a whole delimiter, because the lexer cannot take back a part of one."""
+        """Returns one terminal for a whole delimiter, because the lexer cannot backtrack within one."""
         return self.terminal(f"/{pattern}/") if pattern else '""'
 
     def _named(self, body: str, name: str) -> str:
@@ -54,7 +54,10 @@ class Lark:
         return self._names[body]
 
     def any_order(self, members: Sequence[str], required: int, other: str | None, first: str, between: str) -> str:
-        """Each member at most once, the `required` first ones for certain, and `other` as often as wanted."""
+        """Returns a rule for the members in any order.
+
+        Each occurs at most once, and the first `required` must occur. `other` may occur any number of times.
+        """
         member, rest, tracked = self.new_name(), self.new_name(), min(len(members), _TRACKED_KEYS)
         ways = [f"{each} {rest}::set_bit({n}) %if bit_clear({n})" for n, each in enumerate(members[:tracked])]
         ways += [f"{each} {rest}::_" for each in (*members[tracked:], other) if each]
@@ -67,7 +70,7 @@ class Lark:
 
 
 class Values:
-    """For one tool's schema, in JSON or in the literals of a format with this `quote`."""
+    """Builds the value rules for one tool's schema, in JSON or in a literal syntax that has this `quote`."""
 
     def __init__(self, lark: Lark, quote: str | None = None) -> None:
         self._lark, self._quote = lark, quote
@@ -94,7 +97,7 @@ class Values:
     def members(
         self, schema: Schema, listed: Callable[[str, Schema], str], other: Callable[[Sequence[str], Schema], str]
     ) -> tuple[list[str], int, str | None]:
-        """What `any_order` takes. A tool gets no arguments beyond those that it lists, unless it asks for more."""
+        """Returns the arguments for `Lark.any_order`. If properties are listed, others are forbidden by default."""
         own = schema.assertions
         required = [key for key in dict.fromkeys(own.get("required", [])) if isinstance(key, str)]
         keys = [key for key in dict.fromkeys([*required, *schema.properties]) if schema.member(key).node is not False]
@@ -106,7 +109,7 @@ class Values:
         return f"(/{pattern}/ & ~/{'|'.join(map(escape, keys))}/)" if keys else f"/{pattern}/"
 
     def bare_strings(self, schema: Schema, close: str, padding: str = "") -> Iterator[str]:
-        """Rules for the strings that it allows, unquoted, each up to the first match of `close`."""
+        """Yields rules for the unquoted strings that the schema allows, each up to the first match of `close`."""
         own = schema.assertions
         if branches := self._branches(schema) or list(filter(None, [schema.referred])):
             for branch in branches:
@@ -118,7 +121,8 @@ class Values:
                 yield self._lark.pattern(f"(?:{'|'.join(texts)}){end}")
             return
         self.unenforced.update(own.keys() & {"format", "allOf"})
-        # It must not close before it is valid. A negation of `close` would say so, but is too slow beside a length.
+        # The string must not close before it is valid. Negating `close` would say so, but is too slow with a length
+        # limit.
         first, second = [*re.findall(r"\\.|.", close), ""][:2]
         unit = f"[^{first}]|{first}[^{second}]" if second else f"[^{first}]"
         rules = [f"/(?s:.{{0,{int(own['maxLength'])}}})/" if "maxLength" in own else ANYTHING]
@@ -131,7 +135,7 @@ class Values:
 
     def _branches(self, schema: Schema) -> list[Schema]:
         own = schema.assertions
-        for keyword in ("anyOf", "oneOf", "allOf"):  # a `oneOf` that is still here has no branches that overlap
+        for keyword in ("anyOf", "oneOf", "allOf"):  # Overlapping `oneOf`s were already turned into `anyOf`.
             if own.keys() == {keyword} and (keyword != "allOf" or len(own[keyword]) == 1):
                 return [schema.part(node) for node in own[keyword] if node is not False]
         if isinstance(own.get("type"), list) and _listed(own) is None:
@@ -162,7 +166,7 @@ class Values:
         return lark.rule(" ".join([lark.pattern(r"\[" + GAP), inside, lark.pattern(GAP + r"\]")]))
 
     def _json(self, schema: Schema) -> str:
-        """Every format's reader takes JSON."""
+        """Returns a rule for plain JSON, which the parser of every format accepts."""
         node: Any = schema.assertions
         if '"$ref"' in json.dumps(node):
             node = rebased(node, "#/$defs/root") | {"$defs": {"root": rebased(schema.root, "#/$defs/root")}}
@@ -173,7 +177,7 @@ class Values:
         if self._quote is None:
             return
         listed = _listed(own)
-        if not own:  # any value, and so containers with this format's strings in them
+        if not own:  # An empty schema allows any value, including containers with this format's strings.
             self._references.setdefault("", name := lark.new_name())
             if self._references[""] == name:
                 kinds = [self.rule(schema.part({"type": kind})) for kind in ("object", "array")]
@@ -209,7 +213,7 @@ def _listed(assertions: dict[str, Any]) -> list[Any] | None:
 
 
 def _searching(pattern: str) -> str:
-    """A schema's pattern may match anywhere, and llguidance's has to match all."""
+    """Converts a schema's pattern, which may match anywhere, to llguidance's kind, which must match the whole text."""
     anchored = f"(?s:.*)(?:{pattern})(?s:.*)"
     if "|" not in pattern or pattern.startswith(("^(", "^[")):
         inner = pattern.removeprefix("^")
