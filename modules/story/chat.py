@@ -1,4 +1,4 @@
-"""From a stored chat, its setup and its character to the messages that the model reads."""
+"""Builds a prompt's messages from a stored chat, its setup and its character."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,23 +13,27 @@ from modules.story.lore import Scene
 from modules.story.macros import Macros
 from modules.story.memory import MEMORY, Material, Part
 
-_OPENING = "[The conversation begins.]"  # many templates refuse a chat that the assistant starts
+_OPENING = "[The conversation begins.]"  # Many templates refuse a chat that the assistant starts.
 
 
 class Conversation(NamedTuple):
     chat: Chat
-    parts: list[Part]  # all but the history, in the prompt's order
-    origins: list[int]  # for each message that can be cut, the first stored one in it or after it
+    parts: list[Part]  # These are all the parts but the history, in the prompt's order.
+    # For each message that can be truncated, this is the id of the first stored message in it or after it.
+    origins: list[int]
 
 
 def imported_character(details: Mapping[str, Any]) -> Character | None:
-    """Another app's chat names its character, but does not bring the card."""
+    """Returns a character with only a name, because an imported chat does not include the card."""
     name = details["imported"].get("character_name") if isinstance(details.get("imported"), dict) else None
     return None if name in (None, "", "unused") else Character(name=str(name))
 
 
 def played_speaker(history: Sequence[Turn], character: Character | None, asked: str) -> Character | None:
-    """Whom the model plays in an imported chat. Its header may name somebody who never speaks, such as the group."""
+    """Returns the character that the model plays in an imported chat.
+
+    The chat's header may name someone who never speaks, such as a group.
+    """
     speakers = [turn.speaker for turn in history if turn.role == "assistant" and turn.speaker]
     if asked or (speakers and not (character and character.name in speakers)):
         return Character(name=asked or speakers[0])
@@ -37,7 +41,7 @@ def played_speaker(history: Sequence[Turn], character: Character | None, asked: 
 
 
 def speaker_names(details: Mapping[str, Any], character: Character | None) -> dict[str, str]:
-    """`details` are the chat's."""
+    """Returns the display name of each role. `details` is the chat's `Document.details`."""
     character = character or imported_character(details)
     return {
         "user": details.get("user_name") or "You",
@@ -104,7 +108,7 @@ def _late(character: Character | None, material: Material, macros: Macros, next_
 
 
 def _as_heard(history: Sequence[Turn], character: Character | None, user_name: str) -> list[Turn]:
-    """In an imported group chat the model plays one character. What the others say comes to it under their names."""
+    """Turns other speakers' messages in an imported group chat into named user turns, since the model plays one."""
 
     def is_own(turn: Turn) -> bool:
         return turn.role == "assistant" and (character is None or turn.speaker in ("", character.name))
@@ -127,13 +131,14 @@ def conversation(
     next_role: str = "assistant",
     lead: str = "",
 ) -> Conversation:
-    """With a `lead`, or for the user's turn, the last message is the one to be continued."""
+    """Builds the chat for a prompt. With a `lead`, or on the user's turn, the last message is to be continued."""
     top, late = _top(setup, character, material, macros), _late(character, material, macros, next_role)
     turns = _as_heard(history, character, setup.user_name)
-    for part in (part for part in reversed(late) if part.text):  # the deepest last, so that the others' places hold
+    # The deepest goes in last, so that earlier indices stay valid.
+    for part in (part for part in reversed(late) if part.text):
         place = max(len(history) - part.depth, 0)
         origin = history[place].id if place < len(history) else 0
-        # An aside joins the user's turn, since some templates move every system message to the top.
+        # A part without a role joins the user's turn, because some templates move every system message to the top.
         turns.insert(place, Turn(origin, part.role or "user", part.text if part.role else f"[{part.text}]"))
     first = next((turn for turn in turns if turn.role != "system"), Turn(0, next_role, ""))
     if first.role != "user":

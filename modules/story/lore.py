@@ -12,15 +12,15 @@ from modules.store.lore import Lorebook, LoreEntry
 from modules.story.macros import Macros
 from modules.text.keys import Haystack
 
-Count = Callable[[str], int]  # a text's tokens
+Count = Callable[[str], int]  # A `Count` returns the number of tokens in a text.
 
 
 class Scene(NamedTuple):
-    """The story as its lore sees it."""
+    """The part of the story that the lore scan looks at."""
 
-    recent: Sequence[str]  # the last messages, or more
-    length: int  # of the whole story, in messages
-    woke_at: Mapping[str, int]  # as the last reply left it
+    recent: Sequence[str]  # These are the last messages, at least as many as are scanned.
+    length: int  # This counts the messages of the whole story.
+    woke_at: Mapping[str, int]  # This is `Run.woke_at` from the last reply.
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Woken:
     why: str = ""
     text: str = ""
     tokens: int = 0
-    left_out: str = ""  # why it is not in the prompt after all
+    left_out: str = ""  # This says why an activated entry is not in the prompt.
 
     @property
     def id(self) -> str:
@@ -45,7 +45,7 @@ class Woken:
 
 @dataclass
 class Waking:
-    """One prompt's search for lore."""
+    """Finds the lore entries that are activated for one prompt."""
 
     scene: Scene
     macros: Macros
@@ -56,13 +56,13 @@ class Waking:
 
     def __post_init__(self) -> None:
         self._started, self._spent = time.monotonic(), Counter[str]()
-        self._told: dict[str, Woken] = {}  # by their texts, with the spacing evened out
-        self._added = ""  # the entries that may wake others
+        self._told: dict[str, Woken] = {}  # The keys are the included entries' texts, with spacing normalised.
+        self._added = ""  # This is the text of the included entries that may activate others.
         self._haystacks: dict[int, Haystack] = {}
 
     def run(self, books: Mapping[str, Lorebook]) -> None:
         delays = {entry.delay_until_recursion for book in books.values() for entry in book.restless.values()}
-        levels, level = sorted(delays - {0}, reverse=True), 0  # 0 is the first scan, of the story alone
+        levels, level = sorted(delays - {0}, reverse=True), 0  # Level 0 is the first scan, which sees only the story.
         unread = {name: self._haystack(book.options.scan_depth) for name, book in books.items()}
         while True:
             woken = [each for name, book in books.items() for each in self._wake(name, book, unread[name], level)]
@@ -76,7 +76,7 @@ class Waking:
             level, unread = level or 1, dict.fromkeys(books, Haystack(news, self._started))
 
     def _wake(self, name: str, book: Lorebook, unread: Haystack, level: int) -> Iterator[Woken]:
-        """Most entries need a look only when one of their keys is in what has not been scanned yet."""
+        """Yields the newly activated entries. Most are checked only if a key of theirs is in the unscanned text."""
         slots = (book.keys.stirred_by(unread) | book.restless.keys()) - {w.slot for w in self.woken if w.book == name}
         for slot in filter(slots.__contains__, book.working):
             each = Woken(name, slot, book.working[slot], book)
@@ -91,7 +91,7 @@ class Waking:
         return self.scene.length >= entry.delay
 
     def _age(self, each: Woken) -> int | None:
-        """In messages. One that woke at a later place has not woken yet."""
+        """Returns how many messages ago a sticky or cooling entry was activated, or None if it has not been by now."""
         then = self.scene.woke_at.get(each.id) if each.entry.sticky or each.entry.cooldown else None
         return self.scene.length - then if then is not None and then <= self.scene.length else None
 
@@ -130,7 +130,7 @@ class Waking:
         return self._haystacks[depth]
 
     def _admit(self, woken: list[Woken]) -> None:
-        """The most important go first, so that the budget costs the others."""
+        """Includes entries in order of importance, so that the budget cuts the least important ones."""
         woken.sort(key=lambda w: (w.id not in self.woke_at, not w.entry.constant, -w.entry.priority, -w.entry.order))
         self._keep_one_of_each_group(woken)
         self.woken += woken

@@ -1,4 +1,4 @@
-"""The `{{…}}` marks in cards, lore and memory."""
+"""Expands the `{{…}}` macros in cards, lore and memory."""
 
 import random
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ def unknown_macros(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Macros:
-    seed: int  # the reply's
+    seed: int  # This is the reply's seed.
     time: float
-    document: int = 0  # `pick` follows it, and so stays the same from reply to reply
+    document: int = 0  # This seeds `{{pick}}`, which therefore stays the same from reply to reply.
     user: str = "User"
     char: str = "Assistant"
 
     def fill(self, text: str) -> str:
-        """What it does not know stays as it is."""
+        """Expands the macros in the text, and leaves unknown ones as they are."""
         return _MACRO.sub(self._value, text) if "{{" in text or "<" in text else text
 
     def _value(self, found: regex.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Gathers what stands in a prompt besides the story, the same for chats and notebooks."""
+"""Collects the memory, summary, author's note and lore for a prompt, for both chats and notebooks."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ from modules.store.memory import Memory
 from modules.story.lore import Count, Scene, Waking, Woken
 from modules.story.macros import Macros
 
-# Of the room for a prompt, unless the user sets a budget.
+# Each default budget is a share of the tokens available for the prompt.
 _SHARES = MappingProxyType({"memory": 0.25, "summary": 0.15, "note": 0.1, "lore": 0.25})
-MEMORY = -1  # a position, beside those of lore
+MEMORY = -1  # This extends the lore positions with one for the memory.
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,15 @@ class Part:
     label: str
     text: str
     position: int = MEMORY
-    depth: int = 0  # for `AT_DEPTH`: how many messages follow it
-    role: str | None = None  # of a message of its own; without one it is an aside
+    depth: int = 0  # With `AT_DEPTH`, this many messages follow the part.
+    role: str | None = None  # With a role the part is its own message. Without one it is a note in brackets.
     is_lore: bool = False
     remark: str = ""
 
 
 @dataclass
 class Material:
-    parts: list[Part] = field(default_factory=list)  # those of one position or depth are in their order
+    parts: list[Part] = field(default_factory=list)  # Parts with the same position or depth are in prompt order.
     woken: list[Woken] = field(default_factory=list)
     woke_at: dict[str, int] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ def budgets(memory: Memory, room: int) -> dict[str, int]:
 
 
 def trimmed(text: str, budget: int, count: Count) -> str:
-    """As much of its start as fits, up to a word's end."""
+    """Returns the longest start of the text that fits the budget, cut at the end of a word."""
     if count(text) <= budget:
         return text
     length = bisect_right(range(1, min(len(text), 32 * budget)), budget, key=lambda end: count(text[:end]))
@@ -53,7 +53,7 @@ def trimmed(text: str, budget: int, count: Count) -> str:
 def gather(
     memory: Memory, books: Mapping[str, Lorebook], scene: Scene, macros: Macros, count: Count, room: int
 ) -> Material:
-    """`room` is that for the whole prompt."""
+    """Scans the lore and fits every part to its budget. `room` is the token limit of the whole prompt."""
     limits = budgets(memory, room)
     waking = Waking(scene, macros, count, limits["lore"])
     waking.run(books)

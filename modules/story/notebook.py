@@ -1,4 +1,4 @@
-"""From a notebook's text to the prompt that goes on with it."""
+"""Builds the prompt that continues a notebook's text."""
 
 import math
 from collections.abc import Mapping
@@ -12,17 +12,17 @@ from modules.story.lore import Count, Scene
 from modules.story.memory import MEMORY, Material, Part
 from modules.text.prose import natural_start, paragraph_starts
 
-_SCANNED = 20_000  # characters, at most
-_SHORTEST_MESSAGE = 400  # for scanning, short paragraphs are joined up to so many characters
+_SCANNED = 20_000  # The lore scan reads at most this many characters.
+_SHORTEST_MESSAGE = 400  # For the scan, short paragraphs are joined until they have this many characters.
 _SAMPLE = 2000
-_LEAST_STORY = 8  # tokens
+_LEAST_STORY = 8  # The story must get at least this many tokens.
 _TOP = (lore.BEFORE_CHARACTER, MEMORY, lore.AFTER_CHARACTER, lore.BEFORE_EXAMPLES, lore.AFTER_EXAMPLES)
 
 
 class Framed(NamedTuple):
     recipe: Recipe
-    parts: list[Part]  # all but the story, in the prompt's order
-    sight: int  # where in the text the prompt begins
+    parts: list[Part]  # These are all the parts but the story, in the prompt's order.
+    sight: int  # The prompt's story begins at this offset in the text.
 
 
 def cooked(recipe: Recipe, text: str) -> str | Chat:
@@ -32,7 +32,7 @@ def cooked(recipe: Recipe, text: str) -> str | Chat:
 
 
 def scene(text: str, woke_at: Mapping[str, int]) -> Scene:
-    """Of a text that ends at the cursor. A paragraph counts as a message."""
+    """Returns the lore scene for a text that ends at the cursor. A paragraph counts as a message."""
     tail, recent = text[-_SCANNED:], []
     end = len(tail)
     for start in reversed(paragraph_starts(tail)):
@@ -43,7 +43,10 @@ def scene(text: str, woke_at: Mapping[str, int]) -> Scene:
 
 
 def sight(text: str, room: int, step: int, count: Count) -> int:
-    """Where a prompt of that many tokens begins. The place stays as the text grows, and then moves by about a step."""
+    """Returns the offset at which a prompt of `room` tokens begins.
+
+    As the text grows, the offset stays and then jumps by about `step` tokens, so the prompt cache stays useful.
+    """
     sample = text[:_SAMPLE]
     stride = 2 ** max(round(math.log2(max(step * len(sample) / max(count(sample), 1), 1))), 0)
     mark, start, used = len(text), len(text), 0
@@ -60,18 +63,19 @@ def sight(text: str, room: int, step: int, count: Count) -> int:
 
 
 def framed(text: str, material: Material, room: int, step: int, count: Count) -> Framed:
-    """`text` ends at the cursor."""
+    """Builds the prompt from the memory, the lore and `text`, which ends at the cursor."""
     top, late = material.at(*_TOP), sorted(material.at(lore.AT_DEPTH), key=lambda part: -max(part.depth, 1))
     head = "".join(f"{part.text}\n\n" for part in top if part.text)
     asides = [(part.depth, f"[{part.text}]\n\n") for part in late if part.text]
-    left = room - count(head) - sum(count(aside) for _, aside in asides) - 2  # for BOS, and a split at the cut
+    # The 2 are for BOS and for a token that the cut splits.
+    left = room - count(head) - sum(count(aside) for _, aside in asides) - 2
     if left < _LEAST_STORY and (head or asides):
         raise BadRequest("Memory", f"with the lore it leaves no room for the text in {room} tokens; lower a budget")
     at = first = sight(text, left, step, count)
     starts = [first + start for start in paragraph_starts(text[first:])]
     pieces: list[str | tuple[int, int]] = [head]
     for depth, aside in asides:
-        place = starts[max(len(starts) - max(depth, 1), 0)]  # never inside the paragraph that is being written
+        place = starts[max(len(starts) - max(depth, 1), 0)]  # A note never goes inside the paragraph being written.
         pieces += [(at, place), aside]
         at = place
     return Framed(Recipe(pieces=[*pieces, (at, len(text))]), top + late, first)

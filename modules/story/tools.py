@@ -1,4 +1,4 @@
-"""What the notebook's writing tools ask of the model, and what they make of its answer."""
+"""The prompts of the notebook's writing tools, and the clean-up of their answers."""
 
 import re
 from collections.abc import Mapping
@@ -22,11 +22,11 @@ _ORDERS = MappingProxyType(
     }
 )
 REWRITES = frozenset(_ORDERS)
-# These tools must repeat words of their prompt.
+# Penalties are off for the tools that must repeat words of their prompt.
 _NO_PENALTIES = MappingProxyType(
     dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0) | {"repetition_penalty": 1}
 )
-_NEARBY = 400  # tokens of the story that an instruction comes with. They are not in the cache, so they are few.
+_NEARBY = 400  # An instruction comes with this many tokens of the story. They are few because they are not cached.
 _PARAGRAPH_WORDS = 200
 _LEADS_TO_WORDS = 4
 _QUOTED = re.compile(r'["“]([^"“”]*)["”]')
@@ -44,10 +44,10 @@ def length(task: Task, passage: str = "") -> Length | None:
 
 
 def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> Mapping[str, Any]:
-    """Those that a task needs, whatever the user's are. `before` and `after` are the text on its two sides."""
+    """Returns the settings that a task needs, overriding the user's. `before` and `after` are the text around it."""
     if task.tool in REWRITES:
         return {**_NO_PENALTIES, "dry_multiplier": 0, "max_tokens": None, "token_healing": False}
-    # The last token is chosen again, since the word may not be whole, or its token would begin with that space.
+    # The last token is healed, because the word may be unfinished, or a trailing space may belong to the next token.
     healing = {"token_healing": True} if before[-1:].isalnum() or before.endswith(" ") else {}
     if task.tool == "fill":
         if arrival := re.match(rf"(\s*)((?:\S+\s+){{{_LEADS_TO_WORDS - 1}}}\S+)", after):
@@ -63,10 +63,13 @@ def infilling(infill: Infill, text: str, cursor: int, material: Material, room: 
 
 
 def asking(task: Task, text: str, start: int, end: int, material: Material, room: int, count: Count) -> Recipe:
-    """The prompt as a chat. Its answer is begun, so that the model neither thinks nor introduces it."""
+    """Builds the task's prompt as a chat.
+
+    The answer is prefilled, so that the model neither thinks nor adds a preamble.
+    """
     nearby = min(_NEARBY, room // 6)
     first = notebook.sight(text[:start], nearby, nearby // 4, count)
-    # A small model retells what it is told, in the place of the passage.
+    # Rewrites get few facts, because a small model would retell those instead of the passage.
     told = [
         part for part in material.parts if task.tool not in REWRITES or (part.label, task.tool) == ("Memory", "expand")
     ]
@@ -94,14 +97,14 @@ def asking(task: Task, text: str, start: int, end: int, material: Material, room
 
 
 def joint(before: str, filling: str, after: str) -> str:
-    """The space that a filled gap still lacks at its end."""
+    """Returns the white space needed between a filled gap and the text after it."""
     if not filling[-1:].strip() or not re.match(r"[\w\"“]", after):
         return ""
     return "\n" * (len(before) - len(before.rstrip("\n"))) or " "
 
 
 def rewritten(passage: str, answer: str) -> str:
-    """The answer, fit to take the passage's place."""
+    """Fits the answer into the passage's place, with the passage's outer white space and no added quotation marks."""
     answer = answer.strip()
     if (quoted := _QUOTED.fullmatch(answer)) and not passage.strip().startswith(('"', "“")):
         answer = quoted[1]
