@@ -1,4 +1,4 @@
-"""The text of a file that is attached to a message."""
+"""Extracts the text of a file that is attached to a message."""
 
 import io
 from itertools import groupby
@@ -10,7 +10,7 @@ from modules.errors import StorageError
 from modules.store.chats import Attachment
 from modules.store.files import decode_text
 
-LONGEST_TEXT = 16_000_000  # characters
+LONGEST_TEXT = 16_000_000  # The limit is in characters.
 
 
 class AttachedFile(NamedTuple):
@@ -40,11 +40,11 @@ def read_attachment(data: bytes, name: str) -> AttachedFile:
 def _pdf_pages(data: bytes, name: str) -> list[str]:
     try:
         return [page.extract_text() for page in pypdf.PdfReader(io.BytesIO(data)).pages]
-    except Exception as error:  # pypdf has no one error for a damaged file
+    except Exception as error:  # pypdf raises many kinds of error for a damaged file.
         raise StorageError(f"{name} is a damaged or locked PDF: {error}") from None
 
 
 def _ranges(numbers: list[int]) -> str:
-    """Rising numbers, written as in "1, 3-5"."""
+    """Formats ascending numbers as ranges, such as "1, 3-5"."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,4 +1,4 @@
-"""Named lists of bans: text files with one on each line."""
+"""Named ban lists, which are text files with one ban on each line."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _Stamp = tuple[Path, int, int]
 
 
 def _lines_of(text: str, name: str) -> str:
-    """Without the line that gives its version."""
+    """Returns a file's ban lines, converted from JSON if need be and without the version line."""
     if name.lower().endswith(".json"):
         return "".join(f"{line}\n" for line in _json_lines(files.parse_json(text, name), name))
     if not text.startswith(_VERSION_MARK):
@@ -30,7 +30,7 @@ def _lines_of(text: str, name: str) -> str:
 
 
 def _json_lines(content: Any, name: str) -> Iterator[str]:
-    """Phrases, alone or with a number: below 1 it is their chance, and else a count of their uses."""
+    """Yields a ban line for each phrase. A number below 1 is its chance. A larger one is a usage count, and ignored."""
     for item in content.items() if isinstance(content, dict) else content if isinstance(content, list) else [None]:
         match item:
             case str(phrase):
@@ -65,7 +65,7 @@ class BanLists(NamedFiles):
     def write(self, name: str, text: str) -> None:
         try:
             _checked(text, name)
-        except StorageError as error:  # the page tries again after a StorageError, and this is the text's own fault
+        except StorageError as error:  # The page retries after a StorageError, which is useless for invalid text.
             raise BadRequest(name, str(error).removeprefix(f"{name}: ")) from None
         self.replace(name, f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
 
@@ -76,7 +76,7 @@ class BanLists(NamedFiles):
         return Imported(self.create(Path(file_name).stem, text), decoded.warnings)
 
     def table(self, lines: Sequence[str], names: Sequence[str]) -> BanTable | None:
-        """Of a request's own bans and its lists. It is compiled once, until a file changes."""
+        """Returns the table for a request's own bans and named lists. It is cached until a list's file changes."""
         stamps = {(path, path.stat().st_mtime_ns, path.stat().st_size) for path in map(self.path, names)}
         return self._compiled(tuple(lines), frozenset(stamps)) if lines or names else None
 

@@ -36,7 +36,8 @@ class CardFile(NamedTuple):
 def parse_card(data: bytes, name: str) -> CardFile:
     if data.startswith(b"\x89PNG"):
         return _parsed(_embedded_card(data, name), name)._replace(picture=without_metadata(data))
-    if data.startswith((b"PK\x03\x04", b"PK\x05\x06")) or zipfile.is_zipfile(io.BytesIO(data)):  # or behind a JPEG
+    # Some CHARX files are a JPEG with the archive appended.
+    if data.startswith((b"PK\x03\x04", b"PK\x05\x06")) or zipfile.is_zipfile(io.BytesIO(data)):
         members = _unpacked(data, name)
         file = _parsed(members[_card_member(members, name)], name)
         return file._replace(picture=_icon(file.card, members), archive=_packed_without_metadata(members))
@@ -56,9 +57,9 @@ def _unpacked(data: bytes, name: str) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             is_small = sum(each.file_size for each in archive.infolist()) <= _LARGEST_UNPACKED
-            # A member may unpack to more than it says.
+            # The read is limited, because a member may unpack to more than its declared size.
             members = {e.filename: archive.open(e).read(e.file_size + 1) for e in archive.infolist() if is_small}
-    except Exception as error:  # zipfile lets its codecs' errors through
+    except Exception as error:  # zipfile passes on its codecs' errors.
         raise StorageError(f"{name} is a damaged CHARX file: {error}") from None
     if not is_small:
         raise StorageError(f"{name} unpacks to more than the limit of {_LARGEST_UNPACKED >> 20} MB.")
@@ -66,7 +67,7 @@ def _unpacked(data: bytes, name: str) -> dict[str, bytes]:
 
 
 def _packed(members: dict[str, bytes]) -> bytes:
-    """The members have no dates, so the same card always gives the same archive."""
+    """Zips the members without dates, so that the same card always gives the same archive."""
     with zipfile.ZipFile(output := io.BytesIO(), "w") as archive:
         for path, data in members.items():
             archive.writestr(
@@ -80,14 +81,14 @@ def _packed_without_metadata(members: dict[str, bytes]) -> bytes:
 
 
 def archive_without_metadata(archive: bytes) -> bytes:
-    """A CHARX file whose pictures have no metadata."""
+    """Returns the CHARX file with the metadata removed from its pictures."""
     return _packed_without_metadata(_unpacked(archive, "The card's archive"))
 
 
 def _asset_without_metadata(data: bytes) -> bytes:
     if _is_avif(data):
-        # An AVIF file's parts are found by their offsets, so one that has metadata is encoded anew.
-        with contextlib.suppress(Exception):  # Pillow has no one error for a damaged file
+        # An AVIF file locates its parts by offset, so metadata cannot be cut out, and the picture is re-encoded.
+        with contextlib.suppress(Exception):  # Pillow raises many kinds of error for a damaged file.
             picture = open_picture(data, "AVIF")
             if picture.info.get("xmp") or picture.getexif().keys() - {Base.Orientation}:
                 (exif := Image.Exif())[Base.Orientation] = picture.getexif().get(Base.Orientation, 1)
@@ -146,14 +147,14 @@ def _embedded_card(data: bytes, name: str) -> bytes:
 
 
 def new_card(name: str) -> Card:
-    """With every field that the V2 format requires."""
+    """Returns an empty card with every field that the V2 format requires."""
     texts = (*_REQUIRED, "creator_notes", "system_prompt", "post_history_instructions", "creator", "character_version")
     fields = dict.fromkeys(texts, "") | {"name": name, "alternate_greetings": [], "tags": [], "extensions": {}}
     return {"spec": "chara_card_v2", "spec_version": "2.0", "data": fields}
 
 
 def _exported(card: Card) -> Card:
-    """Other apps know a flat card's fields only by their V1 names."""
+    """Returns the card for export. A flat card gains the V1 field names, which are the only ones other apps know."""
     return card | read_character(card).model_dump(include={*_REQUIRED}) if fields_of(card) is card else in_step(card)
 
 
@@ -169,11 +170,12 @@ def to_png(card: Card, picture: bytes | None) -> bytes:
 
 
 def to_charx(card: Card, archive: bytes, picture: bytes | None) -> bytes:
-    """A picture that the user has chosen becomes the main icon, and the earlier one stays beside it."""
+    """Exports a CHARX file. A picture that the user chose becomes the main icon, and the earlier icon is kept."""
     members = _unpacked(archive, "The card's archive")
     if picture and picture != _icon(card, members):
         members[path := f"assets/icon/images/{hashlib.sha256(picture).hexdigest()[:16]}.png"] = picture
-        icon = {"type": "icon", "name": "main", "uri": f"embeded://{path}", "ext": "png"}  # The format spells it so.
+        # The misspelling is the format's.
+        icon = {"type": "icon", "name": "main", "uri": f"embeded://{path}", "ext": "png"}
         earlier = [
             each | {"name": "earlier"} if (each.get("type"), each.get("name")) == ("icon", "main") else each
             for each in _assets(card)
@@ -185,11 +187,11 @@ def to_charx(card: Card, archive: bytes, picture: bytes | None) -> bytes:
 
 
 def read_picture(data: bytes, name: str) -> bytes:
-    """Decoders can crash, so this belongs in a sandbox, as does `parse_card`."""
+    """Converts a picture to PNG. Decoders can crash, so run this, like `parse_card`, in a sandbox."""
     try:
         picture = open_picture(data, "AVIF" if _is_avif(data) else str(format_of(data)))
         return encoded(as_shown(picture, _LARGEST_SIDE), "PNG")
     except BadImage as error:
         raise StorageError(f"{name} {error}.") from None
-    except Exception:  # Pillow has no one error for a damaged file
+    except Exception:  # Pillow raises many kinds of error for a damaged file.
         raise StorageError(f"{name} is not a whole PNG, JPEG, WebP, GIF, BMP or AVIF picture.") from None

@@ -46,7 +46,7 @@ class Character(_Lenient):
 
     @cached_property
     def depth_prompt(self) -> LoreEntry | None:
-        """A note of the card's own, which stands some messages from the end."""
+        """The card's own note, which is inserted a number of messages from the end."""
         extensions = self.extensions if isinstance(self.extensions, dict) else {}
         if not isinstance(note := extensions.get(key_for("depth_prompt", extensions)), dict):
             return None
@@ -55,7 +55,7 @@ class Character(_Lenient):
 
 
 def fields_of(card: Card) -> Card:
-    """V2 and V3 cards keep them under `data`."""
+    """Returns the card's fields, which V2 and V3 cards keep under `data`."""
     return next((value for key, value in card.items() if key.lower() == "data" and isinstance(value, dict)), card)
 
 
@@ -80,21 +80,21 @@ def unread_fields(card: Card) -> list[str]:
 
 
 def in_step(card: Card) -> Card:
-    """A V2 or V3 card may repeat its fields at the top, for older apps."""
+    """Updates the top-level copies of the fields that a V2 or V3 card may keep for older apps."""
     fields = fields_of(card)
     own = {name: fields[keys[0]] for name in Character.model_fields if (keys := _keys_for(name, fields))}
     return card if fields is card else card | {key: own[name] for name in own for key in _keys_for(name, card)}
 
 
 def with_fields(card: Card, changes: Mapping[str, Any]) -> Card:
-    """A copy with these fields changed, in the card's own spelling."""
+    """Returns a copy with these fields changed, under the names that the card already uses."""
     fields = fields_of(card)
     changed = fields | {key: value for name, value in changes.items() for key in _keys_for(name, fields) or [name]}
     return changed if fields is card else {key: changed if value is fields else value for key, value in card.items()}
 
 
 def named(card: Card, name: str) -> Card:
-    """Gives a card that has no name this one. A file with none of a card's fields is left as it is."""
+    """Gives a nameless card this name. A file with none of a card's fields is left as it is."""
     fields = fields_of(card)
 
     def given_name(holder: Card) -> str:
@@ -110,13 +110,13 @@ def _book_of(holder: Card) -> Raw | None:
 
 
 def _with_book(card: Card, book: Raw) -> Card:
-    """Where the card repeats its book at the top, for older apps, that one is replaced too."""
+    """Returns the card with its book replaced, including any top-level copy that it keeps for older apps."""
     earlier, changed = _book_of(fields_of(card)), with_fields(card, {"character_book": book})
     return changed | {key: book for key in _keys_for("character_book", card) if earlier and card[key] == earlier}
 
 
 def split_card(card: Card) -> SplitBook:
-    """Takes the entries out of its lorebook."""
+    """Separates the card from its lorebook's entries."""
     if (book := _book_of(fields_of(card))) is None:
         return SplitBook(card, {}, False)
     split = split_book(book)
@@ -124,7 +124,7 @@ def split_card(card: Card) -> SplitBook:
 
 
 def join_card(rest: Card, entries: Mapping[str, Raw]) -> Card:
-    """The inverse of `split_card`. A book that was begun in Tiller gets the fields that the format requires."""
+    """Reverses `split_card`. A book that was created in Tiller gets the fields that the format requires."""
     book = _book_of(fields_of(rest)) or {}
     if key_for("entries", book) not in book and (book or entries):
         book = {"extensions": {}, **book, "entries": []}

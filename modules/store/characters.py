@@ -22,13 +22,13 @@ class Characters:
         return sorted(found, key=lambda entry: entry[1].name.casefold())
 
     def card(self, number: int | None) -> Card | None:
-        """The whole card, with its lorebook."""
+        """Returns the whole card, with its lorebook."""
         with self._database.reading():
             text = self._stored(number)
             return join_card(json.loads(text), self._entries(number).raw()) if number and text else None
 
     def get(self, number: int | None) -> Character | None:
-        """Its `character_book` has no entries; `Lorebooks` has those."""
+        """Returns the character. Its `character_book` has no entries, which come from `Lorebooks`."""
         return self._read(text) if (text := self._stored(number)) else None
 
     def _stored(self, number: int | None) -> str | None:
@@ -39,7 +39,7 @@ class Characters:
         return LoreEntries(self._database, "card", number)
 
     def archive(self, number: int) -> bytes | None:
-        """The CHARX file that it came in, which holds its other assets."""
+        """Returns the CHARX file that the card was imported from, which holds its other assets."""
         rows = self._database.rows("SELECT archive FROM characters WHERE id = ?", number)
         return rows[0][0] if rows else None
 
@@ -55,7 +55,7 @@ class Characters:
         return (rows and rows[0][0]) or 0
 
     def add(self, card: Card, picture: bytes | None = None, archive: bytes | None = None) -> int:
-        """A card that is here already is not added twice."""
+        """Adds the card and returns its id. If an identical card is stored already, returns that one's id."""
         split = split_card(card)
         statement = (
             "SELECT id FROM characters WHERE card = ?1 AND (?2 IS NULL OR picture = ?2)"
@@ -76,7 +76,7 @@ class Characters:
         return number
 
     def edit(self, number: int, **changes: Any) -> None:
-        """Other fields of the card stay as they are."""
+        """Changes the given fields of the card, and keeps the others."""
         with self._database.transaction():
             if (text := self._stored(number)) is None:
                 raise Stale("This character has been deleted.")

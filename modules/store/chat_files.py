@@ -1,4 +1,4 @@
-"""Chats as files: Tiller's JSON and Markdown out; Tiller's, text-generation-webui's and SillyTavern's in."""
+"""Exports chats as Tiller's JSON or Markdown, and imports them from Tiller, text-generation-webui and SillyTavern."""
 
 import base64
 import json
@@ -17,7 +17,7 @@ from modules.store.memory import Memory
 FORMAT_VERSION = 1
 _NO_USER_TURN = "<|BEGIN-VISIBLE-CHAT|>"
 _SILLYTAVERN_NOTE_DEPTH = 4
-# What shapes SillyTavern's prompt, in a chat's metadata or a message's `extra`, and does not shape Tiller's.
+# These keys, of a chat's metadata and of a message's `extra`, affect SillyTavern's prompt but not Tiller's.
 _SILLYTAVERN_UNUSED = ("scenario", "system_prompt", "mes_example", "world_info", "variables")
 _SILLYTAVERN_UNUSED_EXTRAS = ("memory", "file", "files", "image", "media")
 
@@ -29,9 +29,9 @@ class ChatFile:
     messages: Iterable[Message]  # An export reads them one by one.
     card: dict[str, Any] | None = None
     memory: Memory = field(default_factory=Memory)
-    lorebooks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # with their names
-    images: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # by digest: a media type and a file
-    warnings: Sequence[str] = ()  # about what could not be read or is not used
+    lorebooks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # Each is a name and a book.
+    images: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # A digest maps to a media type and the data.
+    warnings: Sequence[str] = ()  # These name what could not be read or is not used.
 
     def data_url(self, digest: str) -> str:
         media_type, data = self.images[digest]
@@ -39,8 +39,9 @@ class ChatFile:
 
 
 def to_json(chat: ChatFile) -> bytes:
-    """Each message has a line of its own."""
-    details = {key: value for key, value in chat.details.items() if key != "character"}  # an id means nothing elsewhere
+    """Exports the chat as JSON, with each message on its own line."""
+    # The character's id is left out, because it means nothing in another database.
+    details = {key: value for key, value in chat.details.items() if key != "character"}
     content = {"tiller_chat": FORMAT_VERSION, "title": chat.title, "details": details, "card": chat.card}
     extras = {
         "memory": chat.memory.model_dump(exclude={"lorebooks"}, exclude_defaults=True),
@@ -118,7 +119,7 @@ def _from_tiller(content: dict[str, Any], name: str) -> ChatFile:
 
 
 def _with_versions(role: str, text: Any, others: list[Any], shown: Any, **fields: Any) -> Message:
-    """The text that the other app showed wins over its own list of versions, which may lack an edit."""
+    """Builds a message from another app's versions. The text it showed wins, since its versions may lack an edit."""
     texts, current = list(others) or [text], int(shown or 0)
     if not 0 <= current < len(texts) or texts[current] != text:
         texts += [] if text in texts else [text]
@@ -149,7 +150,7 @@ def _from_webui(content: dict[str, Any], title: str) -> ChatFile:
 
 
 def _text(given: Any) -> Any:
-    """Chub wraps each text in an object."""
+    """Returns a message's text, which Chub's exports wrap in an object."""
     return given["message"] if isinstance(given, dict) else given
 
 
@@ -160,7 +161,7 @@ def _from_sillytavern(entries: list[dict[str, Any]], title: str) -> ChatFile:
         role = "user" if is_true(entry.get("is_user")) else "system" if is_true(entry.get("is_system")) else "assistant"
         text, swipes, shown = entry.pop("mes"), entry.pop("swipes", None) or [], entry.pop("swipe_id", 0)
         messages.append(_with_versions(role, _text(text), list(map(_text, swipes)), shown, imported=entry))
-    if header.get("character_name") in (None, "", "unused"):  # newer versions name the speaker only in each message
+    if header.get("character_name") in (None, "", "unused"):  # Newer versions name the speaker only in messages.
         header["character_name"] = next((m.imported.get("name") for m in messages if m.role == "assistant"), None)
     user_name = next((message.imported.get("name") for message in messages if message.role == "user"), None)
     metadata = given if isinstance(given := header.get("chat_metadata"), dict) else {}
@@ -174,7 +175,7 @@ def _from_sillytavern(entries: list[dict[str, Any]], title: str) -> ChatFile:
 
 
 def _authors_note(metadata: dict[str, Any]) -> tuple[Memory, list[str]]:
-    """A wrong depth does not cost the note."""
+    """Reads SillyTavern's author's note. If its depth is invalid, the note is kept at the default depth."""
     if (note := metadata.get("note_prompt")) in (None, ""):
         return Memory(), []
     usual = Memory(note=str(note), note_depth=_SILLYTAVERN_NOTE_DEPTH)

@@ -1,4 +1,4 @@
-"""Turns a chat's file into what the database takes. It decodes images, so it belongs in a sandbox."""
+"""Converts a chat file to database rows. It decodes images, so it must run in a sandbox."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +12,10 @@ from modules.store.chats import MessageRow
 
 
 class ImportedChat(NamedTuple):
-    """Its messages and images are apart, as plain rows, which cost little to send between processes."""
+    """A parsed chat.
+
+    Its messages and images are kept apart as plain rows, which are cheap to send between processes.
+    """
 
     chat: ChatFile
     messages: list[MessageRow]

@@ -17,18 +17,18 @@ from modules.store.images import Images
 
 _INSERT = f"INSERT INTO messages (chat, role, text, details, uid) VALUES (?, ?, ?, ?, {NEW_UID})"
 
-MessageRow = tuple[str, str, str]  # a message as it is stored: its role, the text that it shows, and its JSON
+MessageRow = tuple[str, str, str]  # The columns are the role, the current text and the message's JSON.
 
 
 def is_true(flag: object) -> bool:
-    """Of another app's field."""
+    """Reads another app's boolean, which may be a string or a number."""
     return str(flag).lower() in ("true", "1")
 
 
 class Attachment(BaseModel):
     name: str
     text: str
-    image: str = Field(default="", pattern="^([0-9a-f]{32})?$")  # a digest; then there is no text
+    image: str = Field(default="", pattern="^([0-9a-f]{32})?$")  # An image has a digest here and no text.
 
     @property
     def in_prompt(self) -> str:
@@ -46,7 +46,7 @@ class Message(BaseModel):
     versions: list[Version] = Field(min_length=1)
     current: int = 0
     attachments: list[Attachment] = []
-    imported: dict[str, Any] = {}  # another app's fields, kept as they came
+    imported: dict[str, Any] = {}  # Another app's fields are kept here unchanged.
 
     @model_validator(mode="after")
     def _shows_a_version(self) -> "Message":
@@ -59,12 +59,12 @@ class Message(BaseModel):
 
     @property
     def is_hidden(self) -> bool:
-        """From the model. This is how SillyTavern marks it."""
+        """Whether the message is hidden from the model. SillyTavern marks such messages with `is_system`."""
         return self.role == "system" or is_true(self.imported.get("is_system"))
 
     @property
     def speaker(self) -> str:
-        """Its name in the app that it was imported from, where a chat may have several characters."""
+        """The speaker's name in the app that the message came from, where a chat may have several characters."""
         name = self.imported.get("name")
         return name.strip() if isinstance(name, str) else ""
 
@@ -74,18 +74,18 @@ class Message(BaseModel):
 
 
 class Turn(NamedTuple):
-    """What a prompt needs of a message."""
+    """The fields of a message that a prompt needs."""
 
     id: int
     role: str
     text: str
-    woke_at: dict[str, int] | None = None  # if the model wrote it
+    woke_at: dict[str, int] | None = None  # This is `Run.woke_at`, if the model wrote the message.
     images: tuple[str, ...] = ()
     speaker: str = ""
 
     @classmethod
     def of(cls, message: Message) -> "Turn | None":
-        """None if it is hidden."""
+        """Returns the message's turn, or None if the message is hidden."""
         files = "".join(each.in_prompt for each in message.attachments)
         text = unfolded(message.version.text)[1] if message.role == "assistant" else files + message.version.text
         run = next((each.run for each in (message.version, *reversed(message.versions)) if each.run), None)
@@ -99,7 +99,7 @@ class Setup(BaseModel):
     user_name: str = ""
     persona: str = ""
     character: int | None = None
-    pick_seed: int | None = Field(default=None, exclude=True)  # of {{pick}}, where it is not the chat's own id
+    pick_seed: int | None = Field(default=None, exclude=True)  # This seeds {{pick}} in place of the chat's id.
 
 
 class Chats(Documents):
@@ -111,7 +111,7 @@ class Chats(Documents):
         self._turn = lru_cache(1 << 14)(lambda number, details: Turn.of(_message(number, details)))
 
     def searchable_texts(self, document: Document) -> Iterator[str]:
-        # SQLite picks the texts out, which is many times as fast as reading each token of each run.
+        # SQLite extracts the texts, which is many times faster than parsing every token of every run in Python.
         for path, text in (
             ("$.versions", "json_extract(value, '$.text')"),
             ("$.attachments", "json_extract(value, '$.name') || ' ' || json_extract(value, '$.text')"),
@@ -157,7 +157,7 @@ class Chats(Documents):
         return [digest for (digest,) in self.database.rows(statement, chat) if digest]
 
     def turns(self, chat: int, before: int | None = None) -> list[Turn]:
-        """They are read for each few keystrokes, so only new ones are parsed."""
+        """Returns the visible turns. This is called every few keystrokes, so parsed messages are cached."""
         statement = "SELECT id, details FROM messages WHERE chat = ? AND NOT deleted AND id < coalesce(?, id + 1)"
         return [
             turn for row in self.database.rows(f"{statement} ORDER BY id", chat, before) if (turn := self._turn(*row))
@@ -179,7 +179,7 @@ class Chats(Documents):
         self.database.write(statement, message.version.text, message.model_dump_json(), message.id)
 
     def save_version(self, number: int, index: int, version: Version, keeps_empty: bool) -> None:
-        """Versions that were added to the message meanwhile stay."""
+        """Saves one version of a message, and keeps any versions that were added meanwhile."""
         with self.database.transaction():
             for row in self.database.rows("SELECT id, details FROM messages WHERE id = ?", number):
                 message = _message(*row)

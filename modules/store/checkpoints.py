@@ -1,7 +1,7 @@
 """Reads a notebook's text without replaying its whole history.
 
-Each long notebook has one checkpoint: its text and its pieces at a node some way behind the current one, so that Undo
-does not pass it at once. It can always be made again from the nodes.
+Each long notebook has one checkpoint, which stores its text and pieces at one node. That node is some steps behind the
+current one, so that Undo does not pass it at once. A checkpoint can always be rebuilt from the nodes.
 """
 
 import json
@@ -22,7 +22,7 @@ _PATH = """
 
 
 class _Path(NamedTuple):
-    """The changes that lead to a node: from the checkpoint if that lies on the way, and else from the empty text."""
+    """The changes that lead to a node, from the checkpoint if that is an ancestor, or else from the empty text."""
 
     is_from_checkpoint: bool
     changes: list[tuple[int, Splice]]
@@ -37,12 +37,12 @@ class Checkpoints:
             return self._text(notebook, self._path(notebook, node))
 
     def pieces(self, notebook: int, node: int) -> list[Piece]:
-        """The text at a node, as parts of the nodes that wrote it."""
+        """Returns the text at a node as ranges of the nodes that wrote it."""
         with self._database.reading():
             return self._pieces(notebook, self._path(notebook, node))
 
     def follow(self, notebook: int, node: int) -> None:
-        """Moves the checkpoint if the way to this node has grown long."""
+        """Moves the checkpoint if the path to this node has grown long."""
         with self._database.reading():
             path = self._path(notebook, node)
             if len(path.changes) <= 2 * _STEPS_BEHIND:

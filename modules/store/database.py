@@ -13,8 +13,8 @@ from typing import Any
 
 from modules.errors import StorageError
 
-NEW_UID = "random() & 0x7fffffffffffffff"  # SQL for the uid of a new row
-UNFINISHED = -1  # in the column `deleted`, while a long import is still adding the row's parts
+NEW_UID = "random() & 0x7fffffffffffffff"  # This SQL expression gives a new row its uid.
+UNFINISHED = -1  # The column `deleted` has this value while a long import is still adding the row's parts.
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 200, 1 << 18
 _CHECKPOINT_SECONDS = 1.0
@@ -33,7 +33,7 @@ def is_damage(error: BaseException) -> bool:
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
-    """Turns the errors of SQLite and of the system into a message for the user."""
+    """Turns SQLite and OS errors into a `StorageError` with a message for the user."""
     try:
         yield
     except (sqlite3.Error, OSError, OverflowError, UnicodeError) as error:
@@ -43,13 +43,13 @@ def explained(path: Path) -> Iterator[None]:
 
 
 class _ThreadState(threading.local):
-    connection: sqlite3.Connection | None = None  # of the transaction that this thread is in
-    after_commit: list[Callable[[], object]] | None = None  # None unless that transaction writes
+    connection: sqlite3.Connection | None = None  # This thread's current transaction uses this connection.
+    after_commit: list[Callable[[], object]] | None = None  # This is None outside a write transaction.
 
 
 class Database:
     def __init__(self, path: Path) -> None:
-        """The file must be up to date; `opening.open_database` sees to that."""
+        """The file must already be migrated, which `opening.open_database` does."""
         self.path, self._thread = path, _ThreadState()
         self._turnstile, self._write_lock = threading.Lock(), threading.Lock()
         self._idle_readers: list[sqlite3.Connection] = []
@@ -74,7 +74,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All of it is stored, or none. It may be nested. Every save waits for it, so it must be short."""
+        """Opens a write transaction, which may be nested. Keep it short, because every other save waits for it."""
         thread, outer = self._thread, self._thread.connection
         if outer is self._writer:
             yield
@@ -94,7 +94,7 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """All that is read in it comes from one state of the database."""
+        """Opens a read transaction, so that all reads in it see one state of the database."""
         if self._thread.connection is not None:
             yield
             return
@@ -108,7 +108,7 @@ class Database:
                 reader.rollback()
 
     def after_commit(self, callback: Callable[[], object]) -> None:
-        """Calls it once other threads can read what this one has written, and never if that is rolled back."""
+        """Calls `callback` once this thread's writes are committed, and never if they are rolled back."""
         if self._thread.after_commit is None:
             callback()
         else:
@@ -126,13 +126,13 @@ class Database:
             return self._writer.execute(statement, values).lastrowid or 0
 
     def write_in_batches(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
-        """Other saves get their turn between the batches, so this is not atomic."""
+        """Writes the rows in several transactions, so that other saves can run in between. It is not atomic."""
         for batch in _batches(rows):
             with self.transaction():
                 self._writer.executemany(statement, batch)
 
     def compact(self) -> None:
-        """Writes the file anew and empties its log, so that neither holds a trace of deleted rows."""
+        """Rewrites the file and empties its write-ahead log, so that neither holds a trace of deleted rows."""
         with self.without_writers(), explained(self.path):
             try:
                 self._writer.execute("VACUUM")
@@ -140,7 +140,7 @@ class Database:
                 self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
-        """Afterwards the main file holds everything, even if another process has it open too."""
+        """Closes the database and moves everything into the main file, even if another process has it open."""
         with self.without_writers(), explained(self.path):
             if self._next_checkpoint:
                 self._next_checkpoint.cancel()
@@ -164,7 +164,7 @@ class Database:
                 self._idle_readers.append(reader)
 
     def _schedule_checkpoint(self) -> None:
-        """A checkpoint moves the log into the main file and flushes both. In its own thread it delays no save."""
+        """Schedules a WAL checkpoint, which flushes to disk, in its own thread so that it delays no save."""
         if self._next_checkpoint is None:
             self._next_checkpoint = threading.Timer(_CHECKPOINT_SECONDS, self._checkpoint)
             self._next_checkpoint.daemon = True
@@ -172,7 +172,7 @@ class Database:
 
     def _checkpoint(self) -> None:
         self._next_checkpoint = None
-        with contextlib.suppress(StorageError):  # The log keeps it all, and the next save reports a full disk.
+        with contextlib.suppress(StorageError):  # The log keeps the data, and the next save reports a full disk.
             self.rows("PRAGMA wal_checkpoint(PASSIVE)")
 
 

@@ -18,7 +18,7 @@ from modules.store.named_files import Imported, NamedFiles
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "tiller_dial"
-_DIRECTION = re.compile(r"direction\.(\d{1,3})")  # the number is that of the layer, from 0, after which it is added
+_DIRECTION = re.compile(r"direction\.(\d{1,3})")  # The direction is added after this layer, counted from 0.
 _Side = Annotated[
     tuple[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)], ...],
     Field(min_length=1, max_length=32),
@@ -41,7 +41,7 @@ def parse_passages(text: str, name: str) -> Passages:
 
 
 def read_control_vector(path: Path) -> States:
-    """It reaches up to its last layer that has a direction."""
+    """Returns one direction for each layer, up to the last layer that has one in the file."""
     try:
         _, places = read_tensors(path)
     except LoadError:
@@ -65,7 +65,7 @@ def control_vector_file(directions: States, model: str) -> bytes:
         writer = gguf.GGUFWriter(path := Path(folder, "dial.gguf"), "controlvector")
         writer.add_string("controlvector.model_hint", model)
         writer.add_int32("controlvector.layer_count", len(directions) - 1)
-        for layer in range(1, len(directions)):  # llama.cpp has none for the first
+        for layer in range(1, len(directions)):  # llama.cpp's format has no direction for layer 0.
             writer.add_tensor(f"direction.{layer}", directions[layer])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -18,7 +18,8 @@ class Task(BaseModel, frozen=True):
 
     tool: Literal["continue", "fill", "rewrite", "expand", "shorten", "change"] = "continue"
     instruction: str = ""
-    length: Literal["sentence", "paragraph"] | Annotated[int, Field(ge=1, le=100_000)] | None = None  # words
+    # A number is a count of words.
+    length: Literal["sentence", "paragraph"] | Annotated[int, Field(ge=1, le=100_000)] | None = None
 
     @property
     def only_continues(self) -> bool:
@@ -31,23 +32,24 @@ CONTINUE = Task()
 class Recipe(BaseModel):
     """A notebook's prompt, kept since the memory and the lore that were in it may change."""
 
-    pieces: list[str | tuple[int, int]]  # texts, and ranges of the notebook's text
-    question: str = ""  # with one the prompt is a chat, in which the pieces begin the answer
+    pieces: list[str | tuple[int, int]]  # Each piece is a text or a range of the notebook's text.
+    question: str = ""  # With a question, the prompt is a chat and the pieces prefill the answer.
 
 
 class Run(BaseModel):
     """How a piece of text was generated, so that it can be inspected and replayed."""
 
     model: str
-    settings: dict[str, Any]  # those that are not at their defaults, with the seed
-    tokens: list[tuple[int, str, float]] = []  # id, text, logprob
-    lead: str = ""  # in a chat, the text that the reply was made to start with
-    forced: int = 0  # in a notebook, how many of the tokens were given instead of drawn
-    is_cut: bool = False  # by the length limit
-    taken_back: dict[int, list[int]] = {}  # by index, the tokens that began a banned phrase there
-    banned: dict[int, list[str]] = {}  # and the text that each led to
-    time: float | None = None  # for macros
-    woke_at: dict[str, int] = {}  # for lore that is sticky or cooling down: how many messages there were when it woke
+    settings: dict[str, Any]  # Only the seed and the settings that differ from their defaults are kept.
+    tokens: list[tuple[int, str, float]] = []  # Each is an id, a text and a log-probability.
+    lead: str = ""  # In a chat, the reply was prefilled with this text.
+    forced: int = 0  # In a notebook, this many of the tokens were given instead of sampled.
+    is_cut: bool = False  # This is true if the length limit ended the text.
+    taken_back: dict[int, list[int]] = {}  # This maps a token's index to the tokens that began a banned phrase there.
+    banned: dict[int, list[str]] = {}  # These are the banned texts that those tokens led to.
+    time: float | None = None  # The time and date macros used this time.
+    # This maps each sticky or cooling lore entry to the number of messages when it was activated.
+    woke_at: dict[str, int] = {}
     task: Task = CONTINUE
     recipe: Recipe | None = None
 
@@ -68,26 +70,26 @@ class Documents(ABC):
 
     @abstractmethod
     def searchable_texts(self, document: Document) -> Iterable[str]:
-        """With all its versions."""
+        """Returns the texts to index, including all versions."""
 
     def stamps(self) -> dict[int, int]:
-        """By id, a number that changes whenever the document does."""
+        """Maps each document's id to a number that changes whenever the document does."""
         return dict(self.database.rows("SELECT id, stamp FROM documents WHERE kind = ? AND NOT deleted", self.kind))
 
     def newest(self, limit: int = -1, deleted: bool = False) -> list[tuple[int, str]]:
-        """Ids and titles. Times can be equal, since Windows' clock ticks only 64 times a second."""
+        """Returns ids and titles, newest first. The id breaks ties, because Windows' clock ticks 64 times a second."""
         statement = (
             "SELECT id, title FROM documents WHERE kind = ? AND deleted = ? ORDER BY updated DESC, id DESC LIMIT ?"
         )
         return self.database.rows(statement, self.kind, deleted, limit)
 
     def unused(self) -> set[int]:
-        """Blank ones without a draft."""
+        """Returns the ids of the blank documents that have no draft."""
         statement = "SELECT id FROM documents WHERE kind = ? AND is_blank AND id NOT IN (SELECT chat FROM drafts)"
         return {number for (number,) in self.database.rows(statement, self.kind)}
 
     def blanks(self) -> list[Document]:
-        """Those that were begun in the page, and in which nothing has happened since."""
+        """Returns the documents that were created in the page and have not been changed since."""
         statement = "SELECT id FROM documents WHERE kind = ? AND is_blank AND NOT deleted ORDER BY updated DESC"
         return [self.get(number) for (number,) in self.database.rows(statement, self.kind)]
 
@@ -102,7 +104,7 @@ class Documents(ABC):
         return self.database.write(statement, self.kind, title, json.dumps(details), time.time(), deleted)
 
     def get(self, document: int, revision: int | None = None) -> Document:
-        """With `revision`, it refuses a caller that has not seen the latest change."""
+        """Returns the document. Raises `Stale` if `revision` is given and is not the latest."""
         statement = "SELECT title, revision, details FROM documents WHERE id = ? AND kind = ? AND NOT deleted"
         rows = self.database.rows(statement, document, self.kind)
         if not rows:
@@ -112,7 +114,7 @@ class Documents(ABC):
         return Document(document, rows[0][0], rows[0][1], json.loads(rows[0][2]))
 
     def note(self, document: int, /, **details: Any) -> None:
-        """Changes details, but not the revision."""
+        """Updates the details without increasing the revision."""
         with self.database.transaction():
             merged = json.dumps(self.get(document).details | details)
             self.database.write("UPDATE documents SET details = ? WHERE id = ?", merged, document)
@@ -124,7 +126,7 @@ class Documents(ABC):
             self.database.write(statement, time.time(), document)
 
     def drafts(self, document: int) -> dict[str, str]:
-        """What has been typed, attached or proposed, and is not yet part of it."""
+        """Returns what has been typed, attached or proposed, but is not yet part of the document."""
         return dict(self.database.rows("SELECT name, text FROM drafts WHERE chat = ?", document))
 
     def set_draft(self, document: int, name: str, text: str | None) -> None:
@@ -138,7 +140,7 @@ class Documents(ABC):
         self.database.write(statement, title, document, self.kind)
 
     def revive(self, document: int) -> bool:
-        """Whether it was in the bin."""
+        """Takes the document out of the Bin, and returns whether it was there."""
         statement = "UPDATE documents SET deleted = 0 WHERE id = ? AND kind = ? AND deleted = 1 RETURNING id"
         with self.database.transaction():
             return bool(self.database.rows(statement, document, self.kind))

@@ -1,4 +1,4 @@
-"""Removes rows for good, with all that belongs to them, from the database or from a copy of any version."""
+"""Permanently removes rows and their dependent rows, from the database or from a copy of any version."""
 
 import contextlib
 import json
@@ -10,9 +10,9 @@ from typing import Any
 from modules.errors import StorageError
 from modules.store.database import UNFINISHED, Database
 
-Query = Callable[..., list[Any]]  # runs a statement with its values, and returns the rows
+Query = Callable[..., list[Any]]  # A `Query` runs a statement with its values and returns the rows.
 
-# For each table whose rows can be erased: the tables with their parts, and how a part names its owner.
+# This maps each erasable table to its dependent tables, each with the SQL expression for the owner's id.
 PARTS: Mapping[str, Mapping[str, str]] = MappingProxyType(
     {
         "documents": {
@@ -39,7 +39,7 @@ _UNUSED_IMAGES = """
 
 
 def erase_rows(query: Query, ids: Mapping[str, Sequence[int]]) -> None:
-    """`ids` are by table. Call it in a transaction."""
+    """Erases the rows in `ids`, which maps a table to its ids. Call it in a transaction."""
     present = {name for (name,) in query("SELECT name FROM sqlite_schema")}
     for source, numbers in ids.items():
         for table, column in {**PARTS[source], source: "id"}.items():
@@ -83,10 +83,10 @@ def erase_unfinished(database: Database) -> None:
 
 @contextmanager
 def discarded_on_failure(database: Database, source: str, number: int) -> Iterator[None]:
-    """For a row that is hidden while its parts are added."""
+    """Erases a row if the block fails. It is for a row that is hidden while its parts are being added."""
     try:
         yield
     except Exception:
-        with contextlib.suppress(StorageError), database.transaction():  # Or else the next start removes it.
+        with contextlib.suppress(StorageError), database.transaction():  # If this fails, the next start erases it.
             erase_rows(database.rows, {source: [number]})
         raise

@@ -18,21 +18,21 @@ from modules.file_system import flush_to_disk, move
 
 LARGEST_FILE = 64 << 20
 _DEEPEST = 64
-_LONGEST_STEM = 60  # characters, of up to four bytes each
+_LONGEST_STEM = 60  # The limit is in characters, of up to four bytes each.
 # With the code pages of DOS, old Macs and mainframes among the candidates, short Western texts are often misread.
 _ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 
 
 def check_name(field: str, name: str) -> str:
-    """A name that is one file inside its folder on every system."""
+    """Returns the name if it is a valid single file name on every system, and otherwise raises `BadRequest`."""
     if not name or len(name.encode(errors="replace")) > 200 or _UNSAFE_NAME.search(name):
         raise BadRequest(field, 'should be a plain name of at most 200 bytes, without / \\ : * ? " < > | or outer dots')
     return name
 
 
 def safe_name(title: str) -> str:
-    """As much of a title as a file can be named on every system, with room left for a suffix."""
+    """Turns a title into a file name that is valid on every system, with room left for a suffix."""
     return _UNSAFE_NAME.sub("_", title[:_LONGEST_STEM].strip().rstrip(". ")) or "Untitled"
 
 
@@ -51,7 +51,7 @@ class Decoded(NamedTuple):
 
 
 def decode_text(data: bytes, name: str) -> Decoded:
-    """Lines end in a newline. If the file is not Unicode, a warning names the encoding that it was read in."""
+    """Decodes a file and normalises its line endings. If it is not Unicode, a warning names the encoding used."""
     found = chardet.detect(data, max_bytes=len(data) or 1, encoding_era=_ERAS, prefer_superset=True, compat_names=False)
     encoding = codecs.lookup(found["encoding"] or "utf-8").name
     try:
@@ -67,7 +67,7 @@ def decode_text(data: bytes, name: str) -> Decoded:
 
 
 def _loads(text: str) -> Any:
-    # With a hook written in Python, other threads get their turn while a large file is parsed.
+    # A hook written in Python lets other threads take the GIL while a large file is parsed.
     return json.loads(text, strict=False, object_hook=lambda fields: fields)
 
 
@@ -79,19 +79,19 @@ def parse_json(text: str, name: str) -> Any:
 
 
 def parse_data(text: str, name: str) -> Any:
-    """JSON or YAML, as plain JSON values with valid text in them."""
+    """Parses JSON or YAML into plain JSON values whose strings are valid Unicode."""
     try:
         try:
             value = _loads(text)
         except json.JSONDecodeError:
             if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
-                raise ValueError("YAML aliases are not supported") from None  # a few can expand to gigabytes
+                raise ValueError("YAML aliases are not supported") from None  # A few can expand to gigabytes.
             value = yaml.safe_load(text)
         return _plain(value, 0)
     except yaml.MarkedYAMLError as error:
         place = f" near line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise StorageError(f"{name} is not valid JSON or YAML: it is damaged or cut off{place}.") from None
-    except Exception as error:  # PyYAML's constructors let all kinds through
+    except Exception as error:  # PyYAML's constructors raise many kinds of error.
         raise StorageError(f"{name} is not valid JSON or YAML: {' '.join(str(error).split())[:200]}") from None
 
 
@@ -111,7 +111,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def holds_something(value: Any) -> bool:
-    """Whether it is more than an empty field, or a switch that is off."""
+    """Returns whether the value holds anything other than empty fields and switches that are off."""
     return any(map(holds_something, value.values())) if isinstance(value, dict) else bool(value)
 
 

@@ -19,7 +19,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 BEFORE_CHARACTER, AFTER_CHARACTER, ABOVE_NOTE, BELOW_NOTE, AT_DEPTH, BEFORE_EXAMPLES, AFTER_EXAMPLES = range(7)
 ANY, NOT_ALL, NONE, ALL = range(4)
 ROLES: tuple[Literal["system", "user", "assistant"], ...] = ("system", "user", "assistant")
-LATE = 1  # the depth of what wakes and has no position, so that it breaks little of the cache
+LATE = 1  # Keyed entries without a position go at this depth, so that they invalidate little of the prompt cache.
 
 # Each field's name in a world-info file, then in a card, where a dot stands for the entry's `extensions`. Any further
 # names are those of V3 lorebooks, NovelAI and Agnai.
@@ -80,7 +80,7 @@ _FOLDED_SPELLINGS = MappingProxyType({name: tuple(map(folded, own)) for name, ow
 
 
 def split_keys(text: str) -> list[str]:
-    """A comma stays inside a pattern, and after a backslash."""
+    """Splits keys at commas, except for those inside a regex or after a backslash."""
     keys = (key.strip() for key in _KEY.findall(text))
     return [key if key.startswith("/") else key.replace("\\,", ",") for key in keys if key]
 
@@ -117,7 +117,7 @@ class LoreEntry(BaseModel):
     role: Annotated[int, Field(ge=0, le=2), _Named] = 0
     probability: Annotated[float, Field(ge=0, le=100)] = 100
     uses_probability: bool = True
-    whole_words: bool | None = None  # None is the book's, like the next two
+    whole_words: bool | None = None  # For this field and the next two, None means the book's setting.
     case_sensitive: bool | None = None
     scan_depth: _Count | None = None
     exclude_recursion: bool = False
@@ -135,7 +135,7 @@ class LoreEntry(BaseModel):
         return self.name.strip() or ", ".join(self.keys[:3]) or self.content.strip()[:40] or "New entry"
 
     def decorated(self) -> tuple["LoreEntry", list[str]]:
-        """With the `@@` lines at the top of its content taken off and applied. Also those that Tiller does not know."""
+        """Applies and removes the `@@` decorators that begin the content. Also returns the unknown decorators."""
         if "@@" not in self.content:
             return self, []
         lines = found[0] if (found := _DECORATORS.match(self.content)) else ""
@@ -159,14 +159,14 @@ class BookOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     scan_depth: _Count = 2
-    token_budget: _Count = 0  # none
+    token_budget: _Count = 0  # 0 means no limit.
     recursive_scanning: bool = True
     match_whole_words: bool = True
     case_sensitive: bool = False
 
 
 def _readable(model: type[_Model], fields: Raw) -> tuple[_Model, list[BadRequest]]:
-    """A wrong value must not make a stored book unreadable, so it is left out and named."""
+    """Validates the fields. Invalid ones are dropped and reported, so that they cannot make a book unreadable."""
     problems: list[BadRequest] = []
     while True:
         try:
@@ -177,12 +177,12 @@ def _readable(model: type[_Model], fields: Raw) -> tuple[_Model, list[BadRequest
 
 
 def key_for(name: str, fields: Raw) -> str:
-    """As it is spelt there."""
+    """Returns the spelling that `fields` uses for this name, or the name itself if it has none."""
     return next((key for key in fields if folded(key) == folded(name)), name)
 
 
 def holders(entry: Raw) -> list[Raw]:
-    """The entry, and its `extensions` if it has them."""
+    """Returns the entry, and its `extensions` if it has them."""
     return [entry, *(each for each in [entry.get(key_for("extensions", entry))] if isinstance(each, dict))]
 
 
@@ -196,11 +196,12 @@ class ParsedEntry(NamedTuple):
 
 
 def parse_entry(entry: Raw, is_world_info: bool) -> ParsedEntry:
-    """Some files have both spellings; the one of their own kind wins."""
+    """Parses an entry. If a field has both its world-info and its card name, that of the file's format wins."""
     own = list(map(_present, holders(entry)))
     given = {key: value for each in (reversed(own) if is_world_info else own) for key, value in each.items()}
     fields: Raw = {"selective": is_world_info}
-    if isinstance(placing := given.get("contextconfig"), dict) and "budgetPriority" in placing:  # NovelAI's order
+    # NovelAI stores an entry's order here.
+    if isinstance(placing := given.get("contextconfig"), dict) and "budgetPriority" in placing:
         fields["order"] = placing["budgetPriority"]
     for name, (in_file, in_card, *others) in _FOLDED_SPELLINGS.items():
         for key in (*others, *((in_card, in_file) if is_world_info else (in_file, in_card))):
@@ -211,10 +212,10 @@ def parse_entry(entry: Raw, is_world_info: bool) -> ParsedEntry:
 
 
 class SplitBook(NamedTuple):
-    """A book, or a card with its book, taken apart."""
+    """A book, or a card with a book, separated from its entries."""
 
-    rest: Raw  # all but the entries
-    entries: dict[str, Raw]  # by slot, a name that stays when another entry is deleted
+    rest: Raw  # This is everything but the entries.
+    entries: dict[str, Raw]  # The key is a slot, an id that stays the same when other entries are deleted.
     is_world_info: bool
 
 
@@ -233,7 +234,7 @@ def split_book(book: Raw) -> SplitBook:
 
 
 def join_book(rest: Raw, entries: Mapping[str, Raw]) -> Raw:
-    """The inverse of `split_book`."""
+    """Reverses `split_book`."""
     others = rest.get(key := key_for("entries", rest))
     if isinstance(others, dict):
         return rest | {key: others | dict(entries)}
@@ -242,7 +243,7 @@ def join_book(rest: Raw, entries: Mapping[str, Raw]) -> Raw:
 
 class Lorebook:
     def __init__(self, raw: object, parsed: Mapping[str, ParsedEntry] | None = None) -> None:
-        """With `parsed`, `raw` need not hold the entries."""
+        """If `parsed` is given, `raw` need not hold the entries."""
         self.raw: Raw = raw if isinstance(raw, dict) else {}
         _, self.raw_entries, self.is_world_info = split_book(self.raw)
         if parsed is None:
@@ -255,7 +256,7 @@ class Lorebook:
 
     @cached_property
     def working(self) -> dict[str, LoreEntry]:
-        """Those that can wake, with their decorators applied."""
+        """The enabled entries, with their decorators applied."""
         return {slot: entry.decorated()[0] for slot, entry in self.entries.items() if entry.enabled}
 
     @cached_property
@@ -264,7 +265,7 @@ class Lorebook:
 
     @cached_property
     def restless(self) -> dict[str, LoreEntry]:
-        """Those whose waking takes more than a key in the messages that the book scans."""
+        """The entries that are checked on every scan, because more than a key in the book's scan range decides them."""
         names = ("constant", "sticky", "cooldown", "delay_until_recursion", "scan_depth")
         return {slot: each for slot, each in self.working.items() if any(getattr(each, name) for name in names)}
 
@@ -289,7 +290,7 @@ def _places(entry: Raw, name: str) -> Iterator[tuple[Raw, str]]:
 
 
 def write_field(entry: Raw, name: str, value: Any, is_world_info: bool) -> None:
-    """Where its kind of file has it, and wherever else the entry repeats it."""
+    """Writes a field where the file's format keeps it, and wherever else the entry repeats it."""
     own = SPELLINGS[name][not is_world_info]
     if own.startswith(".") and len(holders(entry)) == 1:
         entry[key_for("extensions", entry)] = {}
@@ -298,7 +299,8 @@ def write_field(entry: Raw, name: str, value: Any, is_world_info: bool) -> None:
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     for holder, key in list(_places(entry, name)):
         holder[key] = not value if folded(key) == "disable" else value
-        if name == "position" and holder is not home and not is_world_info:  # the card format knows only two
+        # The card format's own field has only two positions.
+        if name == "position" and holder is not home and not is_world_info:
             holder[key] = "before_char" if value == BEFORE_CHARACTER else "after_char"
         if name == "position" and value is None:
             del holder[key]

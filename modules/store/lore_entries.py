@@ -17,7 +17,7 @@ _OF_BOOK = "owner = ? AND book = ?"
 
 
 class RemovedEntry(NamedTuple):
-    """What it takes to put an entry back."""
+    """Everything needed to restore a removed entry."""
 
     slot: str
     place: int
@@ -29,18 +29,18 @@ def entry_rows(owner: str, book: int, entries: Mapping[str, Raw]) -> Iterator[tu
 
 
 class LoreEntries:
-    """Of one book."""
+    """The stored entries of one book."""
 
     def __init__(self, database: Database, owner: Owner, book: int) -> None:
         self._database, self._book = database, (owner, book)
 
     def create(self, split: SplitBook) -> None:
-        """In batches, so the book's owner must be hidden meanwhile."""
+        """Inserts the entries in batches, which is not atomic, so the book's owner must be hidden meanwhile."""
         self._database.write(INSERT_BOOK, *self._book, split.is_world_info)
         self._database.write_in_batches(INSERT_ENTRY, entry_rows(*self._book, split.entries))
 
     def state(self) -> tuple[bool, int]:
-        """Whether it is spelt as a world-info file, and a number that changes whenever it does."""
+        """Returns whether the book uses world-info field names, and a number that changes whenever the book does."""
         for row in self._database.rows(f"SELECT is_world_info, stamp FROM lore_states WHERE {_OF_BOOK}", *self._book):
             return row
         raise Stale("This lorebook has been deleted.")
@@ -49,14 +49,14 @@ class LoreEntries:
         self._database.write(f"UPDATE lore_states SET stamp = random() WHERE {_OF_BOOK}", *self._book)
 
     def texts(self) -> list[tuple[str, str]]:
-        """Each one's slot and JSON, in their order."""
+        """Returns each entry's slot and JSON, in order."""
         return self._database.rows(f"SELECT slot, entry FROM lore_entries WHERE {_OF_BOOK} ORDER BY place", *self._book)
 
     def raw(self) -> dict[str, Raw]:
         return {slot: json.loads(text) for slot, text in self.texts()}
 
     def are(self, entries: Mapping[str, Raw]) -> bool:
-        """Whether it holds just these, in this order."""
+        """Returns whether the book holds exactly these entries, in this order."""
         stored = self.texts()
         return len(stored) == len(entries) and all(
             json.loads(text) == entry for (_, text), entry in zip(stored, entries.values(), strict=True)
@@ -76,7 +76,7 @@ class LoreEntries:
             self.mark_changed()
 
     def add(self, removed: RemovedEntry | None = None) -> str:
-        """A new one, or one that was removed. Returns its slot."""
+        """Adds a new entry, or restores a removed one, and returns its slot."""
         with self._database.transaction():
             if removed is None or self._row(removed.slot):
                 is_world_info, _ = self.state()

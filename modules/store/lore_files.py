@@ -17,7 +17,7 @@ _BOOKKEEPING = (
 
 
 def parse_book(data: bytes, name: str) -> tuple[Raw, Sequence[str]]:
-    """The book, and warnings about its file."""
+    """Returns the book, and warnings about its file."""
     if data.startswith((b"\x89PNG", b"PK")):
         content, _, _, warnings = parse_card(data, name)
     else:
@@ -46,7 +46,7 @@ def to_world_info(book: Lorebook) -> str:
             for name, value in read:
                 write_field(raw, name, value, is_world_info=True)
             slot, raw["uid"] = str(number), number
-        if read.position is None and "position" not in raw:  # SillyTavern has no position that follows the entry's kind
+        if read.position is None and "position" not in raw:  # SillyTavern has no automatic position.
             late = {"position": lore.AT_DEPTH, "depth": lore.LATE}
             raw = raw | ({"position": lore.AFTER_CHARACTER} if read.constant else late)
         entries[slot] = raw
@@ -54,13 +54,13 @@ def to_world_info(book: Lorebook) -> str:
 
 
 def unused_fields(book: Lorebook) -> Iterator[str]:
-    """What it holds that Tiller does not act on."""
+    """Yields the fields and decorators in the book that Tiller does not act on."""
     spellings = (each for own in SPELLINGS.values() for each in own)
     known = set(map(folded, (*_BOOKKEEPING, *BookOptions.model_fields, *spellings)))
     for holder in (each for entry in (book.raw, *book.raw_entries.values()) for each in holders(entry)):
         yield from (key for key, value in holder.items() if folded(key) not in known and files.holds_something(value))
     for entry in book.entries.values():
         yield from entry.decorated()[1]
-        if "lorebookVersion" in book.raw:  # In NovelAI such a key needs both of its parts to be there.
+        if "lorebookVersion" in book.raw:  # In NovelAI, a key with " & " matches only if both parts are present.
             yield from (f"the & in the key “{key}”" for key in entry.keys if " & " in key)
     yield from book.problems

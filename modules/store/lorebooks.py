@@ -1,4 +1,4 @@
-"""The lorebooks that stand alone, and those of the cards."""
+"""The stored lorebooks, both standalone ones and those in cards."""
 
 import json
 import threading
@@ -20,7 +20,7 @@ _BOOKS_KEPT = 16
 class _Parsed(NamedTuple):
     stamp: int
     book: Lorebook
-    entries: dict[str, ParsedEntry]  # by their JSON, so that after a change only the changed one is parsed
+    entries: dict[str, ParsedEntry]  # The key is the entry's JSON, so only a changed entry is parsed again.
 
 
 class Lorebooks:
@@ -29,7 +29,7 @@ class Lorebooks:
         self._parsed: LRUCache[tuple[Owner, int, bool], _Parsed] = LRUCache(_BOOKS_KEPT)
 
     def listed(self, deleted: bool = False) -> list[tuple[int, str]]:
-        """Ids and names."""
+        """Returns ids and names."""
         statement = "SELECT id, name FROM lorebooks WHERE deleted = ? ORDER BY name COLLATE NOCASE, id"
         return self._database.rows(statement, deleted)
 
@@ -45,7 +45,7 @@ class Lorebooks:
         return rows[0][0]
 
     def get(self, owner: Owner, number: int) -> Lorebook:
-        """For prompts and the editor. It is shared, so it must not be changed."""
+        """Returns the parsed book. It is cached and shared, so callers must not change it."""
         with self._database.reading():
             self.name(owner, number)
             is_world_info, stamp = (entries := self.entries(owner, number)).state()
@@ -62,7 +62,7 @@ class Lorebooks:
         return book
 
     def raw(self, owner: Owner, number: int) -> Raw:
-        """The whole book as it came, with the user's changes."""
+        """Returns the whole book in its original format, with the user's changes."""
         with self._database.reading():
             self.name(owner, number)
             return join_book(self._rest(owner, number), self.entries(owner, number).raw())
@@ -103,7 +103,7 @@ class Lorebooks:
         self._database.write("UPDATE lorebooks SET deleted = ? WHERE id = ?", deleted, number)
 
     def _rest(self, owner: Owner, number: int) -> Raw:
-        """All of the book but its entries."""
+        """Returns the book without its entries."""
         if owner == "lorebook":
             return json.loads(self._database.rows("SELECT book FROM lorebooks WHERE id = ?", number)[0][0])
         character = self._characters.get(number)

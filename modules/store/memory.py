@@ -1,4 +1,4 @@
-"""What a chat or a notebook keeps in the model's mind besides its text."""
+"""The memory, summary, author's note and lorebooks that a chat or notebook adds to its prompts."""
 
 from typing import Annotated, Any
 
@@ -15,14 +15,15 @@ class Memory(BaseModel):
     summary: str = ""
     note: str = ""
     note_depth: Annotated[int, Field(ge=0, le=1000)] = 3
-    memory_budget: _Tokens | None = None  # None is a share of the room for the prompt, like the next three
+    memory_budget: _Tokens | None = None  # For each budget, None means a default share of the prompt.
     summary_budget: _Tokens | None = None
     note_budget: _Tokens | None = None
     lore_budget: _Tokens | None = None
     lorebooks: list[int] = []
-    summarised: int = 0  # how many of the story's characters the summary covers
-    model_lines: list[str] = []  # those of the summary that the model wrote, and so may condense
-    earlier_summary: tuple[str, int] | None = None  # with its extent, from before the model last wrote in it
+    summarised: int = 0  # The summary covers this many characters of the story.
+    model_lines: list[str] = []  # The model wrote these lines of the summary, so it may condense them.
+    # This is the summary and its `summarised` from before the model last changed it.
+    earlier_summary: tuple[str, int] | None = None
 
 
 class Memories:

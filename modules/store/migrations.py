@@ -163,7 +163,7 @@ def version_of(connection: sqlite3.Connection) -> int:
 
 
 def migrate(connection: sqlite3.Connection, up_to: int = NEWEST) -> None:
-    """Each step is one transaction, so a crash leaves a whole database of some version."""
+    """Runs each migration in one transaction, so that a crash leaves a consistent database of some version."""
     connection.create_function("negative_hash", -1, _negative_hash, deterministic=True)
     for version in range(version_of(connection) + 1, up_to + 1):
         with connection:
@@ -175,7 +175,7 @@ def migrate(connection: sqlite3.Connection, up_to: int = NEWEST) -> None:
 
 
 def _negative_hash(*values: object) -> int:
-    """Two upgrades of one old database give its rows the same uids."""
+    """Derives a uid from a row's content, so that two upgrades of one old database give the same uids."""
     return -2 - (int.from_bytes(hashlib.sha256(repr(values).encode()).digest()[:8]) >> 2)
 
 
@@ -192,7 +192,7 @@ def _give_lore_entries_rows(connection: sqlite3.Connection) -> None:
 
 
 def _strip_pictures(connection: sqlite3.Connection) -> None:
-    """Earlier releases kept tags such as a photo's place. An image keeps its digest, by which messages name it."""
+    """Strips metadata that earlier releases kept, such as GPS tags. Digests stay, because messages refer to them."""
     for table, column, strip in (
         ("images", "data", without_metadata),
         ("characters", "picture", without_metadata),

@@ -18,7 +18,7 @@ class Imported(NamedTuple):
 
 class NamedFiles:
     def __init__(self, field: str, suffixes: tuple[str, ...], folder: Path, shipped: Path | None = None) -> None:
-        """`field` is the setting that names them. One in `folder` hides a shipped one of the same name."""
+        """`field` is the setting that names these files. A file in `folder` hides a shipped one of the same name."""
         self._field, self._suffixes, self._folder = field, suffixes, folder
         self._folders = [each for each in (shipped, folder) if each]
         self._warnings = lru_cache(64)(lambda name, *_stamp: self.decoded(name).warnings)
@@ -36,7 +36,7 @@ class NamedFiles:
         return files.decode_text(files.read_bytes(path), path.name)
 
     def warnings(self, names: Iterable[str]) -> list[str]:
-        """About the encodings of these files. One that is missing or not text is reported where it is used."""
+        """Returns warnings about these files' encodings. A missing or unreadable file is reported where it is used."""
         found = []
         for name in names:
             with contextlib.suppress(BadRequest, StorageError, OSError):
@@ -48,7 +48,7 @@ class NamedFiles:
         return self.path(name).parent == self._folder
 
     def add(self, name: str, suffix: str, content: str | bytes) -> str:
-        """Returns its name, which has a number added if it was taken."""
+        """Saves a new file and returns its name, with a number added if the name was taken."""
         taken, name = self._paths(), files.check_name("Name", name.strip())
         names = (f"{name} {number}" if number > 1 else name for number in range(1, len(taken) + 2))
         free = next(each for each in names if each.casefold() not in taken)

@@ -16,7 +16,7 @@ from modules.store.documents import Document, Documents, Run, title_from
 from modules.text.pieces import Piece
 from modules.text.splices import Splice, difference
 
-EMPTY = 0  # the root: no text at all
+EMPTY = 0  # This is the id of the root node, whose text is empty.
 UNTITLED = "Untitled"
 _SENTENCE_END = re.compile(r"([.!?…][\"”’]?\s?|[\n。！？])\Z")
 _TEXTS_KEPT, _MOST_STEPS = 8, 200
@@ -24,14 +24,14 @@ _TEXTS_KEPT, _MOST_STEPS = 8, 200
 
 @dataclass(frozen=True)
 class Node:
-    """Its parent's text, with `removed` characters at `start` replaced by `text`."""
+    """One edit: the parent's text, with `removed` characters at `start` replaced by `text`."""
 
     id: int
     parent: int
     start: int
     removed: int
     text: str
-    stored_run: str | None = None  # none for what the user typed
+    stored_run: str | None = None  # This is None for text that the user typed.
 
     @property
     def run(self) -> Run | None:
@@ -66,7 +66,7 @@ class Notebooks(Documents):
     def __init__(self, database: Database) -> None:
         super().__init__(database)
         self._checkpoints, self._lock = Checkpoints(database), threading.Lock()
-        self._texts: LRUCache[Node, str] = LRUCache(_TEXTS_KEPT)  # so that typing replays nothing
+        self._texts: LRUCache[Node, str] = LRUCache(_TEXTS_KEPT)  # With this cache, typing replays no history.
 
     def new(self) -> int:
         return self.create(UNTITLED, {"current": EMPTY})
@@ -86,11 +86,11 @@ class Notebooks(Documents):
         return self._nodes("ORDER BY id DESC LIMIT ?", notebook, limit)
 
     def generated(self, notebook: int) -> dict[int, Node]:
-        """The nodes that the model wrote, by their ids."""
+        """Returns the nodes that the model wrote, by id."""
         return {node.id: node for node in self._nodes("AND run IS NOT NULL", notebook)}
 
     def last_run(self, notebook: int, node: Node) -> Run | None:
-        """Of the nearest generated node on the way to this one, if it is not far."""
+        """Returns the run of this node or of its nearest generated ancestor within `_MOST_STEPS`."""
         for _ in range(_MOST_STEPS):
             if node.stored_run or node.id == EMPTY:
                 break
@@ -118,16 +118,16 @@ class Notebooks(Documents):
             return self._texts.get(node)
 
     def forget_texts(self) -> None:
-        """After a restore, the same node may stand for another text."""
+        """Clears the text cache, because after a restore the same node may stand for another text."""
         with self._lock:
             self._texts.clear()
 
     def pieces(self, notebook: int, node: Node) -> list[Piece]:
-        """The text at a node, as parts of the nodes that wrote it."""
+        """Returns the text at a node as ranges of the nodes that wrote it."""
         return self._checkpoints.pieces(notebook, node.id)
 
     def update_checkpoint(self, notebook: int) -> None:
-        """It can take a while, so it does not belong in a transaction."""
+        """Moves the notebook's checkpoint if needed. That can be slow, so do not call it in a transaction."""
         with contextlib.suppress(StorageError):  # A notebook must open on a full disk too.
             self._checkpoints.follow(notebook, self.current(notebook).id)
 
@@ -140,7 +140,11 @@ class Notebooks(Documents):
         self.database.write(statement, text, run and run.model_dump_json(), node)
 
     def edit(self, notebook: int, splice: Splice) -> Node:
-        """Typing joins the current node until a sentence ends. A deletion never does, so it can be undone."""
+        """Applies an edit.
+
+        Typing extends the current node until a sentence ends. A deletion always gets a new node, so that it can be
+        undone.
+        """
         with self.database.transaction():
             document, node = self.get(notebook), self.current(notebook)
             before, number = self.text(notebook, node), node.id
@@ -161,7 +165,10 @@ class Notebooks(Documents):
         return self.text(notebook, replace(node, text=node.text[: version.length]))
 
     def changes_since(self, notebook: int, version: Version) -> list[Splice]:
-        """What turns that state into the current one: step by step if it led here, so that cursors stay in place."""
+        """Returns the edits from `version` to the current text.
+
+        If `version` is a recent ancestor, they are the individual edits, so that cursors keep their places.
+        """
         current = node = self.current(notebook)
         steps: list[Splice] = []
         while node.id > version.node > EMPTY and len(steps) < _MOST_STEPS:
@@ -174,13 +181,13 @@ class Notebooks(Documents):
         return [step for step in steps if step.removed or step.text]
 
     def go_to(self, notebook: int, to: int, undone: list[int] | None = None) -> None:
-        """A jump is noted, so that undo can go back over it."""
+        """Makes `to` the current node. A jump is recorded, so that Undo can reverse it."""
         details = self.get(notebook).details
         jump = [[details["current"], to]] * (self.node(notebook, to).parent != details["current"])
         self.touch(notebook, current=to, undone=undone, jumps=(details.get("jumps", []) + jump)[-_MOST_STEPS:])
 
     def places_now(self, notebook: int, version: Version, places: list[int]) -> list[int]:
-        """Where some places in that state are in the current one."""
+        """Maps offsets in `version` to offsets in the current text."""
         for step in self.changes_since(notebook, version):
             places = [at if at < step.start else max(at, step.end) - step.removed + len(step.text) for at in places]
         return places

@@ -1,4 +1,4 @@
-"""Presets: YAML files of settings, shipped or saved. Other apps' files read as they are."""
+"""Presets are YAML files of settings, shipped or saved. Other apps' presets can be read unchanged."""
 
 import contextlib
 import copy
@@ -25,10 +25,11 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 
 @dataclass(frozen=True)
 class Preset:
-    fields: dict[str, Any]  # checked, under their own names
+    fields: dict[str, Any]  # These are validated, and keyed by Tiller's own setting names.
     warnings: list[str]
-    is_marked: bool = False  # as a preset of Tiller's, which may well be empty
-    unused: dict[str, Any] = field(default_factory=dict)  # what a marked one holds beyond `fields`, as it is written
+    is_marked: bool = False  # This is true if the file is marked as Tiller's, and then it may be empty.
+    # These are the other values in a file of Tiller's, as written.
+    unused: dict[str, Any] = field(default_factory=dict)
 
 
 def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
@@ -39,7 +40,7 @@ def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:
     if not isinstance(content, dict):
         raise StorageError(f"{name} should hold settings, one `name: value` on each line.")
     content = _with_plain_keys(content)
-    if isinstance(content.get("preset"), dict):  # SillyTavern's master export
+    if isinstance(content.get("preset"), dict):  # SillyTavern's master export nests the preset.
         content = _with_plain_keys(content["preset"])
     is_marked = _VERSION_KEY in content
     files.check_version(name, _VERSION_KEY, content.pop(_VERSION_KEY, FORMAT_VERSION), FORMAT_VERSION)
@@ -80,9 +81,9 @@ class Presets:
         model: Callable[[], type[Settings]],
         recommended: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
-        """`recommended` gives the settings of the loaded model's makers."""
+        """`recommended` returns the settings that the loaded model's makers recommend."""
         self._shipped, self._saved, self._model, self._recommended = shipped, saved, model, recommended
-        self._parsed = lru_cache(8)(parse_preset)  # the page reads one for each few keystrokes
+        self._parsed = lru_cache(8)(parse_preset)  # The page reads a preset every few keystrokes.
 
     def names(self) -> list[str]:
         names = {RECOMMENDED.casefold(): RECOMMENDED} if self._recommended() else {}
@@ -99,7 +100,7 @@ class Presets:
     def save(self, name: str, fields: Mapping[str, Any]) -> None:
         """A preset that is replaced keeps the values that could not be used, unless `fields` has new ones."""
         existing = self._paths().get(files.check_name("preset", name).casefold())
-        with contextlib.suppress(StorageError):  # a damaged one has nothing to keep
+        with contextlib.suppress(StorageError):  # A damaged preset has nothing to keep.
             fields = {**self.read(name).unused, **fields} if existing else fields
         is_own_yaml = existing is not None and existing.parent == self._saved and existing.suffix.lower() != ".json"
         files.write_atomically(
@@ -120,7 +121,7 @@ class Presets:
             raise StorageError(f"{path} could not be renamed: {error.strerror}.") from None
 
     def delete(self, name: str) -> None:
-        """A shipped one that it hid comes back."""
+        """Deletes a saved preset. A shipped one of the same name becomes visible again."""
         try:
             remove_file(self._saved_path(name))
         except OSError as error:
@@ -132,7 +133,7 @@ class Presets:
         return self._paths()[name.casefold()]
 
     def import_file(self, data: bytes, file_name: str) -> tuple[str, Preset]:
-        """Saves it under the file's name, with a number added if that is taken."""
+        """Saves the preset under the file's name, with a number added if that is taken."""
         preset, path = parse_preset(data, file_name, self._model()), Path(file_name)
         if not (preset.fields or preset.is_marked):
             raise StorageError(f"{file_name} holds no setting that Tiller knows, so it is not imported.")

@@ -1,4 +1,4 @@
-"""The Responses API's latest responses, each with the conversation that it ends. They are in memory alone."""
+"""Keeps the Responses API's latest responses and their conversations, in memory only."""
 
 import json
 import operator
@@ -44,7 +44,7 @@ class RecentResponses:
         return json.loads(entry.inputs) + json.loads(entry.response)["output"] if entry else None
 
     def item(self, name: str) -> Json | None:
-        """An output item, whose id is its kind, its response's and its place, with underscores between."""
+        """Returns an output item. Its id is its kind, its response's id and its index, joined by underscores."""
         entry = self._entry(f"resp_{name.partition('_')[2].partition('_')[0]}")
         items = json.loads(entry.response)["output"] if entry else []
         return next((item for item in items if item["id"] == name), None)

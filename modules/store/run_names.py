@@ -8,7 +8,7 @@ from modules.store.preferences import Preferences
 
 
 def rename_runs_once(database: Database, old: str, new: str) -> None:
-    """Later runs that have the old name really came from a model that was loaded under it, so they keep it."""
+    """Renames once only, because later runs with the old name really came from a model loaded under it."""
     preferences, key = Preferences(database), f"renamed_runs/{old}"
     if old == new or preferences.get(key, False):
         return

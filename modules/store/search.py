@@ -1,6 +1,6 @@
 """Finds chats and notebooks by their words, in any version and attachment.
 
-The index is in memory alone. So it leaves no words of an erased chat on the disk, and building it holds up no save.
+The index is kept only in memory, so it leaves no words of an erased chat on disk, and building it delays no save.
 """
 
 import threading
@@ -12,18 +12,19 @@ import regex
 from modules.store.database import connect
 from modules.store.documents import Documents
 
-# FTS5 takes a run of letters for one word. In these scripts each character is made a word, and a word a phrase.
+# FTS5 treats a run of letters as one word. In these scripts, each character is indexed as a word and searched in
+# phrases.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー]")
 _GAP, _MARK = "\u200b", "\x01"
 # FTS5's snippets take time quadratic in a row's matches, so a document is cut into short rows, between its words.
 _CHUNK = regex.compile(r".{1,500}\S{0,3000}[\p{L}\p{N}\p{M}]*", regex.DOTALL)
-_CHUNK_BITS = 24  # A row's id is its document's, followed by so many bits that number its chunks. The title is 0.
+_CHUNK_BITS = 24  # A row's id is its document's id followed by this many bits of chunk number. Chunk 0 is the title.
 
 
 class Found(NamedTuple):
     id: int
     title: str
-    passage: list[str]  # every second part is a match
+    passage: list[str]  # Every second part is a match.
 
 
 def _spaced(text: str) -> str:
@@ -32,7 +33,7 @@ def _spaced(text: str) -> str:
 
 
 def _chunks(texts: Iterable[str]) -> Iterator[str]:
-    """Short texts share a chunk, which makes for fewer rows."""
+    """Cuts the texts into chunks. Short texts share a chunk, so that there are fewer rows."""
     pending = ""
     for chunk in (found[0] for text in texts for found in _CHUNK.finditer(text)):
         pending = f"{pending} · {chunk}" if pending else chunk
@@ -45,13 +46,13 @@ def _chunks(texts: Iterable[str]) -> Iterator[str]:
 class SearchIndex:
     def __init__(self, documents: Documents) -> None:
         self._documents, self._lock = documents, threading.Lock()
-        self._stamps: dict[int, int] = {}  # of the documents as they were indexed
+        self._stamps: dict[int, int] = {}  # These are the documents' stamps when they were last indexed.
         self._index = connect(":memory:")
         self._index.execute("PRAGMA temp_store = MEMORY")
         self._index.execute("CREATE VIRTUAL TABLE chunks USING fts5 (text, tokenize = 'unicode61 remove_diacritics 2')")
 
     def search(self, words: str, limit: int) -> list[Found]:
-        """Those that have all the words, or words that begin so. The newest first."""
+        """Returns the documents that have every word, whole or as a prefix, newest first."""
         terms = [
             '"{}"*'.format(_spaced(word).replace('"', '""')) for word in words.split() if any(map(str.isalnum, word))
         ]
@@ -69,7 +70,7 @@ class SearchIndex:
         return [Found(number, title, passages.get(first[number], [])) for number, title in found]
 
     def _first_matches(self, term: str) -> dict[int, int | None]:
-        """For each document with the term, the first row of its text that has it; None if only its title does."""
+        """Maps each document with the term to its first matching row, or to None if only the title matches."""
         statement = (
             "SELECT rowid >> ?1, min(rowid) FILTER (WHERE rowid % (1 << ?1))"
             " FROM chunks WHERE chunks MATCH ?2 GROUP BY 1"
@@ -77,7 +78,7 @@ class SearchIndex:
         return dict(self._index.execute(statement, (_CHUNK_BITS, term)))
 
     def _passages(self, query: str, rows: list[int | None]) -> dict[int | None, list[str]]:
-        # The plus makes it one search that is filtered, where FTS5 would search once for each row.
+        # The unary plus makes FTS5 search once and filter, instead of searching once for each row.
         statement = (
             "SELECT rowid, snippet(chunks, 0, ?1, ?1, '…', 24) FROM chunks"
             f" WHERE chunks MATCH ?2 AND +rowid IN ({', '.join(map(str, rows))})"
@@ -86,7 +87,7 @@ class SearchIndex:
         return {row: passage.replace(_GAP, "").split(_MARK) for row, passage in found}
 
     def _catch_up(self) -> None:
-        """Only when somebody searches, so that writing costs nothing."""
+        """Indexes the changed documents. It runs only on a search, so that saves pay nothing for the index."""
         stamps = self._documents.stamps()
         with self._index:
             self._index.execute("BEGIN")

@@ -1,10 +1,10 @@
-"""What differs in SillyTavern's text-completion presets, beyond the names that are aliases."""
+"""Translates the parts of SillyTavern's text-completion presets that setting aliases do not cover."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-# Its own bookkeeping, and other back ends' stage orders.
+# These are SillyTavern's own bookkeeping, and the sampler orders for other back ends.
 _NOT_SETTINGS = (
     "name",
     "preset",
@@ -26,7 +26,7 @@ def _token_ids(text: str) -> list[int] | None:
 
 
 def translate(fields: dict[str, Any]) -> list[str]:
-    """Rewrites the fields in place. Returns a warning for each thing that has no equal here."""
+    """Rewrites the fields in place. Returns a warning for each thing that has no equivalent in Tiller."""
     warnings = []
     if (order := fields.pop("sampler_order", None)) and not fields.get("sampler_priority"):
         numbers = dict.fromkeys(int(number) for number in re.findall(r"\d{1,9}", str(order)))
@@ -46,8 +46,8 @@ def translate(fields: dict[str, Any]) -> list[str]:
         fields["logit_bias"] = {}
         for entry in entries:
             text = str(entry.get("text") or "").strip() if isinstance(entry, dict) else ""
-            text = text[1:-1] if text.startswith("{") and text.endswith("}") else text  # its way to keep spaces
-            is_text = re.search(r"[^\d\s.+_-]", text) and len(text) <= 100  # a number would be taken for an id
+            text = text[1:-1] if text.startswith("{") and text.endswith("}") else text  # Braces keep outer spaces.
+            is_text = re.search(r"[^\d\s.+_-]", text) and len(text) <= 100  # A number would be read as a token id.
             keys: Sequence[int | str] = _token_ids(text) or ([text] if is_text else [])
             if keys:
                 fields["logit_bias"].update(dict.fromkeys(keys, entry.get("value", 0)))
