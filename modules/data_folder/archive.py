@@ -37,7 +37,7 @@ _NOT_ON_WINDOWS = re.compile(r'[\x00-\x1f:*?"<>|]|[. ](/|$)|(^|/)(con|prn|aux|nu
 
 
 def write_archive(folder: DataFolder, output: BinaryIO, scratch: Path, skipped: tuple[Path, ...] = ()) -> list[str]:
-    """Returns a warning for each thing that is left out, other than models and snapshots."""
+    """Writes the backup. Returns a warning for each thing left out, other than models and snapshots."""
     warnings: list[str] = []
     with (
         folder.locked(),
@@ -49,13 +49,16 @@ def write_archive(folder: DataFolder, output: BinaryIO, scratch: Path, skipped: 
         for path in _files(folder, {each.resolve() for each in (scratch, *skipped)}, warnings):
             try:
                 packed.write(path, path.relative_to(folder.path).as_posix())
-            except FileNotFoundError:  # It was deleted or renamed after its folder was listed.
+            except FileNotFoundError:  # The file was deleted or renamed after its folder was listed.
                 continue
     return warnings
 
 
 def _files(folder: DataFolder, skipped: set[Path], warnings: list[str]) -> Iterator[Path]:
-    """Links are followed among presets, bans, dials and extensions. Elsewhere one could lead to anything."""
+    """Yields the files to back up.
+
+    Links are followed only in presets, bans, dials and extensions, because elsewhere they could lead anywhere.
+    """
 
     def walk(path: Path, is_own: bool, above: tuple[Path, ...]) -> Iterator[Path]:
         name, real = path.relative_to(folder.path).as_posix(), path.resolve()
@@ -79,7 +82,7 @@ def _files(folder: DataFolder, skipped: set[Path], warnings: list[str]) -> Itera
 
 
 def save_archive(folder: DataFolder, target: Path) -> list[str]:
-    """An earlier backup of that name is replaced only by a whole new one, and no other file is ever replaced."""
+    """Saves a backup. An earlier backup of that name is replaced only by a complete one, and no other file ever is."""
     if not folder.database.exists():
         raise StorageError(f"{folder.path} holds no {DATABASE}, so there is nothing to back up. Check --data-dir.")
     if not target.parent.is_dir():
@@ -106,14 +109,14 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def _is_plain(name: str) -> bool:
-    """Whether the path stays inside its folder on every system."""
+    """Returns whether the path stays inside its folder on every system."""
     as_on_windows = PureWindowsPath(name)
     is_inside = bool(as_on_windows.parts) and not as_on_windows.anchor and ".." not in as_on_windows.parts
     return is_inside and "\\" not in name and name.encode(errors="replace").decode() == name
 
 
 def unpack_archive(source: BinaryIO, name: str, target: Path) -> None:
-    """Checks all of it on the way. `name` is for the user."""
+    """Unpacks a backup into `target`, checking every member. `name` is used in error messages."""
     try:
         with zipfile.ZipFile(source) as packed:
             members = _checked_members(packed, name)
@@ -124,10 +127,10 @@ def unpack_archive(source: BinaryIO, name: str, target: Path) -> None:
                 path.touch(0o600 | member.external_attr >> 16 & stat.S_IXUSR, exist_ok=False)
                 with packed.open(member) as content, path.open("wb") as file:
                     shutil.copyfileobj(content, file)
-        (target / EXTENSIONS).mkdir(0o700, exist_ok=True)  # If the backup has none, there were none.
+        (target / EXTENSIONS).mkdir(0o700, exist_ok=True)  # A backup without extensions restores an empty folder.
     except StorageError:
         raise
-    except Exception as error:  # zipfile lets its codecs' errors through.
+    except Exception as error:  # zipfile passes on its codecs' errors.
         problem = getattr(error, "strerror", None) or "it is cut short, damaged, or not a zip file"
         raise StorageError(f"{name} cannot be restored: {problem}.") from None
 
@@ -137,7 +140,8 @@ def _checked_members(packed: zipfile.ZipFile, name: str) -> list[zipfile.ZipInfo
         is_export = any(each.startswith(("chats/", "notebooks/")) for each in packed.namelist())
         advice = " If it is an export, unpack it and import its files." * is_export
         raise StorageError(f"{name} is not a backup of Tiller's: it lacks {MANIFEST} or {DATABASE}.{advice}")
-    if min(each.header_offset for each in packed.infolist()):  # A cut file can end with a zip file that it holds.
+    # A truncated backup can end with a zip file that was inside it, and would be read as that one.
+    if min(each.header_offset for each in packed.infolist()):
         raise zipfile.BadZipFile
     with packed.open(MANIFEST) as manifest:
         files.check_version(name, _VERSION_KEY, json.loads(manifest.read(1 << 16)).get(_VERSION_KEY), FORMAT_VERSION)

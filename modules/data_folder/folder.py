@@ -1,4 +1,4 @@
-"""Where things lie in the data folder, and the locks by which several processes share it."""
+"""The layout of the data folder, and the locks that let several processes share it."""
 
 import contextlib
 import logging
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 DATABASE = "tiller.db"
 DATABASE_FILES = (DATABASE, f"{DATABASE}-wal", f"{DATABASE}-shm", f"{DATABASE}-journal")
 UPGRADE_COPIES = "tiller-version-*.db"
-FILE_FOLDERS = ("presets", "bans", "dials")  # The page's own files. Nothing in them runs.
+FILE_FOLDERS = ("presets", "bans", "dials")  # The page manages these folders, and they hold no code.
 EXTENSIONS, MODELS, SNAPSHOTS, WORK = "extensions", "models", "snapshots", ".work"
 
 
@@ -36,7 +36,7 @@ class DataFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One backup, restore, snapshot or upgrade at a time, among all threads and processes. It may be nested."""
+        """Holds the re-entrant lock that allows one backup, restore, snapshot or upgrade at a time across processes."""
         with self._explained():
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             self.work.mkdir(0o700, exist_ok=True)
@@ -54,33 +54,33 @@ class DataFolder:
 
     @contextmanager
     def scratch(self, purpose: str) -> Iterator[Path]:
-        """An empty folder, with the lock held."""
+        """Yields an empty temporary folder while holding the lock."""
         with self.locked(), temporary_folder(self.work / f"scratch-{purpose}") as scratch:
             yield scratch
 
     def remove_leftovers(self) -> None:
-        """A killed process may have left a copy of the database in a scratch folder."""
+        """Removes old scratch folders, in which a killed process may have left a copy of the database."""
         with self.locked():
             for path in self.work.glob("scratch-*"):
                 remove_folder(path)
 
     @contextmanager
     def temporary_file(self) -> Iterator[BinaryIO]:
-        """A file without a name, to be filled. Afterwards it is at its start, and is gone once the caller closes it."""
+        """Yields an anonymous file to fill. Afterwards it is rewound, and it is deleted when the caller closes it."""
         with self._explained(), ExitStack() as on_failure:
             yield (file := on_failure.enter_context(tempfile.TemporaryFile(dir=self.work)))
             file.seek(0)
             on_failure.pop_all()
 
     def last_change(self) -> float:
-        """Of what a snapshot holds, as a Unix time."""
+        """Returns the Unix time of the last change to anything that a snapshot includes."""
         folders = [self.path / name for name in FILE_FOLDERS]
         log = [path for path in [self.path / f"{DATABASE}-wal"] if path.exists() and path.stat().st_size]
         paths = [self.database, *log, *folders, *(path for each in folders for path in each.glob("*"))]
         return max(path.stat().st_mtime for path in paths if path.exists())
 
     def make_private(self) -> None:
-        """Shuts others out of Tiller's files, and out of the folder unless it is a shared one like /tmp."""
+        """Removes other users' access to Tiller's files, and to the folder unless it is a shared one like /tmp."""
         names = (*DATABASE_FILES, *FILE_FOLDERS, EXTENSIONS, SNAPSHOTS)
         for path in (self.path, *(self.path / name for name in names), *self.path.glob(UPGRADE_COPIES)):
             try:
@@ -96,12 +96,12 @@ class DataFolder:
         with self.locked():
             if (other := self.page_address()) is None:
                 self._page_lock.acquire()
-                with contextlib.suppress(OSError):  # A full disk must not keep anyone from their stories.
+                with contextlib.suppress(OSError):  # A full disk must not keep the page from opening.
                     self._page_address.write_text(address, encoding="utf-8")
             return other
 
     def page_address(self) -> str | None:
-        """Of another process that serves the folder's page."""
+        """Returns the address of another process that serves this folder's page, or None."""
         with self.locked():
             try:
                 with self._page_lock.acquire(blocking=False):
@@ -112,7 +112,7 @@ class DataFolder:
 
 @contextmanager
 def temporary_folder(path: Path) -> Iterator[Path]:
-    """It has a fixed name, so that the next run removes it if this one is killed."""
+    """Yields an empty folder at a fixed path, so that the next run removes it if this process is killed."""
     remove_folder(path, ignore_errors=True)
     path.mkdir(0o700)
     try:
@@ -122,14 +122,14 @@ def temporary_folder(path: Path) -> Iterator[Path]:
 
 
 def copy_database(source: Path, target: Path) -> None:
-    """Copies one state of it, whoever writes meanwhile, and without what is left of deleted rows."""
+    """Copies a consistent state of the database, even during writes, and without traces of deleted rows."""
     target.touch(0o600)
     with closing(connect(source)) as connection:
         connection.execute("VACUUM INTO ?", (str(target),))
 
 
 def find_damage(database: Path) -> str | None:
-    """Reads all of it, and says what is wrong."""
+    """Checks the whole database, and returns what is wrong with it or None."""
     if not database.is_file() or not database.stat().st_size:
         return "it is missing or empty"
     try:
@@ -143,7 +143,7 @@ def find_damage(database: Path) -> str | None:
 
 
 def checked_copy(source: Path, target: Path) -> None:
-    """So that a damaged database never takes the place of a good backup or snapshot."""
+    """Copies the database and checks the copy, so that a damaged one never replaces a good backup or snapshot."""
     try:
         copy_database(source, target)
         damage = find_damage(target)
@@ -158,7 +158,7 @@ def checked_copy(source: Path, target: Path) -> None:
 
 
 def flush(folder: Path) -> None:
-    """Writes its files to the disk, before a rename makes them count."""
+    """Flushes the folder's files to disk. Call it before the rename that commits them."""
     for path in folder.rglob("*"):
         if path.is_file() and not path.is_symlink() and os.access(path, os.W_OK):
             with path.open("r+b") as file:

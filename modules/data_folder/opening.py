@@ -1,4 +1,4 @@
-"""Opens the data folder's database, after putting right what a crash or a failing disk has left."""
+"""Opens the data folder's database, after recovering from a crash or a failing disk."""
 
 import logging
 from contextlib import closing
@@ -13,7 +13,7 @@ from modules.store.preferences import Preferences
 
 logger = logging.getLogger(__name__)
 
-DAMAGE_REPORT = "damage"  # the preference from which the page makes its offer
+DAMAGE_REPORT = "damage"  # The page reads this preference to offer the last good snapshot.
 
 
 def open_database(folder: DataFolder) -> Database:
@@ -25,7 +25,7 @@ def open_database(folder: DataFolder) -> Database:
 
 
 def set_aside_if_damaged(folder: DataFolder) -> None:
-    """Puts a new database in its place, which holds the offer of the last good snapshot. No page may be using it."""
+    """Replaces a damaged database with a new one that offers the last good snapshot. No page may be using it."""
     with folder.locked():
         finish_restore(folder)
         snapshots = [each for each in list_snapshots(folder) if each.kind != "damaged"]
@@ -34,7 +34,7 @@ def set_aside_if_damaged(folder: DataFolder) -> None:
             return
         good = next((each for each in snapshots if not find_damage(each.path / DATABASE)), None)
         offered = good and good.path
-        if good and good.kind == "daily":  # Or the new database's snapshots would soon push it out.
+        if good and good.kind == "daily":  # As a daily snapshot, it would soon be pruned.
             offered = keep_as_snapshot(folder, good.path, "last-good", good.time)
             for copy in folder.path.glob(UPGRADE_COPIES):
                 move(copy, offered / copy.name)
@@ -48,7 +48,10 @@ def set_aside_if_damaged(folder: DataFolder) -> None:
 
 
 def _set_aside(folder: DataFolder) -> str | None:
-    """Returns where. The main file goes last, so that a crash cannot leave its log beside a new database."""
+    """Moves the damaged files into a snapshot, and returns its path.
+
+    The main file goes last, so that a crash cannot leave its log beside a new database.
+    """
     found = [path for name in reversed(DATABASE_FILES) if (path := folder.path / name).exists()]
     if not found:
         return None

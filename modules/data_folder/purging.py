@@ -16,13 +16,13 @@ from modules.store.migrations import FIRST_WITH_UIDS, version_of
 
 
 class _Erased(NamedTuple):
-    source: str  # its table
+    source: str  # This is the row's table.
     id: int
     uid: int
 
 
 def empty_bin(folder: DataFolder, database: Database) -> list[str]:
-    """Returns a warning for each file that may still hold some of it."""
+    """Erases everything in the Bin. Returns a warning for each file that may still hold some of it."""
     with folder.locked():
         erase_deleted(database)
         warnings = purge(folder, database)
@@ -33,7 +33,7 @@ def empty_bin(folder: DataFolder, database: Database) -> list[str]:
 
 
 def purge(folder: DataFolder, database: Database) -> list[str]:
-    """Works off the table `erased`. What fails stays in it, and is tried again at the next start."""
+    """Erases the rows listed in the table `erased` from every copy. After a failure, the next start tries again."""
     with folder.locked():
         folder.remove_leftovers()
         if not (erased := [_Erased(*row) for row in database.rows("SELECT source, id, uid FROM erased")]):
@@ -55,7 +55,7 @@ def _purge_snapshot(path: Path, erased: list[_Erased]) -> list[str]:
     try:
         with closing(connect(path / DATABASE)) as connection:
             found = _find(connection, erased)
-            # The rows that are found here name those in the copies beside it, so the copies must go first.
+            # The upgrade copies are purged first, because their rows can be found only through this database's rows.
             if not (warnings := _purge_upgrade_copies(path, found)):
                 _erase(connection, found)
             return warnings
@@ -64,7 +64,7 @@ def _purge_snapshot(path: Path, erased: list[_Erased]) -> list[str]:
 
 
 def _purge_upgrade_copies(parent: Path, erased: list[_Erased]) -> list[str]:
-    """`erased` has the ids of the database in that folder, of which they are earlier states."""
+    """Purges the pre-upgrade copies in `parent`. `erased` must have the ids of the database in that folder."""
     warnings = []
     for path in parent.glob(UPGRADE_COPIES):
         try:
@@ -77,7 +77,7 @@ def _purge_upgrade_copies(parent: Path, erased: list[_Erased]) -> list[str]:
 
 
 def _find(connection: sqlite3.Connection, erased: Iterable[_Erased]) -> list[_Erased]:
-    """The same rows, with the ids that they have in this copy."""
+    """Finds the erased rows by uid, and returns them with the ids that they have in this copy."""
     found = []
     for source in PARTS:
         if uids := [each.uid for each in erased if each.source == source]:

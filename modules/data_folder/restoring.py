@@ -1,7 +1,7 @@
-"""Replaces what the data folder holds with a backup or a snapshot, and keeps what it replaces as a snapshot.
+"""Replaces the data folder's contents with a backup or a snapshot, and keeps the old contents as a snapshot.
 
-All is first prepared and checked in a scratch folder. One rename then makes that the pending restore. Each step after
-it can be repeated, so if the process is killed, whoever opens the folder next finishes the work.
+Everything is first prepared and checked in a scratch folder. One rename then commits it as the pending restore. Each
+later step can be repeated, so if the process is killed, the next one to open the folder finishes the work.
 """
 
 import contextlib
@@ -32,14 +32,14 @@ from modules.store.database import NEW_UID, Database, connect
 from modules.store.erasure import PARTS
 from modules.store.migrations import NEWEST, migrate, version_of
 
-Unpack = Callable[[Path], object]  # fills an empty folder with the state that is to be restored
+Unpack = Callable[[Path], object]  # An `Unpack` fills an empty folder with the state to restore.
 
 _PENDING = "restoring"
 _STAGED, _INCOMING, _REPLACED = "staged", "incoming", "replaced"
 
 
 def from_folder(source: Path) -> Unpack:
-    """For a snapshot."""
+    """Returns the `Unpack` for a snapshot's folder."""
 
     def unpack(target: Path) -> None:
         if damage := find_damage(source / DATABASE):
@@ -54,7 +54,7 @@ def from_folder(source: Path) -> Unpack:
 
 @contextmanager
 def staging(folder: DataFolder, unpack: Unpack, name: str) -> Iterator[Path]:
-    """Gives a folder with the state to be restored, checked and up to date. Nothing else has changed yet."""
+    """Yields a folder with the state to restore, checked and migrated. Nothing else has changed yet."""
     with folder.scratch(_PENDING) as scratch:
         (staged := scratch / _STAGED).mkdir(0o700)
         unpack(staged)
@@ -67,7 +67,7 @@ def staging(folder: DataFolder, unpack: Unpack, name: str) -> Iterator[Path]:
 
 
 def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
-    """Returns where the replaced state is kept."""
+    """Swaps in the staged state, and returns the snapshot that keeps the replaced one."""
     (replaced := staged.with_name(_REPLACED)).mkdir(0o700)
     _part_from_living_rows(staged / DATABASE, database)
     flush(staged)
@@ -84,9 +84,10 @@ def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
 
 
 def _part_from_living_rows(staged: Path, database: Database) -> None:
-    """What was in the Bin then may have been taken out and written on since.
+    """Gives a new uid to each row that is in the restored Bin but in use today.
 
-    It gets a new uid, so that emptying the restored Bin does not erase that later writing from the snapshots.
+    The user may have written more in it since. With the old uid, emptying the restored Bin would erase that later
+    writing from the snapshots.
     """
     with closing(connect(staged)) as connection:
         for table in PARTS:
@@ -98,7 +99,7 @@ def _part_from_living_rows(staged: Path, database: Database) -> None:
 
 
 def finish_restore(folder: DataFolder) -> None:
-    """If one was cut off. The caller holds the folder's lock."""
+    """Finishes a restore that was interrupted, if there is one. The caller holds the folder's lock."""
     if (pending := folder.work / _PENDING).exists():
         if (pending / _REPLACED).exists():
             _load_database(folder, pending)
@@ -125,7 +126,7 @@ def _check(database: Path, name: str) -> None:
 
 
 def leave_out_code(staged: Path, database: Database) -> None:
-    """Extensions and files that Tiller does not know stay as they are, and so does the list of those that are on."""
+    """Keeps a restore from changing extensions, the list of enabled ones, or files that Tiller does not know."""
     for path in staged.iterdir():
         if path.name in (DATABASE, *FILE_FOLDERS) or fnmatchcase(path.name, UPGRADE_COPIES):
             continue
@@ -140,7 +141,7 @@ def leave_out_code(staged: Path, database: Database) -> None:
 
 
 def _load_database(folder: DataFolder, pending: Path) -> None:
-    """SQLite's own copy is one transaction, and is safe while other connections have the database open."""
+    """Loads the staged database with SQLite's backup API, which is atomic and safe while others have it open."""
     if (staged := pending / _STAGED / DATABASE).exists():
         with closing(connect(staged)) as source, closing(connect(folder.database)) as target:
             source.backup(target)

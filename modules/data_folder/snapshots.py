@@ -1,4 +1,4 @@
-"""Earlier states that Tiller keeps by itself. Each is a folder in `snapshots`, laid out like the data folder."""
+"""Snapshots are earlier states that Tiller keeps by itself. Each is a folder laid out like the data folder."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ from modules.file_system import move
 
 MOST_DAILY, MOST_DAILY_BYTES = 5, 2 * 10**9
 
-# Only daily ones are ever removed by Tiller. A damaged one is the database that was set aside.
+# Tiller prunes only daily snapshots. A "damaged" snapshot holds a database that was set aside.
 Kind = Literal["daily", "before-restore", "last-good", "damaged"]
 _NAME = re.compile(r"(\d{4}-\d\d-\d\d-\d{6})-(daily|before-restore|last-good|damaged)(-\d+)?")
 _TIME = "%Y-%m-%d-%H%M%S"
@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
 
     @property
     def contents(self) -> dict[str, int] | None:
-        """How many chats and notebooks with something in them it has, by kind. None if it cannot be read."""
+        """The number of non-blank documents of each kind, or None if the snapshot cannot be read."""
         if self.kind == "damaged":
             return None
         # `Path.as_uri` would name the host of a Windows network folder, and SQLite refuses a URI with a host.
@@ -48,7 +48,7 @@ class Snapshot(NamedTuple):
 
 
 def list_snapshots(folder: DataFolder) -> list[Snapshot]:
-    """The newest first."""
+    """Returns the snapshots, newest first."""
     matches = ((_NAME.fullmatch(path.name), path) for path in folder.snapshots.glob("*"))
     found = (Snapshot(datetime.strptime(name[1], _TIME), name[2], path) for name, path in matches if name)
     return sorted(found, reverse=True)
@@ -62,7 +62,7 @@ def find_snapshot(folder: DataFolder, name: str) -> Snapshot:
 
 
 def keep_as_snapshot(folder: DataFolder, source: Path, kind: Kind, time: datetime | None = None) -> Path:
-    """Moves a folder among the snapshots, in one step."""
+    """Makes a folder a snapshot with one atomic rename."""
     folder.snapshots.mkdir(0o700, exist_ok=True)
     name = f"{(time or datetime.now()):{_TIME}}-{kind}"
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
@@ -70,13 +70,13 @@ def keep_as_snapshot(folder: DataFolder, source: Path, kind: Kind, time: datetim
 
 
 def delete_snapshot(folder: DataFolder, snapshot: Snapshot) -> None:
-    """It is moved away first, so that a crash leaves no half of it in the list."""
+    """Moves the snapshot away before deleting it, so that a crash leaves no partial one in the list."""
     with folder.scratch("deleting") as scratch:
         move(snapshot.path, scratch / snapshot.path.name)
 
 
 def update_daily_snapshot(folder: DataFolder, now: datetime) -> None:
-    """A day's snapshot is replaced as the day goes on, so it ends as the last state of that day."""
+    """Replaces today's snapshot, so that each day's snapshot ends as that day's last state."""
     with folder.scratch("snapshot") as new:
         checked_copy(folder.database, new / DATABASE)
         for name in FILE_FOLDERS:

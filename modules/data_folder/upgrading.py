@@ -1,4 +1,4 @@
-"""Makes a new database, or brings an old one up to date and keeps a copy of it as it was."""
+"""Creates a database, or migrates an old one after keeping a copy of it."""
 
 from contextlib import closing
 from pathlib import Path
