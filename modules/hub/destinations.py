@@ -11,24 +11,24 @@ from modules.models.model_files import is_gguf
 
 
 class Downloaded(NamedTuple):
-    name: str  # as the Model tab lists it
+    name: str  # The Model tab lists the model under this name.
     path: Path
 
 
 @dataclass(frozen=True)
 class Destination:
-    folder: Path  # where the repository's files appear under their own names
-    name: str  # of that folder, as `--model` takes it
+    folder: Path  # The repository's files appear here under their own names.
+    name: str  # This is the folder's name as `--model` takes it.
     receipts: Receipts
     blobs: Path | None = None  # Only the cache has this folder, which holds the files' contents.
 
     def path_of(self, file: str) -> Path:
-        """No name can lead out of the folder."""
+        """Returns a repository file's path, which cannot lead out of the folder whatever the name."""
         steps = PurePosixPath(file.replace("\\", "/")).parts
         return self.folder.joinpath(*(step.replace(":", "_") for step in steps if step.strip("/") not in ("", "..")))
 
     def model_of(self, file: str) -> Downloaded:
-        """A GGUF file is a model of its own, and any other file stands for its folder."""
+        """Returns the model that a file belongs to: a GGUF file is one itself, and other files belong to the folder."""
         if not is_gguf(file):
             return Downloaded(self.name, self.folder)
         path = self.path_of(file)
@@ -47,21 +47,21 @@ def in_cache(name: HubName, commit: str) -> Destination:
 
 
 def in_models_folder(name: HubName, models_folder: Path, for_gguf: bool) -> Destination:
-    """GGUF files lie in `owner/repository`, as LM Studio keeps them, and a checkpoint lies in `owner_repository`."""
+    """GGUF files go in `owner/repository`, as in LM Studio, and a checkpoint goes in `owner_repository`."""
     repository, at, revision = _stem(name).partition("@")
     folder = (repository if for_gguf else repository.replace("/", "_")) + at + revision.replace("/", "_")
     return Destination(models_folder / folder, folder, Receipts(models_folder, models_folder / folder))
 
 
 def earlier_destinations(name: HubName, models_folder: Path | None) -> list[Destination]:
-    """Those that a download of this repository has made, from the page or from the command line."""
+    """Returns the existing folders that earlier downloads of this repository may have used."""
     places = [in_cache(name, snapshot.name)] if (snapshot := repositories.snapshot_folder(name)) else []
     places += [in_models_folder(name, models_folder, for_gguf) for for_gguf in (False, True) if models_folder]
     return [place for place in places if place.folder.is_dir()]
 
 
 def find_downloaded(name: HubName, models_folder: Path | None) -> Downloaded | None:
-    """The model, if all of it is in either place. This needs no network."""
+    """Returns the model if it is complete in the cache or the models folder. This needs no network."""
     for place in earlier_destinations(name, models_folder):
         if path := name.model_in(place.folder):
             return place.model_of("" if path == place.folder else path.relative_to(place.folder).as_posix())

@@ -1,4 +1,4 @@
-"""How much of the disk a model takes, and the deleting of what Tiller has downloaded."""
+"""Measures a model's size on disk, and deletes what Tiller has downloaded."""
 
 import contextlib
 import os
@@ -13,14 +13,14 @@ from modules.file_system import remove_file
 from modules.hub.receipts import FILE_NAME, Receipts
 from modules.models.model_files import gguf_models, is_gguf, projector_for, weight_files
 
-PART_KEPT_FOR = 14 * 86_400  # seconds in which an interrupted download can be resumed
+PART_KEPT_FOR = 14 * 86_400  # An interrupted download can be resumed for this many seconds.
 
 
 def model_files(model: Path) -> list[Path]:
-    """Those of a folder or a GGUF file that are here, with the vision projector that was downloaded for it."""
+    """Returns the existing files of a model folder or a GGUF file, including its vision projector."""
     if is_gguf(model) and not model.is_dir():
         files = [*weight_files(model), *filter(None, [_projector(model)])]
-    else:  # a GGUF file in a checkpoint's folder is a model of its own
+    else:  # A GGUF file in a checkpoint's folder is a separate model.
         inside = (Path(folder, name) for folder, _, names in os.walk(model) for name in names)
         files = [file for file in inside if not is_gguf(file) and file.name != FILE_NAME]
     return [file for file in files if file.is_file()]
@@ -40,12 +40,12 @@ def size_on_disk(model: Path) -> int:
 
 
 def _blob(link: Path) -> Path:
-    """In the Hugging Face cache a model's files are links into its repository's `blobs`. Any other file is itself."""
+    """Returns the blob that a file in the Hugging Face cache links to, or the file itself if it is not a link."""
     return Path(os.path.normpath(link.parent / link.readlink())) if link.is_symlink() else link
 
 
 def receipts_for(model: Path, roots: Iterable[Path]) -> Receipts | None:
-    """None unless Tiller downloaded all of the model's weights."""
+    """Returns the model's receipts, or None unless Tiller downloaded all of its weights."""
     for receipts in filter(None, (Receipts.around(root, model) for root in roots)):
         weights = weight_files(model)
         if weights and {*weights, *map(_blob, weights)} <= receipts.files():
@@ -54,7 +54,7 @@ def receipts_for(model: Path, roots: Iterable[Path]) -> Receipts | None:
 
 
 def files_to_delete(model: Path, receipts: Receipts) -> list[Path]:
-    """The model's files that Tiller downloaded, except for those that another model or revision needs too."""
+    """Returns the model's files that Tiller downloaded, except those that another model or revision also needs."""
     own, files = receipts.files(), set(model_files(model))
     if is_gguf(model):
         files -= {_projector(model.with_name(name)) for name in gguf_models(_names_beside(model)) if name != model.name}
@@ -89,7 +89,7 @@ def _remove_empty_folders(deleted: list[Path], receipts: Receipts) -> None:
     for reference in references:
         reference.unlink()
     receipts.remove_if_spent()
-    # Without symbolic links, only unfinished files were ever in `blobs`, so no deleted file leads there.
+    # Without symbolic links, `blobs` only ever held unfinished files, so pruning the deleted files' folders misses it.
     if gone:
         with contextlib.suppress(OSError):
             (receipts.folder / "blobs").rmdir()
@@ -100,7 +100,7 @@ def remove_abandoned_downloads(root: Path) -> None:
     """Deletes each download that nobody has resumed for two weeks, with the files that it had finished."""
     for receipts in Receipts.all_in(root):
         for part, model in receipts.parts().items():
-            with contextlib.suppress(OSError, LoadError):  # a lock that is held raises a TimeoutError
+            with contextlib.suppress(OSError, LoadError):  # A lock that is held raises TimeoutError, an OSError.
                 if time.time() - part.lstat().st_mtime < PART_KEPT_FOR:
                     continue
                 with FileLock(lock := part.with_suffix(".lock"), timeout=0):
@@ -112,5 +112,5 @@ def remove_abandoned_downloads(root: Path) -> None:
 
 
 def _has_weights(model: Path) -> bool:
-    """The user or another program may have finished the download."""
+    """Returns whether the weights are complete, since the user or another program may have finished the download."""
     return bool(weights := weight_files(model)) and all(map(Path.is_file, weights))

@@ -43,7 +43,7 @@ def download(
     to_cache: bool,
     hint: str = "",
 ) -> Downloaded:
-    """Nothing is fetched if the cache or the models folder has the model. To cancel, end the process at any moment."""
+    """Downloads the model unless the cache or the models folder has it. To cancel, end the process at any moment."""
     with repositories.explaining_hub_errors(name.repository, hint):
         listed = repositories.remote_files(name)
         files = [listed[wanted].described() for wanted in name.wanted_files(list(listed))]
@@ -75,7 +75,8 @@ def _fetch_all(files: list[RemoteFile], place: Destination, report: Callable[[Do
         report(DownloadProgress(min(earlier + done, total), total, place.receipts.folder))
 
     report_file(0)
-    for file in sorted(files, key=lambda file: file.name == "config.json"):  # With it, a folder counts as a model.
+    # config.json comes last, because it makes a folder count as a model.
+    for file in sorted(files, key=lambda file: file.name == "config.json"):
         _fetch(file, place, model, report_file)
         earlier += file.size
         report_file(0)
@@ -120,18 +121,18 @@ def _fetch(file: RemoteFile, place: Destination, model: Path, report: Callable[[
                 move(part, stored)
                 place.receipts.add(stored)
             if not target.exists():
-                target.unlink(missing_ok=True)  # It may be a link whose blob has been deleted.
+                target.unlink(missing_ok=True)  # The target may be a link whose blob has been deleted.
                 target.symlink_to(os.path.relpath(stored, target.parent))
                 place.receipts.add(target)
     finally:
-        with contextlib.suppress(OSError):  # Windows refuses while another download waits for it.
+        with contextlib.suppress(OSError):  # Windows refuses while another download waits for the lock.
             lock.unlink()
     if not _is_at(file, target):
         raise LoadError(f"{target} exists and is another file; move it away first.")
 
 
 def _complete(file: RemoteFile, part: Path, report: Callable[[int], None]) -> None:
-    """`xet_get` cannot resume. It writes in order, though, so HTTP can go on from wherever it stopped."""
+    """Downloads the rest of `part`. `xet_get` cannot resume, but it writes in order, so HTTP can continue after it."""
     if not (part.exists() and 0 < part.stat().st_size <= file.size):
         part.write_bytes(b"")
         if file.xet and not constants.HF_HUB_DISABLE_XET:
@@ -151,10 +152,10 @@ def _complete(file: RemoteFile, part: Path, report: Callable[[int], None]) -> No
 
 
 def _options(file: RemoteFile, have: int, report: Callable[[int], None]) -> dict[str, Any]:
-    """What `xet_get` and `http_get` both take."""
+    """Returns the arguments that `xet_get` and `http_get` both take."""
 
     class Bar(tqdm):
-        """The library's bar for a terminal, which also reports. Xet receives bytes some time before it writes them."""
+        """A progress bar that also calls `report`. It counts received bytes too, because Xet writes them later."""
 
         _written = _received = have
 
@@ -170,5 +171,6 @@ def _options(file: RemoteFile, have: int, report: Callable[[int], None]) -> dict
         def set_transfer_postfix_str(self, *_: object, **__: object) -> None:
             """The library calls this on any bar that has `update_transfer`."""
 
-    headers = build_hf_headers() | {"Accept-Encoding": "identity"}  # A range of a compressed answer would not fit.
+    # Byte ranges of a compressed response would not match the file's offsets.
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
     return {"headers": headers, "expected_size": file.size or None, "displayed_filename": file.name, "tqdm_class": Bar}

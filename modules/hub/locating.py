@@ -1,4 +1,4 @@
-"""From what the user called a model to its files on this machine."""
+"""Resolves the name that the user gave a model to its files on this machine."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from modules.hub.downloads import DownloadProgress, download
 from modules.hub.repositories import HubName
 from modules.models.model_files import gguf_models_in, is_encoder, is_gguf, only_gguf, weight_files
 
-_DEEPEST = 4  # publisher/repository/quantisation/file.gguf
+_DEEPEST = 4  # This allows publisher/repository/quantisation/file.gguf.
 
 
 def local_models(folder: str | Path | None) -> list[str]:
@@ -36,7 +36,7 @@ def _models_in(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def find(name: str, model_dir: str | None = None) -> Path | None:
-    """A GGUF file or a model's folder, if it is on this machine."""
+    """Returns the GGUF file or model folder, if it is on this machine."""
     places = [Path(model_dir) / name] if model_dir else []
     for path in (*places, Path(name).expanduser()):
         if os.path.exists(path):
@@ -46,7 +46,7 @@ def find(name: str, model_dir: str | None = None) -> Path | None:
 
 
 def locate(name: str, model_dir: str | None = None) -> Path:
-    """A GGUF file or a model's folder. Downloads it unless it is here already."""
+    """Returns the GGUF file or model folder, and downloads it first if needed."""
     if path := find(name, model_dir):
         return path
     hint = suggestion(name, local_models(model_dir))

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 
 def _identity(file: Path) -> list[int]:
-    """A file that somebody has changed or replaced since is no longer Tiller's."""
+    """Returns the file's size and modification time. Once these change, Tiller no longer treats the file as its own."""
     status = file.lstat()
     return [status.st_size, status.st_mtime_ns]
 
@@ -32,7 +32,7 @@ class Receipts:
 
     @classmethod
     def around(cls, root: Path, model: Path) -> "Receipts | None":
-        """Those of the repository that a model is in."""
+        """Returns the receipts of the repository that contains the model."""
         folders = (folder for folder in (model, *model.parents) if folder.is_relative_to(root) and folder != root)
         return next((cls(root, folder) for folder in folders if (folder / FILE_NAME).is_file()), None)
 
@@ -40,11 +40,11 @@ class Receipts:
         self._append({"file": self._name(file), "identity": _identity(file)})
 
     def add_part(self, part: Path, model: Path) -> None:
-        """`part` is about to be written, for the download of `model`."""
+        """Records that `part` is about to be written for the download of `model`."""
         self._append({"part": self._name(part), "model": self._name(model)})
 
     def files(self) -> set[Path]:
-        """The downloaded files that are still as Tiller left them."""
+        """Returns the downloaded files that are still as Tiller left them."""
         found = set()
         for line in self._lines():
             with contextlib.suppress(OSError, KeyError):
@@ -53,7 +53,7 @@ class Receipts:
         return found
 
     def parts(self) -> dict[Path, Path]:
-        """The unfinished files, each with the model that it is for."""
+        """Maps each unfinished file to the model that it is for."""
         noted = {self.root / line["part"]: self.root / line["model"] for line in self._lines() if "part" in line}
         return {part: model for part, model in noted.items() if self._is_inside(part) and part.is_file()}
 
@@ -65,7 +65,7 @@ class Receipts:
         return path.relative_to(self.root).as_posix()
 
     def _is_inside(self, file: Path) -> bool:
-        """Whether it is in the repository's folder, and no link to a folder lies on the way there from the root."""
+        """Returns whether the file is in the repository's folder, with no linked folder on the way from the root."""
         if not file.is_relative_to(self.folder):
             return False
         return Path(os.path.realpath(file.parent)) == self.root.resolve() / file.parent.relative_to(self.root)

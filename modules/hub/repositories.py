@@ -25,7 +25,8 @@ from modules.models.model_files import (
 
 _SMALL_FILES = (".json", ".txt", ".model", ".spm", ".jinja", ".py", ".tiktoken")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.model", "adapter_config.json")
-_DEEPER = re.compile(r"additional_chat_templates/|\d+_[A-Za-z]+/")  # the latter are sentence-transformers' modules
+# Numbered folders hold sentence-transformers' modules.
+_DEEPER = re.compile(r"additional_chat_templates/|\d+_[A-Za-z]+/")
 _MAY_BE_A_DRAFT = re.compile(r"(?<![a-z])(mtp|draft|dspark|assistant)(?![a-z])", re.IGNORECASE)
 _SITE = r"(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)"
 _REPOSITORY = r"(?P<repository>[^/@:?]+(?:/[^/@:?]+)?)"
@@ -45,7 +46,7 @@ class HubName:
 
     @classmethod
     def parse(cls, text: str) -> "HubName | None":
-        """From `owner/repository[@revision][:quantisation][/file.gguf]`, or the address of a page or a file."""
+        """Parses `owner/repository[@revision][:quantisation][/file.gguf]`, or the URL of a page or a file."""
         address = re.fullmatch(_ADDRESS, text.strip())
         found = address or re.fullmatch(_NAME, text.strip())
         if found is None:
@@ -60,7 +61,7 @@ class HubName:
         return cls(name.repository, name.revision) if address else None
 
     def ggufs_among(self, files: list[str]) -> list[str]:
-        """Those that it may mean. Q4_K means neither Q4_K_M nor IQ4_K."""
+        """Returns the GGUF files that this name may mean. Q4_K matches neither Q4_K_M nor IQ4_K."""
         if self.file:
             return [self.file] if self.file in files else []
         wanted = re.compile(rf"(?<![a-z0-9_]){re.escape(self.quantisation)}(?![a-z0-9_])", re.IGNORECASE)
@@ -72,7 +73,7 @@ class HubName:
         return sorted(matching, key=lambda name: (bool(_MAY_BE_A_DRAFT.search(name)), len(name)))[:1]
 
     def wanted_files(self, files: list[str]) -> list[str]:
-        """What marks a model as complete comes last, so that an interrupted download is noticed."""
+        """Returns the files to download. Those that mark a model as complete come last, so an interruption shows."""
         top = [name for name in files if "/" not in name]
         weights = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
         weights = weights or [name for name in top if name.endswith(".bin") and "model" in name]
@@ -85,7 +86,7 @@ class HubName:
         return gguf_files(self.file or only_gguf(choices, self.repository), files)
 
     def model_in(self, folder: Path) -> Path | None:
-        """The model, if all of it is in this copy of the repository."""
+        """Returns the model's path if it is complete in this copy of the repository."""
         weights = [] if self.file or self.quantisation else weight_files(folder)
         has_config = any((folder / marker).is_file() for marker in ("config.json", "adapter_config.json"))
         has_tokenizer = any((folder / file).is_file() for file in _TOKENIZER_FILES)
@@ -119,7 +120,7 @@ class RemoteFile:
 
 
 def gguf_files(model: str, files: Iterable[str]) -> list[str]:
-    """All that is downloaded for it, with its first part last."""
+    """Returns all the files to download for a GGUF model, with its first part last."""
     projector = projector_for(model, (name for name in files if Path(name).parent == Path(model).parent))
     return [*filter(None, [projector]), *gguf_parts(model)[::-1]]
 
@@ -150,7 +151,7 @@ def explaining_hub_errors(repository: str, hint: str = "") -> Iterator[None]:
 
 
 def remote_files(name: HubName) -> dict[str, RemoteFile]:
-    """All are of one commit, even if the branch moves on while they are downloaded."""
+    """Lists the repository's files at one commit, so that they match even if the branch moves during the download."""
     info = hub.model_info(name.repository, revision=name.revision, files_metadata=True)
     if not re.fullmatch("[0-9a-f]+", commit := info.sha or ""):
         raise LoadError(f"The hub names no commit of {name.repository}.")
@@ -163,12 +164,12 @@ def remote_files(name: HubName) -> dict[str, RemoteFile]:
 
 
 def cached(name: HubName) -> Path | None:
-    """The model, if all of it is in the cache."""
+    """Returns the model's path if it is complete in the cache."""
     return name.model_in(folder) if (folder := snapshot_folder(name)) else None
 
 
 def downloaded_models() -> list[str]:
-    """The complete models in the cache, by the names that `locate` takes."""
+    """Returns the complete models in the cache, under the names that `locate` takes."""
     try:
         repositories = [entry for entry in hub.scan_cache_dir().repos if entry.repo_type == "model"]
     except hub_errors.CacheNotFound:
@@ -198,7 +199,7 @@ def _reference(name: HubName) -> Path:
 
 
 def note_commit(name: HubName, commit: str) -> None:
-    """With this note, the cache knows without the network which snapshot a branch or a tag means."""
+    """Writes the cache's ref file, so that a branch or a tag resolves to its snapshot without the network."""
     if commit != name.revision:
         _reference(name).parent.mkdir(parents=True, exist_ok=True)
         _reference(name).write_text(commit, encoding="utf-8")
