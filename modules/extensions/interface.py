@@ -36,7 +36,7 @@ class Stage:
     name: str
     build: Callable[[Any, Context], Processor]
     is_on: Callable[[Any], bool] = lambda settings: True
-    after: str = "dry"  # its predecessor in the default order
+    after: str = "dry"  # By default, the stage runs after this one.
     in_greedy: bool = True
 
 
@@ -54,20 +54,21 @@ class TextFilter(Protocol):
 class Panel:
     """What a panel gets from the page."""
 
-    controls: dict[str, Any]  # each setting's Gradio component
-    saved_texts: Callable[[], list[str]]  # every chat message and notebook
+    controls: dict[str, Any]  # This maps each setting to its Gradio component.
+    saved_texts: Callable[[], list[str]]  # This returns the text of every chat message and notebook.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Extension:
-    """`script.py` assigns one to the name `extension`."""
+    """An extension's hooks and settings. `script.py` assigns one to the name `extension`."""
 
-    settings: type[BaseModel] | None = None  # every field needs a default
+    settings: type[BaseModel] | None = None  # Every field needs a default.
     stages: Sequence[Stage] = ()
     change_input: Callable[[str, Any], str] | None = None
     change_output: Callable[[Any], TextFilter | None] | None = None
     panel: Callable[[Panel], None] | None = None
-    change_prompt: Callable[[Any, Any], Any] | None = None  # gets a text, or a list of messages, and returns the same
+    # This gets a text or a list of messages, and returns the same kind.
+    change_prompt: Callable[[Any, Any], Any] | None = None
     routes: Callable[["APIRouter"], None] | None = None
 
 
@@ -95,7 +96,7 @@ def run_stages(
     reply: Sequence[int] = (),
     token_bytes: Sequence[bytes] | None = None,
 ) -> NDArray[np.float32]:
-    """For tests: the logits after those of its stages that are on, at the position after `reply`."""
+    """Returns the logits at the position after `reply`, once the extension's enabled stages have run. For tests."""
     bases: Any = (extension.settings, Settings) if extension.settings else Settings
     chosen = create_model("Settings", __base__=bases, __cls_kwargs__={"extra": "forbid"})(**(settings or {}))
     given = np.array(logits, np.float32)

@@ -1,4 +1,4 @@
-"""Finds and loads extensions, joins them to the settings and the stages, and contains their faults."""
+"""Finds and loads extensions, adds their settings and stages, and keeps their errors from spreading."""
 
 import copy
 import importlib.util
@@ -26,7 +26,7 @@ _Prompt = TypeVar("_Prompt", str, list[dict[str, Any]])
 
 
 def installed(folders: Sequence[Path]) -> dict[str, Path]:
-    """An extension in a later folder hides one of the same name in an earlier one."""
+    """Returns each extension's script by name. One in a later folder hides one of the same name in an earlier one."""
     return {script.parent.name: script for folder in folders for script in sorted(folder.glob("*/script.py"))}
 
 
@@ -103,12 +103,12 @@ class OutputFilters:
 
 class Edition(NamedTuple):
     script: Path
-    number: int = 0  # grows each time that the script is to be read again
+    number: int = 0  # This increases each time the script has to be reloaded.
 
 
 class Extensions:
     def __init__(self, scripts: Sequence[Path] = (), reserved_names: Callable[[], Mapping[str, str]] = dict) -> None:
-        """`reserved_names` gives the names that no setting may have, each with what Tiller uses it for."""
+        """`reserved_names` returns the names that no setting may have, each with what Tiller uses it for."""
         self._reserved_names = reserved_names
         self.use({Edition(script): _load(script) for script in scripts})
 
@@ -117,13 +117,13 @@ class Extensions:
         return tuple(self.loaded)
 
     def changed(self, editions: Sequence[Edition]) -> "Extensions":
-        """It reads only the scripts that are new to it."""
+        """Returns a new registry for these scripts, loading only those that this one has not loaded."""
         other = Extensions(reserved_names=self._reserved_names)
         other.use({each: self.loaded.get(each) or _load(each.script) for each in editions})
         return other
 
     def adopt(self, other: "Extensions") -> None:
-        """In place, for all who hold this one."""
+        """Takes over the other registry's state in place, so that everyone who holds this object sees the change."""
         vars(self).update(vars(other))
 
     def use(self, loaded: dict[Edition, Extension]) -> None:
@@ -184,7 +184,7 @@ class Extensions:
         return tuple(extension.settings.model_fields)
 
     def _taken_names(self) -> dict[str, str]:
-        """Each with what has it."""
+        """Maps each name that a new setting cannot have to what uses it."""
         taken = {**self._reserved_names(), "greedy": "a property of Tiller's settings"}
         for setting, field in self.settings_model.model_fields.items():
             taken[setting] = f"a setting of {'Tiller' if setting in Settings.model_fields else 'another extension'}"
@@ -207,7 +207,7 @@ class Extensions:
             with _blamed_on(name):
                 return _GuardedProcessor(name, stage.build(settings, parts.context))
 
-        # With hooks on the text, its settings may have an effect while its stage is off.
+        # An extension with text hooks may use its settings even while its stage is off.
         extension = self.by_name[name]
         reads = () if extension.change_input or extension.change_prompt or extension.change_output else own_settings
         self.stage_kinds.insert(
@@ -226,7 +226,7 @@ def _load(script: Path) -> Extension:
     )
     assert spec is not None and spec.loader is not None
     for part in [part for part in list(sys.modules) if part.startswith(f"{spec.name}.")]:
-        del sys.modules[part]  # its other files are read again too
+        del sys.modules[part]  # This makes the extension's other files reload too.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
