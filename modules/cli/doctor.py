@@ -46,9 +46,9 @@ def doctor_command(arguments: list[str]) -> int:
 
 
 def without_names(text: str) -> str:
-    """A library's error may name a file in the user's home, or in a folder that is named after the user."""
+    """Removes the user's name and home folder, which a library's error message may contain."""
     text = text.replace(str(Path.home()), "~") if len(Path.home().parts) > 1 else text
-    with suppress(OSError, KeyError):  # a container's user may have no name
+    with suppress(OSError, KeyError):  # A container's user may have no name.
         text = re.sub(rf"(?<![^\W_]){re.escape(getpass.getuser())}(?![^\W_])", "USER", text, flags=re.IGNORECASE)
     return text
 
@@ -88,7 +88,7 @@ def _chosen(machine: Machine) -> Iterator[str]:
 
 
 def _back_ends(folder: Path) -> Iterator[tuple[LoadOptions, bool]]:
-    """Each with whether Tiller chooses it for that kind of file. The first is the reference."""
+    """Yields each back end's options, and whether it is the default for its file type. The first is the reference."""
     gguf, safetensors = tiny_model.write_gguf(folder / "tiny.gguf"), tiny_model.write_safetensors(folder / "tiny")
     device, gpus = torch_device(LoadOptions()), find_gpus_in_child()
     yield tiny_model.options_for(safetensors, device="cpu", quantize="none"), device == "cpu" and not cpu.AVX2
@@ -104,7 +104,7 @@ def _back_ends(folder: Path) -> Iterator[tuple[LoadOptions, bool]]:
 
 
 def _trials(folder: Path) -> Iterator[tuple[bool, str]]:
-    """Each runs in a process of its own, since a back end that does not suit the machine may end it."""
+    """Tries each back end in its own process, because one that does not suit the machine may crash."""
     expected, log = None, folder / "errors.txt"
     for options, is_default in _back_ends(folder):
         kind = "GGUF" if str(options.model).endswith(".gguf") else "safetensors"
@@ -127,7 +127,7 @@ def _trials(folder: Path) -> Iterator[tuple[bool, str]]:
 
 
 def _run(options: LoadOptions, log: Path) -> tuple[str, Logits]:
-    """The libraries' own messages go to `log`, since they may hold the user's name."""
+    """Runs the tiny model. The libraries' own messages go to `log`, because they may hold the user's name."""
     with log.open("w") as file:
         os.dup2(file.fileno(), 2)
     loader = open_model(options)

@@ -1,4 +1,4 @@
-"""Runs the server's event loop. On Windows it is one that outlives clients who hang up abruptly."""
+"""Runs the server's event loop. On Windows, the loop is patched to survive clients that hang up abruptly."""
 
 import asyncio
 import socket
@@ -17,7 +17,7 @@ def _is_hang_up(error: object) -> bool:
 
 
 async def next_connection(accept: Callable[[], Awaitable[Connection]]) -> Connection:
-    """Passes over clients that hung up before they were accepted."""
+    """Accepts a connection, skipping clients that hung up before they were accepted."""
     while True:
         try:
             return await accept()
@@ -30,16 +30,16 @@ if sys.platform == "win32":
 
     class _Proactor(asyncio.IocpProactor):
         def accept(self, listener: socket.socket) -> "asyncio.Future[Any]":
-            """After any error here, asyncio would close the port for good."""
+            """Retries after a hang-up, because asyncio closes the port for good after any error here."""
             return asyncio.ensure_future(next_connection(partial(super().accept, listener)))
 
     def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """asyncio would log a traceback whenever a browser resets a connection."""
+        """Ignores hang-ups, for which asyncio would log a traceback whenever a browser resets a connection."""
         if not _is_hang_up(context.get("exception")):
             loop.default_exception_handler(context)
 
     def run(main: Coroutine[Any, Any, None]) -> None:
-        """The selector loop is no alternative, since on Windows it fails at 512 connections."""
+        """Runs the patched proactor loop. The selector loop will not do, because on Windows it fails at 512 sockets."""
         with asyncio.Runner(loop_factory=lambda: asyncio.ProactorEventLoop(_Proactor())) as runner:
             runner.get_loop().set_exception_handler(_report)
             runner.run(main)

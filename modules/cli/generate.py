@@ -1,4 +1,4 @@
-"""`tiller generate`: one prompt in, the text streamed out."""
+"""`tiller generate` continues one prompt and streams the text out."""
 
 import argparse
 import asyncio
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def _services(arguments: list[str], build: Builder) -> Services:
-    """The extensions' settings become flags, so the extensions have to be known first."""
+    """Builds the services before the full parse, because the extensions' settings become flags."""
     parser = argparse.ArgumentParser("tiller generate", add_help=False, allow_abbrev=False)
     add_data_flags(parser)
     extensions = extensions_for(parser.parse_known_args(arguments)[0])
@@ -74,7 +74,7 @@ async def _run(services: Services, request: Request, flags: argparse.Namespace) 
             writing = asyncio.create_task(write_all())
             try:
                 await asyncio.shield(writing)
-            except asyncio.CancelledError:  # Ctrl-C: what is still buffered goes out too
+            except asyncio.CancelledError:  # On Ctrl-C, the text that is still buffered is written too.
                 generation.cancel()
                 await writing
                 raise

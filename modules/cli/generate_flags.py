@@ -11,7 +11,7 @@ _REPEATABLE = ("stop", "banned_strings", "bans", "ban_lists")
 
 
 def own_flag_names() -> list[str]:
-    """The names of the flags that are no settings, spelt with underscores."""
+    """Returns the names of the flags that are not settings, spelt with underscores."""
     return ["help", *vars(_own_parser().parse_args([]))]
 
 
@@ -19,7 +19,7 @@ def generate_parser(model: type[Settings]) -> argparse.ArgumentParser:
     parser = _own_parser()
     group = parser.add_argument_group("settings")
     for name, field in model.model_fields.items():
-        if name != "speculate":  # the model's flag of that name does the same
+        if name != "speculate":  # The model flag `--speculate` already does the same.
             spellings = (f"--{each.replace('_', dash)}" for each in (name, *listing(field).aliases) for dash in "-_")
             group.add_argument(
                 *dict.fromkeys(spellings),

@@ -39,7 +39,7 @@ def run(arguments: list[str], opener: "Opener | None" = None) -> int:
 
 
 def _run_command(arguments: list[str], opener: "Opener | None", worker: WorkerProcess) -> int:
-    """These imports take seconds, which the worker spends on its own."""
+    """Imports the server's modules only now. That takes seconds, during which the worker process starts up."""
     from modules.cli.wiring import build_services
     from modules.loaders.opening import open_model
     from modules.logs import configure_logging

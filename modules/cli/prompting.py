@@ -39,7 +39,7 @@ def read_prompt(flags: argparse.Namespace) -> Input:
 
 
 def check_writable(path: Path | None) -> None:
-    """Before the model is loaded, and without emptying the file."""
+    """Checks the output file before the model is loaded, without emptying it."""
     if path is not None:
         open_output(path, "a").close()
 
@@ -53,7 +53,8 @@ def open_output(path: Path | None, mode: str = "w") -> TextIO:
 
 @contextlib.asynccontextmanager
 async def loaded(services: Services) -> AsyncIterator[None]:
-    logging.getLogger("modules.router.statistics").setLevel(logging.WARNING)  # its line would cut into the text
+    # Its log line would interrupt the generated text.
+    logging.getLogger("modules.router.statistics").setLevel(logging.WARNING)
     try:
         await services.load(services.options)
         yield

@@ -4,8 +4,8 @@ from modules.cli.generate_flags import own_flag_names
 
 
 def reserved_names() -> dict[str, str]:
-    """Each with what Tiller uses it for."""
-    # They are imported here, so that a command with no extension does not wait for the web framework.
+    """Maps each reserved name to what Tiller uses it for."""
+    # These are imported here, so that a command with no extension does not wait for the web framework.
     from api import schemas
     from api.messages.request import Body as MessagesBody
     from api.responses.request import Body as ResponsesBody

@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 30
 _ELSEWHERE = "Another Tiller has this data folder's page, at {}. This one serves only the API."
-SWITCH_SECONDS = 0.001  # the event loop waits so long for a busy thread, several times for each token
+SWITCH_SECONDS = 0.001  # The event loop waits this long for the GIL behind a busy thread, several times per token.
 
 
 class _Server(uvicorn.Server):
@@ -122,13 +122,13 @@ def serve(arguments: list[str], build: Builder) -> int:
 
 
 async def _load_first(services: Services, last: LoadOptions | None) -> None:
-    """The last model is only a habit, so it cannot keep Tiller from starting."""
+    """Loads the last model used. If that fails it loads the default, so that Tiller still starts."""
     if last is not None:
         try:
             await services.load(last)
             return
         except TillerError as error:
-            if services.router.state != "failed":  # the user has chosen another meanwhile
+            if services.router.state != "failed":  # The user has chosen another model meanwhile.
                 raise
             logger.warning("The last model, %s, could not be loaded again: %s", last.model, error)
     await services.load(services.options)
@@ -163,7 +163,7 @@ async def _site(services: Services, workspace: "Workspace | None", access: Acces
 async def _serve(
     flags: argparse.Namespace, services: Services, sockets: list[socket.socket], address: str, other_page: str | None
 ) -> None:
-    # A request may keep its thread waiting for a sandbox, so no small number of them is enough.
+    # The pool is large, because each request may keep a thread waiting for a sandbox.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MOST_WAITING))
     sys.setswitchinterval(SWITCH_SECONDS)
     workspace, last = None, None
@@ -177,7 +177,7 @@ async def _serve(
     services.auto_load.is_on = flags.auto_load
     loading = asyncio.create_task(_load_first(services, last))
     resting = flags.idle_unload and asyncio.create_task(services.unload_when_idle(flags.idle_unload))
-    await asyncio.sleep(0)  # the worker loads while the API and the page are being built
+    await asyncio.sleep(0)  # This lets the worker load while the API and the page are being built.
     try:
         site = await _site(services, workspace, _access(flags), other_page)
         gc.freeze()
@@ -188,7 +188,8 @@ async def _serve(
         serving = asyncio.create_task(server.serve(sockets))
         if workspace:
             workspace.start_upkeep()
-        if not (flags.nowebui or flags.no_browser):  # at once, since the page shows how far the loading is
+        # The browser opens at once, because the page shows the loading progress.
+        if not (flags.nowebui or flags.no_browser):
             asyncio.get_running_loop().run_in_executor(None, webbrowser.open, other_page or address + flags.subpath)
         try:
             await asyncio.wait((loading, serving), return_when=asyncio.FIRST_COMPLETED)

@@ -36,7 +36,7 @@ else:
 
     @contextmanager
     def closing_as_ctrl_c() -> Iterator[None]:
-        """A server that was started with `nohup` goes on running."""
+        """Turns SIGHUP into Ctrl-C, unless it is ignored, as it is under `nohup`."""
 
         def handle(*_: object) -> None:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The shell and the kernel each send one.

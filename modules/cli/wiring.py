@@ -19,7 +19,7 @@ from modules.services import Services, extension_folders
 from modules.template_choices import named_template
 
 Opener = Callable[[LoadOptions], Loader]
-Builder = Callable[..., Services]  # `build_services`, with its opener and its worker
+Builder = Callable[..., Services]  # This is `build_services` with its opener and worker already bound.
 
 
 def _connector(flags: argparse.Namespace, started: list[WorkerProcess]) -> Callable[[Load, Listener], Link]:
@@ -49,10 +49,11 @@ def build_services(
     extensions: Extensions | None = None,
     worker: WorkerProcess | None = None,
 ) -> Services:
-    """`worker` has been started ahead, for the first model."""
+    """`worker` is a process that was started early, to load the first model."""
     extensions = extensions or extensions_for(flags)
     template = named_template(flags.chat_template) if flags.chat_template else None
     connect = _connector(flags, [worker] if worker else [])
     router = Router(connect, extensions, flags.data_dir, flags.parallel, flags.hang_timeout)
-    encoders = (flags.embedding_model, flags.rerank_model) if "embedding_model" in flags else ()  # the server's alone
+    # Only the server has these flags.
+    encoders = (flags.embedding_model, flags.rerank_model) if "embedding_model" in flags else ()
     return Services(router, flags.data_dir, load_options(flags), open_model, template, *encoders)
