@@ -1,1 +1,1 @@
-"""Chooses and installs the packages that suit this machine. It runs before any are there, so it imports none."""
+"""Chooses and installs the packages that suit this machine. It runs before any are installed, so it imports none."""

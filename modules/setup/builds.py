@@ -13,10 +13,10 @@ _MAKERS_INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
 class Build(NamedTuple):
     """A build of llama.cpp."""
 
-    name: str  # its folder in the index, such as cu130, or source-cuda and the like
-    backend: str  # CUDA, Metal, Vulkan or CPU
-    reason: str  # why it suits the machine, in one sentence
-    cuda: int = 0  # the major version of the CUDA libraries that a ready-made wheel leaves out
+    name: str  # This is its folder in the index, such as cu130, or a name such as source-cuda.
+    backend: str  # This is CUDA, Metal, Vulkan or CPU.
+    reason: str  # This sentence says why the build suits the machine.
+    cuda: int = 0  # A prebuilt wheel needs CUDA libraries of this major version, and does not include them.
 
     @property
     def is_from_source(self) -> bool:
@@ -27,7 +27,7 @@ class _CudaBuild(NamedTuple):
     name: str
     cuda: int
     oldest_driver: int
-    oldest_card: float  # a compute capability, like the next
+    oldest_card: float  # This and the next field are compute capabilities.
     newest_card: float = 99
 
     def suits_card(self, card: Graphics) -> bool:
@@ -37,18 +37,19 @@ class _CudaBuild(NamedTuple):
         return self.suits_card(card) and self.oldest_driver <= int(card.driver)
 
 
-_LLAMA_CUDA = (_CudaBuild("cu130", 13, 580, 7.5), _CudaBuild("cu124", 12, 528, 6.0))  # of llama-cpp-python 0.3.38
-_TORCH_CUDA = (_CudaBuild("cu130", 13, 580, 7.5), _CudaBuild("cu126", 12, 528, 5.0, 9.9))  # of torch 2.13
+# These are the CUDA builds of llama-cpp-python 0.3.38.
+_LLAMA_CUDA = (_CudaBuild("cu130", 13, 580, 7.5), _CudaBuild("cu124", 12, 528, 6.0))
+_TORCH_CUDA = (_CudaBuild("cu130", 13, 580, 7.5), _CudaBuild("cu126", 12, 528, 5.0, 9.9))  # These are torch 2.13's.
 
 
 def llama_index() -> str:
-    """The address under which the ready-made wheels lie. It is empty if the user wants none."""
+    """Returns the base URL of the prebuilt wheels, or "" if the user has turned them off."""
     address = os.environ.get(INDEX_VARIABLE) or _MAKERS_INDEX
     return "" if address.lower() == "none" else address.rstrip("/")
 
 
 def llama_builds(machine: Machine) -> list[Build]:
-    """The builds to try, best first: ready-made for the GPU, compiled for the GPU, and then the same for the CPU."""
+    """Returns the builds to try, best first: prebuilt for the GPU, compiled for the GPU, then the same for the CPU."""
     builds = [*_gpu_wheels(machine), *_gpu_source_builds(machine)]
     builds.append(Build("cpu", "CPU", "It needs no GPU and no compiler."))
     if can_compile(machine):
@@ -57,7 +58,7 @@ def llama_builds(machine: Machine) -> list[Build]:
 
 
 def can_compile(machine: Machine) -> bool:
-    """llama.cpp's source package has paths that are too long for Windows' old limit."""
+    """Compiling also needs long paths, because llama.cpp's source package exceeds Windows' old limit."""
     return machine.has_cpp_compiler and machine.has_long_paths
 
 
@@ -79,7 +80,7 @@ def _gpu_wheels(machine: Machine) -> list[Build]:
 
 
 def _vulkan_card(machine: Machine) -> Graphics | None:
-    """An NVIDIA card without a working driver has no Vulkan either."""
+    """Returns a GPU that may run Vulkan. An NVIDIA card without a working driver cannot."""
     cards = [card for card in machine.cards if card.vendor != "NVIDIA" or card.capability]
     return cards[0] if cards and machine.has_vulkan_loader else None
 
@@ -102,7 +103,7 @@ def _toolkit_suits(toolkit: tuple[int, ...], card: Graphics) -> bool:
 
 
 def torch_build(machine: Machine) -> str:
-    """The name of torch's build for the NVIDIA card, such as cu130. It is empty if there is none."""
+    """Returns the name of torch's build for the NVIDIA card, such as cu130, or "" if there is none."""
     card = machine.cuda_card
     return next((each.name for each in _TORCH_CUDA if card and each.runs_on(card)), "")
 
@@ -114,7 +115,7 @@ def needs_triton_windows(machine: Machine) -> bool:
 
 
 def advice(machine: Machine) -> list[str]:
-    """What keeps a card idle whatever is installed, and what its owner can do."""
+    """Returns a line for each GPU that no package can put to use, saying what the user can do about it."""
     lines = []
     if machine.nvidia_driver_error:
         said = machine.nvidia_driver_error

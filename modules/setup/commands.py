@@ -14,10 +14,10 @@ from modules.setup.packages import install_packages, install_torch, install_trit
 
 
 def prepare_start(environment: Environment, machine: Machine, cpu_only: bool = False) -> None:
-    """It needs the network only if the requirements or the machine have changed."""
+    """Installs what a start needs. It uses the network only if the requirements or the machine have changed."""
     machine = machine.without_graphics() if cpu_only else machine
     _install_base(environment, machine, tries_again=False)
-    # A driver that fails usually waits for a reboot after its update, so the build for it is not given up.
+    # A failing driver usually just needs a reboot after an update, so the installed GPU build is kept.
     LlamaInstaller(environment, machine).before_start(keeps_any=cpu_only or bool(machine.nvidia_driver_error))
 
 
@@ -35,7 +35,7 @@ def install_command(arguments: list[str], environment: Environment, program: str
 
 
 def install_extras(environment: Environment, machine: Machine, extras: list[str]) -> None:
-    """Whatever failed before is tried again."""
+    """Installs the base packages and the extras, retrying whatever failed before."""
     if "exl2" in extras:
         _check_exl2(machine)
     try:

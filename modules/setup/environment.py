@@ -11,7 +11,7 @@ from pathlib import Path
 from modules.errors import TillerError
 from modules.setup.requirements import ROOT
 
-_STANDARD_ERROR = 2  # The standard output is kept for what `generate` writes.
+_STANDARD_ERROR = 2  # Standard output is reserved for what `generate` writes.
 
 
 class SetupError(TillerError):
@@ -27,7 +27,7 @@ def digest(*inputs: object) -> str:
 
 
 def own_folder() -> Path:
-    """Where the environment is. When the system's Python is read-only, pip installs for the user instead."""
+    """Returns the environment's folder. When the system's Python is read-only, pip uses the user's folder instead."""
     is_own = sys.prefix != sys.base_prefix or os.access(sys.prefix, os.W_OK)
     return Path(sys.prefix if is_own else site.getuserbase())
 
@@ -59,12 +59,12 @@ class Environment:
         return self.run(*arguments, variables=variables).returncode == 0
 
     def has_pip_setting(self, name: str) -> bool:
-        """Whether pip has been told so. uv would not know."""
+        """Returns whether pip's configuration has this setting, which uv would ignore."""
         listed = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True).stdout
         return f".{name}=".encode() in listed
 
     def version_of(self, package: str) -> str:
-        """It is empty if the package is not installed."""
+        """Returns the package's version, or "" if it is not installed."""
         importlib.invalidate_caches()
         try:
             return importlib.metadata.version(package)
@@ -72,7 +72,7 @@ class Environment:
             return ""
 
     def stamp(self, name: str, *inputs: object) -> Path:
-        """A file that says that something was done with these inputs, and since then with no others."""
+        """Returns the path of the stamp file for a step with these inputs, and deletes its stamps for other inputs."""
         stamp = self.folder / f"{name}-{digest(*inputs)}"
         for other in set(self.folder.glob(f"{name}-*")) - {stamp}:
             other.unlink()

@@ -8,17 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_VENDORS = {"10de": "NVIDIA", "1002": "AMD", "8086": "Intel"}  # by PCI id; the others are virtual or for servers
-_DISPLAY_CLASS = "{4d36e968-e325-11ce-bfc1-08002be10318}"  # Windows' name for the class of display adapters
+# The keys are PCI vendor ids. Other vendors' adapters are virtual or for servers.
+_VENDORS = {"10de": "NVIDIA", "1002": "AMD", "8086": "Intel"}
+_DISPLAY_CLASS = "{4d36e968-e325-11ce-bfc1-08002be10318}"  # This is Windows' GUID for display adapters.
 
 
 class Graphics(NamedTuple):
-    vendor: str  # NVIDIA, AMD, Intel or Apple
+    vendor: str  # This is NVIDIA, AMD, Intel or Apple.
     name: str
-    memory_bytes: int = 0  # 0 if it is unknown, or is the machine's own memory
-    driver: str = ""  # its version, or on Linux the kernel module's name
-    is_built_in: bool = False  # whether it is part of the processor
-    capability: float = 0  # CUDA's compute capability; 0 unless NVIDIA's driver reported the card
+    memory_bytes: int = 0  # This is 0 if it is unknown or shared with the CPU.
+    driver: str = ""  # This is the driver's version, or on Linux the kernel module's name.
+    is_built_in: bool = False  # This is true for integrated graphics.
+    capability: float = 0  # The CUDA compute capability is 0 unless NVIDIA's driver reported the card.
 
 
 def linux_graphics(devices: Path = Path("/sys/bus/pci/devices")) -> list[Graphics]:
@@ -28,7 +29,8 @@ def linux_graphics(devices: Path = Path("/sys/bus/pci/devices")) -> list[Graphic
         if vendor_id not in _VENDORS or not _read(device / "class").startswith("0x03"):
             continue
         vendor, memory = _VENDORS[vendor_id], int(_read(device / "mem_info_vram_total") or 0)
-        # Intel's processors keep their graphics at one address. AMD's alone report a north bridge's voltage.
+        # Intel's integrated GPUs have a fixed PCI address. Of AMD's GPUs, only integrated ones report a north bridge
+        # voltage.
         is_built_in = {
             "Intel": device.name.endswith(":00:02.0"),
             "AMD": any(device.glob("hwmon/*/in1_input")) or 0 < memory < 1 << 30,
@@ -47,7 +49,7 @@ def _read(path: Path) -> str:
 
 
 def windows_graphics(entries: list[Mapping[str, Any]], present_ids: str) -> list[Graphics]:
-    """The registry keeps the entries of cards that were taken out, so they are checked against the present ones."""
+    """Returns the adapters in the registry that are also in `present_ids`, because it still lists removed cards."""
     found = []
     for entry in entries:
         ids = re.search(r"ven_(\w{4})&dev_\w{4}", str(entry.get("MatchingDeviceId")).lower())
@@ -61,7 +63,7 @@ def windows_graphics(entries: list[Mapping[str, Any]], present_ids: str) -> list
 
 
 def _is_built_in(vendor: str, name: str) -> bool:
-    """Windows does not say so, but the vendors' names follow patterns."""
+    """Guesses from the name whether a GPU is integrated, because Windows does not say."""
     if vendor == "Intel":  # The cards are Arc A770, Arc Pro B60 and the like. Arc B370 and B390 are in processors.
         return not re.search(r"Arc.* (A\d{2,3}|B(?!3\d\d)\d{2,3})", name)
     return vendor == "AMD" and bool(re.search(r"Graphics$|Radeon(\(TM\))? (\d{3}M|\d{4}S)", name))
@@ -80,7 +82,7 @@ def _registry_entries() -> list[Mapping[str, Any]]:
 
 
 def _present_ids() -> str:
-    """The device ids of the display adapters that are plugged in, or nothing if Windows does not answer."""
+    """Returns the device ids of the display adapters that are plugged in, or "" if Windows does not answer."""
     of_class_and_present, ids = 0x300, ctypes.create_unicode_buffer(1 << 14)
     with suppress(OSError, AttributeError):
         if ctypes.CDLL("cfgmgr32").CM_Get_Device_ID_ListW(_DISPLAY_CLASS, ids, len(ids), of_class_and_present) == 0:

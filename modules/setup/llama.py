@@ -1,4 +1,4 @@
-"""Steps down the builds of llama.cpp until one works, and remembers the outcome."""
+"""Tries the builds of llama.cpp from best to worst until one works, and records the outcome."""
 
 from contextlib import suppress
 
@@ -27,7 +27,7 @@ class LlamaInstaller:
         return bool(record.build) == self._is_installed or any(each.build == EXISTING for each in record.failures)
 
     def before_start(self, keeps_any: bool) -> None:
-        """Chooses only if nothing was chosen for this machine yet. Tiller starts even if no build works."""
+        """Chooses a build unless one is already recorded for this machine. Tiller starts even if no build works."""
         record = self._record
         if record and (keeps_any or record.machine_digest == self._digest or self._is_best(record)):
             if not keeps_any and record.backend in ("", "CPU") and record.failures and self._wants_gpu():
@@ -35,13 +35,13 @@ class LlamaInstaller:
             return
         if self._is_installed and (record is None or record.build == EXISTING) and self._keep_existing():
             return
-        # Compiling takes minutes, and many models run on the CPU without llama.cpp. So that waits until one needs it.
+        # Compiling takes minutes, and many models run on the CPU without llama.cpp, so it waits until a model needs it.
         record = self._step_down([build for build in self._builds if build.name != "source-cpu"])
         if record.failures:
             say(self._summary(record))
 
     def install(self) -> None:
-        """Tries every build again, from the top."""
+        """Tries every build again, starting with the best."""
         record = self._step_down(self._builds)
         if not record.build:
             raise SetupError(f"{self._summary(record)}{self._compiler_advice()}")
@@ -54,7 +54,7 @@ class LlamaInstaller:
         return any(build.backend != "CPU" for build in self._builds)
 
     def _keep_existing(self) -> bool:
-        """A build that the user made stays, if it uses the GPU or there is none to use."""
+        """Keeps a build that the user installed if it uses the GPU, or if the machine has no GPU to use."""
         with suppress(BuildFailed):
             backend = "GPU" if self._wants_gpu() else "CPU"
             run_trial(self._environment, backend)
@@ -73,7 +73,7 @@ class LlamaInstaller:
         return self._fall_back(failures) if self._is_installed else self._save("", "", failures)
 
     def _fall_back(self, failures: list[Failure]) -> Record:
-        """No build could be had, so the installed one stays, on whichever device it still works."""
+        """Keeps the installed build, on whichever device it still works, because no other could be installed."""
         name, backend = (self._record.build, self._record.backend) if self._record else ("", "")
         try:
             if self._wants_gpu() and backend != "CPU":
@@ -87,7 +87,7 @@ class LlamaInstaller:
 
     def _try(self, build: Build) -> None:
         if self._record and self._record.build == build.name:
-            with suppress(BuildFailed):  # If the installed copy fails, a new one may not.
+            with suppress(BuildFailed):  # If the installed copy fails, a fresh one may still work.
                 return run_trial(self._environment, build.backend)
         slowly = "; compiling it takes a while" if build.is_from_source else ""
         say(f"Getting llama.cpp for {build.backend} ({build.name}){slowly}. {build.reason}")

@@ -18,7 +18,7 @@ from modules.setup.compilers import find_nvcc
 from modules.setup.environment import Environment
 from modules.setup.requirements import ROOT
 
-# A card that is newer than the wheel has its driver compile llama.cpp's kernels first, which takes minutes.
+# On a card that is newer than the wheel, the driver first compiles llama.cpp's kernels, which takes minutes.
 _TRIAL_SECONDS = 900
 # These are installed only where torch has not brought the same libraries, so they never disturb what torch pins.
 _CUDA_PACKAGES = {
@@ -28,11 +28,11 @@ _CUDA_PACKAGES = {
 
 
 class BuildFailed(Exception):
-    """Its text says why, and may be shown to others."""
+    """A build could not be used. The message says why, and is safe to share."""
 
 
 def install_build(environment: Environment, build: Build, requirement: str) -> None:
-    """The trial runs on an unpacked copy, so a build that fails leaves the installed one as it was."""
+    """Tries an unpacked copy before installing, so that a build that fails leaves the installed one as it was."""
     staging = environment.folder / "llama-staging"  # The system's temporary folder may be small, or forbid programs.
     shutil.rmtree(staging, ignore_errors=True)
     try:
@@ -53,7 +53,7 @@ def install_build(environment: Environment, build: Build, requirement: str) -> N
 
 
 def _download(environment: Environment, build: Build, requirement: str, folder: Path) -> None:
-    """All builds have the same name and version, so pip must look nowhere but at this build's page."""
+    """Downloads one build's wheel. All builds share a name and version, so pip may look only at this one's page."""
     page = f"{llama_index()}/{build.name}/llama-cpp-python/"
     only_there = ("--no-index", "--find-links", page, "--only-binary", ":all:", "--no-deps")
     patience = ("--retries", "1", "--timeout", "20")
@@ -106,7 +106,7 @@ def _status_name(status: int) -> str:
 
 
 def _without_folders(text: str) -> str:
-    """A folder's path often holds its user's name."""
+    """Removes folder paths from the text, because they often contain the user's name."""
     folders = {sys.prefix, str(ROOT), tempfile.gettempdir(), os.path.expanduser("~")} - {"/"}
     for folder in sorted(folders, key=len, reverse=True):
         any_separators = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", folder)))

@@ -1,4 +1,4 @@
-"""All that the choice of builds depends on, as one value. It holds no path and no user's name."""
+"""Everything that the choice of builds depends on, as one value. It holds no path and no user name."""
 
 import ctypes
 import platform
@@ -12,20 +12,20 @@ from modules.setup.graphics import Graphics, find_graphics
 
 
 class Machine(NamedTuple):
-    system: str  # Linux, Windows or macOS
-    processor: str  # x86_64, arm64, or another as the system names it
+    system: str  # This is Linux, Windows or macOS.
+    processor: str  # This is x86_64, arm64, or the system's name for another architecture.
     graphics: tuple[Graphics, ...] = ()
-    nvidia_driver_error: str = ""  # what NVIDIA's driver says, if it is installed and does not work
+    nvidia_driver_error: str = ""  # This is the message of an NVIDIA driver that is installed but does not work.
     has_vulkan_loader: bool = False
     has_cpp_compiler: bool = False
     has_shader_compiler: bool = False
-    cuda_toolkit: tuple[int, ...] = ()  # its version, if nvcc is installed
-    has_long_paths: bool = True  # Windows limits a path to 260 characters unless it is told not to
-    has_cpp_runtime: bool = True  # Windows lacks MSVCP140.dll until some program installs it
+    cuda_toolkit: tuple[int, ...] = ()  # This is the toolkit's version, if nvcc is installed.
+    has_long_paths: bool = True  # Windows limits a path to 260 characters unless long paths are turned on.
+    has_cpp_runtime: bool = True  # Windows lacks MSVCP140.dll until some program installs it.
 
     @property
     def cards(self) -> list[Graphics]:
-        """The GPUs that are worth using, largest first. Graphics in an x86 processor are no faster than its cores."""
+        """The GPUs worth using, largest first. An x86 processor's integrated GPU is no faster than its cores."""
         usable = [each for each in self.graphics if each.vendor == "Apple" or not each.is_built_in]
         return sorted(usable, key=lambda card: -card.memory_bytes)
 
@@ -57,7 +57,10 @@ def find_machine() -> Machine:
 
 
 def _all_graphics() -> tuple[list[Graphics], str]:
-    """NVIDIA's driver knows more about its cards than the system does, and it also sees them under WSL."""
+    """Returns the GPUs and any NVIDIA driver error.
+
+    For NVIDIA cards the driver is preferred, because it knows more than the system and also sees them under WSL.
+    """
     if is_apple_silicon():
         return [Graphics("Apple", "Apple silicon GPU", is_built_in=True)], ""
     listed = find_graphics()
@@ -67,7 +70,7 @@ def _all_graphics() -> tuple[list[Graphics], str]:
             for card in find_cards()
         ]
     except DriverError as error:
-        # A driver that was left behind by a card that is gone is no fault, if another card has taken its place.
+        # A driver left over from a removed NVIDIA card is not an error if another GPU has replaced that card.
         is_left_over = listed and all(each.vendor != "NVIDIA" for each in listed)
         return listed, "" if is_left_over else str(error)
     return [*reported, *(each for each in listed if not (reported and each.vendor == "NVIDIA"))], ""

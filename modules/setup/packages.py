@@ -22,8 +22,8 @@ def install_packages(environment: Environment, extra: str = "") -> None:
         return
     say(f"Installing {f'the {extra} packages' if extra else 'packages'}; this can take some minutes")
     wanted = ("install", "-r", requirements.PINS.name, *packages)
-    bytecode = "--compile" if sys.dont_write_bytecode else "--no-compile"  # Otherwise Python keeps what is imported.
-    # uv is several times as fast, but pip may know of a torch that is nearer.
+    bytecode = "--compile" if sys.dont_write_bytecode else "--no-compile"  # Python normally caches bytecode on import.
+    # uv is several times as fast, but pip installs torch if its `find-links` may have a closer copy.
     near_torch = [requirements.torch_pin()] if environment.has_pip_setting("find-links") else []
     is_done = (
         not environment.has_pip_setting("index-url")
@@ -36,7 +36,10 @@ def install_packages(environment: Environment, extra: str = "") -> None:
 
 
 def install_torch(environment: Environment, machine: Machine, tries_again: bool) -> None:
-    """pip's own choice is for the CPU on Windows. On Linux it is for the newest drivers, and brings 3 GB of CUDA."""
+    """Installs the torch build that suits the machine.
+
+    pip's default is CPU-only on Windows. On Linux it needs the newest drivers, and brings 3 GB of CUDA.
+    """
     build = torch_build(machine) or ("cpu" if _wants_small_torch(environment, machine) else "")
     if not build:
         return

@@ -1,6 +1,6 @@
 """The record of which build of llama.cpp is installed, and why each better one failed.
 
-It lies in the Python environment, so it goes when that does. It is what spares later starts the network.
+It lets later starts skip the network. It is stored in the Python environment, so it is deleted along with that.
 """
 
 import json
@@ -12,7 +12,7 @@ from modules.setup.environment import own_folder
 
 _NAME = "tiller-setup.json"
 _VERSION = 1
-EXISTING = "existing"  # The name for a llama.cpp that Tiller found installed, and kept.
+EXISTING = "existing"  # This names a llama.cpp that Tiller found installed and kept.
 
 
 class Failure(NamedTuple):
@@ -21,15 +21,15 @@ class Failure(NamedTuple):
 
 
 class Record(NamedTuple):
-    build: str  # the name of a `Build`, or EXISTING; empty if none works
-    backend: str  # CUDA, Metal, Vulkan or CPU; GPU for an existing build that uses one; empty if none works
+    build: str  # This is a `Build`'s name or EXISTING, or empty if no build works.
+    backend: str  # This is CUDA, Metal, Vulkan or CPU, or GPU for an existing build, or empty if none works.
     failures: tuple[Failure, ...]
-    requirement: str  # the versions of llama-cpp-python that were asked for
-    machine_digest: str  # of the machine and the builds that suited it
+    requirement: str  # This is the range of llama-cpp-python versions that was asked for.
+    machine_digest: str  # This is a hash of the machine and the builds that suited it.
 
 
 def read_record(folder: Path | None = None) -> Record | None:
-    """None if there is none, or if it is damaged or of another version. The choice is then simply made again."""
+    """Returns the record, or None if it is missing, damaged or of another version. The build is then chosen again."""
     try:
         fields = json.loads(((folder or own_folder()) / _NAME).read_text(encoding="utf-8"))
         if fields.pop("version") != _VERSION:

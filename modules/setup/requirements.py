@@ -14,7 +14,7 @@ def is_clone() -> bool:
 
 
 def extras() -> dict[str, list[str]]:
-    """The requirements of each extra, by its name."""
+    """Returns the requirements of each extra, by its name."""
     if is_clone():
         return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
     found: dict[str, list[str]] = {}
@@ -25,14 +25,14 @@ def extras() -> dict[str, list[str]]:
 
 
 def torch_pin() -> str:
-    """An installed Tiller keeps the version of torch that pip chose for it."""
+    """Returns the torch requirement. An installed Tiller keeps the version that pip chose for it."""
     if is_clone():
         return next(line for line in PINS.read_text(encoding="utf-8").splitlines() if line.startswith("torch=="))
     return f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
 
 
 def is_in_range(version: str, requirement: str) -> bool:
-    """For a requirement with one lower and one upper bound, such as `name>=1.2,<1.3`."""
+    """Checks a version against a requirement with one lower and one upper bound, such as `name>=1.2,<1.3`."""
     bounds = dict(re.findall(r"(>=|<)([\d.]+)", requirement))
     lowest, given, limit = ([int(n) for n in re.findall(r"\d+", each)] for each in (bounds[">="], version, bounds["<"]))
     return lowest <= given < limit
