@@ -12,20 +12,20 @@ from typing import NamedTuple
 
 import psutil
 
-# ARM's little cores have at most this share of the fastest core's capacity, and differ by this factor among themselves.
+# An ARM core is little if its capacity is at most this share of the fastest's and this multiple of the slowest's.
 _LITTLE_SHARE, _LITTLE_SPREAD = 0.8, 1.15
 _RELATION_PROCESSOR_CORE = 0
-# Of a SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX record: its size, the core's efficiency class, and the mask of its CPUs.
+# This reads the size, efficiency class and CPU mask from a SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX record.
 _WINDOWS_CORE = struct.Struct("<4xIxB22xQ")
 
 
 class Core(NamedTuple):
-    cpus: frozenset[int]  # the logical processors that share it
+    cpus: frozenset[int]  # These logical processors share the core.
     is_performance: bool
 
 
 def performance_core_count() -> int:
-    """Counts those that this process may use. If the system does not tell the kinds apart, every core counts."""
+    """Counts the performance cores that this process may use, or all cores if the system does not tell them apart."""
     process = psutil.Process()
     allowed = (process.cpu_affinity() if hasattr(process, "cpu_affinity") else None) or range(psutil.cpu_count() or 1)
     if sys.platform == "darwin":
@@ -38,7 +38,7 @@ def performance_core_count() -> int:
 
 
 def count_allowed(cores: list[Core], allowed: Collection[int]) -> int:
-    """A process that is confined to efficiency cores uses all of those."""
+    """Counts the allowed performance cores, or the allowed efficiency cores if the process has only those."""
     usable = [core for core in cores if not core.cpus.isdisjoint(allowed)]
     return sum(core.is_performance for core in usable) or len(usable)
 
@@ -53,7 +53,7 @@ def linux_cores(devices: Path) -> list[Core]:
 
 
 def _little_cpus(capacities: dict[int, int]) -> frozenset[int]:
-    """Only the slowest kind is left out, since a processor with three kinds may have just one core of the fastest."""
+    """Returns only the slowest kind of CPU, because a processor with three kinds may have just one of the fastest."""
     if not capacities:
         return frozenset()
     limit = min(_LITTLE_SHARE * max(capacities.values()), _LITTLE_SPREAD * min(capacities.values()))
@@ -96,7 +96,7 @@ def windows_core_records() -> bytes:
 
 
 def count_on_macos(sysctl: Callable[[str], bytes]) -> int:
-    """macOS lists the kinds of core from the fastest down. A later kind counts if it has a name but `Efficiency`."""
+    """Counts the cores of macOS's fastest level, and of each later level that has a name other than `Efficiency`."""
     count = 0
     for level in range(int.from_bytes(sysctl("hw.nperflevels"), "little")):
         if level == 0 or sysctl(f"hw.perflevel{level}.name").rstrip(b"\0") not in (b"", b"Efficiency"):

@@ -1,4 +1,4 @@
-"""What the machine's free memory allows."""
+"""Checks that a model fits in free memory, and sizes the default cache from it."""
 
 import psutil
 

@@ -1,4 +1,4 @@
-"""NVIDIA's cards as their driver reports them, and Apple's GPU. `modules.setup` needs this before any package."""
+"""Detects NVIDIA cards and Apple's GPU. `modules.setup` imports this before any package is installed."""
 
 import csv
 import os
@@ -12,14 +12,14 @@ _FIELDS = "index,uuid,name,driver_version,compute_cap,memory.total,memory.free"
 
 class Card(NamedTuple):
     name: str
-    driver: int  # its major version
+    driver: int  # This is the driver's major version.
     capability: float
-    total_bytes: int  # 0 if it shares the machine's memory, like the next
+    total_bytes: int  # Both sizes are 0 if the card shares the machine's memory.
     free_bytes: int
 
 
 class DriverError(Exception):
-    """A driver is installed, and does not answer."""
+    """A driver is installed but does not answer."""
 
 
 def is_apple_silicon() -> bool:
@@ -27,7 +27,7 @@ def is_apple_silicon() -> bool:
 
 
 def find_cards() -> list[Card]:
-    """Those that `CUDA_VISIBLE_DEVICES` leaves, in its order."""
+    """Returns the NVIDIA cards that `CUDA_VISIBLE_DEVICES` allows, in its order."""
     command = ["nvidia-smi", f"--query-gpu={_FIELDS}", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30)
