@@ -102,9 +102,9 @@ class SamplerCandidates(Candidates):
         self._invalidate()
 
     def copy(self) -> "SamplerCandidates":
-        twin = SamplerCandidates(self.ids, self.logits.copy())
-        twin._cached_max, twin._cached_log_sum = self._cached_max, self._cached_log_sum
-        return twin
+        clone = SamplerCandidates(self.ids, self.logits.copy())
+        clone._cached_max, clone._cached_log_sum = self._cached_max, self._cached_log_sum
+        return clone
 
     def max_logit(self) -> float:
         return self._max_logit()

@@ -123,7 +123,7 @@ class Chain:
         token = self._draw(candidates)
         record = self._record(reported, token, tracer) if reports else None
         if token in self.context.end_tokens:
-            if not self._takes_back(is_end=True):
+            if not self._backtrack_if_banned(is_end=True):
                 self.ended, self.end_record = True, record
             return
         if record is not None:  # Record first, because a stage may raise once the token is in the reply.
@@ -132,10 +132,10 @@ class Chain:
         if self.steering is not None:
             self.steering.learn(token, before_steering, candidates)
         is_stop = self.stops is not None and self.stops.match is not None
-        if not self._takes_back(is_end=is_stop or len(self.reply) == self.max_tokens) and is_stop:
+        if not self._backtrack_if_banned(is_end=is_stop or len(self.reply) == self.max_tokens) and is_stop:
             self.ended = True
 
-    def _takes_back(self, is_end: bool) -> bool:
+    def _backtrack_if_banned(self, is_end: bool) -> bool:
         if self.phrase_bans is None or (position := self.phrase_bans.match(is_end)) is None:
             return False
         self._backtrack(position, "every way tried led to a banned string")

@@ -16,7 +16,7 @@ from modules.text.decoding import Cursor, Decoder
 from modules.text.matcher import Matcher
 
 
-class _Mark(NamedTuple):
+class _Checkpoint(NamedTuple):
     cursor: Cursor
     length: int  # This counts the characters of the text so far.
     thinking_tokens: int
@@ -27,8 +27,8 @@ class ReplyFollower(LogitsProcessor):
 
     def __init__(self, reply: ReplyFormat, stops: Matcher, decoder: Decoder, start: Cursor) -> None:
         self._reply, self._matcher, self._decoder = reply, stops, decoder
-        self._marks = [_Mark(start, 0, 0)]
-        self._start_over("")
+        self._checkpoints = [_Checkpoint(start, 0, 0)]
+        self._reset("")
 
     @property
     def match(self) -> int | None:
@@ -36,22 +36,22 @@ class ReplyFollower(LogitsProcessor):
 
     @property
     def thinking_tokens(self) -> int:
-        return self._marks[-1].thinking_tokens
+        return self._checkpoints[-1].thinking_tokens
 
     def bytes_from(self, offset: int) -> bytes:
-        return self.reader.text[offset:].encode() + self._marks[-1].cursor.unfinished
+        return self.reader.text[offset:].encode() + self._checkpoints[-1].cursor.unfinished
 
     def accept(self, token: int) -> None:
-        cursor, length, thinking_tokens = self._marks[-1]
+        cursor, length, thinking_tokens = self._checkpoints[-1]
         text, cursor = self._decoder.step(cursor, token)
-        self._marks.append(_Mark(cursor, length + len(text), thinking_tokens + bool(self.reader.thinking)))
+        self._checkpoints.append(_Checkpoint(cursor, length + len(text), thinking_tokens + bool(self.reader.thinking)))
         self._stops.feed(text)
 
     def rewind(self, reply_length: int) -> None:
-        del self._marks[reply_length + 1 :]
-        self._start_over(self.reader.text[: self._marks[-1].length])
+        del self._checkpoints[reply_length + 1 :]
+        self._reset(self.reader.text[: self._checkpoints[-1].length])
 
-    def _start_over(self, text: str) -> None:
+    def _reset(self, text: str) -> None:
         self.reader = ReplyReader(self._reply)
         self._stops = AnswerStops(self._matcher, self.reader)
         self._stops.feed(text)
@@ -67,10 +67,10 @@ class ThinkingBudget(LogitsProcessor):
         self,
         budget: int,
         follower: ReplyFollower,
-        spell: Callable[[bytes], list[int]],
+        tokenize: Callable[[bytes], list[int]],
         is_banned: Callable[[int], bool],
     ) -> None:
-        self._budget, self._follower, self._spell, self._is_banned = budget, follower, spell, is_banned
+        self._budget, self._follower, self._tokenize, self._is_banned = budget, follower, tokenize, is_banned
 
     def apply(self, candidates: SamplerCandidates) -> None:
         if self._follower.thinking_tokens < self._budget:
@@ -97,7 +97,7 @@ class ThinkingBudget(LogitsProcessor):
             return []  # Let the model finish a multi-byte character first.
         if begun > 1:  # A lone "<" is more likely part of the thinking than of the delimiter.
             close = close.lstrip()
-        spaced, bare = (self._spell(text[_overlap(written, text) :]) for text in (close, close.strip()))
+        spaced, bare = (self._tokenize(text[_overlap(written, text) :]) for text in (close, close.strip()))
         return bare if spaced and self._is_banned(spaced[0]) else spaced
 
     def _trailing_tokens(self, close: bytes, end: int) -> list[int]:
@@ -105,7 +105,7 @@ class ThinkingBudget(LogitsProcessor):
         space, reader = close[len(close.rstrip()) :], self._follower.reader
         if len(reader.text) - end >= len(space) or not space.startswith(written := self._follower.bytes_from(end)):
             return []
-        tokens = self._spell(space[len(written) :])
+        tokens = self._tokenize(space[len(written) :])
         return [] if tokens and self._is_banned(tokens[0]) else tokens
 
 
@@ -121,10 +121,10 @@ class CallGrammar(LogitsProcessor):
         self,
         compile_: Callable[[], llguidance.LLMatcher],
         follower: ReplyFollower,
-        spell: Callable[[bytes], list[int]],
+        tokenize: Callable[[bytes], list[int]],
         budget: GrammarBudget,
     ) -> None:
-        self._compile, self._follower, self._spell, self._budget = compile_, follower, spell, budget
+        self._compile, self._follower, self._tokenize, self._budget = compile_, follower, tokenize, budget
         self._matcher: llguidance.LLMatcher | None = None
         self._opened_at, self._consumed = -1, b""
 
@@ -135,7 +135,7 @@ class CallGrammar(LogitsProcessor):
         data = self._follower.bytes_from(opened_at)
         if self._matcher is None or opened_at != self._opened_at or not data.startswith(self._consumed):
             self._matcher, self._opened_at, self._consumed = self._compile(), opened_at, b""
-        self._matcher.consume_tokens(self._spell(data[len(self._consumed) :]))
+        self._matcher.consume_tokens(self._tokenize(data[len(self._consumed) :]))
         self._consumed = data
         if not self._matcher.is_error():  # If the call's opening already breaks the grammar, the call stays plain text.
             apply_mask(self._matcher, candidates, self._budget)

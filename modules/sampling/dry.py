@@ -23,12 +23,12 @@ class Dry(Repeats):
         breakers = [breaker.encode() for breaker in settings.dry_sequence_breakers]
         self._matcher = Matcher(breakers)
         # Each entry holds the matcher's state and the tokens since the last breaker, before one reply token.
-        self._marks = [self._after_prompt(breakers)]
+        self._checkpoints = [self._after_prompt(breakers)]
 
     def matches(self) -> list[list[int]]:
         """Returns the token, run length and earlier position of each candidate that DRY penalises."""
-        state, unbroken = self._marks[-1]
-        found = self.followers(max(self._allowed, 1), unbroken).tolist()
+        state, since_breaker = self._checkpoints[-1]
+        found = self.followers(max(self._allowed, 1), since_breaker).tolist()
         token_bytes = self._context.token_bytes
         return [row for row in found if self._matcher.feed(state, token_bytes[row[TOKEN]])[1] is None]
 
@@ -40,22 +40,22 @@ class Dry(Repeats):
 
     def accept(self, token: int) -> None:
         super().accept(token)
-        state, unbroken = self._marks[-1]
+        state, since_breaker = self._checkpoints[-1]
         state, breaker = self._matcher.feed(state, self._context.token_bytes[token])
-        self._marks.append((state, unbroken + 1 if breaker is None else 0))
+        self._checkpoints.append((state, since_breaker + 1 if breaker is None else 0))
 
     def rewind(self, reply_length: int) -> None:
         super().rewind(reply_length)
-        del self._marks[reply_length + 1 :]
+        del self._checkpoints[reply_length + 1 :]
 
     def _after_prompt(self, breakers: list[bytes]) -> tuple[State, int]:
         pieces = list(map(self._context.token_bytes.__getitem__, self._context.tokens.tolist()))
         text = b"".join(pieces)
         end = max((at + len(breaker) for breaker in breakers if (at := text.rfind(breaker)) >= 0), default=0)
         token_ends = np.cumsum(list(map(len, pieces)))
-        unbroken = len(pieces) - (int(np.searchsorted(token_ends, end)) + 1 if end else 0)
+        since_breaker = len(pieces) - (int(np.searchsorted(token_ends, end)) + 1 if end else 0)
         state, _ = self._matcher.feed(self._matcher.start, text[-max(map(len, breakers), default=1) :])
-        return state, unbroken
+        return state, since_breaker
 
 
 class NoRepeatNgram(Repeats):

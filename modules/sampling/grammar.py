@@ -13,7 +13,7 @@ from modules.sampling import kernels
 from modules.sampling.candidates import SamplerCandidates
 from modules.sampling.processor import DeadEnd, LogitsProcessor
 
-_SECONDS_AT_FIRST, _SECONDS_A_TOKEN = 0.15, 0.01
+_INITIAL_SECONDS, _SECONDS_PER_TOKEN = 0.15, 0.01
 _SMALL_VOCABULARY = 50_000  # A larger vocabulary gets proportionally more time per token.
 
 
@@ -22,12 +22,12 @@ class GrammarBudget:
     """Limits the CPU time of one request's grammar, because all other replies wait for it."""
 
     field: str = "grammar_string"
-    seconds: float = _SECONDS_AT_FIRST
+    seconds: float = _INITIAL_SECONDS
 
     @contextmanager
     def spending(self, earned: float = 0) -> Iterator[None]:
         if self.seconds < 0:
-            allowed = f"about {1000 * _SECONDS_A_TOKEN:g} ms a token"
+            allowed = f"about {1000 * _SECONDS_PER_TOKEN:g} ms a token"
             raise TooCostly(self.field, f"following it takes more than a request's budget of {allowed}; simplify it")
         started = time.thread_time()
         yield
@@ -36,7 +36,7 @@ class GrammarBudget:
 
 def apply_mask(matcher: llguidance.LLMatcher, candidates: SamplerCandidates, budget: GrammarBudget) -> None:
     """Removes the tokens that the grammar forbids. The candidates must still be the whole vocabulary."""
-    with budget.spending(earned=_SECONDS_A_TOKEN * max(len(candidates.logits) / _SMALL_VOCABULARY, 1)):
+    with budget.spending(earned=_SECONDS_PER_TOKEN * max(len(candidates.logits) / _SMALL_VOCABULARY, 1)):
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)
     if matcher.is_error():
         raise TooCostly(budget.field, f"it could not be followed within a step's budget: {matcher.get_error()[:300]}")

@@ -54,18 +54,18 @@ class TokenCounts(LogitsProcessor):
         self.rewind(0)
 
     def accept(self, token: int) -> None:
-        self._catch_up()
+        self._update()
 
     def rewind(self, reply_length: int) -> None:
         self._slots: Ids = np.zeros(len(self.table), np.int32)
         self.size = 0
         self._span = (self._start(), self._start())
-        self._catch_up()
+        self._update()
 
     def _start(self) -> int:
         return max(self._first, self._context.length - self._window) if self._window > 0 else self._first
 
-    def _catch_up(self) -> None:
+    def _update(self) -> None:
         span = (self._start(), self._context.length)
         self.size = _slide(self._context.buffer, self._span, span, self._slots, self.table, self.size)
         self._span = span

@@ -46,8 +46,8 @@ class TextBias(LogitsProcessor):
         biases: dict[int, float] = {}
         for length in self._lengths:
             if own := self._after.get(recent[max(len(recent) - length, 0) :]):
-                is_helped = max(own.values()) > 0  # While a text is being continued, shorter prefixes get no boost.
-                biases = {token: bias for token, bias in biases.items() if bias < 0 or not is_helped} | own
+                is_boosted = max(own.values()) > 0  # While a text is being continued, shorter prefixes get no boost.
+                biases = {token: bias for token, bias in biases.items() if bias < 0 or not is_boosted} | own
         if biases:
             candidates.add(list(biases), list(biases.values()))
             candidates.remove([token for token, bias in biases.items() if bias <= BANNING_BIAS])

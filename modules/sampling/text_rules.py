@@ -9,7 +9,7 @@ from modules.text.decoding import Cursor, Decoder
 from modules.text.matcher import Matcher, State
 
 
-class _Mark(NamedTuple):
+class _Checkpoint(NamedTuple):
     cursor: Cursor
     state: State
     length: int  # This counts the bytes of the text fed to the matcher so far.
@@ -22,7 +22,7 @@ class TextMatcher(LogitsProcessor):
         self._matcher = matcher
         self._decoder = decoder
         # There is a state before each token, and one after the last.
-        self._marks = [_Mark(start, self._matcher.start, 0)]
+        self._checkpoints = [_Checkpoint(start, self._matcher.start, 0)]
         self.match: int | None = None
 
     @staticmethod
@@ -30,15 +30,15 @@ class TextMatcher(LogitsProcessor):
         return text.encode()
 
     def accept(self, token: int) -> None:
-        cursor, state, length = self._marks[-1]
+        cursor, state, length = self._checkpoints[-1]
         text, cursor = self._decoder.step(cursor, token)
         data = self._as_matched(text)
         state, begin = self._matcher.feed(state, data)
         self.match = None if begin is None else length + begin
-        self._marks.append(_Mark(cursor, state, length + len(data)))
+        self._checkpoints.append(_Checkpoint(cursor, state, length + len(data)))
 
     def rewind(self, reply_length: int) -> None:
-        del self._marks[reply_length + 1 :]
+        del self._checkpoints[reply_length + 1 :]
         self.match = None
 
 
@@ -50,7 +50,7 @@ class StringFinder(TextMatcher):
     def __init__(self, matcher: Matcher, decoder: Decoder, start: Cursor, preceding: str) -> None:
         """A phrase may begin in the `preceding` text."""
         super().__init__(matcher, decoder, start)
-        self._marks = [_Mark(start, matcher.feed(matcher.start, self._as_matched(preceding))[0], 0)]
+        self._checkpoints = [_Checkpoint(start, matcher.feed(matcher.start, self._as_matched(preceding))[0], 0)]
 
     @staticmethod
     def compiled(phrases: tuple[str, ...]) -> Matcher:
@@ -66,12 +66,12 @@ class StringFinder(TextMatcher):
 
     @property
     def held(self) -> int:
-        return self._token_at(self._marks[-1].length - self._marks[-1].state.depth)
+        return self._token_at(self._checkpoints[-1].length - self._checkpoints[-1].state.depth)
 
     def _token_at(self, byte: int) -> int:
         """Returns the position of the token in which the character at this byte offset begins."""
-        position = bisect_right(self._marks, byte, key=lambda mark: mark.length) - 1
-        while position > 0 and self._marks[position].cursor.unfinished:
+        position = bisect_right(self._checkpoints, byte, key=lambda mark: mark.length) - 1
+        while position > 0 and self._checkpoints[position].cursor.unfinished:
             position -= 1
         return max(position, 0)
 
@@ -87,25 +87,25 @@ class WordFinder(LogitsProcessor):
         self._scanner, self._decoder = scanner, decoder
         # A match that lies wholly in the prompt is not banned.
         scan = scanner.feed(Scan(), preceding, 0)[0]._replace(pending=None)
-        self._marks = [(start, scan, 0)]  # The third item is the token in which the next character begins.
+        self._checkpoints = [(start, scan, 0)]  # The third item is the token in which the next character begins.
         self.found: int | None = None
 
     @property
     def at_end(self) -> int | None:
-        return self._marks[-1][1].pending
+        return self._checkpoints[-1][1].pending
 
     @property
     def held(self) -> int:
-        _, scan, place = self._marks[-1]
+        _, scan, place = self._checkpoints[-1]
         return place if (held := scan.held) is None else held
 
     def accept(self, token: int) -> None:
-        cursor, scan, place = self._marks[-1]
+        cursor, scan, place = self._checkpoints[-1]
         text, cursor = self._decoder.step(cursor, token)
         scan, self.found = self._scanner.feed(scan, text, place)
-        place = len(self._marks) if not cursor.unfinished else len(self._marks) - 1 if text else place
-        self._marks.append((cursor, scan, place))
+        place = len(self._checkpoints) if not cursor.unfinished else len(self._checkpoints) - 1 if text else place
+        self._checkpoints.append((cursor, scan, place))
 
     def rewind(self, reply_length: int) -> None:
-        del self._marks[reply_length + 1 :]
+        del self._checkpoints[reply_length + 1 :]
         self.found = None
