@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 # These stand for a star inside a word and for a star on its own. Both sort before all text.
 LETTERS, WORDS = "\x01", "\x02"
-MOST_PHRASES, MOST_PATTERNS, LONGEST_PHRASE = 200_000, 2000, 200
-_MOST_FORMS = 256  # One line may expand to this many phrases.
-_USUAL_CHANCE = 0.25
+MAX_PHRASES, MAX_PATTERNS, LONGEST_PHRASE = 200_000, 2000, 200
+_MAX_EXPANSIONS = 256  # One line may expand to this many phrases.
+_DEFAULT_CHANCE = 0.25
 _SOFT = re.compile(r"\s~ ?(?:(\d{0,3}[.,]?\d{1,20}) ?(%?))?$")
 _CHOICE = re.compile(r"\(([^()|]*\|[^()]*)\)")
 _LONE_STAR = re.compile(r"(?<![\w*])\*+(?![\w*])")
@@ -33,7 +33,7 @@ def quoted(phrase: str, chance: float = 0) -> str:
     )
 
 
-def _likely_slip(line: str) -> str | None:
+def _likely_mistake(line: str) -> str | None:
     if "|" in line and "|" in _CHOICE.sub("", line):
         return "choices go in brackets, as in (his|her)"
     if "~" in line and re.search(r" ~ [^ ]+$", line):
@@ -41,11 +41,11 @@ def _likely_slip(line: str) -> str | None:
     return "words are whole without \\b, and regular expressions do not work here" if "\\b" in line else None
 
 
-def _forms(line: str) -> Iterator[Ban]:
+def _expand(line: str) -> Iterator[Ban]:
     """Yields each phrase that the line expands to."""
     line, chance = " ".join(plain(line).split()), 0.0
     if "~" in line and (soft := _SOFT.search(line)):
-        chance = float(soft[1].replace(",", ".")) / (100 if soft[2] else 1) if soft[1] else _USUAL_CHANCE
+        chance = float(soft[1].replace(",", ".")) / (100 if soft[2] else 1) if soft[1] else _DEFAULT_CHANCE
         line = line[: soft.start()]
     if not line or line[0] == "#":
         return
@@ -57,14 +57,14 @@ def _forms(line: str) -> Iterator[Ban]:
         raise ValueError("regular expressions do not work here; write a pattern like: not *, but")
     if line[0] == '"' and (inside := re.fullmatch(r'"(.*)",?', line)):
         yield inside[1].strip(), chance
-    elif problem := _likely_slip(line):
+    elif problem := _likely_mistake(line):
         raise ValueError(f"{problem}; to ban these very signs, put the line in double quotes")
     elif "*" not in line and "|" not in line:
         yield line, chance
     else:
         parts = [part.split("|") if place % 2 else [part] for place, part in enumerate(_CHOICE.split(line))]
-        if math.prod(map(len, parts)) > _MOST_FORMS:
-            raise ValueError(f"its choices make more than the limit of {_MOST_FORMS} phrases")
+        if math.prod(map(len, parts)) > _MAX_EXPANSIONS:
+            raise ValueError(f"its choices make more than the limit of {_MAX_EXPANSIONS} phrases")
         for chosen in itertools.product(*parts):
             marked = re.sub(r"\*+", LETTERS, _LONE_STAR.sub(WORDS, " ".join("".join(chosen).split())))
             if not (phrase := marked.strip(f" {WORDS}")).strip(f" {LETTERS}{WORDS}"):
@@ -80,18 +80,18 @@ def phrases_of(lines: Iterable[str]) -> list[Ban]:
     phrases: list[Ban] = []
     for number, line in enumerate(lines, 1):
         try:
-            phrases += [ban for ban in _forms(line) if ban[0]]
+            phrases += [ban for ban in _expand(line) if ban[0]]
         except ValueError as error:
             raise ValueError(f"line {number} ({line.strip()[:40]}): {error}") from None
-        if len(phrases) > MOST_PHRASES:
-            raise ValueError(f"line {number} passes the limit of {MOST_PHRASES:,} phrases")
+        if len(phrases) > MAX_PHRASES:
+            raise ValueError(f"line {number} passes the limit of {MAX_PHRASES:,} phrases")
     return phrases
 
 
 def check_limits(lists: Iterable[list[Ban]]) -> None:
     phrases = {phrase for each in lists for phrase, _ in each}
     patterns = sum(LETTERS in phrase or WORDS in phrase for phrase in phrases)
-    for count, most, what in ((len(phrases), MOST_PHRASES, "phrases"), (patterns, MOST_PATTERNS, "with a star")):
+    for count, most, what in ((len(phrases), MAX_PHRASES, "phrases"), (patterns, MAX_PATTERNS, "with a star")):
         if count > most:
             raise ValueError(f"{count:,} {what} are more than the limit of {most:,}")
 

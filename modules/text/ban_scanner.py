@@ -7,7 +7,7 @@ from typing import NamedTuple
 from modules.text.ban_lines import LETTERS, LONGEST_PHRASE, WORDS, BanTable, plain
 from modules.text.keys import LETTER
 
-_LONGEST_GAP = 100  # A star matches nothing more once the match is this many characters long.
+_MAX_GAP = 100  # A star matches nothing more once the match is this many characters long.
 _SENTENCE_ENDS = ".!?\n。！？"
 
 
@@ -37,9 +37,9 @@ class _Node(NamedTuple):
 
 
 class BanScanner:
-    def __init__(self, table: BanTable, luck: Callable[[int], float]) -> None:
-        """A soft ban lets a match through if `luck(place)`, a random number, is below the ban's chance."""
-        self._table, self._luck = table, luck
+    def __init__(self, table: BanTable, random_at: Callable[[int], float]) -> None:
+        """A soft ban lets a match through if `random_at(place)`, a random number, is below the ban's chance."""
+        self._table, self._random_at = table, random_at
         self._nodes: dict[str, _Node | None] = {}
 
     def feed(self, scan: Scan, text: str, place: int) -> tuple[Scan, int | None]:
@@ -56,7 +56,7 @@ class BanScanner:
             for prefix, (began, length) in going.items():
                 thread, star = _Thread(began, length + 1), prefix[-1:]
                 takes = is_in_word if star == LETTERS else star == WORDS and character not in _SENTENCE_ENDS
-                if (takes and length < _LONGEST_GAP) or (seen == last == star == " " and length < LONGEST_PHRASE):
+                if (takes and length < _MAX_GAP) or (seen == last == star == " " and length < LONGEST_PHRASE):
                     self._enter(threads, prefix, thread)
                 self._enter(threads, prefix + seen, thread)
             pending, last, was_in_word = self._match(threads), seen, is_in_word
@@ -74,7 +74,7 @@ class BanScanner:
     def _match(self, threads: Mapping[str, _Thread]) -> int | None:
         whole = ((each.began, node.chance) for prefix, each in threads.items() if (node := self._nodes[prefix]))
         return min(
-            (began for began, chance in whole if chance is not None and self._luck(began) >= chance), default=None
+            (began for began, chance in whole if chance is not None and self._random_at(began) >= chance), default=None
         )
 
     def _node(self, prefix: str) -> _Node | None:

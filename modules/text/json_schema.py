@@ -19,7 +19,7 @@ ASSERTIONS = frozenset(
         *("dependencies", "dependentRequired", "dependentSchemas"),
     }
 )
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 def type_of(value: Any) -> str:
@@ -94,7 +94,7 @@ class Schema:
 
     def _with_branches(self) -> list["Schema"]:
         found, level = [], [self]
-        for _ in range(_DEEPEST):
+        for _ in range(_MAX_DEPTH):
             found += level
             level = [branch for each in level for branch in each.branches()][:256]
         return found

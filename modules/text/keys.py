@@ -9,7 +9,7 @@ import regex
 _PATTERN = regex.compile(r"/(.+)/([dgimsuvy]*)", regex.DOTALL)
 # Scripts that have no spaces, or that attach particles to words, are left out: they show no word boundaries.
 LETTER = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]]", regex.VERSION1)
-_SECONDS_A_PATTERN, _SECONDS_IN_ALL = 0.05, 1.0
+_SECONDS_PER_PATTERN, _TOTAL_SECONDS = 0.05, 1.0
 _LARGEST_PATTERN, _LARGEST_BOOK = 20_000, 400_000  # The sizes are in characters, with repeats unrolled.
 _REPEAT, _VERBOSE = regex.compile(r"\{([0-9]+)|\)\+"), regex.compile(r"\(\?[a-zA-Z01]*x")
 
@@ -17,10 +17,10 @@ _REPEAT, _VERBOSE = regex.compile(r"\{([0-9]+)|\)\+"), regex.compile(r"\(\?[a-zA
 class Haystack:
     def __init__(self, text: str, started: float) -> None:
         """`started` is the `time.monotonic` at which work on this prompt began. Slow patterns time out."""
-        self.text, self.folded, self._deadline = text, text.casefold(), started + _SECONDS_IN_ALL
+        self.text, self.folded, self._deadline = text, text.casefold(), started + _TOTAL_SECONDS
 
     def matches(self, pattern: regex.Pattern[str]) -> bool:
-        seconds = min(self._deadline - time.monotonic(), _SECONDS_A_PATTERN)
+        seconds = min(self._deadline - time.monotonic(), _SECONDS_PER_PATTERN)
         try:
             return seconds > 0 and bool(pattern.search(self.text, timeout=seconds))
         except TimeoutError:
@@ -29,7 +29,7 @@ class Haystack:
     def has(self, key: str, whole_words: bool, case_sensitive: bool) -> bool:
         text, key = (self.text, key) if case_sensitive else (self.folded, key.casefold())
         at = text.find(key)
-        while at >= 0 and whole_words and " " not in key and not _stands_alone(text, at, at + len(key)):
+        while at >= 0 and whole_words and " " not in key and not _is_whole_word(text, at, at + len(key)):
             at = text.find(key, at + 1)
         return at >= 0
 
@@ -52,7 +52,7 @@ class Keys:
         """Returns the key's compiled regex, or None for a plain key."""
         return self._compiled[key] if key in self._compiled else _compiled(key)
 
-    def stirred_by(self, haystack: Haystack) -> set[str]:
+    def entries_in(self, haystack: Haystack) -> set[str]:
         """Returns the entries with a key in the text. This is a prefilter, so it may include a few others."""
         found = {slot for slot, pattern in self._patterns if haystack.matches(pattern)}
         return found | {slot for slot, key in self._plain if key in haystack.folded} | self._with_macros
@@ -80,6 +80,6 @@ def _compiled(key: str, largest: float = _LARGEST_PATTERN) -> regex.Pattern[str]
         return None
 
 
-def _stands_alone(text: str, start: int, end: int) -> bool:
+def _is_whole_word(text: str, start: int, end: int) -> bool:
     edges = ((start, start - 1), (end - 1, end))
     return not any(outer >= 0 and LETTER.match(text, inner) and LETTER.match(text, outer) for inner, outer in edges)

@@ -7,14 +7,14 @@ from typing import Any
 import llguidance
 import regex
 
-_NEVER = (
+_UNSUPPORTED = (
     *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains", "propertyNames"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef", "$dynamicAnchor", "$recursiveAnchor"),
 )
 _BY_VALUE = (("pattern", "string"), ("format", "string"), ("multipleOf", "number"))
 # llguidance supports these only in some contexts, so each is dropped only if the schema does not compile with it.
-_BY_SURROUNDINGS = ("oneOf", "minProperties", "maxProperties", "patternProperties", "multipleOf", "allOf")
+_CONTEXT_DEPENDENT = ("oneOf", "minProperties", "maxProperties", "patternProperties", "multipleOf", "allOf")
 _HOLD_ONE = ("items", "additionalItems", "additionalProperties")
 _HOLD_LISTS = ("items", "prefixItems", "allOf", "anyOf", "oneOf")
 _HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
@@ -35,8 +35,8 @@ def enforceable(schema: Any) -> tuple[Any, list[str]]:
 
     keywords: tuple[str, ...] = ()
     if not _compiles(without(())[0]):
-        keywords = _BY_SURROUNDINGS
-        for keyword in reversed(_BY_SURROUNDINGS):
+        keywords = _CONTEXT_DEPENDENT
+        for keyword in reversed(_CONTEXT_DEPENDENT):
             fewer = tuple(each for each in keywords if each != keyword)
             keywords = fewer if _compiles(without(fewer)[0]) else keywords
     return without(keywords if _compiles(without(keywords)[0]) else ())
@@ -70,7 +70,7 @@ def _relaxed(node: dict[str, Any], also: tuple[str, ...], dropped: set[str]) -> 
             if keyword == "pattern" and _compiles({"pattern": (rest := regex.sub(_LOOKAROUND, "", str(value)))}):
                 node[keyword] = rest
     odd = ["required"] * isinstance(node.get("required"), bool) + ["$ref"] * (str(node.get("$ref", "#"))[:1] != "#")
-    for keyword in (*_NEVER, *also, *odd):
+    for keyword in (*_UNSUPPORTED, *also, *odd):
         if keyword in node:
             dropped.add(keyword)
             value = node.pop(keyword)

@@ -14,7 +14,7 @@ _ABBREVIATION = r"\b(?:Mrs?|Ms|Mme|Dr|St|Mt|Prof|Capt|Col|Gen|Lt|Sgt|Rev|vs|e\.g
 _SENTENCE_END = regex.compile(
     rf"(?:(?<!{_ABBREVIATION})\.|[!?…]){_CLOSERS}*+(?=\n|[ \t]+[^\s\p{{Ll}}.])|[。！？]{_CLOSERS}*+(?=[^。！？])"
 )
-_PATIENCE = 600  # A sentence that has not ended after this many more characters is cut off.
+_MAX_SENTENCE_CHARACTERS = 600  # A sentence that has not ended after this many more characters is cut off.
 
 
 def word_count(text: str) -> int:
@@ -54,6 +54,6 @@ class Length:
             ends.append(found.end())
         if last and (found := PARAGRAPH_BREAK.search(text, last.start())):
             ends.append(found.start())
-        if len(text) > _PATIENCE + (last.start() if last else 32 * self.words):
+        if len(text) > _MAX_SENTENCE_CHARACTERS + (last.start() if last else 32 * self.words):
             ends.append(len(text))
         return min(ends, default=None)

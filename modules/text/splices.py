@@ -136,9 +136,9 @@ def _merge_passage(old: _Words, their: _Edited, my: _Edited, before: int, after:
     additions = sorted(_not_among(other, own, unit) + own, key=lambda addition: addition.place)
     is_start, is_end = before < 0, after == len(old.words)
 
-    def gap(left: str, right: str, *wishes: str) -> str:
+    def gap(left: str, right: str, *proposed: str) -> str:
         """Returns the widest of the gaps, or a separator if two words would otherwise join."""
-        return _widest(*wishes) or unit.separator * bool(unit.pattern.fullmatch(left[-1] + right[0]))
+        return _widest(*proposed) or unit.separator * bool(unit.pattern.fullmatch(left[-1] + right[0]))
 
     if not additions:
         if is_start or is_end:

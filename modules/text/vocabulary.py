@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from modules.errors import BadRequest
 
-_LONER = "\U0010fffd"  # This private-use character is part of no longer token.
+_ANCHOR_CHARACTER = "\U0010fffd"  # This private-use character is part of no longer token.
 
 
 class Tokenizer(Protocol):
@@ -59,7 +59,7 @@ class Vocabulary:
     def encode_inside(self, text: str) -> list[int]:
         """Encodes text that follows other text, without the leading space that SentencePiece would add."""
         if self.pads_first_word:
-            anchor, tokens = self.tokenizer.encode(_LONER), self.tokenizer.encode(_LONER + text)
+            anchor, tokens = self.tokenizer.encode(_ANCHOR_CHARACTER), self.tokenizer.encode(_ANCHOR_CHARACTER + text)
             if tokens[: len(anchor)] == anchor:
                 return tokens[len(anchor) :]
         return self.tokenizer.encode(text)
