@@ -74,7 +74,7 @@ class CallReader:
         if not (yield from self._scanner.take(r"\[")):
             yield from self._json_call(body, literals)
             return
-        while (yield from literals.goes_on("]", is_first)):
+        while (yield from literals.has_next_item("]", is_first)):
             yield from self._json_call(body, literals)
             is_first = False
         if is_first:
@@ -83,7 +83,7 @@ class CallReader:
     def _json_call(self, body: JsonCall, literals: Literals) -> Waiting[None]:
         scanner, is_first = self._scanner, True
         yield from scanner.expect(r"\{")
-        while (yield from literals.goes_on("}", is_first)):
+        while (yield from literals.has_next_item("}", is_first)):
             key, is_first = (yield from literals.key()), False
             yield from scanner.run(r"\s")
             if key in (body.name_key, "name") and self._name is None:

@@ -66,7 +66,7 @@ class ChatFormat:
         except TemplateFailed as error:
             raise BadRequest("messages", f"the model's chat template failed: {error}") from None
         reply = ReplyFormat(self.syntax, begins, tools, chat.must_call, chat.one_call or chat.must_call, self._marks)
-        return Rendered(text.split(self._special_names.seam), reply)
+        return Rendered(text.split(self._special_names.separator), reply)
 
     def takes_effort(self, effort: str) -> bool:
         """Returns whether the template reads `reasoning_effort` and accepts this level."""
@@ -126,12 +126,12 @@ class ChatFormat:
         } - {""}
         atoms = Atoms(end_names | {name for name in names if len(name) > 2 and name in source})
         prober = Prober(template, atoms, end_names)
-        self.syntax, by_hand = self._syntax(prober, source, response_template)
-        always = [] if "tools" in source else [reshaping.spell_tools]
-        always += [reshaping.spell_results] if always and "tool_calls" not in source else []
-        own, writer = self.syntax.calls[0], by_hand.write_calls if by_hand else known.write_hermes
+        self.syntax, known_format = self._syntax(prober, source, response_template)
+        always = [] if "tools" in source else [reshaping.tools_as_text]
+        always += [reshaping.results_as_text] if always and "tool_calls" not in source else []
+        own, writer = self.syntax.calls[0], known_format.write_calls if known_format else known.write_hermes
         example = own.example or writer([{"name": "tool_name", "arguments": {"argument_name": "value"}}])
-        self._shaper = Shaper(template, prober.habits, always, call_example=example, write_calls=writer)
+        self._shaper = Shaper(template, prober.adaptations, always, call_example=example, write_calls=writer)
 
         # A template that is not the model's own, or a plain transcript, ends a turn with text that is not an end token.
         self.turn_end: str | None = None
@@ -139,7 +139,7 @@ class ChatFormat:
             self.turn_end = prober.turn_end or re.sub(r"^\s*\n", "\n", prober.between_turns.rstrip()) or None
 
         patterns = "".join(_patterns(self.syntax)) + escape("<think></think>")
-        tags = {*re.findall(TAG, source), *(by_hand.tags if by_hand else ()), "<think>", "</think>"}
+        tags = {*re.findall(TAG, source), *(known_format.tags if known_format else ()), "<think>", "</think>"}
         tokens = {*names, *(tag for tag in tags if len(vocabulary.encode_inside(tag)) == 1)}
         marks = {name for name in tokens if escape(name) in patterns} - end_names
         self._marks = frozenset(names[name] for name in {*marks, self.turn_end} if name in names)
@@ -152,27 +152,27 @@ class ChatFormat:
         def shows(candidate: known.KnownFormat) -> bool:
             return any(sign in source or sign in self._vocabulary.special_names for sign in candidate.signs)
 
-        syntax, by_hand = Syntax(prober.thinking, prober.answer), None
+        syntax, known_format = Syntax(prober.thinking, prober.answer), None
         try:
             if shows(known.HARMONY):
-                syntax, by_hand = known.HARMONY.syntax, known.HARMONY
+                syntax, known_format = known.HARMONY.syntax, known.HARMONY
             elif own := learn_calls(prober):
                 syntax = dataclasses.replace(syntax, calls=(own,))
-            elif "tools" in source and (by_hand := next(filter(shows, known.UNRENDERED), None)):
-                syntax = dataclasses.replace(syntax, calls=by_hand.syntax.calls)
+            elif "tools" in source and (known_format := next(filter(shows, known.UNRENDERED), None)):
+                syntax = dataclasses.replace(syntax, calls=known_format.syntax.calls)
         except NotUnderstood:
             if not response_template:
                 self.problems.append(
                     "writes tool calls in a way that Tiller cannot read, so they may come back as text."
                 )
-        if response_template and by_hand is not known.HARMONY:
+        if response_template and known_format is not known.HARMONY:
             try:
                 syntax = with_response_template(syntax, response_template)
             except ValueError as error:
                 self.problems.append(f"has a response_template that is left out: {error}.")
         is_hermes = any(each.opening.trigger == known.HERMES.opening.trigger for each in syntax.calls)
         usual = (known.BARE_JSON,) if is_hermes else (known.HERMES, known.BARE_JSON)
-        return dataclasses.replace(syntax, calls=syntax.calls + usual), by_hand
+        return dataclasses.replace(syntax, calls=syntax.calls + usual), known_format
 
 
 def _patterns(value: Any) -> Iterator[str]:

@@ -12,7 +12,7 @@ from PIL.ExifTags import Base
 from modules.chat.image_metadata import format_of, without_metadata
 from modules.chat.images import Image
 
-MOST_PIXELS = 300_000_000
+MAX_PIXELS = 300_000_000
 
 _LONGEST_SIDE = 2048  # No model uses a higher resolution.
 _LARGEST_LOSSLESS = 2 << 20  # The size is in bytes.
@@ -32,8 +32,8 @@ def open_picture(data: bytes, kind: str) -> PIL.Image.Image:
     """Reads only the header. `PIL.Image.open` is avoided because the largest phone photos exceed its pixel limit."""
     PIL.Image.init()
     picture = PIL.Image.OPEN[kind][0](io.BytesIO(data), "")
-    if picture.width * picture.height > MOST_PIXELS:
-        raise BadImage(f"has {picture.width} by {picture.height} pixels, and the limit is {MOST_PIXELS:,} pixels")
+    if picture.width * picture.height > MAX_PIXELS:
+        raise BadImage(f"has {picture.width} by {picture.height} pixels, and the limit is {MAX_PIXELS:,} pixels")
     return picture
 
 
@@ -72,15 +72,15 @@ def read_image(data: bytes) -> Image:
     data = without_metadata(data)
     try:
         picture = open_picture(data, kind)
-        is_large, is_turned = max(picture.size) > _LONGEST_SIDE, Base.Orientation in picture.getexif()
+        is_large, is_rotated = max(picture.size) > _LONGEST_SIDE, Base.Orientation in picture.getexif()
         picture = as_shown(picture, _LONGEST_SIDE)
     except PIL.Image.DecompressionBombError:
         raise BadImage(f"is too large for a {kind} image") from None
     except (OSError, ValueError, SyntaxError, EOFError):
         raise BadImage("is damaged or cut short") from None
-    if is_turned and not is_large and kind != "JPEG":  # Browsers do not obey the orientation tag in every format.
-        data, is_turned = encoded(picture, kind := "PNG"), False
-    if is_large or is_turned or len(data) > (_LARGEST_JPEG if kind == "JPEG" else _LARGEST_LOSSLESS):
+    if is_rotated and not is_large and kind != "JPEG":  # Browsers do not obey the orientation tag in every format.
+        data, is_rotated = encoded(picture, kind := "PNG"), False
+    if is_large or is_rotated or len(data) > (_LARGEST_JPEG if kind == "JPEG" else _LARGEST_LOSSLESS):
         data = encoded(_on_white(picture), kind := "JPEG", quality=92)
     return Image(hashlib.sha256(data).hexdigest()[:32], picture.size, f"image/{kind.lower()}", data)
 

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from modules.chat.scanner import Emit, Mismatch, Scanner, Waiting, finished
 from modules.chat.syntax import escape
 
-_DEEPEST = 100
+_MAX_DEPTH = 100
 _CONSTANTS: Mapping[str, str] = MappingProxyType(
     {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 )
@@ -27,7 +27,7 @@ class Literals:
 
     def value(self, emit: Emit, depth: int = 0) -> Waiting[None]:
         scanner = self._scanner
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             raise Mismatch
         yield from scanner.run(r"\s")
         if (yield from self._string(emit)):
@@ -55,7 +55,7 @@ class Literals:
         yield from self._scanner.expect(":")
         return key
 
-    def goes_on(self, bracket: str, is_first: bool) -> Waiting[bool]:
+    def has_next_item(self, bracket: str, is_first: bool) -> Waiting[bool]:
         """Consumes the comma before another item and returns True, or the closing bracket and returns False."""
         scanner = self._scanner
         yield from scanner.run(r"\s")
@@ -70,7 +70,7 @@ class Literals:
     def _container(self, opened: str, emit: Emit, depth: int) -> Waiting[None]:
         bracket, is_first = "]" if opened == "[" else "}", True
         emit(opened)
-        while (yield from self.goes_on(bracket, is_first)):
+        while (yield from self.has_next_item(bracket, is_first)):
             if not is_first:
                 emit(", ")
             if opened == "{":

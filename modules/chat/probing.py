@@ -19,7 +19,7 @@ ARGUMENTS = tuple(zip(KEYS, VALUES, strict=True))
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
-_CALL_HABITS = (
+_CALL_ADAPTATIONS = (
     reshaping.arguments_as_text,
     reshaping.ids_that_name_the_tool,
     reshaping.null_beside_calls,
@@ -50,7 +50,7 @@ class Prober:
         self.atoms, self._end_names, self._source = atoms, end_names, template.source
         self._shaper = Shaper(template)
         self._prompt = self._find_generation_prompt()
-        self._find_habits()
+        self._find_adaptations()
         self._plain = self._after_question([reply(ANSWER)])
         past = self._after_question([reply(ANSWER), {"role": "user", "content": NEXT_QUESTION}])
         self._plain = self._plain if ANSWER in self._plain else past
@@ -68,8 +68,8 @@ class Prober:
         self.thinking, self.answer = self._find_spans(thoughtful, past, tail.partition(self.turn_end or tail or " ")[0])
 
     @property
-    def habits(self) -> tuple[Step, ...]:
-        return self._shaper.habits
+    def adaptations(self) -> tuple[Step, ...]:
+        return self._shaper.adaptations
 
     def written(self, message: Json) -> str:
         """Returns what the model would write for this message, or "" if the template cannot render it."""
@@ -98,21 +98,21 @@ class Prober:
 
     def _find_generation_prompt(self) -> str:
         problem = TemplateFailed("it leaves out the user's message")
-        for habits in ((), (reshaping.content_as_parts,)):
-            self._shaper = replace(self._shaper, habits=habits)
+        for adaptations in ((), (reshaping.content_as_parts,)):
+            self._shaper = replace(self._shaper, adaptations=adaptations)
             try:
                 self._shaper.render(Chat([{"role": "user", "content": QUESTION}]))
                 return self._render([])
             except TemplateFailed as error:
-                problem = problem if habits else error
+                problem = problem if adaptations else error
         raise problem
 
-    def _find_habits(self) -> None:
+    def _find_adaptations(self) -> None:
         """Finds the fewest adaptations with which the template renders a call, other than as a Python dict's repr."""
         plain = self._shaper
         for count in range(3 * ("tool_calls" in self._source)):
-            for habits in itertools.combinations(_CALL_HABITS, count):
-                self._shaper = replace(plain, habits=(*habits, *plain.habits))
+            for adaptations in itertools.combinations(_CALL_ADAPTATIONS, count):
+                self._shaper = replace(plain, adaptations=(*adaptations, *plain.adaptations))
                 text = self._after_question([reply("", dict(ARGUMENTS))])
                 if TOOLS[0] in text and str(VALUES[2]) in text and f"'{KEYS[0]}': " not in text:
                     return
@@ -125,7 +125,7 @@ class Prober:
         """
         plain = self._shaper
         for field in (field for field in _THINKING_FIELDS if field in self._source):
-            self._shaper = replace(plain, habits=(*plain.habits, reshaping.thinking_named(field)))
+            self._shaper = replace(plain, adaptations=(*plain.adaptations, reshaping.thinking_named(field)))
             for message in (reply(ANSWER), reply("", dict(ARGUMENTS))):
                 if THOUGHT in (text := self._after_question([message | {"reasoning_content": THOUGHT}])):
                     return text

@@ -167,7 +167,7 @@ def late_system_as_user(shape: Shape) -> Shape:
     return shape.with_messages([*shape.messages[:start], *late])
 
 
-def spell_tools(shape: Shape) -> Shape:
+def tools_as_text(shape: Shape) -> Shape:
     if not shape.tools:
         return shape
     tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in shape.tools)
@@ -180,15 +180,15 @@ def spell_tools(shape: Shape) -> Shape:
     return dataclasses.replace(shape, messages=[{"role": "system", "content": text}, *messages], tools=None)
 
 
-def spell_calls(shape: Shape) -> Shape:
-    def spelt(message: Json) -> Json:
+def calls_as_text(shape: Shape) -> Shape:
+    def as_text(message: Json) -> Json:
         calls = shape.write_calls([call["function"] for call in message["tool_calls"]])
         return {**_without_calls(message), "content": message["content"] + calls}
 
-    return shape.with_messages(spelt(each) if each.get("tool_calls") else each for each in shape.messages)
+    return shape.with_messages(as_text(each) if each.get("tool_calls") else each for each in shape.messages)
 
 
-def spell_results(shape: Shape) -> Shape:
+def results_as_text(shape: Shape) -> Shape:
     return shape.with_messages(
         {"role": "user", "content": write_result(each["content"])} if each["role"] == "tool" else each
         for each in shape.messages
@@ -243,10 +243,10 @@ _STEPS: tuple[tuple[Step, int], ...] = (
     (text_apart_from_calls, 1),
     (one_system_message, 1),
     (late_system_as_user, 3),
-    (spell_tools, 5),
+    (tools_as_text, 5),
     (complete_tools, 0),
-    (spell_calls, 7),
-    (spell_results, 6),
+    (calls_as_text, 7),
+    (results_as_text, 6),
     (system_in_first_question, 4),
     (merge_neighbours, 2),
     (open_with_user, 2),
@@ -260,7 +260,7 @@ ALL_STEPS = tuple(step for step, _ in _STEPS)
 @dataclass(frozen=True)
 class Shaper:
     template: Template
-    habits: tuple[Step, ...] = ()
+    adaptations: tuple[Step, ...] = ()
     always: Collection[Step] = ()
     call_example: str = HERMES.example
     write_calls: CallWriter = write_hermes
@@ -330,8 +330,8 @@ class Shaper:
         return prompt + shape.lead
 
     def _run(self, shape: Shape, options: Mapping[str, Any], add_generation_prompt: bool) -> str:
-        for habit in self.habits:
-            shape = habit(shape)
+        for adaptation in self.adaptations:
+            shape = adaptation(shape)
         variables = {"messages": shape.messages, "add_generation_prompt": add_generation_prompt, "tools": shape.tools}
         return self.template.render({**options, **variables})
 

@@ -15,10 +15,10 @@ from modules.chat.chat import Chat, Json
 
 
 class SpecialNames:
-    def __init__(self, names: Collection[str], assistants_own: Collection[str]) -> None:
-        self._names, self._assistants_own = {name for name in names if len(name) > 1}, assistants_own
+    def __init__(self, names: Collection[str], allowed_in_replies: Collection[str]) -> None:
+        self._names, self._allowed_in_replies = {name for name in names if len(name) > 1}, allowed_in_replies
         # The separator is random, so nobody can type it, and alphanumeric, so no template changes it.
-        self.seam = f"Z{uuid.uuid4().hex}"
+        self.separator = f"Z{uuid.uuid4().hex}"
 
     def split(self, chat: Chat) -> Chat:
         messages = [self._message(message) for message in chat.messages]
@@ -30,15 +30,15 @@ class SpecialNames:
 
     def _split(self, value: Any, names: re.Pattern[str]) -> Any:
         if isinstance(value, str):
-            while (seamed := names.sub(self._with_seam, value)) != value:  # One name may contain another.
-                value = seamed
+            while (separated := names.sub(self._with_separator, value)) != value:  # One name may contain another.
+                value = separated
             return value
         if isinstance(value, Mapping):
             return {self._split(key, names): self._split(item, names) for key, item in value.items()}
         return [self._split(item, names) for item in value] if isinstance(value, list | tuple) else value
 
-    def _with_seam(self, name: re.Match[str]) -> str:
-        return name[0][0] + self.seam + name[0][1:]
+    def _with_separator(self, name: re.Match[str]) -> str:
+        return name[0][0] + self.separator + name[0][1:]
 
     @cached_property
     def _all(self) -> re.Pattern[str]:
@@ -46,7 +46,7 @@ class SpecialNames:
 
     @cached_property
     def _foreign(self) -> re.Pattern[str]:
-        return self._any_of(self._names.difference(self._assistants_own))
+        return self._any_of(self._names.difference(self._allowed_in_replies))
 
     def _any_of(self, names: Collection[str]) -> re.Pattern[str]:
         return re.compile("|".join(re.escape(name) for name in sorted(names) if not name.isalnum()) or "(?!)")
