@@ -107,7 +107,7 @@ def _late(character: Character | None, material: Material, macros: Macros, next_
     return sorted(parts, key=lambda part: -part.depth)
 
 
-def _as_heard(history: Sequence[Turn], character: Character | None, user_name: str) -> list[Turn]:
+def _from_character_view(history: Sequence[Turn], character: Character | None, user_name: str) -> list[Turn]:
     """Turns other speakers' messages in an imported group chat into named user turns, since the model plays one."""
 
     def is_own(turn: Turn) -> bool:
@@ -133,7 +133,7 @@ def conversation(
 ) -> Conversation:
     """Builds the chat for a prompt. With a `lead`, or on the user's turn, the last message is to be continued."""
     top, late = _top(setup, character, material, macros), _late(character, material, macros, next_role)
-    turns = _as_heard(history, character, setup.user_name)
+    turns = _from_character_view(history, character, setup.user_name)
     # The deepest goes in last, so that earlier indices stay valid.
     for part in (part for part in reversed(late) if part.text):
         place = max(len(history) - part.depth, 0)

@@ -24,7 +24,7 @@ class Scene(NamedTuple):
 
 
 @dataclass
-class Woken:
+class Activation:
     book: str
     slot: str
     entry: LoreEntry
@@ -44,58 +44,60 @@ class Woken:
 
 
 @dataclass
-class Waking:
+class LoreScan:
     """Finds the lore entries that are activated for one prompt."""
 
     scene: Scene
     macros: Macros
     count: Count
     budget: int
-    woken: list[Woken] = field(default_factory=list)
+    woken: list[Activation] = field(default_factory=list)
     woke_at: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._started, self._spent = time.monotonic(), Counter[str]()
-        self._told: dict[str, Woken] = {}  # The keys are the included entries' texts, with spacing normalised.
+        self._included: dict[str, Activation] = {}  # The keys are the included entries' texts, with spacing normalised.
         self._added = ""  # This is the text of the included entries that may activate others.
         self._haystacks: dict[int, Haystack] = {}
 
     def run(self, books: Mapping[str, Lorebook]) -> None:
-        delays = {entry.delay_until_recursion for book in books.values() for entry in book.restless.values()}
+        delays = {entry.delay_until_recursion for book in books.values() for entry in book.always_tried.values()}
         levels, level = sorted(delays - {0}, reverse=True), 0  # Level 0 is the first scan, which sees only the story.
         unread = {name: self._haystack(book.options.scan_depth) for name, book in books.items()}
         while True:
-            woken = [each for name, book in books.items() for each in self._wake(name, book, unread[name], level)]
+            woken = [each for name, book in books.items() for each in self._activate(name, book, unread[name], level)]
             self._admit(woken)
-            news = "".join(f"\n{each.text}" for each in woken if not (each.left_out or each.entry.prevent_recursion))
-            self._added, self._haystacks = self._added + news, {}
-            if not (news and level) and levels and self._added:
+            added = "".join(f"\n{each.text}" for each in woken if not (each.left_out or each.entry.prevent_recursion))
+            self._added, self._haystacks = self._added + added, {}
+            if not (added and level) and levels and self._added:
                 level = levels.pop()
-            elif not news:
+            elif not added:
                 return
-            level, unread = level or 1, dict.fromkeys(books, Haystack(news, self._started))
+            level, unread = level or 1, dict.fromkeys(books, Haystack(added, self._started))
 
-    def _wake(self, name: str, book: Lorebook, unread: Haystack, level: int) -> Iterator[Woken]:
+    def _activate(self, name: str, book: Lorebook, unread: Haystack, level: int) -> Iterator[Activation]:
         """Yields the newly activated entries. Most are checked only if a key of theirs is in the unscanned text."""
-        slots = (book.keys.stirred_by(unread) | book.restless.keys()) - {w.slot for w in self.woken if w.book == name}
+        slots = (book.keys.entries_in(unread) | book.always_tried.keys()) - {
+            w.slot for w in self.woken if w.book == name
+        }
         for slot in filter(slots.__contains__, book.working):
-            each = Woken(name, slot, book.working[slot], book)
-            if self._may_wake(each) and (why := self._why(each, level)):
+            each = Activation(name, slot, book.working[slot], book)
+            if self._may_activate(each) and (why := self._reason(each, level)):
                 yield replace(each, why=why)
 
-    def _may_wake(self, each: Woken) -> bool:
+    def _may_activate(self, each: Activation) -> bool:
         entry, age = each.entry, self._age(each)
         if age is not None and age <= entry.sticky + entry.cooldown:
             self.woke_at[each.id] = self.scene.woke_at[each.id]
             return age <= entry.sticky
         return self.scene.length >= entry.delay
 
-    def _age(self, each: Woken) -> int | None:
+    def _age(self, each: Activation) -> int | None:
         """Returns how many messages ago a sticky or cooling entry was activated, or None if it has not been by now."""
         then = self.scene.woke_at.get(each.id) if each.entry.sticky or each.entry.cooldown else None
         return self.scene.length - then if then is not None and then <= self.scene.length else None
 
-    def _why(self, each: Woken, level: int) -> str:
+    def _reason(self, each: Activation, level: int) -> str:
         entry, options = each.entry, each.source.options
         if each.id in self.woke_at:
             return "still on"
@@ -129,7 +131,7 @@ class Waking:
             self._haystacks[depth] = Haystack("\n".join(recent) + self._added, self._started)
         return self._haystacks[depth]
 
-    def _admit(self, woken: list[Woken]) -> None:
+    def _admit(self, woken: list[Activation]) -> None:
         """Includes entries in order of importance, so that the budget cuts the least important ones."""
         woken.sort(key=lambda w: (w.id not in self.woke_at, not w.entry.constant, -w.entry.priority, -w.entry.order))
         self._keep_one_of_each_group(woken)
@@ -139,7 +141,7 @@ class Waking:
             each.tokens, is_new = self.count(each.text), each.id not in self.woke_at
             if is_new and entry.uses_probability and self._rng(each.id).random() * 100 >= entry.probability:
                 each.left_out = f"it missed its chance of {entry.probability:g}%"
-            elif first := self._told.get(words := " ".join(each.text.split())):
+            elif first := self._included.get(words := " ".join(each.text.split())):
                 each.left_out = f"“{first.entry.title}” has the same text"
             elif self._spent.total() + each.tokens > self.budget:
                 each.left_out = f"its {each.tokens} tokens do not fit what is left of lore's budget of {self.budget}"
@@ -147,11 +149,11 @@ class Waking:
                 each.left_out = f"its {each.tokens} tokens do not fit what is left of its book's budget of {own}"
             else:
                 self._spent[each.book] += each.tokens
-                self._told |= {words: each} if words else {}
+                self._included |= {words: each} if words else {}
                 if is_new and (entry.sticky or entry.cooldown):
                     self.woke_at[each.id] = self.scene.length
 
-    def _keep_one_of_each_group(self, woken: list[Woken]) -> None:
+    def _keep_one_of_each_group(self, woken: list[Activation]) -> None:
         for group in sorted({group for each in woken for group in each.groups}):
             earlier, members = ([w for w in own if group in w.groups and not w.left_out] for own in (self.woken, woken))
             favoured = earlier or [each for each in members if each.id in self.woke_at]

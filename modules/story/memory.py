@@ -8,7 +8,7 @@ from types import MappingProxyType
 from modules.store import lore
 from modules.store.lore import Lorebook
 from modules.store.memory import Memory
-from modules.story.lore import Count, Scene, Waking, Woken
+from modules.story.lore import Activation, Count, LoreScan, Scene
 from modules.story.macros import Macros
 
 # Each default budget is a share of the tokens available for the prompt.
@@ -30,7 +30,7 @@ class Part:
 @dataclass
 class Material:
     parts: list[Part] = field(default_factory=list)  # Parts with the same position or depth are in prompt order.
-    woken: list[Woken] = field(default_factory=list)
+    woken: list[Activation] = field(default_factory=list)
     woke_at: dict[str, int] = field(default_factory=dict)
 
     def at(self, *positions: int) -> list[Part]:
@@ -55,8 +55,8 @@ def gather(
 ) -> Material:
     """Scans the lore and fits every part to its budget. `room` is the token limit of the whole prompt."""
     limits = budgets(memory, room)
-    waking = Waking(scene, macros, count, limits["lore"])
-    waking.run(books)
+    scan = LoreScan(scene, macros, count, limits["lore"])
+    scan.run(books)
 
     def own(name: str, label: str, heading: str = "", position: int = MEMORY) -> list[Part]:
         whole = macros.fill(getattr(memory, name)).strip()
@@ -65,18 +65,18 @@ def gather(
         part = Part(label, text and heading + text, position, memory.note_depth, remark=remark * (text != whole))
         return [part] if whole else []
 
-    used = sorted((each for each in waking.woken if each.text and not each.left_out), key=lambda w: w.entry.order)
+    used = sorted((each for each in scan.woken if each.text and not each.left_out), key=lambda w: w.entry.order)
     around_note = {lore.ABOVE_NOTE: 1, lore.BELOW_NOTE: 2}
     others, above, below = (
         [_part(w, memory) for w in used if around_note.get(w.entry.position or 0, 0) == n] for n in range(3)
     )
     parts = [*own("memory", "Memory"), *own("summary", "Summary", "What has happened so far: "), *others]
     parts += [*above, *own("note", "Author's note", "Author's note: ", lore.AT_DEPTH), *below]
-    return Material(parts, waking.woken, waking.woke_at)
+    return Material(parts, scan.woken, scan.woke_at)
 
 
-def _part(woken: Woken, memory: Memory) -> Part:
-    entry, position, depth, role = woken.entry, woken.entry.position, lore.LATE, None
+def _part(woken: Activation, memory: Memory) -> Part:
+    entry, position, depth, role = woken.entry, woken.entry.position, lore.AUTO_DEPTH, None
     if position is None:
         is_steady = entry.constant and (entry.probability == 100 or not entry.uses_probability) and not entry.group
         position = lore.AFTER_CHARACTER if is_steady else lore.AT_DEPTH

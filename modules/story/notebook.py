@@ -12,10 +12,10 @@ from modules.story.lore import Count, Scene
 from modules.story.memory import MEMORY, Material, Part
 from modules.text.prose import natural_start, paragraph_starts
 
-_SCANNED = 20_000  # The lore scan reads at most this many characters.
+_MAX_SCANNED_CHARACTERS = 20_000  # The lore scan reads at most this many characters.
 _SHORTEST_MESSAGE = 400  # For the scan, short paragraphs are joined until they have this many characters.
 _SAMPLE = 2000
-_LEAST_STORY = 8  # The story must get at least this many tokens.
+_MIN_STORY_TOKENS = 8  # The story must get at least this many tokens.
 _TOP = (lore.BEFORE_CHARACTER, MEMORY, lore.AFTER_CHARACTER, lore.BEFORE_EXAMPLES, lore.AFTER_EXAMPLES)
 
 
@@ -33,7 +33,7 @@ def cooked(recipe: Recipe, text: str) -> str | Chat:
 
 def scene(text: str, woke_at: Mapping[str, int]) -> Scene:
     """Returns the lore scene for a text that ends at the cursor. A paragraph counts as a message."""
-    tail, recent = text[-_SCANNED:], []
+    tail, recent = text[-_MAX_SCANNED_CHARACTERS:], []
     end = len(tail)
     for start in reversed(paragraph_starts(tail)):
         if end - start >= _SHORTEST_MESSAGE or not start:
@@ -69,7 +69,7 @@ def framed(text: str, material: Material, room: int, step: int, count: Count) ->
     asides = [(part.depth, f"[{part.text}]\n\n") for part in late if part.text]
     # The 2 are for BOS and for a token that the cut splits.
     left = room - count(head) - sum(count(aside) for _, aside in asides) - 2
-    if left < _LEAST_STORY and (head or asides):
+    if left < _MIN_STORY_TOKENS and (head or asides):
         raise BadRequest("Memory", f"with the lore it leaves no room for the text in {room} tokens; lower a budget")
     at = first = sight(text, left, step, count)
     starts = [first + start for start in paragraph_starts(text[first:])]

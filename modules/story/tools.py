@@ -28,7 +28,7 @@ _NO_PENALTIES = MappingProxyType(
 )
 _NEARBY = 400  # An instruction comes with this many tokens of the story. They are few because they are not cached.
 _PARAGRAPH_WORDS = 200
-_LEADS_TO_WORDS = 4
+_STOP_PHRASE_WORDS = 4
 _QUOTED = re.compile(r'["“]([^"“”]*)["”]')
 
 
@@ -50,7 +50,7 @@ def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> 
     # The last token is healed, because the word may be unfinished, or a trailing space may belong to the next token.
     healing = {"token_healing": True} if before[-1:].isalnum() or before.endswith(" ") else {}
     if task.tool == "fill":
-        if arrival := re.match(rf"(\s*)((?:\S+\s+){{{_LEADS_TO_WORDS - 1}}}\S+)", after):
+        if arrival := re.match(rf"(\s*)((?:\S+\s+){{{_STOP_PHRASE_WORDS - 1}}}\S+)", after):
             stop += tuple(space + arrival[2] for space in (("", " ", "\n", "\n\n") if arrival[1] else ("",)))
         return {**_NO_PENALTIES, **healing, "min_tokens": 2, "stop": stop}
     return {**healing, "min_tokens": 8} if task.instruction else healing
