@@ -8,13 +8,13 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from modules.errors import BadRequest, StorageError
 from modules.settings import validated
-from modules.store.files import holds_something
+from modules.store.files import has_content
 from modules.store.lore import Lorebook, LoreEntry, Raw, SplitBook, join_book, key_for, split_book
 
 Card = dict[str, Any]
 
 
-def _also(*names: str) -> Any:
+def _aliased(*names: str) -> Any:
     return Field("", validation_alias=AliasChoices(*names))
 
 
@@ -32,15 +32,15 @@ class _Lenient(BaseModel):
 class Character(_Lenient):
     name: str = Field(validation_alias=AliasChoices("name", "char_name"))
     nickname: str = ""
-    description: str = _also("description", "context", "char_persona")
+    description: str = _aliased("description", "context", "char_persona")
     personality: str = ""
-    scenario: str = _also("scenario", "world_scenario")
-    first_mes: str = _also("first_mes", "greeting", "char_greeting")
-    mes_example: str = _also("mes_example", "example_dialogue")
+    scenario: str = _aliased("scenario", "world_scenario")
+    first_mes: str = _aliased("first_mes", "greeting", "char_greeting")
+    mes_example: str = _aliased("mes_example", "example_dialogue")
     alternate_greetings: Annotated[list[str], BeforeValidator(lambda g: [g] if isinstance(g, str) else g)] = []
     system_prompt: str = ""
     post_history_instructions: str = ""
-    creator_notes: Annotated[str, BeforeValidator(str)] = _also("creator_notes", "creatorcomment")
+    creator_notes: Annotated[str, BeforeValidator(str)] = _aliased("creator_notes", "creatorcomment")
     character_book: Any = None
     extensions: Any = None
 
@@ -76,7 +76,7 @@ def unread_fields(card: Card) -> list[str]:
     known = {key for name in Character.model_fields for key in _keys_for(name, fields)} | {"spec", "spec_version"}
     others = {key: value for key, value in fields.items() if key not in known}
     others |= extensions if isinstance(extensions, dict) else {}
-    return [key for key, value in others.items() if key.lower() != "depth_prompt" and holds_something(value)]
+    return [key for key, value in others.items() if key.lower() != "depth_prompt" and has_content(value)]
 
 
 def in_step(card: Card) -> Card:

@@ -167,7 +167,7 @@ def _from_sillytavern(entries: list[dict[str, Any]], title: str) -> ChatFile:
     metadata = given if isinstance(given := header.get("chat_metadata"), dict) else {}
     memory, warnings = _authors_note(metadata)
     extras = [extra for message in messages if isinstance(extra := message.imported.get("extra"), dict)]
-    unused = [key for key in _SILLYTAVERN_UNUSED if files.holds_something(metadata.get(key))]
+    unused = [key for key in _SILLYTAVERN_UNUSED if files.has_content(metadata.get(key))]
     unused += [f"extra.{key}" for key in _SILLYTAVERN_UNUSED_EXTRAS if any(extra.get(key) for extra in extras)]
     warnings += [f"kept and exported again, but not used: {', '.join(unused)}."] if unused else []
     details = {"user_name": str(user_name or ""), "imported": header}

@@ -17,7 +17,7 @@ from modules.errors import BadRequest, StorageError
 from modules.file_system import flush_to_disk, move
 
 LARGEST_FILE = 64 << 20
-_DEEPEST = 64
+_MAX_DEPTH = 64
 _LONGEST_STEM = 60  # The limit is in characters, of up to four bytes each.
 # With the code pages of DOS, old Macs and mainframes among the candidates, short Western texts are often misread.
 _ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
@@ -99,8 +99,8 @@ def _plain(value: Any, depth: int) -> Any:
     kind = type(value)
     if kind is int or (kind is str and value.isascii()) or (kind is float and math.isfinite(value)):
         return value
-    if depth > _DEEPEST:
-        raise ValueError(f"it nests more than {_DEEPEST} levels deep")
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"it nests more than {_MAX_DEPTH} levels deep")
     if isinstance(value, dict):
         return {_plain(str(key), depth): _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
@@ -110,9 +110,9 @@ def _plain(value: Any, depth: int) -> Any:
     return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def holds_something(value: Any) -> bool:
+def has_content(value: Any) -> bool:
     """Returns whether the value holds anything other than empty fields and switches that are off."""
-    return any(map(holds_something, value.values())) if isinstance(value, dict) else bool(value)
+    return any(map(has_content, value.values())) if isinstance(value, dict) else bool(value)
 
 
 def check_version(name: str, field: str, found: Any, newest: int) -> None:

@@ -19,7 +19,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 BEFORE_CHARACTER, AFTER_CHARACTER, ABOVE_NOTE, BELOW_NOTE, AT_DEPTH, BEFORE_EXAMPLES, AFTER_EXAMPLES = range(7)
 ANY, NOT_ALL, NONE, ALL = range(4)
 ROLES: tuple[Literal["system", "user", "assistant"], ...] = ("system", "user", "assistant")
-LATE = 1  # Keyed entries without a position go at this depth, so that they invalidate little of the prompt cache.
+AUTO_DEPTH = 1  # Keyed entries without a position go at this depth, so that they invalidate little of the prompt cache.
 
 # Each field's name in a world-info file, then in a card, where a dot stands for the entry's `extensions`. Any further
 # names are those of V3 lorebooks, NovelAI and Agnai.
@@ -165,7 +165,7 @@ class BookOptions(BaseModel):
     case_sensitive: bool = False
 
 
-def _readable(model: type[_Model], fields: Raw) -> tuple[_Model, list[BadRequest]]:
+def _read_valid(model: type[_Model], fields: Raw) -> tuple[_Model, list[BadRequest]]:
     """Validates the fields. Invalid ones are dropped and reported, so that they cannot make a book unreadable."""
     problems: list[BadRequest] = []
     while True:
@@ -207,7 +207,7 @@ def parse_entry(entry: Raw, is_world_info: bool) -> ParsedEntry:
         for key in (*others, *((in_card, in_file) if is_world_info else (in_file, in_card))):
             if key in given:
                 fields[name] = _flipped(given[key]) if key == "disable" else given[key]
-    read, problems = _readable(LoreEntry, fields)
+    read, problems = _read_valid(LoreEntry, fields)
     return ParsedEntry(read, [f"“{read.title}”, {SPELLINGS[each.field][0]}: {each.problem}" for each in problems])
 
 
@@ -250,7 +250,7 @@ class Lorebook:
             parsed = {slot: parse_entry(entry, self.is_world_info) for slot, entry in self.raw_entries.items()}
         given = _present(self.raw)
         fields = {name: given[folded(name)] for name in BookOptions.model_fields if folded(name) in given}
-        self.options, problems = _readable(BookOptions, fields)
+        self.options, problems = _read_valid(BookOptions, fields)
         self.entries = {slot: each.fields for slot, each in parsed.items()}
         self.problems = [*map(str, problems), *(problem for each in parsed.values() for problem in each.problems)]
 
@@ -264,7 +264,7 @@ class Lorebook:
         return Keys({slot: [*entry.keys, *entry.secondary_keys] for slot, entry in self.working.items()})
 
     @cached_property
-    def restless(self) -> dict[str, LoreEntry]:
+    def always_tried(self) -> dict[str, LoreEntry]:
         """The entries that are checked on every scan, because more than a key in the book's scan range decides them."""
         names = ("constant", "sticky", "cooldown", "delay_until_recursion", "scan_depth")
         return {slot: each for slot, each in self.working.items() if any(getattr(each, name) for name in names)}

@@ -47,7 +47,7 @@ def to_world_info(book: Lorebook) -> str:
                 write_field(raw, name, value, is_world_info=True)
             slot, raw["uid"] = str(number), number
         if read.position is None and "position" not in raw:  # SillyTavern has no automatic position.
-            late = {"position": lore.AT_DEPTH, "depth": lore.LATE}
+            late = {"position": lore.AT_DEPTH, "depth": lore.AUTO_DEPTH}
             raw = raw | ({"position": lore.AFTER_CHARACTER} if read.constant else late)
         entries[slot] = raw
     return json.dumps(book.raw | {key_for("entries", book.raw): entries}, ensure_ascii=False, indent=1)
@@ -58,7 +58,7 @@ def unused_fields(book: Lorebook) -> Iterator[str]:
     spellings = (each for own in SPELLINGS.values() for each in own)
     known = set(map(folded, (*_BOOKKEEPING, *BookOptions.model_fields, *spellings)))
     for holder in (each for entry in (book.raw, *book.raw_entries.values()) for each in holders(entry)):
-        yield from (key for key, value in holder.items() if folded(key) not in known and files.holds_something(value))
+        yield from (key for key, value in holder.items() if folded(key) not in known and files.has_content(value))
     for entry in book.entries.values():
         yield from entry.decorated()[1]
         if "lorebookVersion" in book.raw:  # In NovelAI, a key with " & " matches only if both parts are present.

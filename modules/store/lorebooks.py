@@ -14,7 +14,7 @@ from modules.store.erasure import discarded_on_failure
 from modules.store.lore import BookOptions, Lorebook, ParsedEntry, Raw, join_book, key_for, parse_entry, split_book
 from modules.store.lore_entries import LoreEntries, Owner
 
-_BOOKS_KEPT = 16
+_CACHED_BOOKS = 16
 
 
 class _Parsed(NamedTuple):
@@ -26,7 +26,7 @@ class _Parsed(NamedTuple):
 class Lorebooks:
     def __init__(self, database: Database, characters: Characters) -> None:
         self._database, self._characters, self._lock = database, characters, threading.Lock()
-        self._parsed: LRUCache[tuple[Owner, int, bool], _Parsed] = LRUCache(_BOOKS_KEPT)
+        self._parsed: LRUCache[tuple[Owner, int, bool], _Parsed] = LRUCache(_CACHED_BOOKS)
 
     def listed(self, deleted: bool = False) -> list[tuple[int, str]]:
         """Returns ids and names."""

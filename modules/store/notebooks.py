@@ -19,7 +19,7 @@ from modules.text.splices import Splice, difference
 EMPTY = 0  # This is the id of the root node, whose text is empty.
 UNTITLED = "Untitled"
 _SENTENCE_END = re.compile(r"([.!?…][\"”’]?\s?|[\n。！？])\Z")
-_TEXTS_KEPT, _MOST_STEPS = 8, 200
+_CACHED_TEXTS, _MAX_STEPS = 8, 200
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Notebooks(Documents):
     def __init__(self, database: Database) -> None:
         super().__init__(database)
         self._checkpoints, self._lock = Checkpoints(database), threading.Lock()
-        self._texts: LRUCache[Node, str] = LRUCache(_TEXTS_KEPT)  # With this cache, typing replays no history.
+        self._texts: LRUCache[Node, str] = LRUCache(_CACHED_TEXTS)  # With this cache, typing replays no history.
 
     def new(self) -> int:
         return self.create(UNTITLED, {"current": EMPTY})
@@ -90,8 +90,8 @@ class Notebooks(Documents):
         return {node.id: node for node in self._nodes("AND run IS NOT NULL", notebook)}
 
     def last_run(self, notebook: int, node: Node) -> Run | None:
-        """Returns the run of this node or of its nearest generated ancestor within `_MOST_STEPS`."""
-        for _ in range(_MOST_STEPS):
+        """Returns the run of this node or of its nearest generated ancestor within `_MAX_STEPS`."""
+        for _ in range(_MAX_STEPS):
             if node.stored_run or node.id == EMPTY:
                 break
             node = self.node(notebook, node.parent)
@@ -104,16 +104,16 @@ class Notebooks(Documents):
     def text(self, notebook: int, node: Node) -> str:
         if node.id == EMPTY:
             return ""
-        if (text := self._remembered(node)) is None:
+        if (text := self._cached_text(node)) is None:
             parent = self.node(notebook, node.parent)
-            if (before := self._remembered(parent)) is None:
+            if (before := self._cached_text(parent)) is None:
                 before = self._checkpoints.text(notebook, parent.id)
             text = node.splice.applied_to(before)
             with self._lock:
                 self._texts.update({parent: before, node: text})
         return text
 
-    def _remembered(self, node: Node) -> str | None:
+    def _cached_text(self, node: Node) -> str | None:
         with self._lock:
             return self._texts.get(node)
 
@@ -171,7 +171,7 @@ class Notebooks(Documents):
         """
         current = node = self.current(notebook)
         steps: list[Splice] = []
-        while node.id > version.node > EMPTY and len(steps) < _MOST_STEPS:
+        while node.id > version.node > EMPTY and len(steps) < _MAX_STEPS:
             steps.insert(0, node.splice)
             node = self.node(notebook, node.parent)
         if node.id == version.node:
@@ -184,7 +184,7 @@ class Notebooks(Documents):
         """Makes `to` the current node. A jump is recorded, so that Undo can reverse it."""
         details = self.get(notebook).details
         jump = [[details["current"], to]] * (self.node(notebook, to).parent != details["current"])
-        self.touch(notebook, current=to, undone=undone, jumps=(details.get("jumps", []) + jump)[-_MOST_STEPS:])
+        self.touch(notebook, current=to, undone=undone, jumps=(details.get("jumps", []) + jump)[-_MAX_STEPS:])
 
     def places_now(self, notebook: int, version: Version, places: list[int]) -> list[int]:
         """Maps offsets in `version` to offsets in the current text."""

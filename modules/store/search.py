@@ -59,7 +59,7 @@ class SearchIndex:
         if not terms:
             return []
         with self._lock, self._documents.database.reading():
-            self._catch_up()
+            self._update_index()
             first, *others = map(self._first_matches, terms)
             found = [
                 (number, title)
@@ -86,7 +86,7 @@ class SearchIndex:
         found = self._index.execute(statement, (_MARK, query))
         return {row: passage.replace(_GAP, "").split(_MARK) for row, passage in found}
 
-    def _catch_up(self) -> None:
+    def _update_index(self) -> None:
         """Indexes the changed documents. It runs only on a search, so that saves pay nothing for the index."""
         stamps = self._documents.stamps()
         with self._index:
