@@ -69,7 +69,7 @@ def staging(folder: DataFolder, unpack: Unpack, name: str) -> Iterator[Path]:
 def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
     """Swaps in the staged state, and returns the snapshot that keeps the replaced one."""
     (replaced := staged.with_name(_REPLACED)).mkdir(0o700)
-    _part_from_living_rows(staged / DATABASE, database)
+    _renew_uids_of_revived_rows(staged / DATABASE, database)
     flush(staged)
     with database.without_writers():
         copy_database(folder.database, replaced / DATABASE)
@@ -83,7 +83,7 @@ def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
     return _swap_files(folder, pending)
 
 
-def _part_from_living_rows(staged: Path, database: Database) -> None:
+def _renew_uids_of_revived_rows(staged: Path, database: Database) -> None:
     """Gives a new uid to each row that is in the restored Bin but in use today.
 
     The user may have written more in it since. With the old uid, emptying the restored Bin would erase that later
@@ -91,11 +91,11 @@ def _part_from_living_rows(staged: Path, database: Database) -> None:
     """
     with closing(connect(staged)) as connection:
         for table in PARTS:
-            living = json.dumps([uid for (uid,) in database.rows(f"SELECT uid FROM {table} WHERE deleted = 0")])
+            in_use = json.dumps([uid for (uid,) in database.rows(f"SELECT uid FROM {table} WHERE deleted = 0")])
             statement = (
                 f"UPDATE {table} SET uid = {NEW_UID} WHERE deleted > 0 AND uid IN (SELECT value FROM json_each(?))"
             )
-            connection.execute(statement, (living,))
+            connection.execute(statement, (in_use,))
 
 
 def finish_restore(folder: DataFolder) -> None:
