@@ -88,7 +88,7 @@ def _remove_empty_folders(deleted: list[Path], receipts: Receipts) -> None:
     references = [path for path in receipts.folder.glob("refs/**/*") if path.is_file() and path.read_bytes() in gone]
     for reference in references:
         reference.unlink()
-    receipts.remove_if_spent()
+    receipts.remove_if_empty()
     # Without symbolic links, `blobs` only ever held unfinished files, so pruning the deleted files' folders misses it.
     if gone:
         with contextlib.suppress(OSError):

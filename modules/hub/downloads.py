@@ -58,7 +58,7 @@ def download(
         logger.info("Fetching %s", name.repository)
         _fetch_all(files, place, report)
         if place.blobs:
-            repositories.note_commit(name, last.commit)
+            repositories.write_ref(name, last.commit)
     remove_abandoned_downloads(place.receipts.root)
     return place.model_of(last.name)
 

@@ -12,7 +12,7 @@ from modules.hub.downloads import DownloadProgress, download
 from modules.hub.repositories import HubName
 from modules.models.model_files import gguf_models_in, is_encoder, is_gguf, only_gguf, weight_files
 
-_DEEPEST = 4  # This allows publisher/repository/quantisation/file.gguf.
+_MAX_DEPTH = 4  # This allows publisher/repository/quantisation/file.gguf.
 
 
 def local_models(folder: str | Path | None) -> list[str]:
@@ -31,7 +31,7 @@ def _models_in(folder: Path, depth: int) -> Iterator[Path]:
         for entry in entries:
             if entry.name in ggufs and (is_checkpoint or depth != 2 or len(ggufs) > 1):
                 yield entry
-            elif entry.is_dir() and depth < _DEEPEST and not is_checkpoint:
+            elif entry.is_dir() and depth < _MAX_DEPTH and not is_checkpoint:
                 yield from _models_in(entry, depth + 1)
 
 

@@ -57,7 +57,7 @@ class Receipts:
         noted = {self.root / line["part"]: self.root / line["model"] for line in self._lines() if "part" in line}
         return {part: model for part, model in noted.items() if self._is_inside(part) and part.is_file()}
 
-    def remove_if_spent(self) -> None:
+    def remove_if_empty(self) -> None:
         if not self.files() and not self.parts():
             self._path.unlink(missing_ok=True)
 

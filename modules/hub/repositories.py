@@ -198,7 +198,7 @@ def _reference(name: HubName) -> Path:
     return storage_folder(name) / "refs" / (name.revision or "main")
 
 
-def note_commit(name: HubName, commit: str) -> None:
+def write_ref(name: HubName, commit: str) -> None:
     """Writes the cache's ref file, so that a branch or a tag resolves to its snapshot without the network."""
     if commit != name.revision:
         _reference(name).parent.mkdir(parents=True, exist_ok=True)
