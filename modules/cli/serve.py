@@ -49,11 +49,11 @@ class _Server(uvicorn.Server):
 
     def __init__(self, config: uvicorn.Config, services: Services, workspace: "Workspace | None") -> None:
         super().__init__(config)
-        self._services, self._workspace, self._patience = services, workspace, float(_DRAIN_SECONDS)
+        self._services, self._workspace, self._drain_seconds_left = services, workspace, float(_DRAIN_SECONDS)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit or sig != signal.SIGTERM:
-            self._patience = 0
+            self._drain_seconds_left = 0
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -61,9 +61,9 @@ class _Server(uvicorn.Server):
         for server in self.servers:
             server.close()
         router.refuse_new("The server is shutting down.")
-        while router.is_answering and self._patience > 0:
+        while router.is_answering and self._drain_seconds_left > 0:
             await asyncio.sleep(0.1)
-            self._patience -= 0.1
+            self._drain_seconds_left -= 0.1
         await router.unload("The server shut down")
         if self._workspace:
             await self._workspace.close()
@@ -176,7 +176,7 @@ async def _serve(
         logger.warning(_ELSEWHERE.format(other_page))
     services.auto_load.is_on = flags.auto_load
     loading = asyncio.create_task(_load_first(services, last))
-    resting = flags.idle_unload and asyncio.create_task(services.unload_when_idle(flags.idle_unload))
+    idle_unloading = flags.idle_unload and asyncio.create_task(services.unload_when_idle(flags.idle_unload))
     await asyncio.sleep(0)  # This lets the worker load while the API and the page are being built.
     try:
         site = await _site(services, workspace, _access(flags), other_page)
@@ -207,8 +207,8 @@ async def _serve(
         finally:
             await serving
     finally:
-        if resting:
-            resting.cancel()
+        if idle_unloading:
+            idle_unloading.cancel()
         services.embedder.close()
         services.reranker.close()
         await services.router.unload("The server shut down")
