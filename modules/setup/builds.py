@@ -7,7 +7,7 @@ from modules.setup.graphics import Graphics
 from modules.setup.machine import Machine
 
 INDEX_VARIABLE = "TILLER_LLAMA_INDEX"
-_MAKERS_INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
+_UPSTREAM_INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
 
 
 class Build(NamedTuple):
@@ -44,7 +44,7 @@ _TORCH_CUDA = (_CudaBuild("cu130", 13, 580, 7.5), _CudaBuild("cu126", 12, 528, 5
 
 def llama_index() -> str:
     """Returns the base URL of the prebuilt wheels, or "" if the user has turned them off."""
-    address = os.environ.get(INDEX_VARIABLE) or _MAKERS_INDEX
+    address = os.environ.get(INDEX_VARIABLE) or _UPSTREAM_INDEX
     return "" if address.lower() == "none" else address.rstrip("/")
 
 
@@ -124,10 +124,10 @@ def advice(machine: Machine) -> list[str]:
         lines.append("The NVIDIA card will stay idle: install NVIDIA's driver, and start again.")
     if (card := machine.cuda_card) and not torch_build(machine):
         drivers = [each.oldest_driver for each in _TORCH_CUDA if each.suits_card(card)]
-        cure = f"update its driver from {card.driver} to {min(drivers)} or newer" if drivers else "torch cannot use it"
-        lines.append(f"The {card.name} will stay idle for safetensors models: {cure}.")
+        fix = f"update its driver from {card.driver} to {min(drivers)} or newer" if drivers else "torch cannot use it"
+        lines.append(f"The {card.name} will stay idle for safetensors models: {fix}.")
     others = [card for card in machine.cards if card.vendor in ("AMD", "Intel")]
     if others and not machine.cuda_card and not machine.has_vulkan_loader:
-        cure = "its vendor's driver" if machine.system == "Windows" else "Vulkan (on Debian, mesa-vulkan-drivers)"
-        lines.append(f"The {others[0].name} will stay idle: install {cure}, and start again.")
+        fix = "its vendor's driver" if machine.system == "Windows" else "Vulkan (on Debian, mesa-vulkan-drivers)"
+        lines.append(f"The {others[0].name} will stay idle: install {fix}, and start again.")
     return lines

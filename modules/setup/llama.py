@@ -36,13 +36,13 @@ class LlamaInstaller:
         if self._is_installed and (record is None or record.build == EXISTING) and self._keep_existing():
             return
         # Compiling takes minutes, and many models run on the CPU without llama.cpp, so it waits until a model needs it.
-        record = self._step_down([build for build in self._builds if build.name != "source-cpu"])
+        record = self._try_in_order([build for build in self._builds if build.name != "source-cpu"])
         if record.failures:
             say(self._summary(record))
 
     def install(self) -> None:
         """Tries every build again, starting with the best."""
-        record = self._step_down(self._builds)
+        record = self._try_in_order(self._builds)
         if not record.build:
             raise SetupError(f"{self._summary(record)}{self._compiler_advice()}")
         say(self._summary(record))
@@ -62,7 +62,7 @@ class LlamaInstaller:
             return True
         return False
 
-    def _step_down(self, builds: list[Build]) -> Record:
+    def _try_in_order(self, builds: list[Build]) -> Record:
         failures: list[Failure] = []
         for build in builds:
             try:

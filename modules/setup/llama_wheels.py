@@ -56,8 +56,8 @@ def _download(environment: Environment, build: Build, requirement: str, folder: 
     """Downloads one build's wheel. All builds share a name and version, so pip may look only at this one's page."""
     page = f"{llama_index()}/{build.name}/llama-cpp-python/"
     only_there = ("--no-index", "--find-links", page, "--only-binary", ":all:", "--no-deps")
-    patience = ("--retries", "1", "--timeout", "20")
-    answer = environment.run("pip", "download", *only_there, *patience, "--dest", folder, requirement, keep_errors=True)
+    retries = ("--retries", "1", "--timeout", "20")
+    answer = environment.run("pip", "download", *only_there, *retries, "--dest", folder, requirement, keep_errors=True)
     if answer.returncode == 0:
         return
     if "No matching distribution" not in answer.stderr:
