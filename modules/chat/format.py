@@ -27,7 +27,7 @@ _NO_ARGUMENTS = (("type", "object"), ("additionalProperties", False))
 
 @dataclass(frozen=True)
 class Rendered:
-    pieces: list[str]  # to be tokenised one by one
+    pieces: list[str]  # Each piece is tokenised separately.
     reply: ReplyFormat
 
     @property
@@ -39,7 +39,7 @@ class ChatFormat:
     def __init__(self, vocabulary: Vocabulary, source: str | None = None, is_for_tools: bool = False) -> None:
         """`source` replaces the model's own templates."""
         self._vocabulary = vocabulary
-        self.problems: list[str] = []  # each goes on from "The chat template "
+        self.problems: list[str] = []  # Each problem completes a sentence that begins "The chat template ".
         self.failure: str | None = None
         self.source = source or vocabulary.chat_template or _PLAIN_TRANSCRIPT
         try:
@@ -66,10 +66,10 @@ class ChatFormat:
         except TemplateFailed as error:
             raise BadRequest("messages", f"the model's chat template failed: {error}") from None
         reply = ReplyFormat(self.syntax, begins, tools, chat.must_call, chat.one_call or chat.must_call, self._marks)
-        return Rendered(text.split(self._special_names.seam), reply)
+        return Rendered(text.split(self._special_names.separator), reply)
 
     def takes_effort(self, effort: str) -> bool:
-        """Whether the template has levels of thinking, and does not refuse this one."""
+        """Returns whether the template reads `reasoning_effort` and accepts this level."""
         if "reasoning_effort" not in self._shaper.template.source:
             return False
         try:
@@ -101,7 +101,7 @@ class ChatFormat:
         return "answer" if before_answer and prompt.rstrip().endswith(before_answer.strip()) else "start"
 
     def _with_begun_thinking(self, prompt: str, begun: str) -> tuple[str, Section]:
-        """A template would drop or close a message's thinking, so it is written out after the generation prompt."""
+        """Appends a prefilled reply's thinking to the generation prompt, because a template would drop or close it."""
         span, answer = self.syntax.thinking, self.syntax.answer
         if span is None:
             return prompt + begun, "answer" if known.THINK.close.text in begun else "thinking"
@@ -126,20 +126,20 @@ class ChatFormat:
         } - {""}
         atoms = Atoms(end_names | {name for name in names if len(name) > 2 and name in source})
         prober = Prober(template, atoms, end_names)
-        self.syntax, by_hand = self._syntax(prober, source, response_template)
-        always = [] if "tools" in source else [reshaping.spell_tools]
-        always += [reshaping.spell_results] if always and "tool_calls" not in source else []
-        own, writer = self.syntax.calls[0], by_hand.write_calls if by_hand else known.write_hermes
+        self.syntax, known_format = self._syntax(prober, source, response_template)
+        always = [] if "tools" in source else [reshaping.tools_as_text]
+        always += [reshaping.results_as_text] if always and "tool_calls" not in source else []
+        own, writer = self.syntax.calls[0], known_format.write_calls if known_format else known.write_hermes
         example = own.example or writer([{"name": "tool_name", "arguments": {"argument_name": "value"}}])
-        self._shaper = Shaper(template, prober.habits, always, call_example=example, write_calls=writer)
+        self._shaper = Shaper(template, prober.adaptations, always, call_example=example, write_calls=writer)
 
-        # A template that is not the model's own, or none at all, ends its turns with something that is no end token.
+        # A template that is not the model's own, or a plain transcript, ends a turn with text that is not an end token.
         self.turn_end: str | None = None
         if not end_names.intersection(atoms.tags(prober.between_turns)):
             self.turn_end = prober.turn_end or re.sub(r"^\s*\n", "\n", prober.between_turns.rstrip()) or None
 
         patterns = "".join(_patterns(self.syntax)) + escape("<think></think>")
-        tags = {*re.findall(TAG, source), *(by_hand.tags if by_hand else ()), "<think>", "</think>"}
+        tags = {*re.findall(TAG, source), *(known_format.tags if known_format else ()), "<think>", "</think>"}
         tokens = {*names, *(tag for tag in tags if len(vocabulary.encode_inside(tag)) == 1)}
         marks = {name for name in tokens if escape(name) in patterns} - end_names
         self._marks = frozenset(names[name] for name in {*marks, self.turn_end} if name in names)
@@ -152,31 +152,31 @@ class ChatFormat:
         def shows(candidate: known.KnownFormat) -> bool:
             return any(sign in source or sign in self._vocabulary.special_names for sign in candidate.signs)
 
-        syntax, by_hand = Syntax(prober.thinking, prober.answer), None
+        syntax, known_format = Syntax(prober.thinking, prober.answer), None
         try:
             if shows(known.HARMONY):
-                syntax, by_hand = known.HARMONY.syntax, known.HARMONY
+                syntax, known_format = known.HARMONY.syntax, known.HARMONY
             elif own := learn_calls(prober):
                 syntax = dataclasses.replace(syntax, calls=(own,))
-            elif "tools" in source and (by_hand := next(filter(shows, known.UNRENDERED), None)):
-                syntax = dataclasses.replace(syntax, calls=by_hand.syntax.calls)
+            elif "tools" in source and (known_format := next(filter(shows, known.UNRENDERED), None)):
+                syntax = dataclasses.replace(syntax, calls=known_format.syntax.calls)
         except NotUnderstood:
             if not response_template:
                 self.problems.append(
                     "writes tool calls in a way that Tiller cannot read, so they may come back as text."
                 )
-        if response_template and by_hand is not known.HARMONY:
+        if response_template and known_format is not known.HARMONY:
             try:
                 syntax = with_response_template(syntax, response_template)
             except ValueError as error:
                 self.problems.append(f"has a response_template that is left out: {error}.")
         is_hermes = any(each.opening.trigger == known.HERMES.opening.trigger for each in syntax.calls)
         usual = (known.BARE_JSON,) if is_hermes else (known.HERMES, known.BARE_JSON)
-        return dataclasses.replace(syntax, calls=syntax.calls + usual), by_hand
+        return dataclasses.replace(syntax, calls=syntax.calls + usual), known_format
 
 
 def _patterns(value: Any) -> Iterator[str]:
-    """Every string in a syntax."""
+    """Yields every string in a syntax, recursively."""
     if isinstance(value, str):
         yield value
     elif dataclasses.is_dataclass(value) or isinstance(value, tuple):

@@ -1,4 +1,4 @@
-"""Reads a value as models write it (JSON, Python, or with a quote of their own), and emits it as JSON."""
+"""Parses a value written as JSON, as Python or with a model's own quote token, and emits it as JSON."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from types import MappingProxyType
 from modules.chat.scanner import Emit, Mismatch, Scanner, Waiting, finished
 from modules.chat.syntax import escape
 
-_DEEPEST = 100
+_MAX_DEPTH = 100
 _CONSTANTS: Mapping[str, str] = MappingProxyType(
     {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 )
@@ -27,7 +27,7 @@ class Literals:
 
     def value(self, emit: Emit, depth: int = 0) -> Waiting[None]:
         scanner = self._scanner
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             raise Mismatch
         yield from scanner.run(r"\s")
         if (yield from self._string(emit)):
@@ -46,7 +46,7 @@ class Literals:
         return "".join(pieces)
 
     def key(self) -> Waiting[str]:
-        """With the colon after it."""
+        """Parses an object's key and the colon after it."""
         pieces: list[str] = []
         yield from self._scanner.run(r"\s")
         is_quoted = yield from self._string(pieces.append)
@@ -55,8 +55,8 @@ class Literals:
         yield from self._scanner.expect(":")
         return key
 
-    def goes_on(self, bracket: str, is_first: bool) -> Waiting[bool]:
-        """Takes the comma before another item, or the bracket after the last."""
+    def has_next_item(self, bracket: str, is_first: bool) -> Waiting[bool]:
+        """Consumes the comma before another item and returns True, or the closing bracket and returns False."""
         scanner = self._scanner
         yield from scanner.run(r"\s")
         has_comma = not is_first and (yield from scanner.take(","))
@@ -70,7 +70,7 @@ class Literals:
     def _container(self, opened: str, emit: Emit, depth: int) -> Waiting[None]:
         bracket, is_first = "]" if opened == "[" else "}", True
         emit(opened)
-        while (yield from self.goes_on(bracket, is_first)):
+        while (yield from self.has_next_item(bracket, is_first)):
             if not is_first:
                 emit(", ")
             if opened == "{":
@@ -103,7 +103,7 @@ class Literals:
         ):
             return inside_quotes(json.loads(f'"{found[0]}"'))
         if found := (yield from take(rf"\\u{_HEX}{{4}}")):
-            return found[0]  # half of a pair is no character, and can only stay an escape
+            return found[0]  # A lone surrogate is not a character, so it has to stay escaped.
         if (yield from take(r"\\'")):
             return "'"
         yield from take(r"\\")
@@ -111,7 +111,7 @@ class Literals:
 
 
 def as_json(text: str) -> str | None:
-    """None unless the whole text is one value."""
+    """Converts the text to JSON, or returns None unless the whole text is one value."""
     scanner = Scanner(text.strip(), ended=True)
     try:
         value = finished(Literals(scanner).whole())

@@ -1,4 +1,4 @@
-"""The rules that depend on where a chat's reply is: in its thinking, its answer or a call."""
+"""Logits processors that depend on whether a chat reply is in its thinking, its answer or a tool call."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,19 +16,19 @@ from modules.text.decoding import Cursor, Decoder
 from modules.text.matcher import Matcher
 
 
-class _Mark(NamedTuple):
+class _Checkpoint(NamedTuple):
     cursor: Cursor
-    length: int  # of the text so far
+    length: int  # This counts the characters of the text so far.
     thinking_tokens: int
 
 
 class ReplyFollower(LogitsProcessor):
-    """Reads the reply as the router will. After each token, `match` is where a stop string begins."""
+    """Parses the reply as the router will. After each token, `match` is where a stop string begins, if any does."""
 
     def __init__(self, reply: ReplyFormat, stops: Matcher, decoder: Decoder, start: Cursor) -> None:
         self._reply, self._matcher, self._decoder = reply, stops, decoder
-        self._marks = [_Mark(start, 0, 0)]
-        self._start_over("")
+        self._checkpoints = [_Checkpoint(start, 0, 0)]
+        self._reset("")
 
     @property
     def match(self) -> int | None:
@@ -36,29 +36,29 @@ class ReplyFollower(LogitsProcessor):
 
     @property
     def thinking_tokens(self) -> int:
-        return self._marks[-1].thinking_tokens
+        return self._checkpoints[-1].thinking_tokens
 
     def bytes_from(self, offset: int) -> bytes:
-        return self.reader.text[offset:].encode() + self._marks[-1].cursor.unfinished
+        return self.reader.text[offset:].encode() + self._checkpoints[-1].cursor.unfinished
 
     def accept(self, token: int) -> None:
-        cursor, length, thinking_tokens = self._marks[-1]
+        cursor, length, thinking_tokens = self._checkpoints[-1]
         text, cursor = self._decoder.step(cursor, token)
-        self._marks.append(_Mark(cursor, length + len(text), thinking_tokens + bool(self.reader.thinking)))
+        self._checkpoints.append(_Checkpoint(cursor, length + len(text), thinking_tokens + bool(self.reader.thinking)))
         self._stops.feed(text)
 
     def rewind(self, reply_length: int) -> None:
-        del self._marks[reply_length + 1 :]
-        self._start_over(self.reader.text[: self._marks[-1].length])
+        del self._checkpoints[reply_length + 1 :]
+        self._reset(self.reader.text[: self._checkpoints[-1].length])
 
-    def _start_over(self, text: str) -> None:
+    def _reset(self, text: str) -> None:
         self.reader = ReplyReader(self._reply)
         self._stops = AnswerStops(self._matcher, self.reader)
         self._stops.feed(text)
 
 
 class ThinkingBudget(LogitsProcessor):
-    """Once it is spent, it forces the delimiter that closes the thinking, with the template's white space around it.
+    """Forces the closing delimiter of the thinking, with the template's white space, once the budget is spent.
 
     White space that the request bans is left out, so that the answer still comes.
     """
@@ -67,10 +67,10 @@ class ThinkingBudget(LogitsProcessor):
         self,
         budget: int,
         follower: ReplyFollower,
-        spell: Callable[[bytes], list[int]],
+        tokenize: Callable[[bytes], list[int]],
         is_banned: Callable[[int], bool],
     ) -> None:
-        self._budget, self._follower, self._spell, self._is_banned = budget, follower, spell, is_banned
+        self._budget, self._follower, self._tokenize, self._is_banned = budget, follower, tokenize, is_banned
 
     def apply(self, candidates: SamplerCandidates) -> None:
         if self._follower.thinking_tokens < self._budget:
@@ -89,42 +89,42 @@ class ThinkingBudget(LogitsProcessor):
             candidates.invalidate()
 
     def _closing_tokens(self, close: bytes) -> list[int]:
-        """They spell what the model has not yet written of the delimiter."""
+        """Returns the tokens for the part of the closing delimiter that the model has not written yet."""
         follower, length = self._follower, len(self._follower.reader.text)
         written = follower.bytes_from(max(length - len(close), 0))
         begun = _overlap(written, close.strip())
         if not begun and follower.bytes_from(length):
-            return []  # the model may finish its character
-        if begun > 1:  # a "<" alone is more likely to be part of the thought
+            return []  # Let the model finish a multi-byte character first.
+        if begun > 1:  # A lone "<" is more likely part of the thinking than of the delimiter.
             close = close.lstrip()
-        spaced, bare = (self._spell(text[_overlap(written, text) :]) for text in (close, close.strip()))
+        spaced, bare = (self._tokenize(text[_overlap(written, text) :]) for text in (close, close.strip()))
         return bare if spaced and self._is_banned(spaced[0]) else spaced
 
     def _trailing_tokens(self, close: bytes, end: int) -> list[int]:
-        """They spell what is missing of the white space after the delimiter, which ended at that offset."""
+        """Returns the tokens for the white space still missing after the delimiter, which ended at offset `end`."""
         space, reader = close[len(close.rstrip()) :], self._follower.reader
         if len(reader.text) - end >= len(space) or not space.startswith(written := self._follower.bytes_from(end)):
             return []
-        tokens = self._spell(space[len(written) :])
+        tokens = self._tokenize(space[len(written) :])
         return [] if tokens and self._is_banned(tokens[0]) else tokens
 
 
 def _overlap(written: bytes, text: bytes) -> int:
-    """The length of the longest start of the text, short of all of it, with which `written` ends."""
+    """Returns the length of the longest proper prefix of `text` that `written` ends with."""
     return max((length for length in range(len(text)) if written.endswith(text[:length])), default=0)
 
 
 class CallGrammar(LogitsProcessor):
-    """Holds the reply to a grammar from each opening of calls to their close, and leaves it free elsewhere."""
+    """Constrains each block of tool calls to a grammar, and leaves the rest of the reply free."""
 
     def __init__(
         self,
         compile_: Callable[[], llguidance.LLMatcher],
         follower: ReplyFollower,
-        spell: Callable[[bytes], list[int]],
+        tokenize: Callable[[bytes], list[int]],
         budget: GrammarBudget,
     ) -> None:
-        self._compile, self._follower, self._spell, self._budget = compile_, follower, spell, budget
+        self._compile, self._follower, self._tokenize, self._budget = compile_, follower, tokenize, budget
         self._matcher: llguidance.LLMatcher | None = None
         self._opened_at, self._consumed = -1, b""
 
@@ -135,7 +135,7 @@ class CallGrammar(LogitsProcessor):
         data = self._follower.bytes_from(opened_at)
         if self._matcher is None or opened_at != self._opened_at or not data.startswith(self._consumed):
             self._matcher, self._opened_at, self._consumed = self._compile(), opened_at, b""
-        self._matcher.consume_tokens(self._spell(data[len(self._consumed) :]))
+        self._matcher.consume_tokens(self._tokenize(data[len(self._consumed) :]))
         self._consumed = data
-        if not self._matcher.is_error():  # the text that opened the call may be beyond saving, and then stays text
+        if not self._matcher.is_error():  # If the call's opening already breaks the grammar, the call stays plain text.
             apply_mask(self._matcher, candidates, self._budget)

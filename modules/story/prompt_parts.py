@@ -1,4 +1,4 @@
-"""Gathers what stands in a prompt besides the story, the same for chats and notebooks."""
+"""Collects the memory, summary, author's note and lore for a prompt, for both chats and notebooks."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from types import MappingProxyType
 from modules.store import lore
 from modules.store.lore import Lorebook
 from modules.store.story_memory import Memory
-from modules.story.lore import Count, Scene, Waking, Woken
+from modules.story.lore import Activation, Count, LoreScan, Scene
 from modules.story.macros import Macros
 
-# Of the room for a prompt, unless the user sets a budget.
+# Each default budget is a share of the tokens available for the prompt.
 _SHARES = MappingProxyType({"memory": 0.25, "summary": 0.15, "note": 0.1, "lore": 0.25})
-MEMORY = -1  # a position, beside those of lore
+MEMORY = -1  # This extends the lore positions with one for the memory.
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,16 @@ class Part:
     label: str
     text: str
     position: int = MEMORY
-    depth: int = 0  # for `AT_DEPTH`: how many messages follow it
-    role: str | None = None  # of a message of its own; without one it is an aside
+    depth: int = 0  # With `AT_DEPTH`, this many messages follow the part.
+    role: str | None = None  # With a role the part is its own message. Without one it is a note in brackets.
     is_lore: bool = False
     remark: str = ""
 
 
 @dataclass
 class Material:
-    parts: list[Part] = field(default_factory=list)  # those of one position or depth are in their order
-    woken: list[Woken] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)  # Parts with the same position or depth are in prompt order.
+    woken: list[Activation] = field(default_factory=list)
     woke_at: dict[str, int] = field(default_factory=dict)
 
     def at(self, *positions: int) -> list[Part]:
@@ -43,7 +43,7 @@ def budgets(memory: Memory, room: int) -> dict[str, int]:
 
 
 def trimmed(text: str, budget: int, count: Count) -> str:
-    """As much of its start as fits, up to a word's end."""
+    """Returns the longest start of the text that fits the budget, cut at the end of a word."""
     if count(text) <= budget:
         return text
     length = bisect_right(range(1, min(len(text), 32 * budget)), budget, key=lambda end: count(text[:end]))
@@ -53,10 +53,10 @@ def trimmed(text: str, budget: int, count: Count) -> str:
 def gather(
     memory: Memory, books: Mapping[str, Lorebook], scene: Scene, macros: Macros, count: Count, room: int
 ) -> Material:
-    """`room` is that for the whole prompt."""
+    """Scans the lore and fits every part to its budget. `room` is the token limit of the whole prompt."""
     limits = budgets(memory, room)
-    waking = Waking(scene, macros, count, limits["lore"])
-    waking.run(books)
+    scan = LoreScan(scene, macros, count, limits["lore"])
+    scan.run(books)
 
     def own(name: str, label: str, heading: str = "", position: int = MEMORY) -> list[Part]:
         whole = macros.fill(getattr(memory, name)).strip()
@@ -65,18 +65,18 @@ def gather(
         part = Part(label, text and heading + text, position, memory.note_depth, remark=remark * (text != whole))
         return [part] if whole else []
 
-    used = sorted((each for each in waking.woken if each.text and not each.left_out), key=lambda w: w.entry.order)
+    used = sorted((each for each in scan.woken if each.text and not each.left_out), key=lambda w: w.entry.order)
     around_note = {lore.ABOVE_NOTE: 1, lore.BELOW_NOTE: 2}
     others, above, below = (
         [_part(w, memory) for w in used if around_note.get(w.entry.position or 0, 0) == n] for n in range(3)
     )
     parts = [*own("memory", "Memory"), *own("summary", "Summary", "What has happened so far: "), *others]
     parts += [*above, *own("note", "Author's note", "Author's note: ", lore.AT_DEPTH), *below]
-    return Material(parts, waking.woken, waking.woke_at)
+    return Material(parts, scan.woken, scan.woke_at)
 
 
-def _part(woken: Woken, memory: Memory) -> Part:
-    entry, position, depth, role = woken.entry, woken.entry.position, lore.LATE, None
+def _part(woken: Activation, memory: Memory) -> Part:
+    entry, position, depth, role = woken.entry, woken.entry.position, lore.AUTO_DEPTH, None
     if position is None:
         is_steady = entry.constant and (entry.probability == 100 or not entry.uses_probability) and not entry.group
         position = lore.AFTER_CHARACTER if is_steady else lore.AT_DEPTH
