@@ -70,7 +70,10 @@ NARROWED = """
 import sys
 from modules.native import cpu
 assert cpu.AVX2 and not cpu.AVX512 and not cpu.VNNI
-from tests.loaders.test_fused_step import *
+from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
+from tests.support.families import assert_batch_invariant
+from tests.support.servers import MODEL
 from modules.kernels.self_check import QUANT_TYPES, quant_kernels_are_right
 loader = open_model(LoadOptions(model=MODEL, device="cpu", quantize="int8"))
 assert "fused" in loader.info.method

@@ -140,7 +140,7 @@ class FusedLoader(PagedLoader):
         return self._states[slot].copy()
 
     def restore_state(self, slot: int, state: object) -> None:
-        self._states[slot][:] = state
+        self._states[slot][:] = np.asarray(state)
 
     def save_kv(self, source: Feed) -> tuple[int, list[list[Bytes | None]]]:
         return source.start, [[each if each is None else each.copy() for each in own] for own in self._covering(source)]
