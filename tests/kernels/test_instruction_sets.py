@@ -12,8 +12,8 @@ import pytest
 from modules.kernels.tiles import ELEMENT_BYTES, INT8
 from modules.models.quants import QUANT_TYPES
 from modules.native import cpu
-from tests.conftest import lacking
 from tests.support.kernel_report import digests
+from tests.support.requirements import lacking
 from tests.support.servers import ROOT
 
 

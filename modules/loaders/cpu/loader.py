@@ -69,6 +69,11 @@ class FusedLoader(PagedLoader):
         self._blocks = [_Buffers(size) for size in self.fused.lowering.block_bytes]  # full layers, then windows
         self._states = _Buffers(self.state_bytes)
 
+    @property
+    def cache_bytes(self) -> int:
+        """The memory that blocks and states have taken so far."""
+        return sum(buffers.held_bytes for buffers in (*self._blocks, self._states))
+
     def forward(self, batch: Batch) -> Logits:
         rows, spec = len(batch.logit_rows), self.fused.spec
         if len(batch.tokens) > len(self._scratch.choices):
