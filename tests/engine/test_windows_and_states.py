@@ -7,7 +7,12 @@ import pytest
 from modules.engine.cache.checkpoints import INTERVAL, MAX_CHECKPOINTS
 from modules.engine.engine import Engine
 from modules.loaders.batch import BLOCK_SIZE
-from tests.support.engines import Driver, random_settings
+from modules.loaders.contract import PagedLoader
+from modules.loaders.opening import open_model
+from modules.loaders.options import LoadOptions
+from tests.support.engines import Driver, last_logits, random_settings
+from tests.support.families import CASES
+from tests.support.models import write_tiny
 from tests.support.scripted import HYBRID_LOADERS, ScriptedHybridLoader, ScriptedLoader
 
 SHIFT = {"context_shift": True}
@@ -129,3 +134,21 @@ def test_a_piece_whose_window_is_gone_is_read_instead_of_moved():
     rng, driver = random.Random(0), Driver(ScriptedHybridLoader(window=200))
     reply(driver, story := text(rng, 4000), 1, SHIFT)
     assert reply(driver, [*story[100:1000], 99, *story[2000:]], 1, SHIFT).last.moved_tokens == 1999
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_a_chat_on_the_fused_step_is_the_same_from_the_cache_as_without_it(family, tmp_path):
+    """Each turn is regenerated with drafts, and comes back without the prompt's last tokens and the reply's start."""
+    options = LoadOptions(model=str(write_tiny(tmp_path, family, **CASES[family])), device="cpu", ctx_size=2048)
+    rng, loader = random.Random(0), open_model(options)
+    assert isinstance(loader, PagedLoader) and (loader.window or not loader.can_rollback)
+    fields = {"max_tokens": 40, "ban_eos_token": True, "logit_bias": {65: 100, 66: 100}, "temperature": 5}
+    driver, history, repeated = Driver(loader), [], 0
+    for _ in range(3):
+        prompt = history + text(rng, 400)
+        first, again = (driver.run(prompt, speculate=method, **fields) for method in ("off", "lookup"))
+        assert first.last.cached_tokens >= repeated - 16 and again.last.cached_tokens >= len(prompt) - 16
+        assert first.tokens == again.tokens and again.last.accepted_tokens < again.last.drafted_tokens
+        history, repeated = prompt[:-3] + first.tokens[-10:], len(prompt) - 3
+    cached = driver.run(prompt, {"logits_after": first.tokens}, max_tokens=1).last
+    assert cached.cached_tokens > 1000 and (cached.logits == last_logits(loader, prompt + first.tokens, 1)[0]).all()
