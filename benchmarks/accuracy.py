@@ -11,13 +11,13 @@ import psutil
 import torch
 import transformers
 
+from benchmarks.support.engines import last_logits
 from benchmarks.workloads import MEDIUM, prose
 from modules.hub.locating import locate
 from modules.loaders.contract import Loader
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.models.tensors import SafetensorsSource
-from tests.support.engines import last_logits
 
 WINDOW = 512
 

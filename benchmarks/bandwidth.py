@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.comparing import compare
+from benchmarks.support.engines import Feeder
 from benchmarks.workloads import LARGE
 from modules.loaders.cpu.loader import FusedLoader
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.native.compiler import parallel_kernel
-from tests.support.engines import Feeder
 
 _TOKENS = 32
 _STREAMS = (1, 2, 4, 8)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from benchmarks.accuracy import WINDOW
+from benchmarks.support.engines import last_logits
 from benchmarks.workloads import prose
 from modules.loaders.extras import import_extra
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import last_logits
 
 
 def _exact_logprobs(path: Path, windows: list[list[int]]) -> Any:

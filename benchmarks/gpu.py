@@ -63,12 +63,12 @@ def _random_model(spec: ModelSpec, device: str) -> Any:
 
 def _checked(module: Any, spec: ModelSpec) -> "GpuLoader":
     """Ends the program unless every part agrees with transformers. The loader that it returns has them all."""
+    from benchmarks.support.tapes import Tape
     from modules.loaders.torch_common.forward import ModuleForward
     from modules.loaders.torch_common.trial import LONG, Trial
     from modules.loaders.triton.dense import DenseForward
     from modules.loaders.triton.graphs import WIDTHS, CudaCapture
     from modules.loaders.triton.loader import GpuLoader
-    from tests.support.tapes import Tape
 
     is_cuda = module.device.type == "cuda"
     vocabulary = Vocabulary([b""] * spec.vocabulary_size, frozenset(), frozenset(), _Bytes())
@@ -92,7 +92,7 @@ def _checked(module: Any, spec: ModelSpec) -> "GpuLoader":
 
 def _operations(loader: Loader) -> int:
     """torch's and Triton's in a decoding step, and one for the graph."""
-    from tests.support.tapes import recording
+    from benchmarks.support.tapes import recording
 
     with recording() as calls:
         loader.forward(Batch([Feed([0], 1, 1, [0])]))

@@ -14,6 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.support.engines import Driver, Feeder
+from benchmarks.support.models import write_gguf, write_tiny
+from benchmarks.support.pictures import noise, write_tiny_seeing
+from benchmarks.support.projectors import write_seeing_gguf
 from modules.chat.chat import Chat
 from modules.chat.image_files import read_image
 from modules.engine.sequence import Chunk
@@ -25,10 +29,6 @@ from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.loaders.planning.gpu_placement import place_on_gpus
 from modules.processes import exit_at_once
-from tests.support.engines import Driver, Feeder
-from tests.support.models import write_gguf, write_tiny
-from tests.support.pictures import noise, write_tiny_seeing
-from tests.support.projectors import write_seeing_gguf
 
 _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("qwen3", {}),

@@ -19,10 +19,10 @@ from playwright.sync_api import Browser
 from benchmarks.browsing import find_chromium, open_browser, open_page, wait_for
 from benchmarks.comparing import compare
 from benchmarks.harness import Body, imported, post, tiller, tiller_with_page
+from benchmarks.support.engines import Feeder
 from benchmarks.workloads import MEDIUM, NO_DRAFTS, STORIES, prose
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import Feeder
 
 LENGTH, TURNS = 4096, 10
 _SYSTEM = "You are Orla, who keeps a lighthouse and teaches Python to whoever comes by. You answer briefly and kindly."

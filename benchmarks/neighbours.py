@@ -19,8 +19,8 @@ from PIL.PngImagePlugin import PngInfo
 
 from benchmarks.comparing import compare
 from benchmarks.harness import Body, imported, post, tiller_with_page
+from benchmarks.support.pictures import claiming_size
 from benchmarks.workloads import NO_DRAFTS, SMALL, prose
-from tests.support.pictures import claiming_size
 
 COSTLY_GRAMMAR = 'root ::= x "§"\nx ::= x x | y\ny ::= "(" x ")" | [a-z] | " "'
 _ENDLESS = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True, "stream": True}

@@ -14,8 +14,8 @@ from playwright.sync_api import Browser, CDPSession, Page
 from benchmarks.browsing import find_chromium, open_browser, open_page, wait_for
 from benchmarks.comparing import compare
 from benchmarks.harness import imported, post, serving, tiller_with_page, tokens_a_second
+from benchmarks.support.scripted import script
 from benchmarks.workloads import MEDIUM, STORIES, chat, prose
-from tests.support.scripted import script
 
 TOKENS = 200
 _TIMED_CHANGE = """async ([control, watched, value]) => {
@@ -196,7 +196,14 @@ def main() -> None:
             with open_page(browser, port) as page:
                 chart_delay(browser, page)
         with tempfile.TemporaryDirectory() as folder:
-            scripted = [sys.executable, "-m", "tests.support.scripted_server", "--no-browser", "--data-dir", folder]
+            scripted = [
+                sys.executable,
+                "-m",
+                "benchmarks.support.scripted_server",
+                "--no-browser",
+                "--data-dir",
+                folder,
+            ]
             with serving([*scripted, "--speculate", "off"], "--listen-port") as port:
                 long_texts(browser, port, flags.rounds)
 

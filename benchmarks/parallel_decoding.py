@@ -12,17 +12,17 @@ import torch
 import transformers
 
 from benchmarks.flops import Flops
+from benchmarks.support.engines import Feeder
 from modules.engine.engine import Engine
 from modules.engine.messages import Submit
+from modules.formats.files import decode_text
 from modules.hub.locating import locate
 from modules.loaders.contract import Loader
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.sampler_hijack import SamplerInput
 from modules.settings import Settings
-from modules.store.files import decode_text
 from modules.text.decoding import Decoder
-from tests.support.engines import Feeder
 
 GENERATE = "generate"
 

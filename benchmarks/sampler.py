@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from benchmarks.comparing import compare
+from benchmarks.support.engines import last_logits
 from benchmarks.workloads import SAMPLERS, SMALL, prose
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
@@ -16,7 +17,6 @@ from modules.sampler_hijack import Sampler, SamplerInput
 from modules.sampling.candidates import SamplerCandidates
 from modules.settings import Settings, split_fields
 from modules.text.vocabulary import Vocabulary
-from tests.support.engines import last_logits
 
 VOCABULARY = 151_936
 STEPS = 16

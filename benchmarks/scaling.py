@@ -10,17 +10,17 @@ from functools import partial
 from typing import Any
 
 from benchmarks.store_scaling import CASES, Page, pages
+from benchmarks.support.engines import Driver
+from benchmarks.support.scripted import ScriptedLoader
 from benchmarks.workloads import prose, unused_phrases
 from modules.chat.chat import Chat
 from modules.cli.serve import SWITCH_SECONDS
+from modules.formats.lore import Lorebook
 from modules.processes import collect_less_often
-from modules.store.lore import Lorebook
 from modules.store.story_memory import Memory
 from modules.story.lore import Scene
 from modules.story.macros import Macros
 from modules.story.prompt_parts import gather
-from tests.support.engines import Driver
-from tests.support.scripted import ScriptedLoader
 
 Work = Callable[[], object]
 

@@ -15,6 +15,8 @@ from typing import Any
 import httpx
 from fastapi import FastAPI
 
+from benchmarks.support.cards import world_info
+from benchmarks.support.services import services_for
 from benchmarks.workloads import prose
 from modules.services import Services
 from modules.store.chats import Chats, Message, Version
@@ -23,8 +25,6 @@ from modules.store.notebooks import EMPTY, Notebooks
 from modules.text.splices import Splice
 from modules.ui.routes import page_routes
 from modules.workspace.workspace import Workspace
-from tests.support.cards import world_info
-from tests.support.desk import services_for
 
 
 def _generated(text: str) -> Run:

@@ -9,7 +9,7 @@ from pathlib import Path
 from modules.chat.built_in import built_in_templates
 from modules.chat.template import Template, TemplateFailed
 from modules.errors import BadRequest, StorageError
-from modules.store import files
+from modules.formats import files
 from modules.store.preferences import Preferences
 
 logger = logging.getLogger(__name__)

@@ -105,7 +105,7 @@ def llama_cpp():
 @pytest.fixture(scope="session")
 def as_gguf(tmp_path_factory):
     """The real model in Q8_0, and tiny ones in 32-bit floats."""
-    from tests.support.models import write_gguf
+    from benchmarks.support.models import write_gguf
 
     def convert(folder):
         return write_gguf(

@@ -6,10 +6,10 @@ import random
 
 import pytest
 
+from benchmarks.support.models import write_raw_gguf
 from modules.errors import TillerError
 from modules.models.gguf.header import read_metadata
 from tests.support.fuzz_targets import SEEDS
-from tests.support.models import write_raw_gguf
 
 RUNS = int(os.environ.get("FUZZ_RUNS", 300))
 ODD = [

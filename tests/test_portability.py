@@ -12,7 +12,7 @@ from modules.cli.event_loop import next_connection
 from modules.cli.main import run
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.snapshots import delete_snapshot, list_snapshots, update_daily_snapshot
-from modules.store import files
+from modules.formats import files
 from tests.support.coroutines import run_coroutine
 from tests.support.folders import files_with, small_folder, state_of
 from tests.support.servers import Server
@@ -53,7 +53,7 @@ import mimetypes, runpy
 import gradio  # Its import reads the system's types anew.
 for suffix in (".js", ".css"):
     mimetypes.add_type("text/plain", suffix)
-runpy.run_module("tests.support.scripted_server", run_name="__main__")
+runpy.run_module("benchmarks.support.scripted_server", run_name="__main__")
 """
     with Server(tmp_path, command=(sys.executable, "-c", program), page=True) as server:
         for path, media_type in (("main.js", "text/javascript"), ("styles/base.css", "text/css")):

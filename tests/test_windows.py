@@ -11,18 +11,18 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.support.cards import ORLA, png_card
+from benchmarks.support.scripted import script
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.opening import open_database
 from modules.data_folder.snapshots import list_snapshots
 from modules.store.notebooks import Notebooks
-from tests.support.cards import ORLA, png_card
 from tests.support.folders import state_of
 from tests.support.pages import ask
 from tests.support.requirements import lacking
-from tests.support.scripted import script
 from tests.support.servers import ROOT, Server, wait_until
 
-SCRIPTED = ("-m", "tests.support.scripted_server")
+SCRIPTED = ("-m", "benchmarks.support.scripted_server")
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 
 from modules.cli.main import run
 from modules.errors import StorageError
+from modules.formats import files
 from modules.hardware.cores import windows_core_records, windows_cores
-from modules.store import files
 from tests.support.folders import small_folder
 
 

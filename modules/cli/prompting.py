@@ -10,10 +10,10 @@ from typing import TextIO
 
 from modules.chat.chat import Chat
 from modules.errors import BadRequest, StorageError
+from modules.formats.files import decode_text, read_bytes
 from modules.router.loaded_model import LoadedModel
 from modules.router.prompts import Input
 from modules.services import Services
-from modules.store.files import decode_text, read_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from modules.data_folder.folder import (
 from modules.data_folder.restoring import finish_restore
 from modules.errors import StorageError
 from modules.file_system import is_link, move, remove_file
-from modules.store import files
+from modules.formats import files
 
 FORMAT_VERSION = 1
 MANIFEST, _VERSION_KEY = "tiller-backup.json", "tiller_backup"

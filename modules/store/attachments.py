@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pypdf
 
 from modules.errors import StorageError
+from modules.formats.files import decode_text
 from modules.store.chats import Attachment
-from modules.store.files import decode_text
 
 LONGEST_TEXT = 16_000_000  # The limit is in characters.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modules.errors import BadRequest, StorageError
-from modules.store import files
+from modules.formats import files
 from modules.store.named_files import Imported, NamedFiles
 from modules.text.ban_lines import Ban, BanTable, check_limits, phrases_of, quoted
 

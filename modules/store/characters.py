@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from modules.errors import Stale
-from modules.store.cards import Card, Character, in_step, join_card, read_character, split_card, with_fields
+from modules.formats.cards import Card, Character, in_step, join_card, read_character, split_card, with_fields
 from modules.store.database import NEW_UID, UNFINISHED, Database
 from modules.store.erasure import discarded_on_failure
 from modules.store.lore_entries import LoreEntries

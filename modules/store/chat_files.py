@@ -9,8 +9,8 @@ from pathlib import PurePath
 from typing import Any
 
 from modules.errors import BadRequest, StorageError
+from modules.formats import files
 from modules.settings import validated
-from modules.store import files
 from modules.store.chats import Message, Setup, is_true
 from modules.store.story_memory import Memory
 

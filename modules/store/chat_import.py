@@ -6,7 +6,7 @@ from typing import NamedTuple
 from modules.chat.image_files import BadImage, read_image
 from modules.chat.images import Image
 from modules.errors import StorageError
-from modules.store.cards import read_character
+from modules.formats.cards import read_character
 from modules.store.chat_files import ChatFile, parse_chat
 from modules.store.chats import MessageRow
 

@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import BaseModel, Field, StringConstraints
 
 from modules.errors import BadRequest, LoadError, StorageError
+from modules.formats import files
 from modules.loaders.batch import States
 from modules.models.gguf.header import read_tensors
 from modules.settings import validated
-from modules.store import files
 from modules.store.named_files import Imported, NamedFiles
 
 FORMAT_VERSION = 1

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from modules.errors import Stale
+from modules.formats.lore import LoreEntry, Raw, SplitBook, new_entry, parse_entry, write_field
 from modules.settings import validated
 from modules.store.database import Database
-from modules.store.lore import LoreEntry, Raw, SplitBook, new_entry, parse_entry, write_field
 
 Owner = Literal["lorebook", "card"]
 

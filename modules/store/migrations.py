@@ -7,9 +7,9 @@ import sqlite3
 
 from modules.chat.image_metadata import without_metadata
 from modules.errors import StorageError
-from modules.store.card_files import archive_without_metadata
-from modules.store.cards import split_card
-from modules.store.lore import split_book
+from modules.formats.card_files import archive_without_metadata
+from modules.formats.cards import split_card
+from modules.formats.lore import split_book
 from modules.store.lore_entries import INSERT_BOOK, INSERT_ENTRY, entry_rows
 
 # The file's user_version counts how many of these have run. Add new ones; never change an old one.

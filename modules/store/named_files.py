@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from modules.errors import BadRequest, StorageError, suggestion
 from modules.file_system import remove_file
-from modules.store import files
+from modules.formats import files
 
 
 class Imported(NamedTuple):

@@ -12,10 +12,10 @@ import yaml
 
 from modules.errors import BadRequest, StorageError, suggestion
 from modules.file_system import move, remove_file
+from modules.formats import files
+from modules.formats.sillytavern_presets import translate
 from modules.sampling.effects import foreign_fields
 from modules.settings import Settings, split_fields, validated
-from modules.store import files
-from modules.store.sillytavern_presets import translate
 
 FORMAT_VERSION = 1
 RECOMMENDED = "Recommended"

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from modules.chat.chat import Chat
-from modules.store import lore
-from modules.store.cards import Character
+from modules.formats import lore
+from modules.formats.cards import Character
 from modules.store.chats import Message, Setup, Turn, Version
 from modules.story.lore import Scene
 from modules.story.macros import Macros

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from modules.store import lore
-from modules.store.lore import Lorebook, LoreEntry
+from modules.formats import lore
+from modules.formats.lore import Lorebook, LoreEntry
 from modules.story.macros import Macros
 from modules.text.keys import Haystack
 

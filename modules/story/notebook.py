@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from modules.chat.chat import Chat
 from modules.errors import BadRequest
-from modules.store import lore
+from modules.formats import lore
 from modules.store.documents import PromptOutline
 from modules.story.lore import Count, Scene
 from modules.story.prompt_parts import MEMORY, Material, Part

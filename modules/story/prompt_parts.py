@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from modules.store import lore
-from modules.store.lore import Lorebook
+from modules.formats import lore
+from modules.formats.lore import Lorebook
 from modules.store.story_memory import Memory
 from modules.story.lore import Activation, Count, LoreScan, Scene
 from modules.story.macros import Macros

@@ -13,7 +13,7 @@ from pydantic import ValidationError, validate_call
 from pydantic_core import from_json, to_json
 
 from modules.errors import BadRequest
-from modules.store.files import safe_name
+from modules.formats.files import safe_name
 from modules.text.json_encoding import decode_json_body
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from modules.errors import BadRequest, Stale
+from modules.formats import card_files
+from modules.formats.cards import Card, in_step, read_character, unread_fields, with_fields
+from modules.formats.lore import Lorebook
 from modules.router.uploads import Uploads
-from modules.store import card_files
-from modules.store.cards import Card, in_step, read_character, unread_fields, with_fields
 from modules.store.characters import Characters
 from modules.store.database import Database
-from modules.store.lore import Lorebook
 from modules.store.preferences import Preferences
 from modules.workspace.events import Events, Json
 from modules.workspace.lorebooks import unused_report

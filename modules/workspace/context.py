@@ -10,13 +10,13 @@ from pydantic import NonNegativeInt
 
 from modules.engine.messages import ReadAhead
 from modules.errors import BadRequest
+from modules.formats.lore import AT_DEPTH
 from modules.router.loaded_model import LoadedModel
 from modules.router.prompts import Prompt
 from modules.router.request import Request
 from modules.services import Services
 from modules.store.chats import Turn
 from modules.store.documents import CONTINUE
-from modules.store.lore import AT_DEPTH
 from modules.store.notebooks import Version
 from modules.story.prompt_parts import Part, budgets
 from modules.text.matcher import common_length

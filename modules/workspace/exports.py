@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from datetime import date
 from typing import BinaryIO
 
+from modules.formats.files import safe_name
 from modules.services import Services
 from modules.store.documents import Documents
-from modules.store.files import safe_name
 from modules.workspace.characters import CharacterCommands
 from modules.workspace.chat_transfer import ChatTransfer
 from modules.workspace.lorebooks import LorebookCommands

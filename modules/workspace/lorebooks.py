@@ -5,8 +5,8 @@ from pathlib import PurePath
 from typing import Any
 
 from modules.errors import BadRequest
-from modules.store import lore_files
-from modules.store.lore import Lorebook
+from modules.formats import lore_files
+from modules.formats.lore import Lorebook
 from modules.store.lore_entries import Owner, RemovedEntry
 from modules.store.lorebooks import Lorebooks
 from modules.story.macros import unknown_macros

@@ -12,7 +12,7 @@ from typing import Literal
 
 from pydantic import BaseModel, NonNegativeInt
 
-from modules.store.files import decode_text
+from modules.formats.files import decode_text
 from modules.store.notebooks import EMPTY, Node, Notebooks, Version
 from modules.story.tools import REWRITES
 from modules.text.pieces import Piece

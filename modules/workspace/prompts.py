@@ -10,15 +10,15 @@ from typing import Any
 from modules.chat.images import MOST_IMAGES
 from modules.chat.infill import infill_tokens
 from modules.errors import Stale
+from modules.formats.cards import Character
+from modules.formats.lore import AT_DEPTH, Lorebook
 from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
 from modules.router.router import Router
 from modules.settings import Settings
-from modules.store.cards import Character
 from modules.store.characters import Characters
 from modules.store.chats import Chats, Setup, Turn
 from modules.store.documents import CONTINUE, PromptOutline, Task
-from modules.store.lore import AT_DEPTH, Lorebook
 from modules.store.lorebooks import Lorebooks
 from modules.store.notebooks import Node, Notebooks
 from modules.store.story_memory import Memories

@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from modules.errors import BadRequest, Stale
-from modules.store.cards import Character
+from modules.formats.cards import Character
+from modules.formats.lore import join_keys, split_keys
 from modules.store.chats import Setup
-from modules.store.lore import join_keys, split_keys
 from modules.store.lore_entries import Owner
 from modules.store.preferences import Preferences
 from modules.text.splices import LINES, WORDS, Unit, merge

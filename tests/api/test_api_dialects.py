@@ -10,13 +10,13 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, Field, TypeAdapter
 
+from benchmarks.support.pictures import asking, claiming_size, data_url, disc, noise, plain, with_one_tile
+from benchmarks.support.scripted import script, vocabulary, write_folder
 from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.router.loaded_model import LoadedModel
 from modules.router.prompt_options import PromptOptions
 from modules.settings import Settings
-from tests.support.pictures import asking, claiming_size, data_url, disc, noise, plain, with_one_tile
-from tests.support.scripted import script, vocabulary, write_folder
 from tests.support.servers import REAL, Server, wait_until
 
 CALL = ("<tool", "_call>", '{"name": "add", ', '"arguments": {"x": 1}}', "</tool_call>")

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.scripted import script
+from benchmarks.support.scripted import script
 from tests.support.servers import Server, wait_until
 
 ENDLESS = {"prompt": script("a", loop=True, delay=0.02), "speculate": "off"}

@@ -6,8 +6,8 @@ import random
 import openai
 import pytest
 
-from tests.support.engines import random_settings
-from tests.support.scripted import BOS, script
+from benchmarks.support.engines import random_settings
+from benchmarks.support.scripted import BOS, script
 from tests.support.servers import Server
 
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}

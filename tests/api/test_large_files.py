@@ -12,12 +12,12 @@ import pytest
 
 from api.http import _parsed
 from api.large_bodies import parse_with_files
+from benchmarks.support.cards import pdf
+from benchmarks.support.pictures import asking, data_url, saved
+from benchmarks.support.scripted import script
 from modules.chat.image_files import read_image
 from modules.store.attachments import read_attachment
-from tests.support.cards import pdf
 from tests.support.pages import ask
-from tests.support.pictures import asking, data_url, saved
-from tests.support.scripted import script
 from tests.support.servers import Server
 
 MEGABYTE = 1 << 20

@@ -14,18 +14,18 @@ import PIL.Image
 import pytest
 
 from benchmarks.neighbours import COSTLY_GRAMMAR, huge_card
+from benchmarks.support.engines import Driver
+from benchmarks.support.pictures import claiming_size
+from benchmarks.support.scripted import ByteTokenizer, ScriptedLoader, ScriptedSlotLoader, script
+from benchmarks.support.watched_loop import BLOCKED, WatchedPolicy
 from modules.chat.chat import Chat
 from modules.errors import BadRequest, Stale, StorageError
-from modules.store import card_files
+from modules.formats import card_files
 from modules.store.chats import Chats, Version
 from modules.store.database import Database
 from modules.text.keys import Keys
-from tests.support.engines import Driver
 from tests.support.pages import ask
-from tests.support.pictures import claiming_size
-from tests.support.scripted import ByteTokenizer, ScriptedLoader, ScriptedSlotLoader, script
 from tests.support.servers import ROOT, Server, wait_until
-from tests.support.watched_loop import BLOCKED, WatchedPolicy
 
 LONG = {"max_tokens": 60, "ban_eos_token": True}
 PAGE = {"origin": "page"}

@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.browsing import find_chromium
+from benchmarks.support.pictures import plain
 from tests.support.pages import ask
-from tests.support.pictures import plain
 from tests.support.servers import Server
 
 # A browser sends no Sec-Fetch headers to such a name over plain HTTP. Chromium is told that it means loopback.

@@ -16,12 +16,12 @@ import pytest
 from PIL.ExifTags import GPS, IFD, Base
 from PIL.PngImagePlugin import PngInfo
 
+from benchmarks.support.cards import ORLA
+from benchmarks.support.pictures import saved
 from modules.chat.image_files import BadImage, pixels, read_image
 from modules.chat.image_metadata import png_chunks, png_of, without_metadata
-from modules.store import card_files
-from tests.support.cards import ORLA
+from modules.formats import card_files
 from tests.support.pages import ask
-from tests.support.pictures import saved
 
 SECRET = b"Lighthouse Road 9"
 XMP = b'<x:xmpmeta xmlns:x="adobe:ns:meta/">%b</x:xmpmeta>' % SECRET

@@ -6,10 +6,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.support.scripted import script
 from modules.errors import BadRequest
 from modules.template_choices import named_template
 from tests.support.formats import TEMPLATES
-from tests.support.scripted import script
 from tests.support.servers import Server
 
 SOURCE = "{% for m in messages %}\n({{ m.content }})\n{% endfor %}"

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.support.scripted import script
+from benchmarks.support.scripted import script
 from tests.support.servers import ROOT, SCRIPTED
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
+from benchmarks.support.scripted import write_folder
+from benchmarks.support.services import services_for
 from modules.workspace.last_model import last_model
-from tests.support.desk import services_for
 from tests.support.mock_hub import mock_hub
-from tests.support.scripted import write_folder
 from tests.support.servers import REAL, Server, wait_until
 
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from benchmarks.ray_cluster import local_cluster
-from tests.support.pictures import asking, plain
+from benchmarks.support.pictures import asking, plain
+from benchmarks.support.scripted import script
 from tests.support.requirements import lacking
-from tests.support.scripted import script
 from tests.support.servers import Server, command_line, wait_until
 
 

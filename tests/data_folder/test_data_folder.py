@@ -14,6 +14,7 @@ from datetime import datetime, timedelta
 import pytest
 from PIL import Image
 
+from benchmarks.support.scripted import script
 from modules.cli.main import run
 from modules.data_folder import snapshots
 from modules.data_folder.folder import DataFolder
@@ -28,7 +29,6 @@ from modules.store.notebooks import Notebooks
 from modules.store.preferences import Preferences
 from tests.support.folders import FORMATS, files_with, old_folder, said, small_folder, state_of
 from tests.support.pages import ask
-from tests.support.scripted import script
 from tests.support.servers import Server, wait_until
 
 

@@ -4,8 +4,8 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+from benchmarks.support.scripted import script
 from tests.support.pages import ask
-from tests.support.scripted import script
 from tests.support.servers import ROOT, Server, wait_until
 
 FORMATS = ROOT / "tests/formats"

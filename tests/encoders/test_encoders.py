@@ -8,13 +8,13 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
+from benchmarks.support.scripted import script
 from benchmarks.workloads import prose
 from modules.encoders.calls import DEFAULT_EMBEDDER, DEFAULT_RERANKER
 from modules.encoders.job import Job
 from modules.encoders.model import Embedder
 from modules.hub.locating import local_models, locate
 from modules.loaders.options import LoadOptions
-from tests.support.scripted import script
 
 TEXTS = ["", "Ünïcode 🌵 and [SEP] stay text.", *(prose()[400 * n :][: 20 + 7 * n] for n in range(70))]
 

@@ -4,14 +4,14 @@ import random
 
 import pytest
 
+from benchmarks.support.engines import Feeder
+from benchmarks.support.scripted import HYBRID_LOADERS, LOADERS
 from modules.engine.cache.block_pool import BlockPool
 from modules.engine.cache.checkpoints import BEFORE_PROMPT_END, INTERVAL, MAX_CHECKPOINTS, least_useful
 from modules.engine.cache.entry import Checkpoint
 from modules.engine.sequence import Chunk, Sequence
 from modules.loaders.batch import BLOCK_SIZE
 from modules.text.matcher import common_length
-from tests.support.engines import Feeder
-from tests.support.scripted import HYBRID_LOADERS, LOADERS
 
 CONTEXT = 320
 

@@ -5,6 +5,9 @@ import uuid
 
 import pytest
 
+from benchmarks.support.engines import Driver
+from benchmarks.support.pictures import disc
+from benchmarks.support.scripted import LOADERS, ScriptedLoader, script
 from modules.chat.chat import Chat
 from modules.chat.image_files import read_image
 from modules.cli.flags import server_parser
@@ -14,10 +17,7 @@ from modules.router.dials import Dials
 from modules.router.request import Request
 from modules.settings import Dial
 from tests.support.coroutines import run_coroutine
-from tests.support.engines import Driver
 from tests.support.pages import ask
-from tests.support.pictures import disc
-from tests.support.scripted import LOADERS, ScriptedLoader, script
 from tests.support.servers import MODEL, wait_until
 
 PAGE, API = {"origin": "page"}, {"origin": "api"}

@@ -5,14 +5,14 @@ import re
 
 import pytest
 
+from benchmarks.support.engines import Driver, random_settings
+from benchmarks.support.scripted import HYBRID_LOADERS, LOADERS, ScriptedLoader, ScriptedSlotLoader, script
 from modules.engine.drafts.costs import StepCosts
 from modules.engine.engine import Engine
 from modules.extensions.registry import Extensions
 from modules.loaders.batch import BLOCK_SIZE
 from modules.sampling.records import Reporting
 from modules.text.matcher import common_length
-from tests.support.engines import Driver, random_settings
-from tests.support.scripted import HYBRID_LOADERS, LOADERS, ScriptedLoader, ScriptedSlotLoader, script
 from tests.support.servers import ROOT
 
 METHODS = ["auto", "jacobi", "gs-jacobi", "hybrid", "lookup", "draft"]

@@ -7,6 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 
+from benchmarks.support.engines import Driver, Feeder, last_logits
+from benchmarks.support.models import write_tiny
+from benchmarks.support.scripted import ScriptedHybridLoader, ScriptedLoader, ScriptedSlotLoader, script
 from modules.extensions.registry import Extensions
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
@@ -16,9 +19,6 @@ from modules.router.prompt_options import PromptOptions
 from modules.router.request import Request
 from modules.settings import Settings
 from modules.text.decoding import Decoder
-from tests.support.engines import Driver, Feeder, last_logits
-from tests.support.models import write_tiny
-from tests.support.scripted import ScriptedHybridLoader, ScriptedLoader, ScriptedSlotLoader, script
 from tests.support.servers import MODEL, Server
 
 SHIFT, AHEAD = {"context_shift": True}, {"reads_ahead": True}

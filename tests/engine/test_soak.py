@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.support.engines import random_settings
-from tests.support.pictures import data_url, plain
-from tests.support.scripted import write_folder
+from benchmarks.support.engines import random_settings
+from benchmarks.support.pictures import data_url, plain
+from benchmarks.support.scripted import write_folder
 from tests.support.servers import MODEL, REAL, Server
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 640))

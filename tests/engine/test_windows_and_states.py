@@ -4,16 +4,16 @@ import random
 
 import pytest
 
+from benchmarks.support.engines import Driver, last_logits, random_settings
+from benchmarks.support.models import write_tiny
+from benchmarks.support.scripted import HYBRID_LOADERS, ScriptedHybridLoader, ScriptedLoader
 from modules.engine.cache.checkpoints import INTERVAL, MAX_CHECKPOINTS
 from modules.engine.engine import Engine
 from modules.loaders.batch import BLOCK_SIZE
 from modules.loaders.contract import PagedLoader
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import Driver, last_logits, random_settings
 from tests.support.families import CASES
-from tests.support.models import write_tiny
-from tests.support.scripted import HYBRID_LOADERS, ScriptedHybridLoader, ScriptedLoader
 
 SHIFT = {"context_shift": True}
 

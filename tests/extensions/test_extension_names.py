@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 
+from benchmarks.support.scripted import script
+from benchmarks.support.services import services_for
 from modules.errors import LoadError
 from modules.settings import Dial
 from modules.workspace.settings import SHARED
-from tests.support.desk import services_for
 from tests.support.pages import ask
-from tests.support.scripted import script
 from tests.support.servers import ROOT, SCRIPTED, Server
 
 UNSUITABLE = [3, True, {"a": [1]}, [[1], {"b": 2}]]

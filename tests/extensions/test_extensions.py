@@ -2,9 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.support.scripted import script
 from modules.errors import LoadError
 from modules.extensions.registry import Extensions
-from tests.support.scripted import script
 from tests.support.servers import Server, wait_until
 
 FAULTY = """

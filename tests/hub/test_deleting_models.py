@@ -11,11 +11,11 @@ import pytest
 from filelock import FileLock
 from playwright.sync_api import expect
 
+from benchmarks.support.scripted import write_folder
 from modules.hub.disk_space import PART_KEPT_FOR, remove_abandoned_downloads
 from modules.hub.receipts import Receipts
 from tests.support.mock_hub import mock_hub
 from tests.support.pages import ask
-from tests.support.scripted import write_folder
 from tests.support.servers import ROOT, Server, wait_until
 
 

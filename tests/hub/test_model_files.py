@@ -5,6 +5,8 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.support.engines import Driver, last_logits
+from benchmarks.support.models import copy_tokenizer, write_raw_gguf, write_tiny
 from modules.errors import LoadError
 from modules.hub.locating import local_models, locate
 from modules.hub.repositories import HubName
@@ -14,8 +16,6 @@ from modules.loaders.planning.weight_sizes import weight_bytes
 from modules.loaders.precision import INT8
 from modules.models.model_files import weight_file_bytes
 from modules.models.sizes import gguf_trained_length
-from tests.support.engines import Driver, last_logits
-from tests.support.models import copy_tokenizer, write_raw_gguf, write_tiny
 
 
 def test_what_is_listed(tmp_path):

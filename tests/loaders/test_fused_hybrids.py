@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from benchmarks.support.engines import Driver
+from benchmarks.support.models import write_tiny
 from modules.engine.messages import Steering
 from modules.loaders.batch import BLOCK_SIZE
 from modules.sampling.records import Reporting
-from tests.support.engines import Driver
 from tests.support.families import CASES, TOKENS, opened
-from tests.support.models import write_tiny
 
 PLAIN = {"ban_eos_token": True, "speculate": "off"}
 TWO_TOKENS = {"logit_bias": {"500": 100, "501": 100}, "temperature": 5}  # Such a text repeats itself by chance.

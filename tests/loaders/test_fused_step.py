@@ -7,11 +7,11 @@ import sys
 import pytest
 import torch
 
+from benchmarks.support.engines import Driver, last_logits
+from benchmarks.support.models import write_tiny
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import Driver, last_logits
 from tests.support.families import CASES, TEXT, assert_batch_invariant, opened
-from tests.support.models import write_tiny
 from tests.support.servers import MODEL, ROOT
 
 

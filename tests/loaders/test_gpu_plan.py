@@ -6,6 +6,9 @@ import gguf
 import numpy as np
 import pytest
 
+from benchmarks.support.engines import Driver
+from benchmarks.support.models import write_gguf, write_tiny
+from benchmarks.support.scripted import ScriptedSlotLoader
 from modules.errors import LoadError
 from modules.loaders.contract import CacheSize
 from modules.loaders.llama_cpp.footprint import CacheShape, read_footprint
@@ -15,9 +18,6 @@ from modules.loaders.options import LoadOptions
 from modules.loaders.planning.estimate import TOO_LARGE, memory_estimate
 from modules.loaders.planning.gpu_placement import place_on_gpus
 from modules.models.model_files import projector_of
-from tests.support.engines import Driver
-from tests.support.models import write_gguf, write_tiny
-from tests.support.scripted import ScriptedSlotLoader
 from tests.support.servers import Server
 
 GIB = 1 << 30

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from benchmarks.support.engines import Driver
+from benchmarks.support.models import write_tiny
 from modules.errors import LoadError
 from modules.hardware.gpus import DriverError, find_cards
 from modules.hub.locating import locate
@@ -15,8 +17,6 @@ from modules.loaders.planning.estimate import memory_estimate
 from modules.setup.graphics import Graphics
 from modules.setup.machine import find_machine
 from tests.support import exllama_stand_in
-from tests.support.engines import Driver
-from tests.support.models import write_tiny
 from tests.support.servers import MODEL
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are shell scripts")

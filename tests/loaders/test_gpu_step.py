@@ -9,6 +9,9 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.support.engines import Driver
+from benchmarks.support.models import write_tiny
+from benchmarks.support.tapes import KERNELS, Tape, recording
 from modules.hub.locating import locate
 from modules.loaders.batch import BLOCK_SIZE, Batch, Feed
 from modules.loaders.building import strategies
@@ -25,12 +28,9 @@ from modules.loaders.triton.dense import DenseForward
 from modules.loaders.triton.inputs import Shape
 from modules.loaders.triton.loader import GpuLoader
 from modules.models.config_json import spec_from_config
-from tests.support.engines import Driver
 from tests.support.families import CASES, long_rope
-from tests.support.models import write_tiny
 from tests.support.servers import MODEL, ROOT
 from tests.support.steering import assert_steers
-from tests.support.tapes import KERNELS, Tape, recording
 
 DEVICE = torch.device("cuda" if has_cuda() else "cpu")
 CAPTURE = graphs.CudaCapture(DEVICE) if has_cuda() else Tape

@@ -2,9 +2,9 @@
 
 import pytest
 
+from benchmarks.support.scripted import open_scripted
 from modules.cli.flags import load_options, server_parser
 from modules.cli.wiring import build_services
-from tests.support.scripted import open_scripted
 
 
 def parsed(line):

@@ -10,14 +10,14 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.support.engines import Driver, Feeder
+from benchmarks.support.models import write_tiny
 from modules.hub.locating import locate
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.text.matcher import common_length
 from tests.support import exllama_stand_in
-from tests.support.engines import Driver, Feeder
 from tests.support.families import TEXT
-from tests.support.models import write_tiny
 from tests.support.servers import MODEL
 from tests.support.steering import assert_steers
 

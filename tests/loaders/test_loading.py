@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks.support.engines import Driver, last_logits
+from benchmarks.support.models import write_tiny
 from modules.errors import LoadError
 from modules.hub import locating
 from modules.loaders import extras
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.loaders.planning.files import format_of
-from tests.support.engines import Driver, last_logits
 from tests.support.mock_hub import CONTENT
-from tests.support.models import write_tiny
 from tests.support.servers import REAL, Server
 
 

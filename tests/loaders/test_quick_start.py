@@ -12,15 +12,15 @@ import numba
 import numpy as np
 import pytest
 
+from benchmarks.support.engines import last_logits
+from benchmarks.support.models import write_gguf, write_tiny
 from modules.hub.locating import locate
 from modules.loaders import disk_cache
 from modules.loaders.cpu import quick_start
 from modules.loaders.disk_cache import Entry
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import last_logits
 from tests.support.families import TOKENS, opened
-from tests.support.models import write_gguf, write_tiny
 from tests.support.servers import MODEL, ROOT
 
 SECOND_START = """

@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 
+from benchmarks.support.models import vocabulary_metadata, write_gguf, write_tiny
 from modules.errors import LoadError
 from modules.hub import repositories
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.loaders.siblings import open_draft_model
-from tests.support.models import vocabulary_metadata, write_gguf, write_tiny
 from tests.support.servers import MODEL
 
 

@@ -9,6 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from benchmarks.support.engines import last_logits
+from benchmarks.support.models import write_tiny
+from benchmarks.support.scripted import write_folder
 from modules.errors import LoadError
 from modules.hardware.gpus import Card
 from modules.loaders.building import checkpoint, strategies
@@ -23,9 +26,6 @@ from modules.loaders.transformers import pretrained
 from modules.loaders.transformers.sequential import SequentialLoader
 from modules.models.model_files import weight_file_bytes
 from tests.support import exllama_stand_in
-from tests.support.engines import last_logits
-from tests.support.models import write_tiny
-from tests.support.scripted import write_folder
 
 # The two refusals of aten/src/ATen/mps/MPSAllocator.mm, both plain RuntimeErrors.
 MPS_ERRORS = (

@@ -9,6 +9,10 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.support.engines import Driver
+from benchmarks.support.pictures import PLACEHOLDER, SEEING_MODEL, disc, noise, plain, saved, write_tiny_seeing
+from benchmarks.support.projectors import write_seeing_gguf
+from benchmarks.support.scripted import ScriptedLoader, ScriptedSlotLoader, script
 from modules.chat.chat import Chat
 from modules.chat.image_files import BadImage, pixels, read_image
 from modules.hub.locating import locate
@@ -17,10 +21,6 @@ from modules.loaders.options import LoadOptions
 from modules.models.model_files import projector_for
 from modules.router.prompt_options import PromptOptions
 from modules.settings import Settings
-from tests.support.engines import Driver
-from tests.support.pictures import PLACEHOLDER, SEEING_MODEL, disc, noise, plain, saved, write_tiny_seeing
-from tests.support.projectors import write_seeing_gguf
-from tests.support.scripted import ScriptedLoader, ScriptedSlotLoader, script
 
 
 def chat_of(*parts):

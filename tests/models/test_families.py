@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.support.engines import last_logits
+from benchmarks.support.models import write_tiny
 from modules.models.config_json import spec_from_config
 from modules.models.families import all_families
 from modules.models.sizes import KvShape
-from tests.support.engines import last_logits
 from tests.support.families import CASES, ROPES, TOKENS, long_rope, opened
-from tests.support.models import write_tiny
 
 FAMILIES = [family.model_type for family in all_families()]
 

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import sentencepiece
 
+from benchmarks.support.engines import last_logits
+from benchmarks.support.models import vocabulary_metadata, write_gguf, write_raw_gguf, write_tiny
 from benchmarks.workloads import prose
 from modules.errors import LoadError
 from modules.hub.locating import locate
@@ -24,9 +26,7 @@ from modules.models.families import all_families
 from modules.models.gguf.bpe import PRE_TOKENIZERS
 from modules.models.gguf.header import read_metadata, read_tensors
 from modules.models.gguf.vocabulary import gguf_vocabulary
-from tests.support.engines import last_logits
 from tests.support.families import CASES, ROPES, TOKENS, assert_batch_invariant, long_rope, opened
-from tests.support.models import vocabulary_metadata, write_gguf, write_raw_gguf, write_tiny
 from tests.support.servers import MODEL
 
 GEMMA = {"query_pre_attn_scalar": 64}

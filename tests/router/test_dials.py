@@ -10,14 +10,14 @@ import gguf
 import numpy as np
 import pytest
 
+from benchmarks.support.engines import Driver, last_logits
+from benchmarks.support.models import write_tiny
 from modules.engine.messages import Steering
 from modules.errors import StorageError
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from modules.sampling.records import Reporting
 from modules.store.dials import Passages, SavedDials, control_vector_file, read_control_vector
-from tests.support.engines import Driver, last_logits
-from tests.support.models import write_tiny
 from tests.support.pages import ask
 from tests.support.servers import REAL, Server
 

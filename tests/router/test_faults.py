@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.scripted import script, write_folder
+from benchmarks.support.scripted import script, write_folder
 from tests.support.servers import ROOT, SCRIPTED, Server, wait_until
 
 ENDLESS = {"prompt": script("a", loop=True, delay=0.02), "speculate": "off"}

@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from benchmarks.support.pictures import plain
+from benchmarks.support.scripted import ScriptedVision, open_scripted, script
 from modules.chat.chat import Chat
 from modules.chat.image_files import read_image
 from modules.engine.messages import LayOutImage, Load, Output, Ready, StepOutput
@@ -14,8 +16,6 @@ from modules.router.link import Lost
 from modules.router.request import Request
 from modules.router.router import Router
 from modules.settings import Settings
-from tests.support.pictures import plain
-from tests.support.scripted import ScriptedVision, open_scripted, script
 
 LOAD = Load(open_scripted, LoadOptions())
 

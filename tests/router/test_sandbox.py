@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from benchmarks.support.scripted import script
 from modules.router.sandbox import Sandbox, SandboxFailed
-from tests.support.scripted import script
 from tests.support.servers import Server, wait_until
 
 

@@ -6,13 +6,13 @@ import re
 
 import pytest
 
+from benchmarks.support.engines import Driver, random_settings
+from benchmarks.support.scripted import ScriptedLoader, script
 from modules.errors import BadRequest, StorageError
 from modules.sampling.records import Reporting
 from modules.store.ban_lists import BanLists
 from modules.text.ban_lines import BanTable, phrases_of, quoted
 from modules.text.ban_scanner import BanScanner, Scan
-from tests.support.engines import Driver, random_settings
-from tests.support.scripted import ScriptedLoader, script
 
 
 def found_in(text, *lines):

@@ -7,18 +7,18 @@ import zipfile
 
 import pytest
 
+from benchmarks.support.cards import json_lines, png_card, world_info
+from benchmarks.support.scripted import script
 from modules.errors import StorageError
+from modules.formats.card_files import parse_card
+from modules.formats.cards import read_character
+from modules.formats.files import decode_text
+from modules.formats.lore import Lorebook
+from modules.formats.lore_files import parse_book, to_world_info, unused_fields
 from modules.store import chat_files
-from modules.store.card_files import parse_card
-from modules.store.cards import read_character
 from modules.store.chats import Message, Version
 from modules.store.documents import Run
-from modules.store.files import decode_text
-from modules.store.lore import Lorebook
-from modules.store.lore_files import parse_book, to_world_info, unused_fields
-from tests.support.cards import json_lines, png_card, world_info
 from tests.support.pages import ask
-from tests.support.scripted import script
 
 IN_CODE_PAGES = [
     ("Příliš těžký pytel", "cp1250"),

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.support.cards import world_info
 from modules.errors import StorageError
 from modules.store.characters import Characters
 from modules.store.chats import Chats
@@ -15,7 +16,6 @@ from modules.store.lorebooks import Lorebooks
 from modules.store.notebooks import EMPTY, Notebooks
 from modules.store.search import SearchIndex
 from modules.text.splices import Splice
-from tests.support.cards import world_info
 from tests.support.folders import said
 
 

@@ -8,13 +8,15 @@ from functools import reduce
 import pytest
 from PIL import Image
 
+from benchmarks.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.opening import open_database
 from modules.errors import StorageError
+from modules.formats import card_files
+from modules.formats.card_files import parse_card
 from modules.settings import Settings
-from modules.store import card_files, chat_files
+from modules.store import chat_files
 from modules.store.attachments import read_attachment
-from modules.store.card_files import parse_card
 from modules.store.characters import Characters
 from modules.store.chats import Attachment, Chats, Message, Turn, Version
 from modules.store.migrations import MIGRATIONS
@@ -25,7 +27,6 @@ from modules.store.search import SearchIndex
 from modules.store.story_memory import Memories
 from modules.story.chat import speaker_names
 from modules.text.splices import Splice
-from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
 from tests.support.folders import FORMATS, said
 
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.support.cards import world_info
+from benchmarks.support.scripted import script, vocabulary
 from modules.chat.infill import Infill, infill_tokens
 from modules.errors import BadRequest, Stale
 from modules.store.documents import Run, Task
@@ -14,8 +16,6 @@ from modules.story.prompt_parts import Material
 from modules.text.prose import Length
 from modules.text.splices import Splice
 from modules.workspace.notebooks import Edit
-from tests.support.cards import world_info
-from tests.support.scripted import script, vocabulary
 from tests.support.servers import wait_until
 
 

@@ -9,21 +9,21 @@ from datetime import datetime
 
 import pytest
 
+from benchmarks.support.cards import ORLA, png_card, world_info
+from benchmarks.support.pictures import plain
 from modules.errors import BadRequest, StorageError
-from modules.store import card_files
-from modules.store.cards import read_character
+from modules.formats import card_files
+from modules.formats.cards import read_character
+from modules.formats.lore import Lorebook, join_keys, split_keys
+from modules.formats.lore_files import parse_book, to_world_info, unused_fields
 from modules.store.characters import Characters
 from modules.store.chats import Setup, Turn
-from modules.store.lore import Lorebook, join_keys, split_keys
-from modules.store.lore_files import parse_book, to_world_info, unused_fields
 from modules.store.lorebooks import Lorebooks
 from modules.store.story_memory import Memory
 from modules.story import chat
 from modules.story.lore import Scene
 from modules.story.macros import Macros
 from modules.story.prompt_parts import gather
-from tests.support.cards import ORLA, png_card, world_info
-from tests.support.pictures import plain
 
 IN_A_CARD = {"key": "keys", "keysecondary": "secondary_keys", "order": "insertion_order"}
 AT_ITS_TOP = ("content", "constant", "selective", "comment")

@@ -6,10 +6,8 @@ import threading
 
 import pytest
 
-from modules.cli.flags import server_parser
-from modules.cli.wiring import build_services
+from benchmarks.support.services import services_for
 from modules.workspace.workspace import Workspace
-from tests.support.scripted import open_scripted
 
 
 class Desk:
@@ -53,10 +51,6 @@ class Desk:
     def say(self, chat, text):
         self.finish(self.chats.send(chat, self.chats.view(chat)["revision"], text), chat)
         return self.chats.view(chat)["messages"][-1]
-
-
-def services_for(folder, *flags):
-    return build_services(server_parser().parse_args(["--data-dir", str(folder), *flags]), open_scripted)
 
 
 @pytest.fixture(scope="module")

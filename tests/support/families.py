@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 
+from benchmarks.support.engines import Feeder
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from tests.support.engines import Feeder
 
 WINDOW = {"sliding_window": 100, "use_sliding_window": True}
 BIASES = {"attention_bias": True, "mlp_bias": True}

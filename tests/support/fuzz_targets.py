@@ -11,22 +11,27 @@ import numpy as np
 import PIL.Image
 import tokenizers
 
+from benchmarks.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
+from benchmarks.support.models import write_raw_gguf
+from benchmarks.support.pictures import saved
+from benchmarks.support.scripted import vocabulary
 from modules.chat.chat import Chat
 from modules.chat.events import Content, Thinking, ToolCall
 from modules.chat.format import ChatFormat
 from modules.chat.image_files import BadImage, pixels, read_image
 from modules.chat.reader import ReplyReader
 from modules.errors import TillerError
+from modules.formats import lore_files
+from modules.formats.card_files import parse_card, to_charx, to_png
+from modules.formats.cards import read_character
+from modules.formats.lore import Lorebook, join_book, split_book
 from modules.loaders.options import LoadOptions
 from modules.loaders.planning.estimate import memory_estimate
 from modules.models.gguf.description import describe_gguf
 from modules.models.gguf.header import Unsupported
 from modules.settings import Settings
-from modules.store import chat_files, lore_files
-from modules.store.card_files import parse_card, to_charx, to_png
-from modules.store.cards import read_character
+from modules.store import chat_files
 from modules.store.chats import Setup, Turn
-from modules.store.lore import Lorebook, join_book, split_book
 from modules.store.presets import parse_preset, preset_text
 from modules.store.story_memory import Memory
 from modules.story import chat
@@ -36,10 +41,6 @@ from modules.text.ban_lines import BanTable, phrases_of
 from modules.text.ban_scanner import BanScanner, Scan
 from modules.text.decoding import Decoder
 from modules.text.matcher import Matcher
-from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, png_card
-from tests.support.models import write_raw_gguf
-from tests.support.pictures import saved
-from tests.support.scripted import vocabulary
 
 TESTS = Path(__file__).parents[1]
 DECODER = Decoder(vocabulary())

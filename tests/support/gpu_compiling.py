@@ -9,13 +9,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from benchmarks.support.tapes import KERNELS, recording
 from modules.loaders.batch import Feed
 from modules.loaders.torch_common.paged_kv import PagedKv
 from modules.loaders.triton.attention import TritonAttention
 from modules.loaders.triton.dense import DenseForward
 from modules.loaders.triton.inputs import Shape
 from modules.models.config_json import spec_from_config
-from tests.support.tapes import KERNELS, recording
 
 LLAMA = {"model_type": "llama", "hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 1}
 GEMMA = {"model_type": "gemma3_text", "hidden_size": 96, "head_dim": 256}

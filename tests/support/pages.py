@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.scripted import script
+from benchmarks.support.scripted import script
 from tests.support.servers import Server
 
 ENDLESS = script(" word", loop=True, delay=0.05)

@@ -11,12 +11,12 @@ import httpx
 import openai
 import psutil
 
-from tests.support.watched_loop import BLOCKED
+from benchmarks.support.watched_loop import BLOCKED
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL = (sys.executable, str(ROOT / "server.py"))
-SCRIPTED = (sys.executable, "-m", "tests.support.scripted_server")
+SCRIPTED = (sys.executable, "-m", "benchmarks.support.scripted_server")
 
 
 def wait_until(condition, seconds=20):

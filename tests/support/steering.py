@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
+from benchmarks.support.engines import Feeder
 from modules.engine.sequence import Chunk
 from modules.loaders.batch import ControlVector
 from modules.loaders.torch_common.hidden_state_hook import decoder_layers
-from tests.support.engines import Feeder
 
 
 def steered_pass(reference, tokens, control):

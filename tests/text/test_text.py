@@ -4,11 +4,11 @@ import random
 import pytest
 import transformers
 
+from benchmarks.support import scripted
 from modules.hub.locating import locate
 from modules.loaders.torch_common.vocabulary import SlowTokenizer, read_vocabulary
 from modules.text.decoding import Decoder
 from modules.text.matcher import Matcher
-from tests.support import scripted
 from tests.support.servers import MODEL
 
 

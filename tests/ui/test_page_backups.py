@@ -6,9 +6,9 @@ from datetime import datetime
 
 from playwright.sync_api import expect
 
+from benchmarks.support.cards import json_lines
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.snapshots import update_daily_snapshot
-from tests.support.cards import json_lines
 from tests.support.folders import small_folder
 from tests.support.servers import Server
 

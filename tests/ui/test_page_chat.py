@@ -4,11 +4,11 @@ import time
 import psutil
 from playwright.sync_api import expect
 
-from modules.store.card_files import parse_card
-from tests.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, pdf, png_card
+from benchmarks.support.cards import ORLA, SILLYTAVERN_CHAT, json_lines, pdf, png_card
+from benchmarks.support.pictures import disc
+from benchmarks.support.scripted import script
+from modules.formats.card_files import parse_card
 from tests.support.pages import ENDLESS, ask
-from tests.support.pictures import disc
-from tests.support.scripted import script
 from tests.support.servers import wait_until
 
 

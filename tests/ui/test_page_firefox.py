@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from marionette_driver.keys import Keys
 
-from tests.support.scripted import script
+from benchmarks.support.scripted import script
 from tests.support.servers import wait_until
 
 _LAST_SHOWN = "return [...document.querySelectorAll(arguments[0])].findLast((node) => node.checkVisibility())"

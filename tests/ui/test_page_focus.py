@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.cards import world_info
+from benchmarks.support.cards import world_info
 from tests.support.pages import ask
 
 

@@ -6,10 +6,10 @@ import time
 from filelock import FileLock
 from playwright.sync_api import expect
 
+from benchmarks.support.scripted import script, write_folder
 from modules.loaders.planning.default_model import DEFAULT_MODELS
 from tests.support.mock_hub import content_of, mock_hub
 from tests.support.pages import ask
-from tests.support.scripted import script, write_folder
 from tests.support.servers import MODEL, REAL, Server, wait_until
 
 

@@ -2,8 +2,8 @@ import re
 
 from playwright.sync_api import expect
 
+from benchmarks.support.scripted import script
 from tests.support.pages import ENDLESS, ask
-from tests.support.scripted import script
 
 CHOICES = script(rows=[{"red": 1}, {" fox": 0.99, " sea": 0.01}, {".": 1}])
 MORE = "More about this notebook"

@@ -3,8 +3,8 @@ import re
 import yaml
 from playwright.sync_api import expect
 
+from benchmarks.support.scripted import script
 from tests.support.pages import ask
-from tests.support.scripted import script
 from tests.support.servers import wait_until
 
 MORE = "More about presets"

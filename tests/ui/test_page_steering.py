@@ -4,8 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from benchmarks.support.scripted import script
 from tests.support.pages import ask
-from tests.support.scripted import script
 from tests.support.servers import Server
 
 EXTENSION = """'''Says its word.'''

@@ -5,8 +5,8 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.cards import ORLA, world_info
-from tests.support.scripted import script
+from benchmarks.support.cards import ORLA, world_info
+from benchmarks.support.scripted import script
 
 
 def test_a_lorebook_is_imported_edited_seen_and_exported(tab):

@@ -9,9 +9,9 @@ from contextlib import suppress
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.support.scripted import script, write_folder
 from tests.support.pages import ENDLESS, ask
 from tests.support.proxy import proxy
-from tests.support.scripted import script, write_folder
 from tests.support.servers import Server, wait_until
 
 

@@ -5,6 +5,9 @@ import random
 
 import pytest
 
+from benchmarks.support.pictures import data_url, disc
+from benchmarks.support.scripted import script, word_id, write_folder
+from benchmarks.support.services import services_for
 from modules.errors import BadRequest, Stale
 from modules.store.chats import Message
 from modules.store.documents import Run
@@ -12,9 +15,6 @@ from modules.store.notebooks import Version
 from modules.text.splices import Splice, merge
 from modules.workspace.last_model import last_model
 from modules.workspace.notebooks import Edit
-from tests.support.desk import services_for
-from tests.support.pictures import data_url, disc
-from tests.support.scripted import script, word_id, write_folder
 
 
 def test_a_refused_message_leaves_no_trace_and_a_sent_one_leaves_the_rest_of_its_draft(desk):

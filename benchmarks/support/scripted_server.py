@@ -5,9 +5,9 @@ import sys
 if __name__ == "__main__":
     import asyncio
 
+    from benchmarks.support.scripted import open_scripted
+    from benchmarks.support.watched_loop import WatchedPolicy
     from modules.cli.main import run
-    from tests.support.scripted import open_scripted
-    from tests.support.watched_loop import WatchedPolicy
 
     asyncio.set_event_loop_policy(WatchedPolicy())
     sys.exit(run(sys.argv[1:], open_scripted))

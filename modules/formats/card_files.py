@@ -18,8 +18,8 @@ from PIL.ExifTags import Base
 from modules.chat.image_files import BadImage, as_shown, encoded, open_picture
 from modules.chat.image_metadata import format_of, png_chunks, png_of, without_metadata
 from modules.errors import StorageError
-from modules.store import files
-from modules.store.cards import Card, fields_of, in_step, named, read_character
+from modules.formats import files
+from modules.formats.cards import Card, fields_of, in_step, named, read_character
 
 _LARGEST_SIDE = 1536
 _LARGEST_UNPACKED = 512 << 20

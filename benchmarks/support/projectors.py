@@ -5,10 +5,10 @@ import re
 import gguf
 import numpy as np
 
+from benchmarks.support.models import model_metadata, qwen35_tensor, vocabulary_metadata, write_raw_gguf
+from benchmarks.support.pictures import ADDED_TOKENS
+from benchmarks.workloads import SMALL
 from modules.hub.locating import locate
-from tests.support.models import model_metadata, qwen35_tensor, vocabulary_metadata, write_raw_gguf
-from tests.support.pictures import ADDED_TOKENS
-from tests.support.servers import MODEL
 
 
 def _decoder(model, architecture):
@@ -47,7 +47,7 @@ def write_seeing_gguf(folder, model, processor):
     architecture = model.config.model_type.replace("_", "")
     metadata = model_metadata(text, architecture)
     metadata["rope.dimension_sections"] = None if architecture == "gemma3" else [12, 10, 10, 0]
-    metadata = {f"{architecture}.{key}": value for key, value in metadata.items()} | vocabulary_metadata(locate(MODEL))
+    metadata = {f"{architecture}.{key}": value for key, value in metadata.items()} | vocabulary_metadata(locate(SMALL))
     tokens = metadata["tokenizer.ggml.tokens"]
     added = [*ADDED_TOKENS, *(f"<unused{n}>" for n in range(text["vocab_size"] - len(tokens) - len(ADDED_TOKENS)))]
     tokens += added

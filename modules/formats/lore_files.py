@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator, Sequence
 
 from modules.errors import StorageError
-from modules.store import files, lore
-from modules.store.card_files import parse_card
-from modules.store.cards import fields_of
-from modules.store.lore import SPELLINGS, BookOptions, Lorebook, Raw, folded, holders, key_for, write_field
+from modules.formats import files, lore
+from modules.formats.card_files import parse_card
+from modules.formats.cards import fields_of
+from modules.formats.lore import SPELLINGS, BookOptions, Lorebook, Raw, folded, holders, key_for, write_field
 
 _BOOKKEEPING = (
     *("uid", "id", "extensions", "displayIndex", "addMemo", "use_regex", "entries", "name", "spec"),

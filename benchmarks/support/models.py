@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.workloads import SMALL
 from modules.hub.locating import locate
-from tests.support.servers import MODEL
 
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
@@ -165,5 +165,5 @@ def write_tiny(folder, model_type, **changes):
 
 def copy_tokenizer(folder):
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(locate(MODEL) / name, folder)
+        shutil.copy(locate(SMALL) / name, folder)
     return folder

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from modules.errors import BadRequest, StorageError
+from modules.formats.files import has_content
+from modules.formats.lore import Lorebook, LoreEntry, Raw, SplitBook, join_book, key_for, split_book
 from modules.settings import validated
-from modules.store.files import has_content
-from modules.store.lore import Lorebook, LoreEntry, Raw, SplitBook, join_book, key_for, split_book
 
 Card = dict[str, Any]
 

@@ -10,9 +10,9 @@ import PIL.ImageDraw
 import torch
 import transformers
 
+from benchmarks.workloads import SMALL
 from modules.chat.image_metadata import png_chunks, png_of
 from modules.hub.locating import locate
-from tests.support.servers import MODEL
 
 SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ADDED_TOKENS = ("<start_of_image>", "<end_of_image>", "<|vision_start|>", "<|vision_end|>", "<placeholder>")
@@ -99,7 +99,7 @@ def write_tiny_seeing(folder, model_type):
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name or "projection" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(MODEL))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(SMALL))
     tokenizer.add_tokens(list(ADDED_TOKENS), special_tokens=True)
     for part in (model, processor, tokenizer):
         part.save_pretrained(folder)

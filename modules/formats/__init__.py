@@ -1,0 +1,1 @@
+"""Reads and writes other apps' files: character cards, lorebooks and presets. It knows no database."""
