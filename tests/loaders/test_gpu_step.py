@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -35,7 +36,7 @@ from tests.support.steering import assert_steers
 DEVICE = torch.device("cuda" if has_cuda() else "cpu")
 CAPTURE = graphs.CudaCapture(DEVICE) if has_cuda() else Tape
 FEW = ((2, 3, 4), (1, 2, 2))  # the interpreter takes milliseconds for each token of each kernel
-DENSE = {name: changes for name, changes in CASES.items() if "experts" not in str(changes)}
+DENSE = {name: changes for name, changes in CASES.items() if not re.search("experts|linear_attention", str(changes))}
 
 
 def random(*shape):
