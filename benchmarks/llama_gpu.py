@@ -90,8 +90,10 @@ def _dials(loader: GgufLoader, on_cpu: GgufLoader) -> Iterator[Check]:
 
 def _drafts(loader: GgufLoader) -> Check:
     """The reply is kept to two tokens, so that lookup has guesses, some right and some wrong."""
-    fields = {"max_tokens": 16, "temperature": 5, "logit_bias": dict.fromkeys(_TOKENS[:2], 100), "speculate_block": 4}
+    bias = dict.fromkeys(_TOKENS[:2], 100)
+    fields: dict[str, Any] = {"max_tokens": 16, "temperature": 5, "logit_bias": bias, "speculate_block": 4}
     plain, drafted = (Driver(loader).run(_TOKENS[:2] * 4, speculate=method, **fields) for method in ("off", "lookup"))
+    assert drafted.last is not None
     assert drafted.last.accepted_tokens < drafted.last.drafted_tokens, "a guess must be taken back"
     return Check("tokens changed by drafts", float(np.mean(np.not_equal(plain.tokens, drafted.tokens))), 0)
 
@@ -135,7 +137,9 @@ def _check_images(path: Path) -> Iterator[tuple[GgufLoader, list[Check]]]:
     def logits(loader: GgufLoader, seed: int) -> Any:
         image = read_image(noise(seed, (126, 126)))
         chat = Chat([{"role": "user", "content": f"{image.mark}What is it?"}], images={image.mark: image})
-        return Driver(loader).run(chat, {"logits_after": (5,)}, max_tokens=0).last.logits
+        last = Driver(loader).run(chat, {"logits_after": (5,)}, max_tokens=0).last
+        assert last is not None
+        return last.logits
 
     loader, on_cpu = _open(_options(path)), _open(_options(path).changed({"device": "cpu"}))
     expected = logits(on_cpu, 0)

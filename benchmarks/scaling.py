@@ -24,7 +24,7 @@ from modules.story.prompt_parts import gather
 
 Work = Callable[[], object]
 
-_REPLY = {
+_REPLY: dict[str, Any] = {
     "max_tokens": 200,
     "ban_eos_token": True,
     "dry_multiplier": 0.8,

@@ -1,8 +1,10 @@
-"""Files as other apps write them."""
+"""Builds files in the formats that other apps write."""
 
 import base64
 import io
 import json
+from collections.abc import Iterable
+from typing import Any
 
 from PIL import Image, PngImagePlugin
 
@@ -14,23 +16,23 @@ SILLYTAVERN_CHAT = [
 ]
 
 
-def json_lines(entries, **options):
+def json_lines(entries: Iterable[object], **options: Any) -> str:
     return "\n".join(json.dumps(entry, **options) for entry in entries)
 
 
-def png_card(card, key="chara"):
+def png_card(card: object, key: str = "chara") -> bytes:
     info, output = PngImagePlugin.PngInfo(), io.BytesIO()
     info.add_text(key, base64.b64encode(json.dumps(card).encode()).decode())
     Image.new("RGB", (4, 4), "teal").save(output, "PNG", pnginfo=info)
     return output.getvalue()
 
 
-def pdf(*texts, padding=b""):
-    """It has a page for each text."""
+def pdf(*texts: str, padding: bytes = b"") -> bytes:
+    """Returns a PDF with a page for each text."""
     from pypdf import PdfWriter
     from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
-    def names(**entries):
+    def names(**entries: str | DictionaryObject) -> DictionaryObject:
         return DictionaryObject(
             {NameObject(f"/{k}"): NameObject(v) if isinstance(v, str) else v for k, v in entries.items()}
         )
@@ -41,15 +43,16 @@ def pdf(*texts, padding=b""):
         stream.set_data(f"BT /F1 12 Tf 10 100 Td ({text}) Tj ET".encode())
         font = names(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica")
         page.update(names(Resources=names(Font=names(F1=font))))
-        page.replace_contents(stream)
+        page.replace_contents(stream)  # type: ignore[arg-type]  # pypdf's annotation leaves out decoded streams.
     writer.add_attachment("padding", padding)
     writer.write(output)
     return output.getvalue()
 
 
-def world_info(*entries):
-    """With every field that SillyTavern writes for a new entry."""
-    usual = {"key": [], "keysecondary": [], "comment": "", "content": "", "constant": False, "vectorized": False}
+def world_info(*entries: dict[str, Any]) -> dict[str, Any]:
+    """Returns a lorebook whose entries have every field that SillyTavern writes for a new entry."""
+    usual: dict[str, Any] = {"key": [], "keysecondary": [], "comment": "", "content": ""}
+    usual |= {"constant": False, "vectorized": False}
     usual |= {"selective": True, "selectiveLogic": 0, "addMemo": True, "order": 100, "position": 0, "disable": False}
     usual |= {"excludeRecursion": False, "preventRecursion": False, "delayUntilRecursion": False, "probability": 100}
     usual |= {"useProbability": True, "depth": 4, "group": "", "groupOverride": False, "groupWeight": 100}

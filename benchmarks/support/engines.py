@@ -1,17 +1,24 @@
-"""Drives an engine in the test's own process."""
+"""Drives an engine in the caller's own process."""
 
 import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from random import Random
+from typing import Any
 
 from modules.chat.grammar import checked_grammars
 from modules.engine.cache.budget import allocate_caches
 from modules.engine.engine import Engine
-from modules.engine.messages import GetHiddenStates, GetLogits, ReadAhead, Score
+from modules.engine.messages import GetHiddenStates, GetLogits, Output, ReadAhead, Score, Task
 from modules.engine.sequence import Chunk, Sequence
+from modules.extensions.registry import Extensions
+from modules.loaders.contract import Loader, Logits
 from modules.router.loaded_model import LoadedModel
 from modules.router.preprocessing import prepare, submit_message
+from modules.router.prompts import Input
 from modules.router.request import Request
+from modules.sampling.records import Record
 from modules.settings import Settings
 from modules.text.ban_lines import BanTable, phrases_of
 from modules.text.grammar import GrammarCompiler
@@ -19,15 +26,15 @@ from modules.text.grammar import GrammarCompiler
 
 @dataclass
 class Result:
-    tokens: list = field(default_factory=list)
-    records: list = field(default_factory=list)
-    prompt_records: list = field(default_factory=list)
-    last: object = None
+    tokens: list[int] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
+    prompt_records: list[Record] = field(default_factory=list)
+    last: Output | None = None
 
 
-def _with_task(options):
-    """A test may give a request's task by one of these short options."""
-    tasks = {
+def _with_task(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces a shorthand option, such as `score_prompt`, with the task that it stands for."""
+    tasks: dict[str, Callable[[Any], Task]] = {
         "score_prompt": lambda _: Score(),
         "reads_ahead": lambda _: ReadAhead(),
         "logits_after": GetLogits,
@@ -40,26 +47,31 @@ def _with_task(options):
 
 
 class Driver:
-    def __init__(self, loader, **options):
-        self.loader, self.engine = loader, Engine(loader, **options)
-        self._extensions = self.engine._extensions
+    def __init__(self, loader: Loader, **options: Any) -> None:
+        self._extensions: Extensions = options.pop("extensions", None) or Extensions()
+        self.loader, self.engine = loader, Engine(loader, extensions=self._extensions, **options)
         self._model = LoadedModel(loader.info, self._extensions, self.engine.speculator.methods, lambda: None)
-        self._model.check_grammars = partial(checked_grammars, GrammarCompiler(loader.info.vocabulary))  # no process
+        # A plain function stands in for the sandbox, so that no process is started.
+        check = partial(checked_grammars, GrammarCompiler(loader.info.vocabulary))
+        self._model.check_grammars = check  # type: ignore[assignment]
         self._ids = itertools.count()
-        self.results = {}
+        self.results: dict[int, Result] = {}
 
-    def submit(self, prompt, request_options=None, owner=None, **fields):
+    def submit(
+        self, prompt: Input, request_options: Mapping[str, Any] | None = None, owner: int | None = None, **fields: Any
+    ) -> Result:
         settings: Settings = self._extensions.settings_model(**{"seed": 0, **fields})
         bans = BanTable([phrases_of(settings.bans)]) if settings.bans else None
         request = Request(self._model, [prompt], settings=settings, bans=bans, **_with_task(request_options or {}))
         for image in getattr(prompt, "images", {}).values():
+            assert self.loader.vision is not None
             self._model.image_layouts[image.size] = self.loader.vision.layout(image.size)
         [one], number = prepare(request), next(self._ids)
         self.engine.submit(submit_message(request, one, 0, number, number if owner is None else owner))
         self.results[number] = Result()
         return self.results[number]
 
-    def step(self):
+    def step(self) -> None:
         for output in self.engine.step().outputs:
             result = self.results[output.request]
             result.tokens += output.tokens
@@ -68,29 +80,30 @@ class Driver:
             result.last = output
         self.engine.cache.check_integrity(is_idle=not self.engine.busy)
 
-    def finish(self):
+    def finish(self) -> None:
         for _ in range(200_000):
             if not self.engine.busy:
                 return
             self.step()
         raise AssertionError("the engine never finished")
 
-    def run(self, prompt, request_options=None, **fields):
+    def run(self, prompt: Input, request_options: Mapping[str, Any] | None = None, **fields: Any) -> Result:
         result = self.submit(prompt, request_options, **fields)
         self.finish()
         return result
 
-    def text(self, prompt, **fields):
+    def text(self, prompt: Input, **fields: Any) -> str:
         result = self.run(prompt, **fields)
+        assert result.last is not None and result.last.ending is not None
         assert result.last.ending.reason != "error", result.last.ending
         return b"".join(self.loader.info.vocabulary.token_bytes[token] for token in result.tokens).decode(
             errors="replace"
         )
 
 
-def random_settings(rng):
-    """For the scripted model: some of everything that keeps state or can end a reply."""
-    options = [
+def random_settings(rng: Random) -> dict[str, Any]:
+    """Draws settings for the scripted model from among those that keep state or can end a reply."""
+    options: list[dict[str, Any]] = [
         {"do_sample": False},
         {"temperature": rng.choice([0.3, 1.5])},
         {"top_p": 0.9, "min_p": 0.02},
@@ -114,16 +127,18 @@ def random_settings(rng):
 class Feeder:
     """Feeds a loader through its cache, with no engine."""
 
-    def __init__(self, loader, **options):
+    def __init__(self, loader: Loader, **options: Any) -> None:
         [self.cache] = allocate_caches([loader], **options)
 
-    def start(self, tokens, source=(), reusable=0, may_shift=False):
+    def start(
+        self, tokens: Iterable[int], source: tuple[int, ...] = (), reusable: int = 0, may_shift: bool = False
+    ) -> Sequence:
         sequence = Sequence(list(tokens), source, may_shift=may_shift)
         self.cache.attach(sequence, reusable)
         return sequence
 
-    def feed(self, *parts):
-        """Each part is a sequence, the length that it is to reach and its number of rows."""
+    def feed(self, *parts: tuple[Sequence, int, int]) -> Logits:
+        """Each part is a sequence, the length that it is to reach and the number of rows of logits wanted."""
         assert all(self.cache.reserve(sequence, end) for sequence, end, _ in parts)
         logits = self.cache.forward([Chunk(each, each.tokens[each.num_computed : end], n) for each, end, n in parts])
         for sequence, end, _ in parts:
@@ -131,6 +146,6 @@ class Feeder:
         return logits.copy()
 
 
-def last_logits(loader, tokens, rows):
+def last_logits(loader: Loader, tokens: list[int], rows: int) -> Logits:
     feeder = Feeder(loader)
     return feeder.feed((feeder.start(tokens), len(tokens), rows))

@@ -1,23 +1,29 @@
-"""Model files for tests: real ones in other formats, and tiny random ones of other architectures."""
+"""Writes real models in other formats, and tiny random models of other architectures."""
 
 import copy
 import json
 import re
 import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from benchmarks.workloads import SMALL
 from modules.hub.locating import locate
 
+NamedTensor = tuple[str, NDArray[Any]]
+
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
-def model_metadata(config, architecture):
-    """As llama.cpp's converter writes it."""
+def model_metadata(config: Mapping[str, Any], architecture: str) -> dict[str, Any]:
+    """Returns a model's metadata as llama.cpp's converter writes it."""
     rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
     names = {
@@ -64,8 +70,11 @@ def model_metadata(config, architecture):
     }
 
 
-def qwen35_tensor(names, name, values, config):
-    """llama.cpp wants the value heads in turns over the key heads, the 1 in the norms, and the decay worked out."""
+def qwen35_tensor(names: Any, name: str, values: NDArray[np.float32], config: Mapping[str, Any]) -> NamedTensor:
+    """Converts a Qwen3.5 tensor to the name and form that llama.cpp expects.
+
+    The value heads are interleaved across the key heads, 1 is added to the norms, and `A_log` becomes the decay.
+    """
     keys, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     order = np.arange(heads).reshape(keys, -1).T.ravel()
     channels = (order[:, None] * config["linear_value_head_dim"] + np.arange(config["linear_value_head_dim"])).ravel()
@@ -81,13 +90,14 @@ def qwen35_tensor(names, name, values, config):
     return names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias")), values
 
 
-def _tensors(folder, config, architecture):
-    names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], config["num_hidden_layers"])
+def _tensors(folder: Path, config: Mapping[str, Any], architecture: str) -> Iterator[NamedTensor]:
+    names: Any = gguf.get_tensor_name_map(ARCHITECTURES[architecture], config["num_hidden_layers"])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for name, tensor in model.named_parameters():
         values, block = tensor.detach().numpy().squeeze(), ".".join(["blk", *name.split(".")[2:3]])
         if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search("[qk]_proj", name):
-            values = values.reshape(-1, 2, 32, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)  # for its RoPE
+            # llama.cpp's RoPE rotates adjacent pairs, so the two halves of each head are interleaved.
+            values = values.reshape(-1, 2, 32, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
         if architecture == "qwen35":
             yield qwen35_tensor(names, name, values, config)
         elif values.ndim == 3:
@@ -104,7 +114,7 @@ def _tensors(folder, config, architecture):
             yield f"rope_factors_{length}.weight", np.array(factors, np.float32)
 
 
-def vocabulary_metadata(folder):
+def vocabulary_metadata(folder: Path) -> dict[str, Any]:
     tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     pieces = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     added = {entry["content"] for entry in tokenizer["added_tokens"]}
@@ -121,7 +131,9 @@ def vocabulary_metadata(folder):
     }
 
 
-def write_raw_gguf(path, architecture, metadata, tensors=(), kind="F32"):
+def write_raw_gguf(
+    path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Iterable[NamedTensor] = (), kind: str = "F32"
+) -> Path:
     writer, types = gguf.GGUFWriter(path, architecture), gguf.GGUFValueType
     for key, value in metadata.items():
         if value is not None:
@@ -138,7 +150,7 @@ def write_raw_gguf(path, architecture, metadata, tensors=(), kind="F32"):
     return path
 
 
-def write_gguf(path, folder, kind="F32", changes=()):
+def write_gguf(path: Path, folder: Path, kind: str = "F32", changes: Mapping[str, Any] | tuple[()] = ()) -> Path:
     config = transformers.AutoConfig.from_pretrained(folder).to_dict()
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     architecture = re.sub("mi[sx]tral", "llama", config["model_type"].removesuffix("_text").replace("_", ""))
@@ -148,7 +160,7 @@ def write_gguf(path, folder, kind="F32", changes=()):
     return write_raw_gguf(path, architecture, metadata, _tensors(folder, config, architecture), kind)
 
 
-def write_tiny(folder, model_type, **changes):
+def write_tiny(folder: Path, model_type: str, **changes: Any) -> Path:
     sizes = {"vocab_size": 49152, "hidden_size": 128, "num_hidden_layers": 2, "initializer_range": 0.08}
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 192}
@@ -157,13 +169,13 @@ def write_tiny(folder, model_type, **changes):
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     model = auto.from_config(config)
     for name, parameter in model.named_parameters():
-        if name.endswith("bias") or "norm" in name:  # they start as 0 and 1, which would hide a mix-up
+        if name.endswith("bias") or "norm" in name:  # These start as 0 or 1, which would hide a mix-up.
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return copy_tokenizer(folder)
 
 
-def copy_tokenizer(folder):
+def copy_tokenizer(folder: Path) -> Path:
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(locate(SMALL) / name, folder)
     return folder

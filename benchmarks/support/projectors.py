@@ -1,18 +1,21 @@
-"""A tiny model that sees, as a GGUF file and its mmproj."""
+"""Writes a tiny vision model as a GGUF file and its mmproj file."""
 
 import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 
-from benchmarks.support.models import model_metadata, qwen35_tensor, vocabulary_metadata, write_raw_gguf
+from benchmarks.support.models import NamedTensor, model_metadata, qwen35_tensor, vocabulary_metadata, write_raw_gguf
 from benchmarks.support.pictures import ADDED_TOKENS
 from benchmarks.workloads import SMALL
 from modules.hub.locating import locate
 
 
-def _decoder(model, architecture):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 6)
+def _decoder(model: Any, architecture: str) -> Iterator[NamedTensor]:
+    names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 6)
     for name, tensor in [
         *model.model.language_model.named_parameters("model"),
         ("lm_head.weight", model.lm_head.weight),
@@ -24,14 +27,14 @@ def _decoder(model, architecture):
             yield names.get_name(name, (".weight", ".bias")), values + (architecture == "gemma3" and "norm" in name)
 
 
-def _encoder(model):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3)
+def _encoder(model: Any) -> Iterator[NamedTensor]:
+    names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3)
     for name, tensor in model.model.named_parameters():
         values = tensor.detach().numpy() + ("soft_emb_norm" in name)
         name = re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name).replace(
             "_weight", ".weight"
         )
-        if name.endswith("patch_embed.proj.weight"):  # one for each of two frames
+        if name.endswith("patch_embed.proj.weight"):  # It is split into a tensor for each of two frames.
             yield from (("v.patch_embd.weight", values[:, :, 0]), ("v.patch_embd.weight.1", values[:, :, 1]))
         elif merger := re.search(r"merger\.(norm|linear_fc1|linear_fc2)(\..*)", name):
             yield {"norm": "v.post_ln", "linear_fc1": "mm.0", "linear_fc2": "mm.2"}[merger[1]] + merger[2], values
@@ -42,7 +45,7 @@ def _encoder(model):
             yield names.get_name(name, (".weight", ".bias")), values
 
 
-def write_seeing_gguf(folder, model, processor):
+def write_seeing_gguf(folder: Path, model: Any, processor: Any) -> Path:
     text, vision = model.config.text_config.to_dict(), model.config.vision_config
     architecture = model.config.model_type.replace("_", "")
     metadata = model_metadata(text, architecture)

@@ -1,4 +1,4 @@
-"""The real command, with the scripted model as its only loader, and an event loop that tells when it is blocked."""
+"""Runs the real command with the scripted model as its only loader, on an event loop that reports being blocked."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Tiller's services around the scripted model, with no server."""
+"""Builds Tiller's services around the scripted model, with no server."""
 
 from pathlib import Path
 

@@ -1,7 +1,8 @@
 """Records what a step launches, and replays it the way a CUDA graph does, with no GPU."""
 
 import contextlib
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -21,42 +22,44 @@ KERNELS = (
 
 
 class Call(NamedTuple):
-    function: object  # one of torch's operations, or a kernel
-    arguments: tuple
-    named: dict
+    function: Any  # This is a torch operation or a Triton kernel.
+    arguments: tuple[Any, ...]
+    named: dict[str, Any]
     result: object = None
 
-    def outline(self):
-        """All but the tensors' values."""
+    def outline(self) -> tuple[Any, Any]:
+        """Returns the call with each tensor replaced by its shape and type."""
         return self.function, tree_map(
             lambda leaf: (str(leaf.shape), leaf.dtype) if torch.is_tensor(leaf) else leaf, self[1:]
         )
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self, calls):
+    def __init__(self, calls: list[Call]) -> None:
         super().__init__()
         self._calls = calls
 
-    def __torch_dispatch__(self, function, types, arguments=(), named=None):
+    def __torch_dispatch__(
+        self, function: Any, types: object, arguments: tuple[Any, ...] = (), named: dict[str, Any] | None = None
+    ) -> Any:
         result = function(*arguments, **named or {})
         self._calls.append(Call(function, arguments, named or {}, result))
         return result
 
 
 @contextlib.contextmanager
-def _unseen():
-    """The interpreter itself computes with torch."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+def _unseen() -> Iterator[None]:
+    """Hides torch calls from the recording, because Triton's interpreter itself computes with torch."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():  # noqa: SLF001 (torch has no public name for it)
         yield
 
 
 @contextlib.contextmanager
-def recording(runs_kernels=True):
-    calls = []
+def recording(runs_kernels: bool = True) -> Iterator[list[Call]]:
+    calls: list[Call] = []
 
-    def watched(kernel, run):
-        def launch(*arguments, **named):
+    def watched(kernel: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+        def launch(*arguments: Any, **named: Any) -> Any:
             calls.append(Call(kernel, arguments, named))
             with _unseen():
                 return run(*arguments, **named) if runs_kernels else None
@@ -74,7 +77,7 @@ def recording(runs_kernels=True):
 
 
 class _StaysOnDevice(TorchFunctionMode):
-    """What would stall a GPU or break a capture, and on a CPU passes unnoticed."""
+    """Refuses calls that would stall a GPU or break a capture, but pass unnoticed on a CPU."""
 
     _READS = frozenset(
         ["item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"]
@@ -82,7 +85,9 @@ class _StaysOnDevice(TorchFunctionMode):
     _SHAPED_BY_VALUES = frozenset(["nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"])
     _WRITES = frozenset(["tensor", "as_tensor", "new_tensor", "asarray"])
 
-    def __torch_function__(self, function, types, arguments=(), named=None):
+    def __torch_function__(
+        self, function: Any, types: object, arguments: tuple[Any, ...] = (), named: dict[str, Any] | None = None
+    ) -> Any:
         name = getattr(function, "__name__", "")
         assert name not in self._READS | self._SHAPED_BY_VALUES | self._WRITES, f"{name} in a captured step"
         if name in ("__getitem__", "__setitem__"):
@@ -93,15 +98,15 @@ class _StaysOnDevice(TorchFunctionMode):
 
 
 class Tape:
-    """A replay runs no Python of the step's: the same calls go to the same tensors, with the same numbers."""
+    """Replays a step without its Python code: the same calls go to the same tensors, with the same numbers."""
 
-    def __init__(self, step):
-        with recording(runs_kernels=False):  # makes the cache, as the run before a real capture does
+    def __init__(self, step: Callable[[], object]) -> None:
+        with recording(runs_kernels=False):  # This makes the cache, as the run before a real capture does.
             step()
         with _StaysOnDevice(), recording(runs_kernels=False) as self.calls:
             step()
 
-    def __call__(self):
+    def __call__(self) -> None:
         with _unseen():
             for function, arguments, named, result in self.calls:
                 if any(function is kernel for kernel in KERNELS):

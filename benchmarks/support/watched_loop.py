@@ -9,13 +9,17 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from types import FrameType
 
 BLOCKED = "The event loop was blocked"
 _LONGEST = 0.25
 
 
-def _waits():
-    """How long each thread has waited for a core, which is other tests' doing. The loop may wait for any of them."""
+def _waits() -> dict[Path, float]:
+    """Returns the seconds that each thread has waited for a core.
+
+    Other processes cause these waits, and the loop may be waiting on any thread, so they do not count as blocking.
+    """
     waits = {}
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with contextlib.suppress(OSError, IndexError):
@@ -24,20 +28,20 @@ def _waits():
 
 
 class _Selector(selectors.DefaultSelector):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self._began = self._looked = time.monotonic()
         self._waits, self._place = _waits(), ""
         signal.signal(signal.SIGALRM, self._note_place)
 
-    def _note_place(self, _, frame):
+    def _note_place(self, _: int, frame: FrameType | None) -> None:
         self._place = "".join(traceback.format_stack(frame)[-12:])
 
-    def close(self):
-        signal.setitimer(signal.ITIMER_REAL, 0)  # it would kill a process that is slow to end
+    def close(self) -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)  # The alarm would kill a process that is slow to end.
         super().close()
 
-    def select(self, timeout=None):
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         signal.setitimer(signal.ITIMER_REAL, 0)
         if (seconds := time.monotonic() - self._began) > _LONGEST:
             seconds -= sum(wait - self._waits.get(thread, 0) for thread, wait in _waits().items())
@@ -53,7 +57,7 @@ class _Selector(selectors.DefaultSelector):
 
 
 class WatchedPolicy(asyncio.DefaultEventLoopPolicy):
-    def new_event_loop(self):
+    def new_event_loop(self) -> asyncio.AbstractEventLoop:
         if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGALRM"):
             return asyncio.SelectorEventLoop(_Selector())
         return super().new_event_loop()
