@@ -141,7 +141,8 @@ def write_raw_gguf(path, architecture, metadata, tensors=(), kind="F32"):
 def write_gguf(path, folder, kind="F32", changes=()):
     config = transformers.AutoConfig.from_pretrained(folder).to_dict()
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    architecture = re.sub("mi[sx]tral", "llama", config["model_type"].removesuffix("_text").replace("_", ""))
+    name = re.sub("mi[sx]tral", "llama", config["model_type"].removesuffix("_text"))
+    architecture = name if name in ARCHITECTURES else name.replace("_", "")
     metadata = {f"{architecture}.{key}": value for key, value in model_metadata(config, architecture).items()}
     metadata |= {"general.sampling.temp": 0.7, "general.sampling.penalty_repeat": 1.05}
     metadata |= vocabulary_metadata(folder) | dict(changes)
