@@ -21,8 +21,8 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 
 
-def _by_letters(digits: str, letters: str = r"\p{L}") -> tuple[str]:
-    return (rf"{_SUFFIX}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
+def _by_letters(digits: str, letters: str = r"\p{L}", after_marks: str = r"[\r\n]*") -> tuple[str]:
+    return (rf"{_SUFFIX}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+{after_marks}|{_SPACES}",)
 
 
 def _by_case(digits: str, suffix: str = "") -> tuple[str]:
@@ -42,6 +42,7 @@ PRE_TOKENIZERS: Mapping[str, PreTokenizer] = MappingProxyType(
             ("dbrx smaug-bpe", PreTokenizer(_by_letters("{1,3}"))),
             ("qwen2 deepseek-r1-qwen", PreTokenizer(_by_letters(""))),
             ("qwen35", PreTokenizer(_by_letters("", r"\p{L}\p{M}"))),
+            ("seed-coder", PreTokenizer(_by_letters("", after_marks=""))),
             ("tekken pixtral", PreTokenizer(_by_case(""), True, True)),
             ("gpt-4o", PreTokenizer(_by_case("{1,3}", f"(?:{_SUFFIX})?"))),
         )
