@@ -39,6 +39,7 @@ GGUF_CASES = CASES | {
     "qwen3": {"head_dim": 128},
     "qwen3_moe": CASES["qwen3_moe"] | {"norm_topk_prob": True},
     "qwen3_5_text": CASES["qwen3_5_text"] | {"num_hidden_layers": 5, "layer_types": None},
+    "seed_oss": {"num_attention_heads": 10, "num_key_value_heads": 1},
     "smollm3": {"num_hidden_layers": 4},
 }
 SNIPPETS = [

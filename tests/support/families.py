@@ -32,6 +32,7 @@ CASES = {
     "qwen2": WINDOW | {"max_window_layers": 1},
     "qwen3": WINDOW | {"max_window_layers": 1, "head_dim": 128, "intermediate_size": 200, "attention_bias": True},
     "qwen3_5_text": DELTA_NET | {"head_dim": 128, "layer_types": ["linear_attention", "full_attention"]},
+    "seed_oss": {"attention_bias": False, "attention_out_bias": True, "mlp_bias": True},
     "smollm3": WINDOW | BIASES | {"no_rope_layer_interval": 2},
 }
 SCALED = {"factor": 8.0, "original_max_position_embeddings": 1024}
