@@ -90,6 +90,7 @@ def test_qwen35_with_joint_tensors_and_a_block_that_predicts_several_tokens(tmp_
     tensors["blk.2.nextn.enorm.weight"] = np.ones(128, np.float32)
     del metadata["general.architecture"]
     metadata |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    metadata |= {"qwen35.attention.recurrent_layers": [True, False, False], "qwen35.attention.head_count_kv": 2}
     loaders = [
         opened(path) for path in (apart, write_raw_gguf(tmp_path / "joint.gguf", "qwen35", metadata, tensors.items()))
     ]

@@ -45,7 +45,7 @@ def gguf_source(places: Mapping[str, Place], family: type[Family], left_out: ran
     """`left_out` are the numbers of the blocks that only predict several tokens at once."""
     in_a_layer, renamed = {**_IN_A_LAYER, **family.gguf_tensors}, {}
     for name, place in places.items():
-        found = re.fullmatch(r"(?:blk\.(\d{1,5})\.)?(\w+)(\.weight|\.bias|)", name)
+        found = re.fullmatch(r"(?:blk\.(\d{1,5})\.)?([\w.]+?)(\.weight|\.bias|)", name)
         if found and found[1] and int(found[1]) in left_out:
             continue
         table = in_a_layer if found and found[1] else _OUTSIDE_LAYERS
