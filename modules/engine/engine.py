@@ -49,7 +49,7 @@ class Engine:
         self._intake = Intake(most_alive=parallel)
         self._groups: dict[int, SequenceGroup] = {}
         self._refused: list[Output] = []
-        self._suspects: list[SequenceGroup] = []  # These shared a failed pass, so each is tried alone.
+        self._suspects: list[SequenceGroup] = []  # These groups were in a failed batch, so each is retried alone.
 
     @property
     def busy(self) -> bool:
@@ -93,7 +93,7 @@ class Engine:
             self._intake.drop(request)
 
     def step(self, when_free: Callable[[], None] = lambda: None) -> StepOutput:
-        """`when_free` is called while a GPU computes, and before the sampling."""
+        """Runs one step. `when_free` is called when a core is idle: while a GPU computes, and before sampling."""
         if len(self._intake):
             self._take_in()
         is_retry = bool(self._suspects)
@@ -165,13 +165,16 @@ class Engine:
             group.add_states(states)
         if plan.samples:
             group.advance([own_rows[-sampled_rows:] for own_rows in rows], plan.draft)
-        # Beyond the last token lie refused guesses, or tokens that a ban took back.
+        # The cache may hold rejected draft tokens, or tokens that a ban took back. The commit drops those.
         is_whole = group.ending is not None and not plan.draft
         for sequence, *_ in plan.chunks:
             self.cache.commit(sequence, len(sequence.tokens) - (not is_whole))
 
     def _recover(self, plans: list[Plan], error: Exception) -> None:
-        """Only a request that fails on its own, with no idle cache in its way, is given up."""
+        """Handles a failed pass.
+
+        A request gets the error only if it ran alone, with no draft and nothing left to evict.
+        """
         freed_memory = self.cache.evict_all()
         if len(plans) == 1 and not freed_memory and not plans[0].draft:
             plans[0].group.ending = Ending.from_error(error)

@@ -1,4 +1,4 @@
-"""One reply in the making."""
+"""The state of one reply while it is being generated."""
 
 from bisect import bisect_right
 
@@ -13,7 +13,7 @@ from modules.sampling.records import Record
 
 
 class SequenceGroup:
-    """Each sequence is a prompt and then the same reply. Guidance adds one, and so does a trace with dials."""
+    """The sequences that generate one reply. Guidance adds a second sequence, and a trace with dials adds another."""
 
     def __init__(self, submit: Submit, chain: Chain, info: ModelInfo, drafter: Drafter | None) -> None:
         self.submit, self.chain, self.drafter = submit, chain, drafter
@@ -66,13 +66,14 @@ class SequenceGroup:
         self._max_tokens = self.chain.max_tokens = bisect_right(range(self._max_tokens), blocks, key=needed) - 1
 
     def first_needed_row(self, sequence: Sequence) -> int:
-        """Positions before this one may come from the cache."""
+        """Returns the first position whose logits are needed. Earlier positions may come from the cache."""
         is_scoring = sequence is self.sequences[0] and self._scored < self._prompt_lengths[0] - 1
         return self._scored if is_scoring else len(sequence.tokens) - 1
 
     def note_shift(self, sequence: Sequence, moved: int) -> None:
         if sequence.exact_length != EXACT:
-            uncounted = self._prompt_lengths[0] - 1 - (self.cached_tokens or 0)  # after a preemption it may move again
+            # A preempted sequence may be shifted again, and its tokens must not be counted twice.
+            uncounted = self._prompt_lengths[0] - 1 - (self.cached_tokens or 0)
             own = moved if sequence is self.sequences[0] and not self._passes else 0
             self.moved_tokens = max(min((self.moved_tokens or 0) + own, uncounted), 0)
 

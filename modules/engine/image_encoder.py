@@ -1,4 +1,4 @@
-"""Encodes images beside the loop, so that no running reply waits for them, and remembers the latest."""
+"""Encodes images in a background thread, so that running replies do not wait, and caches the latest features."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -32,7 +32,11 @@ class ImageEncoder:
         return outputs
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
-        """Sooner than `end` at a tile that is still being encoded, and later in one that must be fed whole."""
+        """Adjusts a chunk's end for images.
+
+        The chunk stops before a tile that is still being encoded, and extends to the end of a tile that must be fed
+        whole.
+        """
         start, held, sequence.features = sequence.num_computed, sequence.features, {}
         for span in sequence.images:
             if span.end > start and max(span.start, start) < end:

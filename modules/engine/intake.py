@@ -16,7 +16,7 @@ _SECONDS_PER_STEP = 0.05
 class Arrival(NamedTuple):
     submit: Submit
     settings: Settings
-    sampler: Sampler  # It has the extensions that were on when the request came.
+    sampler: Sampler  # This sampler has the extensions that were on when the request came.
     compiling: list[Future[object]]
 
 
@@ -45,7 +45,7 @@ class Intake:
                     return
 
     def due(self, alive: Counter[int]) -> Iterator[Arrival]:
-        """Yields one reply of each request in turn, the page's first, until this step's time for them is spent."""
+        """Yields the requests' replies in turn, urgent ones first, until this step's time for them is spent."""
         deadline = time.thread_time() + _SECONDS_PER_STEP
         while time.thread_time() < deadline:
             heads = (queue[0] for owner, queue in self._queues.items() if alive[owner] < self._most_alive)

@@ -25,7 +25,7 @@ _OUT_OF_MEMORY = (
 
 @dataclass(frozen=True)
 class Load:
-    """The worker's first message. Unloading is the end of its process."""
+    """The worker's first message, which names its model. A model is unloaded by ending the worker's process."""
 
     open_model: Callable[[LoadOptions], Loader]
     options: LoadOptions

@@ -15,7 +15,7 @@ def _main(inbox: Connection, outbox: Connection) -> None:
 
 
 class WorkerProcess:
-    """It waits for a `Load`."""
+    """A newly started worker, which waits for a `Load` message."""
 
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")

@@ -1,4 +1,4 @@
-"""Decides who runs, and which tokens each of them feeds in this step."""
+"""Decides which replies run in a step, and which tokens each of them feeds."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -8,8 +8,9 @@ from modules.engine.group import SequenceGroup
 from modules.engine.image_encoder import ImageEncoder
 from modules.engine.sequence import Chunk, Sequence
 
-_WORTH_WAITING_FOR = 16  # prompt tokens that another request is about to compute
-_BACKGROUND_SHARE = 4  # of a mixed chunk: a request may have to wait for one such step
+_WORTH_WAITING_FOR = 16  # A request waits if another is about to compute this many tokens of its prompt.
+# Background steps are this many times shorter than a mixed chunk, since a request may wait for one.
+_BACKGROUND_SHARE = 4
 
 
 @dataclass
@@ -27,18 +28,18 @@ class Plan:
 
 
 def _standing(group: SequenceGroup, places: Counter[int]) -> tuple[bool, int]:
-    """The lower, the sooner its turn."""
+    """Returns a group's sort key. Urgent requests come first, and then those with the fewest running replies."""
     return not group.submit.is_urgent, places[group.submit.owner]
 
 
 class Scheduler:
-    """Shares places and prompt tokens between requests, however many replies each has."""
+    """Shares running places and prefill tokens fairly between requests, however many replies each has."""
 
     def __init__(self, cache: KvCache, parallel: int, images: ImageEncoder | None = None) -> None:
         self._cache, self._parallel, self._images = cache, parallel, images
         self.waiting: deque[SequenceGroup] = deque()
         self.running: list[SequenceGroup] = []  # oldest first
-        self._background: deque[SequenceGroup] = deque()  # they wait until nobody else does, and then run alone
+        self._background: deque[SequenceGroup] = deque()  # These run alone, when no other request is there.
 
     @property
     def is_idle(self) -> bool:
@@ -74,7 +75,10 @@ class Scheduler:
         return plans
 
     def _shares(self, budget: int) -> Counter[int]:
-        """Of a step's prompt tokens, by request. They are equal, but the page's come first and none goes unused."""
+        """Divides a step's prefill budget equally between requests.
+
+        Urgent ones are served first, and a share that one request cannot use goes to the others.
+        """
         wanted, shares = Counter[tuple[bool, int]](), Counter[int]()
         for group in self.running:
             if unread := sum(map(self._readable, group.sequences)):
@@ -87,7 +91,10 @@ class Scheduler:
         return shares
 
     def _readable(self, sequence: Sequence) -> int:
-        """One that waits for an image needs no more than it takes to look again."""
+        """Returns how many prompt tokens a sequence could read now.
+
+        One that waits for an image asks for one token, so that the image is checked again.
+        """
         is_waiting = not all(future.done() for future in sequence.features.values())
         return 1 if is_waiting else len(sequence.tokens) - 1 - sequence.num_computed
 
@@ -106,7 +113,7 @@ class Scheduler:
             (self._background if group.submit.is_background else self.waiting).remove(group)
 
     def _preempt(self, group: SequenceGroup) -> None:
-        """The reply goes on later, and computes again what has been evicted by then."""
+        """Puts a reply back in the queue. When it resumes, it recomputes whatever has been evicted."""
         self.remove(group, keep_cache=True)
         self.waiting.appendleft(group)
 
@@ -114,11 +121,15 @@ class Scheduler:
         return Counter(group.submit.owner for group in self.running)
 
     def _best_served(self, places: Counter[int]) -> SequenceGroup:
-        """The newest reply to the request with the most places; the page's only if there is no other."""
+        """Returns the newest reply of the request with the most running. Urgent requests are preempted last."""
         return max(reversed(self.running), key=lambda group: _standing(group, places))
 
     def _admit(self) -> None:
-        """A request gives a place up to the page, and to one that has two fewer."""
+        """Starts waiting replies.
+
+        A running reply is preempted for an urgent request, or for a request that has at least two fewer replies
+        running.
+        """
         passed: set[int] = set()
         while candidates := [group for group in self.waiting if group.submit.owner not in passed]:
             places = self._places()
@@ -151,19 +162,22 @@ class Scheduler:
                 group.note_shift(sequence, 0)
 
     def _prefix_is_coming(self, group: SequenceGroup) -> bool:
-        """This is how `n` choices, or requests with one long system prompt, compute it once."""
+        """Whether a running reply is about to compute this group's prefix, which is then computed only once."""
         sequence = group.sequences[0]
         reusable = group.first_needed_row(sequence)
-        # Waiting for another's long prompt would cost the page its lead.
+        # An urgent request does not wait for an ordinary request's long prompt.
         others = (other.sequences[0] for other in self.running if other.submit.is_urgent >= group.submit.is_urgent)
         return any(
             sequence.common_prefix(other, reusable) >= other.num_computed + _WORTH_WAITING_FOR for other in others
         )
 
     def _plan(self, group: SequenceGroup, budget: int) -> tuple[Plan, int]:
-        """A sequence's last token is free of the budget, and waits until the other sequence is as far."""
+        """Plans a group's chunks, and returns the budget that is left.
+
+        The sequences' last tokens cost no budget, and are fed together once every sequence has reached its own.
+        """
         main, *others = group.sequences
-        if not others and main.num_computed == len(main.tokens) - 1:  # plain decoding, which is nearly every step
+        if not others and main.num_computed == len(main.tokens) - 1:  # Nearly every step is plain decoding.
             return Plan(group, [Chunk(main, main.tokens[-1:], 1)], True), budget
         ends = []
         for sequence in group.sequences:

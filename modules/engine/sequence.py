@@ -20,12 +20,12 @@ class Sequence:
     tokens: list[int]
     source: tuple[int, ...] = ()  # the encoder's input
     num_computed: int = 0  # how many of the tokens the cache holds
-    may_shift: bool = False  # whether it takes keys and values that were computed at another place
-    exact_length: int = EXACT  # from here on its cache was moved, or computed after a move
+    may_shift: bool = False  # whether a context shift may give it keys and values from other positions
+    exact_length: int = EXACT  # From this position on, the cache is inexact because of a context shift.
     control: ControlVector | None = None
     images: tuple[ImageSpan, ...] = ()
-    features: dict[ImageSpan, Future[Features]] = field(default_factory=dict)  # of the tiles that it has come to
-    cache_salt: str = ""  # it shares its cache only with sequences that have the same salt
+    features: dict[ImageSpan, Future[Features]] = field(default_factory=dict)  # for the current chunk's image tiles
+    cache_salt: str = ""  # Only sequences with the same salt share cached tokens.
     prompt_length: int = 0  # The cache sets this to the sequence's length when it is first attached.
 
     @property
@@ -38,9 +38,10 @@ class Sequence:
         return min(self.unsteered_length, self.images[0].start) if self.images else self.unsteered_length
 
     def cache_keys(self, start: int, end: int) -> list[int]:
-        """Its tokens, of which some carry a digest that parts the chain of hashes.
+        """Returns the tokens for the prefix cache to hash. Some carry a digest, so that their hashes differ.
 
-        The first token carries the salt's, a tile's first the image's, and the first steered one the vector's.
+        The first token carries the salt's digest. An image tile's first token carries the image's digest, and the first
+        steered token carries the control vector's.
         """
         keys = self.tokens[start:end]
         digests = [(span.start, bytes.fromhex(span.image.digest)) for span in self.images]
@@ -70,7 +71,7 @@ class Chunk(NamedTuple):
     sequence: Sequence
     tokens: list[int]
     rows: int  # logits are wanted for this many of the last tokens
-    states: States | None = None  # gets theirs too
+    states: States | None = None  # The loader writes those tokens' hidden states here.
 
     def feed(
         self,

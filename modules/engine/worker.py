@@ -37,7 +37,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
             extensions = Extensions().changed(load.extensions)
             engine = Engine(loader, options.parallel, extensions, options.speculate, draft_loader, options.cache_size)
             engine.sampler.warm_up()
-            mend_kernel_cache()  # seals what has just been compiled
+            mend_kernel_cache()  # This writes checksums for the kernels that were just compiled.
     except TillerError as error:
         outbox.send(LoadFailed(error))
     except Exception as error:
@@ -45,7 +45,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
         outbox.send(LoadFailed(LoadError(f"The model could not be loaded: {type(error).__name__}: {error}")))
     else:
         gc.collect()
-        gc.freeze()  # a full collection would walk the libraries' millions of objects between two tokens
+        gc.freeze()  # A full collection would walk the libraries' millions of objects between two tokens.
         outbox.send(Ready(loader.info, engine.speculator.methods, loader.can_shift, loader.state_shape))
         return engine
     return None
@@ -77,4 +77,4 @@ def _serve(engine: Engine, inbox: Connection, outbox: Connection) -> None:
         if step.running < large_batch or any(output.ending or output.model_passes <= 1 for output in step.outputs):
             send()
         if not engine.busy:
-            engine.cache.check_integrity(is_idle=True)  # a restart is better than replies from a confused cache
+            engine.cache.check_integrity(is_idle=True)  # A restart is better than replies from a corrupt cache.

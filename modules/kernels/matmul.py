@@ -25,7 +25,7 @@ _FIELDS = ("tile", "input_form", "outputs", "depth", "row_bytes", "panels", "sca
 MATRIX = np.dtype([(name, np.int64) for name in _FIELDS])
 
 _PREFETCH_BYTES = 4096
-ROWS_AT_ONCE = 64  # so many rows of inputs stay in the second-level cache while the weights stream past
+ROWS_AT_ONCE = 64  # This many input rows stay in the L2 cache while the weights stream past.
 
 
 @shared_kernel
@@ -41,7 +41,8 @@ def _store_rotated(address: int, values: Any) -> None:
     scale = max(bound, np.float32(1e-30)) / np.float32(127)
     quants = simd.rint(values * (np.float32(1) / scale))
     simd.store(bytes_at(address), 0, quants)
-    floats_at(address + QUANT_BLOCK)[0] = scale + np.float32(0) * simd.reduce_sum(values)  # so that NaN is not lost
+    # Adding 0 times the sum carries a NaN into the scale.
+    floats_at(address + QUANT_BLOCK)[0] = scale + np.float32(0) * simd.reduce_sum(values)
     ints_at(address + QUANT_BLOCK + 4)[0] = -128 * np.int32(simd.reduce_sum(quants))
 
 
@@ -71,7 +72,7 @@ def matmul_items(rows: int, threads: int) -> int:
 def matmul_item(
     matrices: Any, floats: Floats, quants: Bytes, start: int, end: int, out: Floats, threads: int, item: int
 ) -> None:
-    """One share of `out = inputs @ matrices` for the rows from `start` to `end`."""
+    """Computes one work item of `out = inputs @ matrices`, for the rows from `start` to `end`."""
     runs = _runs(end - start, threads)
     first_row = start + item // runs * ROWS_AT_ONCE
     matmul_run(matrices, floats, quants, first_row, min(ROWS_AT_ONCE, end - first_row), out, runs, item % runs)
@@ -126,7 +127,7 @@ def _linear(matrices: Any, floats: Floats, quants: Bytes, out: Floats, queue: Wo
 
 
 def multiply(matrix: Any, inputs: Floats, threads: int) -> Floats:
-    """One product on its own, from a record of `MATRIX`. The outputs are padded."""
+    """Multiplies the inputs by one `MATRIX` record, outside the fused step. The outputs are padded."""
     if missing := -inputs.shape[1] % QUANT_BLOCK:
         inputs = np.pad(inputs, ((0, 0), (0, missing)))
     quants = np.empty((len(inputs), inputs.shape[1] // CHUNK * CHUNK_BYTES), np.uint8)

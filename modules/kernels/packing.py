@@ -24,7 +24,7 @@ def padded(size: int) -> int:
 
 
 class _Arena:
-    """Large blocks get huge pages, and weights stream faster from those."""
+    """Allocates from large blocks, because those get huge pages, from which weights stream faster."""
 
     def __init__(self) -> None:
         self._free: Bytes = np.empty(0, np.uint8)
@@ -37,7 +37,7 @@ class _Arena:
 
 
 class PackedMatrix:
-    """Rotated int8, or the weights exactly as they are stored. Sums are 32-bit either way."""
+    """A matrix laid out in panels, either as Hadamard-rotated int8 or in its stored type. Sums are 32-bit in both."""
 
     def __init__(self, kind: str, shape: tuple[int, int], has_bias: bool, allocate: Callable[[int], Bytes]) -> None:
         self.kind, self.shape, self._quant = kind, shape, QUANT_TYPES.get(kind)
@@ -136,7 +136,7 @@ class PackedWeights:
         step = padded(max(_VALUES_AT_ONCE // matrix.shape[1], 1))
 
         def fill(start: int) -> None:
-            kind, data = self.source.read(part.name)  # for each slice, so that a mapped file is let go
+            kind, data = self.source.read(part.name)  # Mapping each slice anew lets its pages be released.
             data = data[part.first_row :][: part.rows]
             if is_transposed:
                 data = data.reshape(part.rows, matrix.shape[0], -1).swapaxes(0, 1)

@@ -158,7 +158,7 @@ class QuantProducts:
 
 
 class PairwiseQuantProducts(QuantProducts):
-    """The same for x86 without VNNI, which multiplies bytes in pairs. Sums stay in 16 bits if the type lets them."""
+    """Emits a tile for x86 without VNNI, which multiplies bytes in pairs. Sums stay in 16 bits where they fit."""
 
     _scale_type = WORDS
 
@@ -215,7 +215,8 @@ def store_chunks(_: Any, address: Any, values: Any) -> Any:
             whole = builder.fptosi(quants, ir.VectorType(I32, CHUNK))
             store(builder.trunc(whole, ir.VectorType(I8, CHUNK)), at)
             total = simd.reduced(builder, quants, ir.IRBuilder.fadd)
-            store(builder.fadd(scale, builder.fmul(total, F32(0))), at + _SCALE)  # so that NaN is not lost
+            # Adding 0 times the sum carries a NaN into the scale.
+            store(builder.fadd(scale, builder.fmul(total, F32(0))), at + _SCALE)
             store(builder.fmul(scale, total), at + _SCALED_SUM)
             for distance in (8, 4, 1):
                 whole = builder.add(whole, shuffle(builder, whole, [lane ^ distance for lane in range(CHUNK)]))

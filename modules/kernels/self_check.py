@@ -21,11 +21,11 @@ def kernels_are_right() -> bool:
         values[0, ::QUANT_BLOCK], values[1, ::QUANT_BLOCK] = 8, -8
     matrices = [PackedWeights(MemorySource({"trial": weights}), int8).matrix("trial") for int8 in (False, True)]
     exact, rough = (np.abs(multiply(matrix.record, inputs, 1) - inputs @ weights.T).max() for matrix in matrices)
-    return bool(exact < 1e-3 and rough < 4)  # saturating is off by 128
+    return bool(exact < 1e-3 and rough < 4)  # A saturated sum would be off by 128.
 
 
 def random_blocks(kind: str, rows: int, inputs: int) -> Tensor:
-    """The first two rows have all bits clear and all set, which are the extremes of every type."""
+    """Returns random blocks of a GGUF type. The first row has all bits clear and the second all set, as extremes."""
     quant, rng = QUANT_TYPES[kind], np.random.default_rng(0)
     blocks = rng.integers(0, 256, (rows, inputs // quant.block, quant.block_bytes), np.uint8)
     blocks[0], blocks[1] = 0, 255

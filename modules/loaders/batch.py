@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from modules.loaders.vision import Features, ImageSpan, rope_position
 
 Ints = NDArray[np.int64]
-States = NDArray[np.float32]  # [..., layers, hidden]: of the residual stream, after each layer
+States = NDArray[np.float32]  # the residual stream after each layer, as [..., layers, hidden]
 
 BLOCK_SIZE = 64  # positions in a block of the cache
 
@@ -23,7 +23,7 @@ def blocks_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class ControlVector:
-    """Is added to a sequence's residual stream, at each position from `start` on."""
+    """Directions that are added to a sequence's residual stream, at each position from `start` on."""
 
     start: int
     digest: bytes
@@ -43,11 +43,12 @@ class Feed(NamedTuple):
     blocks: Sequence[int] = ()  # for a paged loader: the block table, which reaches to the last token or further
     slot: int = 0  # for a loader with a cache of its own, and for a paged loader's recurrent state
     source: tuple[int, ...] = ()  # the encoder's input
-    source_blocks: Sequence[int] = ()  # for a paged loader: room for what it makes of the source when `start` is 0
+    # A paged loader writes the cross-attention keys and values here when `start` is 0.
+    source_blocks: Sequence[int] = ()
     control: ControlVector | None = None
-    states: States | None = None  # to be filled for the tokens that have logits, in all layers but the last
-    images: Sequence[ImageSpan] = ()  # all of the sequence's
-    features: Sequence[tuple[ImageSpan, Features]] = ()  # of those that these tokens reach
+    states: States | None = None  # The loader fills this for the tokens that have logits, in all layers but the last.
+    images: Sequence[ImageSpan] = ()  # all of the sequence's image tiles
+    features: Sequence[tuple[ImageSpan, Features]] = ()  # for the tiles that these tokens overlap
     # For a paged loader with a window: the block table of its sliding-window layers, indexed like `blocks`. An entry
     # that none of these tokens sees may be any number from 0 up, since its block may have been given back.
     window_blocks: Sequence[int] = ()
@@ -79,7 +80,7 @@ class Batch:
 
     @cached_property
     def steered(self) -> list[tuple[slice, States]]:
-        """Runs of tokens, and what is added to each of them."""
+        """The runs of tokens that have a control vector, each with its directions."""
         return [
             (slice(span.start + max(feed.control.start - feed.start, 0), span.stop), feed.control.directions)
             for span, feed in zip(self.spans, self.feeds, strict=True)
@@ -88,7 +89,7 @@ class Batch:
 
     @cached_property
     def probed(self) -> list[tuple[slice, States]]:
-        """Runs of tokens, and where their states belong."""
+        """The runs of tokens whose hidden states are wanted, each with the array to fill."""
         return [
             (slice(span.stop - len(feed.states), span.stop), feed.states)
             for span, feed in zip(self.spans, self.feeds, strict=True)
@@ -97,12 +98,12 @@ class Batch:
 
     @cached_property
     def pictured(self) -> list[tuple[slice, Features]]:
-        """Runs of placeholders, and their features."""
+        """The runs of image placeholders, each with the features that replace them."""
         return [(rows, features[own]) for rows, own, _, features in self._tiles()]
 
     @cached_property
     def last_seen(self) -> Ints:
-        """The last position that each token attends to: its own, or the end of a tile that sees all of itself."""
+        """The last position that each token attends to: its own, or the end of its bidirectional image tile."""
         last_seen = self.positions.copy()
         for rows, _, image, _ in self._tiles():
             if image.tile.is_bidirectional:
@@ -111,7 +112,7 @@ class Batch:
 
     @cached_property
     def rope_positions(self) -> Ints:
-        """`positions`; or, once a tile has rows and columns, [3, tokens] of time, row and column."""
+        """The positions for RoPE. With M-RoPE images they are [3, tokens]: time, row and column."""
         if not any(image.tile.columns for feed in self.feeds for image in feed.images):
             return self.positions
         positions = np.tile(self.positions, (3, 1))
@@ -125,7 +126,7 @@ class Batch:
         return positions
 
     def _tiles(self) -> Iterator[tuple[slice, slice, ImageSpan, Features]]:
-        """Each with its rows in the batch, and which of its own those are."""
+        """Yields each image tile's rows in the batch, the matching rows of its features, its span and its features."""
         for span, feed in zip(self.spans, self.feeds, strict=True):
             for image, features in feed.features:
                 start, end = max(image.start, feed.start), min(image.end, feed.end)
@@ -135,7 +136,7 @@ class Batch:
 
     @cached_property
     def block_tables(self) -> Ints:
-        """[feeds, blocks], filled up with block 0."""
+        """The feeds' block tables as one [feeds, blocks] array, padded with block 0."""
         width = max(len(feed.blocks) for feed in self.feeds)
         return np.array([[*feed.blocks, *[0] * (width - len(feed.blocks))] for feed in self.feeds], np.int64)
 

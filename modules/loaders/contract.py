@@ -21,18 +21,19 @@ class ModelInfo:
     """The part of a loaded model that the web process gets."""
 
     name: str
-    method: str  # how it runs, in words
+    method: str  # how the model runs, in words
     vocabulary: Vocabulary
     context_size: int
     decoder_start: tuple[int, ...] = ()  # only an encoder-decoder model has one
     pad_token: int = 0
-    recommended: Mapping[str, Any] = field(default_factory=dict)  # its makers' settings
+    # the sampling settings that the model's makers recommend
+    recommended: Mapping[str, Any] = field(default_factory=dict)
     path: Path | None = None
     adapter: str | None = None
     draft_model: str | None = None
-    missing_draft_model: str | None = None  # a published one that would make it faster
+    missing_draft_model: str | None = None  # a published draft model that would speed this model up
     sees: bool = False
-    gpu_bytes: Mapping[str, int] = field(default_factory=dict)  # that llama.cpp has taken, by its name for the GPU
+    gpu_bytes: Mapping[str, int] = field(default_factory=dict)  # the memory that llama.cpp has taken on each GPU
 
 
 class CacheSize(NamedTuple):
@@ -46,17 +47,17 @@ class Loader(ABC):
     """Returns logits, and never samples. The engine decides what its cache holds."""
 
     info: ModelInfo
-    token_bytes: int  # of keys and values
-    state_bytes = 0  # of a recurrent state or of sliding windows, for each sequence and each checkpoint
+    token_bytes: int  # the size of one token's keys and values
+    state_bytes = 0  # the size of a recurrent state or of sliding windows, for each sequence and each checkpoint
     default_cache_bytes: int  # the budget without --cache-size
-    planned_cache: CacheSize | None = None  # if it has sized its cache itself, to fit a GPU's free memory
+    planned_cache: CacheSize | None = None  # A loader sets this if it has sized its cache to fit a GPU's free memory.
     can_rollback = True  # whether a sequence can be cut back to any length, not only to a saved state
     can_shift = False  # whether it has `save_kv` and `restore_kv`
     state_shape: tuple[int, int] | None = None  # layers and hidden size, if it takes a feed's `control` and `states`
-    vision: Vision | None = None  # with one, it takes a feed's `images` and `features`
-    is_asynchronous = False  # whether it computes elsewhere, and leaves the processor free meanwhile
+    vision: Vision | None = None  # A loader with an image encoder takes a feed's `images` and `features`.
+    is_asynchronous = False  # whether the model runs on another device, and leaves the CPU free meanwhile
     mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for
-    prefill_chunk = 256  # and in a step that nobody is waiting for
+    prefill_chunk = 256  # prompt tokens in a step that no other reply is waiting for
 
     @abstractmethod
     def allocate(self, size: CacheSize) -> None:
@@ -64,25 +65,25 @@ class Loader(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Logits:
-        """[len(batch.logit_rows), vocabulary]. The caller may change them, and is done with them before its next call.
+        """Returns [len(batch.logit_rows), vocabulary] logits. The caller may change and use them until its next call.
 
         `MemoryError` means that the batch did not fit.
         """
 
     def forward_while(self, batch: Batch, meanwhile: Callable[[], object]) -> Logits:
-        """The same. If it `is_asynchronous`, it calls `meanwhile` before it waits."""
+        """Works like `forward`. An asynchronous loader calls `meanwhile` before it waits for its device."""
         return self.forward(batch)
 
     def save_state(self, slot: int) -> object:
-        """Only asked of a loader that cannot roll back: a copy of all in a slot that cannot simply be cut."""
+        """Returns a copy of a slot's recurrent state. Only a loader that cannot roll back needs this."""
         raise NotImplementedError
 
     def save_kv(self, source: Feed) -> Any:
-        """A copy of the keys and values that those tokens have there."""
+        """Returns a copy of the cached keys and values of the feed's tokens, for a context shift."""
         raise NotImplementedError
 
     def restore_kv(self, saved: Any, target: Feed) -> None:
-        """In the place of a forward pass over the same tokens. It rotates the keys by as far as they have moved."""
+        """Writes saved keys and values at the feed's positions, and rotates the keys by the distance moved."""
         raise NotImplementedError
 
 
@@ -90,7 +91,7 @@ class PagedLoader(Loader):
     """Holds only the memory behind the block numbers in a batch."""
 
     window = 0  # the longest sliding window, if those layers have blocks of their own, numbered apart from the others
-    window_token_bytes = 0  # of those layers' keys and values, which `token_bytes` then leaves out
+    window_token_bytes = 0  # the size of one token's keys and values in those layers, which `token_bytes` leaves out
 
     @abstractmethod
     def copy_block(self, source: int, target: int) -> None: ...
@@ -99,7 +100,7 @@ class PagedLoader(Loader):
         raise NotImplementedError
 
     def restore_state(self, slot: int, state: object) -> None:
-        """The saved state stays as it is. A feed that starts at position 0 needs none."""
+        """Copies a saved state into a slot. A feed that starts at position 0 needs no state."""
         raise NotImplementedError
 
 
@@ -111,14 +112,14 @@ class SlotLoader(Loader):
 
     @abstractmethod
     def truncate(self, slot: int, length: int, state: object = None) -> int:
-        """Returns that length, or 0 if a failure has cost the slot its cache.
+        """Cuts a slot back and returns `length`, or 0 if a failure has emptied the slot.
 
         Unless it `can_rollback`, the length is 0 or comes with the state that was saved at it.
         """
 
     @abstractmethod
     def copy(self, source: int, target: int) -> None:
-        """Into an empty slot."""
+        """Copies the `source` slot into the `target` slot, which is empty."""
 
     @abstractmethod
     def release(self, slot: int) -> None:

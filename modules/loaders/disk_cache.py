@@ -26,12 +26,12 @@ from modules.native.memory import aligned_bytes
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = 32 << 30
-_SPARE_BYTES = 2 << 30  # are left free on the disk
+_SPARE_BYTES = 2 << 30  # This much of the disk is left free.
 _ALIGNMENT = 64
 _ABANDONED_AFTER = 3600  # seconds without a write
 _DAY = 86_400
 _KEPT_FOR, _OTHERS_KEPT_FOR = 90 * _DAY, 7 * _DAY  # since an entry was last used, by this version or by another
-_SUPERSEDED_AFTER = _DAY  # the same, for another version's entry once this version has made its own
+_SUPERSEDED_AFTER = _DAY  # Another version's entry goes sooner once this version has made its own.
 
 
 def folder() -> Path:
@@ -39,14 +39,14 @@ def folder() -> Path:
 
 
 def _checksum(data: Any) -> int:
-    """A sum, because a hash of gigabytes would take longer than all the rest of a start."""
+    """The checksum is a plain sum, because hashing gigabytes would take longer than the rest of a start."""
     values = np.frombuffer(data, np.uint8)
     whole = len(values) // 8 * 8
     return int(values[:whole].view(np.uint64).sum()) + int(values[whole:].sum())
 
 
 def _code_digest() -> str:
-    """It stands for the format's version: an entry is only read by the code and the libraries that made it."""
+    """This digest acts as the format's version, so an entry is read only by the code and libraries that made it."""
     digest, modules = hashlib.sha256(), Path(__file__).parents[1]
     parts = ("kernels", "loaders", "models", "native", "text")
     for path in sorted(path for part in parts for path in (modules / part).rglob("*.py")):
@@ -61,14 +61,15 @@ def _file_stamps(files: Iterable[str]) -> list[list[int]]:
 
 class Entry:
     def __init__(self, files: Iterable[Path], *facts: object) -> None:
-        """`files` are what it is made from, and `facts` say how."""
+        """An entry is identified by the `files` that it is made from, and by `facts` about how it is made."""
         self._files = sorted(str(path) for path in files)
         key, code = hashlib.sha256(repr((self._files, facts)).encode()).hexdigest()[:32], _code_digest()
-        self._path = folder() / f"{key}.{code}"  # so that two versions in use do not overwrite each other's entries
+        # The suffix keeps two installed versions from overwriting each other's entries.
+        self._path = folder() / f"{key}.{code}"
         self._stamp = [code, *_file_stamps(self._files)]
 
     def load(self) -> Any:
-        """None if it is missing, stale or damaged."""
+        """Returns the stored value, or None if the entry is missing, stale or damaged."""
         try:
             with self._path.open("rb") as file:
                 header = json.loads(file.readline())
@@ -110,7 +111,7 @@ def remove_stale_entries(replaced: Path | None = None) -> None:
     """Deletes entries whose model has gone or changed, those that nobody has used for long, and unfinished ones."""
     code = _code_digest()
     for path in folder().glob("*"):
-        with contextlib.suppress(OSError):  # another process may be cleaning up too
+        with contextlib.suppress(OSError):  # Another process may be cleaning up too.
             if path.is_dir():
                 if time.time() - max(map(os.path.getmtime, [path, *path.iterdir()])) > _ABANDONED_AFTER:
                     shutil.rmtree(path)

@@ -41,9 +41,9 @@ class ExllamaLoader(TorchLoader, SlotLoader):
         self._api, self.info = api, info
         config = api.ExLlamaV2Config(str(folder))
         config.max_seq_len = self._whole_blocks(self.info.context_size)
-        config.no_sdpa = True  # its call of torch's attention has no causal mask
+        config.no_sdpa = True  # ExLlamaV2 calls torch's attention without a causal mask.
         config.arch_compat_overrides(quiet=True)
-        if config.sliding_window:  # without flash-attn, all tokens of a pass get the window of its last
+        if config.sliding_window:  # Without flash-attn, all tokens of a pass get the last token's window.
             self.prefill_chunk = min(self.prefill_chunk, max(config.sliding_window // 8, 1))
             self.mixed_prefill_chunk = min(self.mixed_prefill_chunk, self.prefill_chunk)
         self._only_gpu, self._one_token_a_pass = only_gpu, False
@@ -58,7 +58,7 @@ class ExllamaLoader(TorchLoader, SlotLoader):
         self._caches.clear()
         self._model = model = self._api.ExLlamaV2(self._config)
         try:
-            if self._only_gpu is None:  # this cache only holds the room on each GPU meanwhile
+            if self._only_gpu is None:  # This temporary cache reserves room on each GPU during the load.
                 model.load_autosplit(self._api.ExLlamaV2Cache(model, max_seq_len=size.blocks * BLOCK_SIZE, lazy=True))
             else:
                 model.load([0.0] * self._only_gpu + [torch.cuda.mem_get_info(self._only_gpu)[0] / 2**30])
@@ -75,7 +75,10 @@ class ExllamaLoader(TorchLoader, SlotLoader):
             self.info = dataclasses.replace(self.info, method=f"{self.info.method}, one token at a time")
 
     def _trial(self) -> str | None:
-        """A prompt in two passes, against one token at a time, which needs no mask."""
+        """Compares a prompt read in two passes with one read token by token, which needs no mask.
+
+        Returns any problem.
+        """
         text = sample_texts(self.info, [_TRIAL_TOKENS, 0])[0]
 
         def read(size: int) -> Logits:
@@ -88,7 +91,7 @@ class ExllamaLoader(TorchLoader, SlotLoader):
         expected = read(1)
         try:
             return verdict(deviation(read(len(text) // 2), expected), AS_STORED.tolerance)
-        except RuntimeError as error:  # flash-attn on a card that is too old for it
+        except RuntimeError as error:  # flash-attn raises this on a card that is too old for it.
             return str(error)
 
     def _logits(self, batch: Batch) -> torch.Tensor:

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_model(options: LoadOptions) -> Loader:
-    """Runs in the worker."""
+    """Opens the model that the options name, or the default model. Only the worker calls this."""
     options = options if options.model else with_default_model(options)
     files = find_files(options)
     plan = make_plan(files, options, WorkerProbe())

@@ -24,9 +24,10 @@ class Usage:
 
     default_text: str = ""  # what its default means, where the value does not say
     metavar: str | None = None
-    label: str | None = None  # with one, it is in the Model tab and in `model/load`, and is remembered for each model
-    aliases: tuple[str, ...] = ()  # in `model/load`
-    first_model_only: bool = False  # its flag does not carry over to a model that is loaded later
+    # An option with a label is in the Model tab and in `model/load`, and is remembered for each model.
+    label: str | None = None
+    aliases: tuple[str, ...] = ()  # other names that `model/load` accepts
+    first_model_only: bool = False  # The option's flag does not carry over to a model that is loaded later.
 
 
 def usage(field: FieldInfo) -> Usage:

@@ -19,13 +19,13 @@ from modules.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_SHARE = 0.25  # of the model's bytes; a larger one costs more than it saves
+_LARGEST_SHARE = 0.25  # A draft model above this share of the model's size costs more than it saves.
 _SAMPLED_TOKENS = range(300, 30_000, 997)
 
 
 class Sibling(NamedTuple):
     name: str
-    size: float  # as it runs
+    size: float  # its bytes in memory
     vocabulary_sizes: tuple[int, ...]
     marker: str  # a special token
 
@@ -40,12 +40,12 @@ _PUBLISHED = (
 
 
 def _running_bytes(path: Path) -> float:
-    """Safetensors hold 16 bits a weight as a rule, and run in 8."""
+    """Estimates a model's bytes in memory. Safetensors usually store 16 bits a weight, and run in int8."""
     return weight_file_bytes(path) / (1 if path.is_file() else 2)
 
 
 def _sample(path: Path) -> list[str | None]:
-    """Some pieces of its vocabulary, which tell it from any other."""
+    """Returns a sample of a model's tokens, which is enough to tell its vocabulary from others."""
     source = path if path.is_file() else path / "tokenizer.json"
     entry = Entry([source], "pieces")
     if (sample := entry.load()) is None:
@@ -59,7 +59,7 @@ def _sample(path: Path) -> list[str | None]:
 
 
 def siblings_on_disk(path: Path, model_dir: str | None) -> Iterator[str]:
-    """The smallest first."""
+    """Yields the small local models that seem to have this model's vocabulary, the smallest first."""
     sized, unreadable = [], (LoadError, OSError, KeyError, TypeError, AttributeError)
     for name in locating.local_models(model_dir) + repositories.downloaded_models():
         with contextlib.suppress(*unreadable):
@@ -82,7 +82,7 @@ def open_draft_model(open_model: Callable[[LoadOptions], Loader], options: LoadO
     info, loader, published = main.info, None, None
     if options.draft_model:
         loader = None if options.refuses_draft_model else open_model(options.for_another_model(options.draft_model))
-    # On a GPU a small model's step is hardly shorter.
+    # No draft model is chosen for a GPU, where a small model's step is hardly shorter.
     elif info.path and options.speculate in ("auto", "draft") and not wants_gpu(info.path, options):
         published = published_sibling(info.path, info.vocabulary)
         names = filter(None, [published]) if options.model is None else siblings_on_disk(info.path, options.model_dir)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from modules.chat.images import Image, Size
 
-Features = NDArray[np.float32]  # [tokens, hidden]: embeddings; then, further right, what is added after each layer
+# Features have a row for each token. A row holds the embedding, and then any vectors to add after the first layers.
+Features = NDArray[np.float32]
 
 MOST_TILE_TOKENS = 1280  # for encoders whose tokens grow with the image
 
@@ -19,10 +20,10 @@ class Tile(NamedTuple):
     """A part of an image that is encoded by itself, and becomes a run of tokens."""
 
     length: int
-    advance: int  # the positions that it takes: with M-RoPE fewer than its tokens
-    columns: int = 0  # with M-RoPE
+    advance: int  # the RoPE positions that the tile takes, which with M-RoPE are fewer than its tokens
+    columns: int = 0  # the width of the tile's grid with M-RoPE, and otherwise 0
     is_bidirectional: bool = False
-    is_whole: bool = False  # it must be fed in one step
+    is_whole: bool = False  # whether the tile must be fed in one step
 
 
 class ImageLayout(NamedTuple):
@@ -45,16 +46,16 @@ class ImageSpan:
 
 
 def rope_position(spans: Sequence[ImageSpan], index: int) -> int:
-    """Of the token at that index, which is text or the first of a tile."""
+    """Returns the RoPE position of the token at `index`, which must be text or the first of a tile."""
     return index - sum(span.tile.length - span.tile.advance for span in spans if span.end <= index)
 
 
 class Vision(ABC):
-    """It loads its weights at their first use. One thread calls it, beside the one that steps the model."""
+    """An image encoder, which loads its weights at their first use. It is called from one background thread."""
 
     @abstractmethod
     def layout(self, size: Size) -> ImageLayout: ...
 
     @abstractmethod
     def encode(self, image: Image, index: int) -> Features:
-        """That tile."""
+        """Returns the features of the image's tile with this index."""

@@ -95,7 +95,7 @@ def _rope(config: _RopeConfig, head_size: int, context: int) -> Rope:
     plain = Rope(config.rope_theta, int(head_size * (config.partial_rotary_factor or 1) + 1e-6))
     if kind == "default":
         return plain
-    if kind in ("longrope", "su") or config.long_factor:  # early Phi-3 configs call it yarn
+    if kind in ("longrope", "su") or config.long_factor:  # Early Phi-3 configs call LongRoPE "yarn".
         amplitude = config.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
         short, long = config.short_factor, config.long_factor
         return replace(plain, original_context=original, amplitude=amplitude, divisors=short, long_divisors=long)

@@ -65,7 +65,7 @@ class Family(UsualKeys):
     num_experts_per_tok: int = 0
     moe_intermediate_size: PositiveInt | None = None
 
-    # The readers work these out.
+    # The readers of config.json and GGUF files compute these fields.
     is_gguf: bool = False
     qkv_bias: bool | None = None  # A GGUF file's tensors tell this apart from `attention_bias`.
     ropes: tuple[Rope, ...] = ()  # A second one is for the layers with a window.
@@ -81,7 +81,7 @@ class Family(UsualKeys):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def spec(self) -> ModelSpec:
-        """Raises a `ValueError` for hyperparameters that cannot be true."""
+        """Returns the model's spec. Raises a `ValueError` if the hyperparameters are inconsistent."""
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("its kinds of layer are not one for each layer")
         return ModelSpec(
@@ -100,7 +100,7 @@ class Family(UsualKeys):
         return LayerSpec(self.attention(index), self.feed_forward())
 
     def has_window(self, index: int) -> bool:
-        """It is asked only if the model does not list its layers' kinds."""
+        """Whether this layer has a sliding window. This is used only if the model has no `layer_types`."""
         return True
 
     def attention(self, index: int) -> Attention:

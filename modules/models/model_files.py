@@ -11,7 +11,8 @@ from modules.errors import LoadError
 
 Shape = tuple[int, ...]
 
-NOT_TEXT = re.compile(r"(vision|audio)_(tower|model|encoder)|visual\.|multi_modal_projector|\.connector\.")  # tensors
+# This matches the names of the tensors of image and audio encoders.
+NOT_TEXT = re.compile(r"(vision|audio)_(tower|model|encoder)|visual\.|multi_modal_projector|\.connector\.")
 QUANTISATION = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32)|MXFP4\w*)(?![a-z0-9])", re.IGNORECASE)
 # In the middle of a name, "MTP" and "imatrix" say what a whole model contains or how it was quantised.
 _SIDE_FILE = re.compile(r"^(mtp|draft|dspark|imatrix)[-_.]|mmproj|eagle3|dflash", re.IGNORECASE)
@@ -30,13 +31,13 @@ def is_gguf(name: str | Path) -> bool:
 
 
 def gguf_parts(first: str) -> list[str]:
-    """The names of all parts of a split file; of any other, its own."""
+    """Returns the names of all parts of a split GGUF file, or only this name if the file is not split."""
     found = _PART.search(first)
     return [_PART.sub(rf"-{n:05}-of-\2", first) for n in range(1, int(found[2]) + 1)] if found else [first]
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
-    """Without side files, and without the later parts of a split file."""
+    """Returns the GGUF names that are models, without side files or the later parts of a split file."""
     return [name for name in names if is_gguf(name) and not _is_side_file(name) and gguf_parts(name)[:1] == [name]]
 
 
@@ -48,7 +49,7 @@ def _is_side_file(name: str) -> bool:
 
 
 def gguf_models_in(folder: Path) -> list[str]:
-    """A file that is on this machine also says in its header if it is no model, whatever it is called."""
+    """Returns a folder's GGUF models. Headers are read too, since a side file may have any name."""
 
     def is_model(file: Path) -> bool:
         try:
@@ -68,7 +69,7 @@ def projectors(names: Iterable[str]) -> list[str]:
 
 
 def projector_for(model: str, names: Iterable[str]) -> str | None:
-    """One that is named after this GGUF model, or after none."""
+    """Returns an mmproj file that is named after this GGUF model, or else one that is named after no model."""
 
     def stem(name: str) -> str:
         noise = r"mmproj|model|\.gguf$|(?<![a-z0-9])(b?fp?\d\d|i?q\d\w*)|[\W_]"
@@ -79,7 +80,7 @@ def projector_for(model: str, names: Iterable[str]) -> str | None:
 
 
 def projector_of(model: Path, named: str | None) -> Path | None:
-    """The one that the user named, or else one beside a GGUF file."""
+    """Returns the mmproj file that the user named, or else one beside the GGUF file."""
     if named:
         return Path(named)
     beside = projector_for(model.name, (each.name for each in model.parent.iterdir()))
@@ -87,7 +88,7 @@ def projector_of(model: Path, named: str | None) -> Path | None:
 
 
 def is_encoder(model: Path) -> bool:
-    """Whether it embeds or classifies, and so cannot write."""
+    """Whether the model embeds or classifies, and so cannot generate text."""
     try:
         architectures = str(read_json(model / "config.json").get("architectures"))
     except LoadError:
@@ -135,7 +136,7 @@ def weight_file_bytes(model: Path) -> int:
 
 
 def tensor_shapes(file: Path) -> dict[str, Shape]:
-    """Empty unless it is a safetensors file."""
+    """Returns the shapes of a safetensors file's tensors, or nothing for a file of another format."""
     if file.suffix != ".safetensors":
         return {}
     try:

@@ -15,22 +15,22 @@ class Fields(NamedTuple):
     """A weight is `d * scale * (quant - offset) - dmin * min`. Each array has a row for each block."""
 
     quants: Bytes
-    d: Bytes  # a 16-bit float, like the next
+    d: Bytes  # `d` and `dmin` are 16-bit floats.
     dmin: Bytes | None = None
-    scales: NDArray[Any] | None = None  # one for each sub-block, like the next; without them, 1
+    scales: NDArray[Any] | None = None  # `scales` and `mins` have a value for each sub-block. None stands for 1.
     mins: NDArray[Any] | None = None
 
 
 @dataclass(frozen=True)
 class QuantType:
-    block: int  # weights
+    block: int  # the number of weights in a block
     block_bytes: int
     planes: tuple[int, ...]  # a quant's bits, lowest first, in groups that divide a byte
     decode: Callable[[Bytes], Fields]
     offset: int = 0
     sub_block: int = 0  # weights that share a scale, if it has scales
     has_dmin: bool = False
-    levels: tuple[int, ...] = ()  # if a quant is an index, what it stands for
+    levels: tuple[int, ...] = ()  # the value of each quant, in types whose quants are indices
 
 
 def _bits(packed: Bytes, bits: int, run: int) -> Bytes:
@@ -54,7 +54,10 @@ def _less(values: Bytes, offset: int) -> NDArray[np.int8]:
 
 
 def _scales_and_mins(packed: Bytes) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Of Q4_K and Q5_K: the last four of each lie in nibbles, with their top bits above the first four."""
+    """Unpacks the scales and mins of Q4_K and Q5_K.
+
+    The last four of each lie in nibbles, and their top two bits are stored above the first four.
+    """
     scales, mins, nibbles = packed[:, :4], packed[:, 4:8], packed[:, 8:]
     return (
         np.hstack([scales & 63, _joined(nibbles & 15, scales >> 6, 4)]),

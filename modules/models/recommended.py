@@ -18,7 +18,7 @@ _GGUF_NAMES = (("penalty_repeat", "repetition_penalty"), ("penalty_last_n", "rep
 
 
 def recommended_settings(model: Path) -> dict[str, Any]:
-    """Without any that Tiller lacks or would refuse."""
+    """Returns the settings that the model's files recommend, without any that Tiller lacks or would refuse."""
     given: dict[str, Any] = {}
     if model.is_file():
         entries = (

@@ -37,7 +37,7 @@ def cos_sin_at(spec: ModelSpec, cos_sin: NDArray[np.float32], positions: NDArray
 
 
 def turn_by(cos_sin: NDArray[np.float32], distance: int) -> NDArray[np.float32]:
-    """[ropes, the rotated part of a head]: what moves a key that far. The key has the amplitude already."""
+    """Returns the cosines and sines that move a cached key by `distance`, without scaling it by the amplitude again."""
     turn = cos_sin[abs(distance)] / cos_sin[0, :, :1]
     turn[:, turn.shape[1] // 2 :] *= np.sign(distance)
     return turn

@@ -17,7 +17,7 @@ class KvShape(NamedTuple):
 
     @classmethod
     def from_config(cls, config: Config) -> "KvShape":
-        """All 0 if it names no attention."""
+        """Reads the shape from a config.json. All sizes are 0 for a model without attention."""
         config = config.get("text_config") or config
 
         def first(*names: str) -> int:

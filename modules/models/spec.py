@@ -18,7 +18,7 @@ class Rope:
     """Rotary position embedding."""
 
     theta: float
-    size: int  # It rotates this many of a head's first dimensions.
+    size: int  # RoPE rotates this many of a head's first dimensions.
     scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: float = 1.0
     original_context: int = 0
@@ -44,7 +44,7 @@ class Linear(NamedTuple):
     outputs: int
     inputs: int
     has_bias: bool = False
-    is_sensitive: bool = False  # It is small and decides much, so it is never rounded to int8.
+    is_sensitive: bool = False  # A small matrix with a large effect, such as a router, is never rounded to int8.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Attention:
     has_output_gate: bool = False  # Each head's query is followed by a gate for that head's result.
 
     def linears(self, hidden: int) -> list[Linear]:
-        """Those that take the layer's input come first, and the one that gives its output comes last."""
+        """Returns the linear maps, with the input projections first and the output projection last."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         return [
             Linear("self_attn.q_proj", queries * (1 + self.has_output_gate), hidden, self.qkv_bias),
@@ -131,7 +131,7 @@ class FeedForward:
 
     @property
     def has_usual_activation(self) -> bool:
-        """The kernels have only these two."""
+        """Whether the activation is one of the two that Tiller's kernels have."""
         return self.activation in ("silu", "gelu_pytorch_tanh")
 
     def linears(self, hidden: int) -> list[Linear]:
@@ -174,7 +174,7 @@ class ModelSpec:
     logit_divisor: float = 1.0
     logit_cap: float | None = None
     norm_offset: float = 0.0  # Gemma and Qwen3.5 store each norm's weight less 1.
-    unread: tuple[str, ...] = ()  # The model's files have these keys besides, which may or may not matter.
+    unread: tuple[str, ...] = ()  # The family does not read these keys of the model's files, and they may matter.
 
     @property
     def attentions(self) -> list[Attention]:
@@ -182,7 +182,7 @@ class ModelSpec:
 
     @property
     def ropes(self) -> list[Rope]:
-        """Each different one, once."""
+        """The distinct RoPEs that the layers use."""
         return list(dict.fromkeys(each.rope for each in self.attentions if each.rope))
 
     @property

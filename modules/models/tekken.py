@@ -22,7 +22,7 @@ _PATTERN = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+
 
 
 def correct_tekken(tokenizer: Any, folder: Path) -> None:
-    """It takes a tokenizer of transformers', and leaves any but Tekken as it is."""
+    """Corrects a transformers tokenizer in place if it is Tekken, and leaves any other as it is."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is not None and _has_tekken_vocabulary(backend) and _is_mistral(folder):
         split = pre_tokenizers.Split(Regex(_PATTERN), "isolated")

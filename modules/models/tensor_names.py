@@ -16,7 +16,7 @@ _JOINT_TENSORS = {
     "in_proj_qkv_z": ("in_proj_qkv", "in_proj_z"),
     "in_proj_b_a": ("in_proj_b", "in_proj_a"),
 }
-_NOT_NEEDED = re.compile(r"inv_freq$|^(model\.)?mtp\.")  # The latter predict several tokens at once.
+_NOT_NEEDED = re.compile(r"inv_freq$|^(model\.)?mtp\.")  # The `mtp` tensors are for multi-token prediction.
 _ROUTERS = ("block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router")
 
 
@@ -47,7 +47,7 @@ def find_parts(spec: ModelSpec, source: TensorSource) -> dict[str, Part]:
 
 
 def _spellings(name: str) -> list[str]:
-    """A checkpoint that also sees keeps its decoder further in."""
+    """Returns the names that a tensor may have. A vision model's checkpoint keeps its decoder under a prefix."""
     inner = name.removeprefix("model.")
     return [name, inner, f"language_model.{name}", f"model.language_model.{inner}", f"model.text_model.{inner}"]
 
@@ -79,6 +79,6 @@ def _containers(spec: ModelSpec, shapes: Mapping[str, Shape], name: str) -> Iter
 
 
 def unused_tensors(spec: ModelSpec, source: TensorSource) -> list[str]:
-    """Without those that are known not to matter. Raises `MissingTensor`."""
+    """Returns the tensors that the spec does not use, except those known not to matter. Raises `MissingTensor`."""
     others = source.shapes.keys() - {part.name for part in find_parts(spec, source).values()}
     return sorted(name for name in others if not (NOT_TEXT.search(name) or _NOT_NEEDED.search(name)))

@@ -22,7 +22,7 @@ PLAIN_TYPES: Mapping[str, str] = MappingProxyType(
 
 class Tensor(NamedTuple):
     kind: str  # as safetensors or GGUF names it
-    data: Bytes  # a row for each index but the last
+    data: Bytes  # the raw bytes, with all dimensions but the last flattened into rows
 
     def floats(self, rows: Any = slice(None)) -> NDArray[np.float32]:
         data = np.ascontiguousarray(self.data[rows])
@@ -43,7 +43,7 @@ class Place(NamedTuple):
     shape: Shape
 
     def mapped(self) -> Tensor:
-        """A mapping of its own, whose pages leave this process with the tensor."""
+        """Maps the tensor on its own, so that its pages are released when it is no longer used."""
         data = (
             np.asarray(np.memmap(self.path, np.uint8, "c", self.offset, self.size)) if self.size else np.empty(0, "u1")
         )
@@ -56,10 +56,10 @@ class TensorSource(ABC):
 
     @abstractmethod
     def read(self, name: str) -> Tensor:
-        """It is cheap to read again, so keep it no longer than needed."""
+        """Returns a tensor. Reading it again is cheap, so callers should not keep it longer than needed."""
 
     def discard(self, name: str) -> None:  # noqa: B027
-        """The tensor will not be read again."""
+        """Tells the source that this tensor will not be read again, so that its memory can be freed."""
 
     def find(self, names: Sequence[str], shape: Shape) -> str | None:
         """The first of a tensor's possible names that is here with this shape."""
@@ -77,12 +77,13 @@ class FileSource(TensorSource):
 
 
 class SafetensorsSource(FileSource):
-    """It has no tensors if the folder's weights are in another format."""
+    """The tensors of a folder's safetensors files. The source is empty if the weights are in another format."""
 
     def __init__(self, folder: Path) -> None:
         places = {}
         for path in weight_files(folder):
-            if shapes := tensor_shapes(path):  # the library checks the header, but does not give its offsets
+            # The safetensors library checks the header, but does not give its offsets.
+            if shapes := tensor_shapes(path):
                 with path.open("rb") as file:
                     header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                     for name, shape in shapes.items():
@@ -92,7 +93,7 @@ class SafetensorsSource(FileSource):
 
 
 class MemorySource(TensorSource):
-    """For weights that transformers had to convert, or that an adapter was merged into."""
+    """Holds weights that transformers had to convert, or that an adapter was merged into."""
 
     def __init__(self, arrays: Mapping[str, NDArray[np.float32]]) -> None:
         self._arrays = dict(arrays)

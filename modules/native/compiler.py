@@ -23,7 +23,7 @@ def _source_digest() -> str:
 
 
 def kernels_folder() -> Path:
-    """It holds a folder for each version of the kernels."""
+    """Returns the cache folder, which holds one subfolder for each version of the kernels."""
     return platformdirs.user_cache_path("tiller", appauthor=False) / "kernels"
 
 
@@ -47,7 +47,7 @@ def parallel_kernel(function: Function) -> Function:
 
 
 def shared_kernel(function: Function) -> Function:
-    """An inner kernel that cannot allocate, and so spares threads the counting of references."""
+    """Compiles an inner kernel without Numba's reference counting, which slows threads. It cannot allocate."""
     compiler = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
     return cast(Function, compiler(function))
 
@@ -59,6 +59,6 @@ def reduction_kernel(function: Function) -> Function:
 
 
 def c_function(function: Any, signature: Any, name: str) -> Any:
-    """For kernels to call by its `address`. Closures of one function need names of their own in the cache."""
+    """Compiles a C function for kernels to call by `address`. Each closure needs its own `name` in Numba's cache."""
     function.__name__ = function.__qualname__ = name
     return numba.cfunc(signature, cache=True, error_model="numpy")(function)

@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 
 # The folders that hold kernels. The user's own NUMBA_CACHE_DIR may hold others.
 _OURS = ("cpu", "kernels", "torch_common", "native", "sampling")
-_IN_USE = "in-use-by-"  # and a process's id
+_IN_USE = "in-use-by-"  # A marker file has this prefix, followed by a process's id.
 _KEPT_FOR = 7 * 86_400  # seconds since another version's kernels were last used
-_MOST_VERSIONS, _SURPLUS_KEPT_FOR = 4, 3600  # beyond that many other versions, the older ones go sooner
+_MOST_VERSIONS, _SURPLUS_KEPT_FOR = 4, 3600  # With more than that many other versions, the older ones go sooner.
 
 
 def mend_kernel_cache() -> None:
@@ -37,7 +37,7 @@ def _remove_other_versions(own: Path) -> None:
     """Several versions may be installed side by side, so one stays while it runs or has run lately."""
     unused = []
     for folder in own.parent.glob("*"):
-        with contextlib.suppress(OSError):  # another process may be cleaning up too
+        with contextlib.suppress(OSError):  # Another process may be cleaning up too.
             if not re.fullmatch("[0-9a-f]{16}", folder.name) or folder.is_symlink():
                 continue
             marks = list(folder.glob(f"{_IN_USE}*"))
@@ -63,7 +63,7 @@ def _last_use(folder: Path) -> float:
 
 
 def _remove_damaged_files() -> None:
-    """They are then compiled again. Compiled code gets a checksum when it is first seen."""
+    """Deletes damaged files, which Numba then compiles again. Compiled code gets a checksum when it is first seen."""
     for path in (path for name in _OURS for path in Path(numba.config.CACHE_DIR).glob(f"{name}_*/*.nb[ic]")):
         seal = path.with_suffix(".crc")
         with contextlib.suppress(OSError):
@@ -80,7 +80,7 @@ def _remove_damaged_files() -> None:
 def _unpickles(path: Path) -> bool:
     with path.open("rb") as file:
         try:
-            for _ in range(2 if path.suffix == ".nbi" else 1):  # an index begins with Numba's version
+            for _ in range(2 if path.suffix == ".nbi" else 1):  # An index file begins with Numba's version.
                 pickle.load(file)
         except Exception:
             return False

@@ -61,7 +61,7 @@ def _all(value: float) -> Any:
 
 
 def _operation(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a kernel function of one that builds instructions from one or two vectors."""
+    """Returns a decorator that turns an emitter of LLVM code on one or two vectors into a Numba intrinsic."""
 
     def define(build: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -121,14 +121,14 @@ _overload(operator.truediv, ir.IRBuilder.fdiv)
 
 @_operation(types.uint64, 2)
 def lanes_not_below(builder: Any, vector: Any, bound: Any) -> Any:
-    """One bit a lane, set for NaN too."""
+    """Returns a mask with a bit set for each lane that is at least `bound`, or is NaN."""
     return builder.bitcast(builder.fcmp_unordered(">=", vector, bound), I64)
 
 
 @_operation(_VECTOR, 1)
 def exp(builder: Any, power: Any) -> Any:
-    """Within two units in the last place for powers up to 88, and exactly 0 below -87."""
-    shifter = _all(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+    """Computes exp to within two units in the last place for powers up to 88. The result is exactly 0 below -87."""
+    shifter = _all(1.5 * 2**23)  # Adding this constant leaves the nearest integer in the low bits.
     shifted = multiply_add(builder, power, _all(1.4426950408889634), shifter)
     whole = builder.fsub(shifted, shifter)
     rest = multiply_add(builder, whole, _all(-0.693359375), power)  # ln 2, in two parts
@@ -187,7 +187,7 @@ def load_padded(_: Any, array: Any, index: Any, padding: Any) -> Any:
 
 @intrinsic
 def store(_: Any, memory: Any, index: Any, vector: Any) -> Any:
-    """Into float32 memory, or into int8 memory if the lanes hold whole numbers that fit."""
+    """Stores a vector into float32 memory, or into int8 memory if the lanes hold whole numbers that fit."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         value = values[2]

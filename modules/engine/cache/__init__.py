@@ -1,1 +1,1 @@
-"""The cache's one owner: what is held for whom, what fits, and what is forgotten first."""
+"""The KV cache manager, which decides what each sequence holds, what fits, and what is evicted first."""

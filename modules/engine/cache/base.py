@@ -1,4 +1,4 @@
-"""What the scheduler asks of a model's cache, whoever keeps the memory."""
+"""The cache interface that the scheduler uses, for both paged loaders and slot loaders."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ E = TypeVar("E", bound=Entry)
 
 
 class SavedMove(NamedTuple):
-    """Keys and values on their way to another place."""
+    """A copy of the keys and values that a context shift will write at another position."""
 
     move: Move
     kv: object
@@ -40,7 +40,7 @@ class BaseCache(ABC, Generic[E]):
 
     @abstractmethod
     def fits(self, reusable: Mapping[Sequence, int]) -> bool:
-        """Whether there is room for all tokens of these sequences, if so many of each may come from the cache."""
+        """Whether these sequences fit. Each maps to the number of its tokens that may come from the cache."""
 
     def attach(self, sequence: Sequence, reusable: int) -> None:
         """Sets `num_computed` to as many of the sequence's first `reusable` tokens as the cache has already."""
@@ -56,7 +56,10 @@ class BaseCache(ABC, Generic[E]):
         self._checkpoints.begin(self._attached[sequence])
 
     def shift(self, sequence: Sequence) -> int:
-        """Puts in the moved pieces that a sequence has come to, once it has reserved. Returns their length."""
+        """Writes the shifted keys and values that a sequence has reached, and returns their length.
+
+        Call `reserve` first.
+        """
         moves, before = self._moves.get(sequence), sequence.num_computed
         while moves and moves[0].move.target <= sequence.num_computed:
             move, kv = moves.pop(0)
@@ -72,7 +75,7 @@ class BaseCache(ABC, Generic[E]):
         """Makes room for a sequence to compute up to that length. False if running sequences hold that room."""
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
-        """Where a chunk should end that may go up to `end`. It stops for a checkpoint and for a moved piece."""
+        """Returns `end`, or an earlier position if a checkpoint is due or a shifted run begins there."""
         if sequence.num_computed < (due := self._attached[sequence].checkpoint_due) < end:
             end = due
         moves = self._moves.get(sequence)
@@ -83,7 +86,10 @@ class BaseCache(ABC, Generic[E]):
         self._checkpoints.save_before_draft(self._attached[sequence])
 
     def forward(self, chunks: list[Chunk], meanwhile: Callable[[], object] = lambda: None) -> Logits:
-        """After an exception each sequence is usable, though it may have to compute more again."""
+        """Runs the model on the chunks.
+
+        After an exception the sequences stay usable, but may have to recompute tokens.
+        """
         try:
             logits = self.loader.forward_while(Batch([self._feed(chunk) for chunk in chunks]), meanwhile)
         except Exception:
@@ -95,13 +101,13 @@ class BaseCache(ABC, Generic[E]):
         return logits
 
     def commit(self, sequence: Sequence, length: int) -> None:
-        """What the sequence has computed is right up to that length, and others may reuse it. The rest is dropped."""
+        """Keeps the sequence's first `length` computed tokens, which others may then reuse, and drops the rest."""
         if length < sequence.num_computed:
             self._truncate(sequence, length)
         self._checkpoints.save_if_due(self._attached[sequence])
 
     def detach(self, sequence: Sequence, keep: bool) -> None:
-        """With `keep`, what the sequence has computed stays for as long as there is room."""
+        """Ends the sequence's use of the cache. With `keep`, its tokens stay cached until their room is needed."""
         self._moves.pop(sequence, None)
         self._detach(sequence, keep)
         sequence.num_computed, sequence.exact_length = 0, EXACT
@@ -134,7 +140,7 @@ class BaseCache(ABC, Generic[E]):
 
     @abstractmethod
     def _free(self, entry: E) -> None:
-        """Gives back all that an entry holds."""
+        """Releases an entry's blocks and checkpoints."""
 
     @abstractmethod
     def _prefix_length(self, sequence: Sequence, reusable: int) -> int:
@@ -142,14 +148,14 @@ class BaseCache(ABC, Generic[E]):
 
     @abstractmethod
     def _shift_donors(self, cache_salt: str) -> Iterable[Feed]:
-        """The texts that have been computed with this salt, and where they lie."""
+        """Returns the cached texts with this salt, from which a context shift may copy."""
 
     @abstractmethod
     def _feed(self, chunk: Chunk) -> Feed: ...
 
     @abstractmethod
     def _truncate(self, sequence: Sequence, length: int) -> None:
-        """`num_computed` becomes that length, or less."""
+        """Cuts the sequence back to `length`, or further if its state or window cannot resume there."""
 
 
 KvCache = BaseCache[Any]

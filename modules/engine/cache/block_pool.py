@@ -12,13 +12,13 @@ from modules.loaders.batch import BLOCK_SIZE
 from modules.text.matcher import common_length
 
 _TOKEN_BYTES = 8
-_SHIFTED = b"~"  # follows the parent's hash where a chain of blocks stops being exact
+_SHIFTED = b"~"  # This mark follows the parent's hash at the first block that a context shift has changed.
 
 
 class _Content(NamedTuple):
     parent: bytes  # the hash of all tokens before the block
     tokens: bytes
-    hash: bytes  # of both
+    hash: bytes  # the hash of `parent` and `tokens`
     is_shifted: bool
 
 
@@ -27,15 +27,15 @@ def _packed(tokens: Sequence[int]) -> bytes:
 
 
 class BlockPool:
-    """A block is free, held, or published and held by nobody; then it stays until its room is needed."""
+    """A block is free, held or evictable. An evictable block has no holder, but `match` can still find it."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._references: dict[int, int] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._free: list[int] = []  # a heap: low numbers go first, so that a loader takes memory only as needed
+        self._free: list[int] = []  # This heap gives out low numbers first, so a loader takes memory only as needed.
         self._contents: dict[int, _Content] = {}
-        # Sorted, so that the block which shares the most with some tokens is a neighbour of theirs.
+        # Each parent's children are sorted by their tokens, so that bisection finds the longest match.
         self._children: dict[bytes, list[tuple[bytes, int]]] = {}
 
     @property
@@ -74,7 +74,7 @@ class BlockPool:
                     heapq.heappush(self._free, block)
 
     def is_writable(self, block: int, offset: int) -> bool:
-        """Whether its holder may write from there on, without harm to another or to what is published."""
+        """Whether the block's holder may write from `offset` on without changing shared or published tokens."""
         content = self._contents.get(block)
         return self._references[block] == 1 and (content is None or len(content.tokens) <= offset * _TOKEN_BYTES)
 
@@ -127,7 +127,7 @@ class BlockPool:
         return content.hash + _SHIFTED * (is_shifted and not content.is_shifted)
 
     def evict_all(self) -> bool:
-        """False if there was nothing to evict."""
+        """Frees every evictable block. Returns False if there were none."""
         had_any = bool(self._evictable)
         while self._evictable:
             self._evict()
@@ -152,7 +152,7 @@ class BlockPool:
         self.unpublish(next(iter(self._evictable)))
 
     def unpublish(self, block: int) -> None:
-        """`match` no longer finds the block, which becomes free if nobody holds it."""
+        """Hides a block from `match`, and frees it if nobody holds it."""
         if block in self._evictable:
             del self._evictable[block]
             heapq.heappush(self._free, block)

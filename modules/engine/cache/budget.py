@@ -12,7 +12,7 @@ from modules.engine.cache.windows import working_blocks
 from modules.loaders.batch import BLOCK_SIZE, blocks_for
 from modules.loaders.contract import CacheSize, Loader, PagedLoader, SlotLoader
 
-_MIN_CONTEXTS = 2  # what one request with guidance needs
+_MIN_CONTEXTS = 2  # One request with guidance needs two contexts.
 _MAX_IDLE_SLOTS = 64
 _WINDOWS_PER_CONTEXT = 3  # Several short sequences may share a context's room, and each needs a window.
 
@@ -27,7 +27,7 @@ def allocate_caches(loaders: Sequence[Loader], parallel: int = 8, megabytes: int
     caches = []
     for loader, own_bytes in zip(loaders, context_bytes, strict=True):
         contexts = Fraction(budget, sum(context_bytes))
-        if megabytes is None:  # a loader that claims its whole cache at once has a small default of its own
+        if megabytes is None:  # A loader that claims its whole cache at once has a small default of its own.
             contexts = min(contexts, Fraction(loader.default_cache_bytes, own_bytes))
         contexts = max(contexts, Fraction(_MIN_CONTEXTS))
         checkpoints = math.floor(contexts * _checkpoints(loader))

@@ -37,7 +37,7 @@ class Checkpoints:
                 entry.before_draft = length, self._loader.save_state(entry.slot)
 
     def save_if_due(self, entry: Entry) -> None:
-        """In a long prompt the checkpoints lie the closer together, the nearer they are to its end."""
+        """Saves a checkpoint if one is due. In a long prompt, they get closer together towards the end."""
         if self._loader.can_rollback:
             return
         length, entry.before_draft = entry.sequence.num_computed, (0, None)
@@ -90,7 +90,7 @@ class Checkpoints:
 
 
 def least_useful(checkpoints: list[Checkpoint]) -> int:
-    """The index of the one to drop. Those that stay lie the further apart, the further back they are."""
+    """Returns the index of the checkpoint to drop, chosen so that older checkpoints end up further apart."""
     lengths = [0, *(each.length for each in checkpoints)]
     latest_turn = [index for index, each in enumerate(checkpoints) if each.is_boundary][-2:]
 

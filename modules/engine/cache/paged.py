@@ -24,17 +24,17 @@ _MAX_REMEMBERED = 32
 
 @dataclass(eq=False, kw_only=True)
 class _Table(Entry):
-    """A remembered sequence holds no full-attention blocks, since the pool keeps those."""
+    """A sequence's block tables. A remembered sequence holds no full-attention blocks, since the pool keeps those."""
 
     windows: WindowTable
     published: int = 0  # Others can find this many of the first blocks.
     source_blocks: list[int] = field(default_factory=list)
-    branch_point: int = 0  # The prompt parts from an earlier one at this length, so a third may do so too.
+    branch_point: int = 0  # The prompt diverges from an earlier one at this length, so a later one may too.
     is_shared_prefix: bool = False  # The entry was remembered at such a branch point.
 
 
 class PagedCache(BaseCache[_Table]):
-    """An encoder-decoder's blocks depend on its whole source, so they are never published."""
+    """The paged KV cache. An encoder-decoder's blocks depend on its whole source, so they are never shared."""
 
     loader: PagedLoader
 
@@ -184,7 +184,7 @@ class PagedCache(BaseCache[_Table]):
         return len(self._idle) < count
 
     def _forget(self, table: _Table, successor: _Table) -> None:
-        """Also frees the full-attention blocks that no other entry has the windows or a state for."""
+        """Forgets an entry, and the full-attention blocks that no other entry has the windows or a state for."""
         self._idle.remove(table)
         self._free(table)
         old, others = table.sequence, (each.sequence for each in self._entries if each is not successor)
@@ -235,7 +235,11 @@ class PagedCache(BaseCache[_Table]):
         return sum(min(count, most) for count in counts) <= self._size.window_blocks
 
     def _allocate_window_block(self) -> int:
-        """When the budget is spent, remembered sequences go first, and then what running ones keep for later."""
+        """Allocates a window block.
+
+        If the budget is spent, it first evicts remembered sequences, and then the blocks that running sequences keep
+        outside their current window.
+        """
         while self._idle and self.window_pool.used >= self._size.window_blocks:
             self._free(self._idle.pop(0))
         for sequence, table in self._attached.items():

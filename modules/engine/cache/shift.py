@@ -8,12 +8,12 @@ from modules.engine.cache.windows import GONE, resumable_length
 from modules.loaders.batch import BLOCK_SIZE, Feed, blocks_for
 from modules.text.matcher import common_length
 
-_SHORTEST = 32  # tokens. A shorter match may be chance, and is quickly read.
+_SHORTEST = 32  # A match of fewer tokens may be chance, and is quick to recompute.
 
 
 class Move(NamedTuple):
-    source: Feed  # the tokens, and where they are
-    target: int  # where they belong
+    source: Feed  # the tokens, and their place in the donor's cache
+    target: int  # their first position in the new prompt
     window_start: int = 0  # From this position of the target on, the sliding-window layers are moved too.
 
 
@@ -37,14 +37,17 @@ def _with_windows(moves: list[Move], window: int) -> Iterator[Move]:
 
 
 def _moves(wanted: bytes, start: int, donor: Feed) -> list[Move]:
-    """The pieces keep their order, so each has at least the one before it as its past."""
+    """Finds the runs of `wanted` that the donor has.
+
+    They keep their order, so each still follows the text that it attended to.
+    """
     stored = array("i", donor.tokens)
     held, size, moves = stored.tobytes(), stored.itemsize, []
     searched, target, last_match = min(common_length(wanted, held) // size, start), start, start
     while (target + _SHORTEST) * size <= len(wanted):
         source, odd = divmod(held.find(wanted[target * size : (target + _SHORTEST) * size], searched * size), size)
-        if odd:  # it is not there, or only by chance between two tokens
-            target += max(_SHORTEST, (target - last_match) // 8)  # so a long new text is soon given up
+        if odd:  # The bytes were not found, or the match does not begin at a token boundary.
+            target += max(_SHORTEST, (target - last_match) // 8)  # The stride grows, to skip new text quickly.
             continue
         before = common_length(wanted[last_match * size : target * size][::-1], held[: source * size][::-1]) // size
         before = min(before, source - searched)

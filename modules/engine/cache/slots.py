@@ -93,7 +93,7 @@ class SlotCache(BaseCache[Entry]):
         return best
 
     def _fork(self, donor: Entry, sequence: Sequence, length: int) -> Entry:
-        """A whole copy, for the caller to cut back to `length`."""
+        """Copies the donor's whole slot into a new entry. The caller cuts the copy back to `length`."""
         entry = self._new_entry(sequence)
         try:
             self.loader.copy(donor.slot, entry.slot)

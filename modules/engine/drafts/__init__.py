@@ -1,1 +1,1 @@
-"""Guesses at the next tokens, for the step to verify."""
+"""Speculative decoding: drafts of the next tokens, which the step then verifies."""

@@ -1,4 +1,4 @@
-"""`auto`'s guesses: from every source, each weighed by how often that source has been right."""
+"""The drafter for `--speculate auto`, which weighs each source of guesses by how often it has been right."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -7,11 +7,11 @@ from modules.engine.drafts.drafter import Lookup
 from modules.loaders.contract import Logits
 from modules.sampling.chain import Chain
 
-Source = tuple[str, int]  # its name, and how sure it is
+Source = tuple[str, int]  # a source's name and its level of confidence
 MODEL: Source = ("draft model", 0)
 
 _MAX_DRAFT = 15
-_HOPE = 0.7  # that a draft model is right
+_HOPE = 0.7  # A draft model is assumed to have this acceptance rate until it is measured.
 _MIN_GAIN = 0.08
 _MAX_NGRAMS = 200_000
 _CONFIDENCE_OF_RUN = (0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 7)
@@ -23,15 +23,18 @@ class DraftToken(NamedTuple):
 
 
 class DraftStats:
-    """What the replies with one cache salt have shown so far. It holds pieces of their text."""
+    """Acceptance rates and n-grams from the replies with one cache salt. The n-grams reveal pieces of their text."""
 
     def __init__(self) -> None:
         self.rates: dict[Source, float] = {MODEL: _HOPE}
-        # After one token, or two: what the model put next, and by how many votes that leads.
+        # This maps the last one or two tokens to the model's usual next token, and that token's lead in votes.
         self._ngrams: dict[tuple[int, ...], tuple[int, int]] = {}
 
     def add_ngram(self, earlier: int, last: int, token: int, is_real: bool) -> None:
-        """A prediction that followed a wrong guess only fills a gap."""
+        """Records the token that followed two others.
+
+        A prediction made after a rejected guess never replaces an entry.
+        """
         if len(self._ngrams) > _MAX_NGRAMS:
             self._ngrams.clear()
         if not is_real:
@@ -50,16 +53,16 @@ class DraftStats:
 
 
 class AutoDrafter(Lookup):
-    """Every source's next guess is scored against the real token, fed or not, so learning is free."""
+    """Scores each source's guess against the real token, even if it was not drafted, so learning is free."""
 
     def __init__(self, chain: Chain, stats: DraftStats) -> None:
         super().__init__(chain)
         self._stats = stats
-        # A draft model is scored only while it is used, so one that has stepped aside needs another chance.
+        # A draft model is scored only while it is used, so each new reply raises a low rate to give it another try.
         stats.rates[MODEL] += 0.1 * max(_HOPE - stats.rates[MODEL], 0)
         self._rates: defaultdict[Source, list[float]] = defaultdict(lambda: [0.0, 0.0])  # this reply's hits and tries
         self._trajectory: dict[int, int] = {}
-        self._options: list[list[DraftToken]] = []  # by depth, along the last proposal
+        self._options: list[list[DraftToken]] = []  # the candidates at each position of the last proposal
         self._proposal: list[int] = []
         self._last_two = [-1, -1]
 

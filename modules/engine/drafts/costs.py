@@ -1,4 +1,4 @@
-"""What a step costs, by its width, as measured while the model runs."""
+"""Measures how long a step takes for each width, which is the number of tokens that it feeds."""
 
 import statistics
 from bisect import bisect_left
@@ -23,7 +23,7 @@ class StepCosts:
         samples = self._samples.setdefault(width, deque(maxlen=9))
         samples.append(seconds)
         self._measured_at[width] = self._steps
-        if len(samples) > 1:  # one sample may be a hiccup
+        if len(samples) > 1:  # A single sample may be an outlier.
             self._seconds[width] = statistics.median_low(samples)
         for stale in [known for known, step in self._measured_at.items() if self._steps - step > _FRESH_FOR]:
             del self._samples[stale], self._measured_at[stale]
@@ -34,7 +34,7 @@ class StepCosts:
         return width in self._seconds
 
     def seconds(self, width: int) -> float:
-        """0 while nothing is known."""
+        """Estimates the time of a step of this width. Returns 0 if no width has been measured."""
         widths, known = self._widths, self._seconds
         place = bisect_left(widths, width)
         if place == 0:

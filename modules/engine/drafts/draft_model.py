@@ -40,7 +40,7 @@ class DraftModel:
             logits = iter(self._cache.forward(chunks))
             for group, (sequence, _, rows, _) in zip(following, chunks, strict=True):
                 if rows:
-                    if not drafts[group] and wanted[group] > 1:  # it has read the real text, and its guesses follow
+                    if not drafts[group] and wanted[group] > 1:  # The real text ends here, and guesses follow.
                         self._cache.mark(sequence)
                     sequence.tokens.append(self._guess(group, drafts[group], next(logits)))
                     drafts[group].append(sequence.tokens[-1])
@@ -57,12 +57,12 @@ class DraftModel:
     def _guess(self, group: SequenceGroup, draft: list[int], logits: Logits) -> int:
         if group not in self._chains:
             self._chains[group] = self._new_chain(group.submit)
-        if len(logits) < self._size:  # two sizes of one model may pad the vocabulary differently
+        if len(logits) < self._size:  # Two sizes of one model may pad the vocabulary differently.
             logits = np.pad(logits, (0, self._size - len(logits)), constant_values=-np.inf)
         return self._chains[group].guess(group.chain.reply + draft, logits[: self._size])
 
     def _follow(self, group: SequenceGroup, count: int) -> bool:
-        """False if the model has no room for this reply and so many guesses."""
+        """Brings the draft model's sequence up to date. Returns False if it has no room for `count` guesses."""
         real = group.sequences[0]
         length = len(real.tokens)
         if length + count > self._loader.info.context_size:

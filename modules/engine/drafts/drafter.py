@@ -12,7 +12,7 @@ _LOOKUP_MIN_MATCH, _LOOKUP_DRAFT = 2, 8
 
 
 class Drafter:
-    """Guesses for one reply. This one leaves them to the draft model."""
+    """Proposes drafts for one reply. The base class proposes none, and leaves that to the draft model."""
 
     passes: Sequence[Pass] = ()
 
@@ -24,11 +24,15 @@ class Drafter:
         return []
 
     def observe(self, start: int, draft: list[int], accepted: int, rows: Logits) -> None:
-        """`rows[i]` is about reply position `start + i`. Those after `accepted` followed a wrong guess."""
+        """Learns from a verified draft.
+
+        `rows[i]` holds the logits for reply position `start + i`, and the rows after `accepted` followed a rejected
+        guess.
+        """
 
 
 class Jacobi(Drafter):
-    """Santilli et al., ACL 2023: blocks of `block` positions up to `length`, then one at a time."""
+    """Jacobi decoding (Santilli et al., ACL 2023), in blocks of `block` tokens up to `length`, then one at a time."""
 
     def __init__(self, chain: Chain, block: int, length: int, pad_token: int) -> None:
         super().__init__(chain)
@@ -49,7 +53,7 @@ class Jacobi(Drafter):
 
 
 class Lookup(Drafter):
-    """Goes on as the context did after the longest earlier run that matches its end."""
+    """Prompt lookup: finds the longest earlier match for the context's end, and proposes what followed it."""
 
     def __init__(self, chain: Chain) -> None:
         super().__init__(chain)
@@ -61,10 +65,10 @@ class Lookup(Drafter):
         return tokens if length >= _LOOKUP_MIN_MATCH else []
 
     def _continuation(self, count: int) -> tuple[int, list[int]]:
-        """The run's length, and what followed it."""
+        """Returns the length of the longest match, and the `count` tokens that followed it."""
         found = self._repeats.followers(1)
         if not len(found):
             return 0, []
         best = found[found[:, LENGTH].argmax()].tolist()
         tokens = self.chain.context.tokens[best[POSITION] : best[POSITION] + count].tolist()
-        return best[LENGTH], (tokens * count)[:count]  # a run that reaches the end is a loop
+        return best[LENGTH], (tokens * count)[:count]  # A continuation that reaches the context's end is repeated.

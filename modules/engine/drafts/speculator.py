@@ -18,7 +18,7 @@ from modules.settings import Settings, Speculation
 
 logger = logging.getLogger(__name__)
 
-_MARGIN = 1.04  # a draft must promise this much more than none, because costs are noisy
+_MARGIN = 1.04  # A draft must promise this speed-up over plain decoding, because the measured costs are noisy.
 _MAX_MODEL_DRAFT = 6
 
 
@@ -54,7 +54,7 @@ class Speculator:
             self._draft_model.forget(group)
 
     def add_drafts(self, plans: list[Plan], scheduler: Scheduler) -> None:
-        is_shared = len({plan.group.submit.owner for plan in plans}) > 1  # then a wide step would hold others up
+        is_shared = len({plan.group.submit.owner for plan in plans}) > 1  # A wide step would delay the other requests.
         self._share = max(
             (self._loader.mixed_prefill_chunk if is_shared else self._loader.prefill_chunk) // len(plans), 1
         )

@@ -1,1 +1,1 @@
-"""The last step of opening a model: building the loader that a plan names. Only here do the loaders meet."""
+"""The last step of opening a model: building the loader that a plan names."""

@@ -1,4 +1,4 @@
-"""Builds the loader for a folder with a config.json, and falls back where only trying shows that its plan fails."""
+"""Builds the loader for a folder with a config.json, and falls back to 32-bit floats if its plan fails."""
 
 import gc
 import logging

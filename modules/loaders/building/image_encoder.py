@@ -1,4 +1,4 @@
-"""Finds the image encoder for a model that has been opened. A start pays nothing for it until the first image."""
+"""Finds the image encoder for a model that has been opened. The encoder is loaded only at the first image."""
 
 from functools import cached_property
 from pathlib import Path

@@ -76,7 +76,10 @@ def _plain_strategies(module: Any, fused: Loader | None, has_packed_weights: boo
 
 
 def gpu_loader(module: Any, info: ModelInfo, tolerance: float, spec: ModelSpec | None) -> Loader:
-    """Triton's attention, the fused layers and the graphs are each left out if they fail."""
+    """Returns the fastest GPU loader that works.
+
+    Triton's attention, the fused layers and the CUDA graphs are each left out if they fail their trial.
+    """
     try:
         from modules.loaders.triton.dense import DenseForward, fits_dense_forward
         from modules.loaders.triton.graphs import CudaCapture

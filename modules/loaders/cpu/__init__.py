@@ -1,1 +1,1 @@
-"""Tiller's own CPU kernels, and the fused step for the Llama family that is made of them."""
+"""The fused step, which runs a whole forward pass on Tiller's own CPU kernels."""

@@ -12,7 +12,7 @@ class Model(NamedTuple):
     matrices: Any  # records of `MATRIX`
     epsilon: float
     residual_scale: float
-    input_form: int  # of the matrices that take quantised inputs
+    input_form: int  # the form of quantised inputs that the matrices take
     cache_element_bytes: int
     cache_tile: int
 
@@ -39,11 +39,11 @@ class Scratch(NamedTuple):
     floats: Floats  # The inputs of the next projection.
     quants: Bytes  # The same inputs, quantised.
     wide: Floats  # A mixer's projections, the router's logits, or gate and up.
-    delta: Floats  # What the last part adds to `hidden`.
+    delta: Floats  # The latest mixer or feed-forward result, which is added to `hidden`.
     heads: Floats  # [threads, rows of a group, D] Queries, and then what they attended to.
     scores: Floats  # [threads, rows of a group, positions] The last column holds the row's sum.
-    choices: Ints  # [T, K] Experts, and then their rows.
+    choices: Ints  # [T, K] Each token's experts, which `group_by_expert` replaces with their rows.
     shares: Floats  # [T, K]
     expert_rows: Ints  # [experts]
     pieces: Ints  # [pieces, 3] An expert, its first row and their count.
-    piece_counts: Ints  # [layers] A thread that is late must count the same items as the others did.
+    piece_counts: Ints  # [layers] Each layer has its own count, since a late thread may still read an earlier one.

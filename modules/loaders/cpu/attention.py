@@ -44,7 +44,7 @@ def _rope(op: Operation, cosines: Floats, head: Floats) -> None:
 
 @shared_kernel
 def _rotate(model: Model, head: Floats) -> None:
-    """It is its own inverse."""
+    """Applies the Hadamard rotation to a head, if the cache is 8-bit. The rotation is its own inverse."""
     if model.cache_element_bytes == 1 and len(head) % QUANT_BLOCK == 0:
         for start in range(0, len(head), QUANT_BLOCK):
             simd.store(head, start, simd.hadamard(simd.load(head, start)))
@@ -79,7 +79,8 @@ def _store_head(model: Model, head: Floats, address: int, slot: int, is_key: boo
         largest, total = np.float32(1e-30), np.float32(0)
         for value in head:
             largest, total = max(largest, abs(value)), total + value
-        floats_at(address + BLOCK_SIZE * size)[slot] = largest / np.float32(127) + 0 * total  # so that NaN is not lost
+        # Adding 0 times the sum carries a NaN into the scale.
+        floats_at(address + BLOCK_SIZE * size)[slot] = largest / np.float32(127) + 0 * total
         factor = np.float32(127) / largest
     for first in range(0, size, WIDTH):
         start = _panel_start(size, first, slot, is_key)
@@ -159,7 +160,7 @@ def apply_gates(scratch: Scratch, op: Operation, token: int) -> None:
 
 @shared_kernel
 def _apply_scales(model: Model, op: Operation, scores: Floats, rows: int, block: int, address: int) -> None:
-    """`address` is that of the block's keys or values."""
+    """Multiplies scores by an 8-bit cache's scales. `address` points to the block's keys or values."""
     for row in range(rows if model.cache_element_bytes == 1 else 0):
         scales = simd.load(floats_at(address + BLOCK_SIZE * op.head_size), 0)
         simd.store(scores[row], block * BLOCK_SIZE, simd.load(scores[row], block * BLOCK_SIZE) * scales)
@@ -174,7 +175,7 @@ def _soft_cap(scores: Floats, start: int, end: int, cap: float) -> None:
 
 @shared_kernel
 def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_seen: int) -> None:
-    """Unseen positions get exactly 0, so they change no sum however many of them the group adds."""
+    """Masked positions get a weight of exactly 0, so a result does not depend on the other tokens in its group."""
     for position in range(start, first_seen):
         scores[position] = -np.inf
     for position in range(last_seen + 1, end):
@@ -194,7 +195,7 @@ def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_
 def paged_attention(
     model: Model, inputs: Inputs, scratch: Scratch, op: Operation, first_needed: int, item: int, thread: int
 ) -> None:
-    """One group of tokens and one key head. The result goes to `scratch.floats`."""
+    """Computes attention for one group of tokens and one key head. The result goes to `scratch.floats`."""
     group, kv_head = divmod(item, op.key_heads)
     if inputs.groups[group, 0] + inputs.groups[group, 1] <= first_needed:
         return

@@ -74,11 +74,12 @@ def _normalise(values: Floats, length: float) -> None:
 def _update_strip(
     op: Operation, row: Floats, strip: int, query: int, key: int, head: int, column: int, result: Floats
 ) -> None:
-    """The matrix decays, and then moves towards answering this key with this value. Then it answers the query."""
+    """Applies the delta rule for one token: decays the state, writes the key and value, and reads it with the query."""
     matrix, decays, betas = floats_at(strip), floats_at(op.decay_weights), op.width + op.heads * op.head_size
     beta = 1 / (1 + np.exp(-row[betas + head]))
     step = row[betas + (op.heads + LANES - 1) // LANES * LANES + head] + decays[op.heads + head]
-    decay = np.float32(np.exp(decays[head] * (step if step > 20 else np.log1p(np.exp(step)))))  # That is a softplus.
+    # The inner term is softplus(step).
+    decay = np.float32(np.exp(decays[head] * (step if step > 20 else np.log1p(np.exp(step)))))
     remembered, answer = simd.splat(0.0), simd.splat(0.0)
     for index in range(op.key_size):
         remembered = remembered + simd.load(matrix, index * LANES) * row[key + index]

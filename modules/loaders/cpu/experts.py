@@ -12,7 +12,7 @@ from modules.native.compiler import shared_kernel
 
 @shared_kernel
 def choose_experts(scratch: Scratch, op: Operation, token: int) -> None:
-    """From the router's logits. Even if they are NaN, it chooses experts that exist."""
+    """Picks a token's top experts from the router's logits. Even NaN logits give valid expert numbers."""
     logits, chosen, shares = scratch.wide[token, : op.experts], scratch.choices[token], scratch.shares[token]
     top, everyone, total = logits[0], np.float32(0), np.float32(0)
     for logit in logits:
@@ -31,7 +31,7 @@ def choose_experts(scratch: Scratch, op: Operation, token: int) -> None:
 
 @shared_kernel
 def group_by_expert(scratch: Scratch, op: Operation, start: int, end: int) -> None:
-    """Each choice becomes a row after `end`, and each expert's rows become pieces."""
+    """Gives each token's choice of an expert a row after `end`, and cuts each expert's rows into pieces of work."""
     counts, choices = scratch.expert_rows, scratch.choices
     for expert in range(op.experts):
         counts[expert] = 0
@@ -55,7 +55,7 @@ def group_by_expert(scratch: Scratch, op: Operation, start: int, end: int) -> No
 
 @shared_kernel
 def copy_to_experts(scratch: Scratch, op: Operation, token: int) -> None:
-    """The token's inputs, in the forms that the experts take."""
+    """Copies a token's inputs to its experts' rows, in the forms that the experts' matrices take."""
     width, floats, quants = op.width, scratch.floats, scratch.quants.view(np.int64)
     for row in scratch.choices[token]:
         for start in range(0, width if op.takes_floats else 0, QUANT_BLOCK):
@@ -67,7 +67,7 @@ def copy_to_experts(scratch: Scratch, op: Operation, token: int) -> None:
 
 @shared_kernel
 def mix_experts(scratch: Scratch, op: Operation, token: int) -> None:
-    """In the order of their ranks, which does not depend on the batch."""
+    """Sums a token's weighted expert outputs in the order of their ranks, which does not depend on the batch."""
     for start in range(0, op.width, QUANT_BLOCK):
         total = simd.splat(0.0)
         for rank in range(scratch.choices.shape[1]):

@@ -19,7 +19,7 @@ from modules.models.rope import cos_sin_at, turn_by
 from modules.native.memory import aligned_bytes
 
 _ATTENTION_ROWS = 24
-_SKEW = 16  # So many floats are added to a row, so that rows do not all compete for one set of the processor's cache.
+_SKEW = 16  # Rows are padded by this many floats, so that they do not all compete for one set of the CPU's cache.
 
 
 def _floats(*shape: int) -> Floats:
@@ -128,7 +128,7 @@ class FusedLoader(PagedLoader):
         return np.stack([full, self._blocks[1].addresses(numbers)])
 
     def _state_for(self, feed: Feed) -> int:
-        """Returns the address of its recurrent state, which is emptied at the start of a text."""
+        """Returns the address of the feed's recurrent state, which is zeroed at the start of a text."""
         if not self.state_bytes:
             return 0
         if feed.start == 0:

@@ -19,7 +19,7 @@ Fields = dict[str, Any]
 
 
 class Lowering:
-    """It owns the memory that its operations and matrices point to. Making one raises `MissingTensor`."""
+    """Builds the operations, and owns the memory that they point to. Raises `MissingTensor` if a weight is missing."""
 
     def __init__(self, spec: ModelSpec, weights: PackedWeights, element_bytes: int, longest_window: int) -> None:
         """A layer whose window is at most `longest_window` keeps its keys and values in the sliding windows' blocks."""
@@ -32,7 +32,7 @@ class Lowering:
         self.block_bytes, self.state_bytes = (
             [0, 0],
             0,
-        )  # The first of those is for full layers, and the second for windows.
+        )  # `block_bytes` has one size for the full layers, and one for the sliding windows.
         self._lower_model()
         self.operations = np.zeros(len(self._operations), ops.OPERATION)
         for record, fields in zip(self.operations, self._operations, strict=True):
@@ -116,7 +116,7 @@ class Lowering:
         if part.experts:
             self._matrices[first].record["outputs"] = (
                 -(-part.experts // WIDTH) * WIDTH
-            )  # Padding would be most of its work.
+            )  # The usual padding would be most of the router's work.
             self._project(first, 1, ops.TO_WIDE)
             first, kind = first + 1, ops.PROJECT_EXPERTS
             takes_floats = any(each.record["input_form"][0] == matmul.FLOATS for each in self._matrices[first:])
@@ -137,7 +137,7 @@ class Lowering:
         self._operations.append({"kind": kind, "tokens": self._tokens, "layer": self._layer} | fields)
 
     def _pack(self, linears: list[Linear], prefix: str) -> int:
-        """Returns the number of the first of their matrices."""
+        """Packs the linear maps, and returns the index of the first one's matrix."""
         for linear in linears:
             bias = self._parts[f"{prefix}{linear.name}.bias"].name if linear.has_bias else None
             weight = self._parts[f"{prefix}{linear.name}.weight"]

@@ -15,7 +15,7 @@ from modules.native.simd import LANES
 
 
 def fits_fused_step(spec: ModelSpec) -> bool:
-    """The kernels work on whole vectors, and have two activations."""
+    """Whether the fused step can run the model. Its kernels need sizes that are whole vectors, and SiLU or GELU."""
     sizes = [spec.hidden_size, *(size for layer in spec.layers for size in _vector_sizes(layer.mixer))]
     return all(layer.feed_forward.has_usual_activation for layer in spec.layers) and not any(n % LANES for n in sizes)
 
@@ -28,7 +28,7 @@ def _vector_sizes(mixer: Attention | GatedDeltaNet) -> tuple[int, ...]:
 
 
 class FusedModel:
-    """It owns the memory that `arguments` points to. Making one raises `MissingTensor`."""
+    """Owns the memory that `arguments` points to. The constructor raises `MissingTensor` if a weight is missing."""
 
     def __init__(self, spec: ModelSpec, weights: PackedWeights, cache_kind: str, context_size: int) -> None:
         self.spec, self.weights, self.cache_kind = spec, weights, cache_kind

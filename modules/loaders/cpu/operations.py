@@ -32,10 +32,10 @@ _WHOLE_NUMBERS = (
     "kind",
     "tokens",
     "layer",
-    "width",  # of the rows that it works on
+    "width",  # the width of the rows that the operation works on
     # Norms
     "weights",
-    "post_weights",  # of the norm for the last part's result, if it has one
+    "post_weights",  # the weights of the post-norm on the previous part's result, if there is one
     "adds",  # 0 only before the first layer
     "ends_layer",  # Control vectors are added here, and hidden states are read.
     # Projections
@@ -48,7 +48,7 @@ _WHOLE_NUMBERS = (
     "takes_floats",  # Some of the experts' matrices take floats, so those must be copied as well as the quants.
     "uses_gelu",
     # Both kinds of mixer
-    "heads",  # of queries; or of values, in a delta net
+    "heads",  # the query heads, or a delta net's value heads
     "key_heads",
     "head_size",
     "cache_offset",  # Where this layer's part of a block, or of a recurrent state, begins.
@@ -56,7 +56,7 @@ _WHOLE_NUMBERS = (
     "query_stride",  # from one head's query to the next, which is further if gates lie between them
     "query_norm",
     "key_norm",
-    "rope_table",  # or -1
+    "rope_table",  # -1 in a layer without RoPE
     "pairs_neighbours",
     "window",
     "block_table",  # 1 for the sliding windows' table

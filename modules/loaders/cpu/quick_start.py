@@ -19,7 +19,7 @@ _SMALLEST_BYTES = 64 << 20  # A smaller model is packed in no time.
 
 
 class SavedModel(NamedTuple):
-    """Everything but the packed weights, which have an entry of their own."""
+    """What a quick start needs, except for the packed weights, which have an entry of their own."""
 
     spec: ModelSpec
     source: FileSource
@@ -39,7 +39,7 @@ def _model_entry(path: Path, key: str) -> Entry:
 
 
 def saved_model(path: Path, key: str) -> SavedModel | None:
-    """None unless the model has been saved with these files and this key, which stands for its options."""
+    """Returns the saved model, or None if none was saved with these files and this key of load options."""
     saved: SavedModel | None = _model_entry(path, key).load()
     return saved
 
@@ -48,7 +48,7 @@ def packed_weights(source: FileSource, int8: bool, threads: int, cache_kind: str
     """Matrices that an earlier start has packed are read from the disk."""
     with ThreadPoolExecutor(1) as thread:
         reading = thread.submit(_weights_entry(source, int8).load)
-        tile_address(cache_kind)  # Numba is slow to load its first kernel, so it does that meanwhile.
+        tile_address(cache_kind)  # Numba is slow to load its first kernel, so that overlaps with the reading.
     return PackedWeights(source, int8, threads, reading.result())
 
 

@@ -29,7 +29,7 @@ def _rows(inputs: Inputs, scratch: Scratch, op: Operation) -> tuple[int, int]:
 
 @shared_kernel
 def _runs_a_piece(pieces: int, threads: int) -> int:
-    """An expert's weights stream best in one long run, but the threads must end together."""
+    """Returns how many runs an expert's piece is cut into. One long run streams best, but more balance the threads."""
     return 1 if pieces % threads == 0 or pieces >= 16 * threads else threads
 
 
@@ -59,7 +59,7 @@ def _project(
     else:
         runs = _runs_a_piece(scratch.piece_counts[op.layer], threads)
         piece = scratch.pieces[item // runs]
-        matrices = model.matrices[op.matrix + 3 * piece[0] :][: op.matrix_count]  # Each expert has three.
+        matrices = model.matrices[op.matrix + 3 * piece[0] :][: op.matrix_count]  # Each expert has 3 matrices.
         matmul_run(matrices, scratch.floats, scratch.quants, piece[1], piece[2], out, runs, item % runs)
 
 

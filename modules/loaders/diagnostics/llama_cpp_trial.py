@@ -17,7 +17,7 @@ from modules.processes import exit_at_once
 
 
 def main(device: str) -> str | None:
-    """Returns what is wrong."""
+    """Returns a description of the problem, or None if llama.cpp works."""
     if device == "gpu" and not find_gpus():
         return "llama.cpp finds no GPU"
     # Windows cannot delete a file that is still mapped.

@@ -13,9 +13,10 @@ from modules.loaders.batch import Batch, Feed
 from modules.loaders.contract import CacheSize, Loader, Logits
 from modules.loaders.options import LoadOptions
 
-TOLERANCE = 0.15  # of the logits' spread. Rounding to 8 bits moves them by up to 5%, and a wrong kernel by far more.
+# This is a share of the logits' spread. Rounding to 8 bits moves them by up to 5%, and a wrong kernel by far more.
+TOLERANCE = 0.15
 _LAYERS, _HIDDEN, _MLP, _HEADS, _KV_HEADS, _HEAD_SIZE, _CONTEXT = 2, 256, 512, 4, 2, 64, 128
-_PROMPT, _REPLY = 40, 4  # tokens; reading a prompt takes other kernels than writing does
+_PROMPT, _REPLY = 40, 4  # The trial has both, because prefill and decoding use different kernels.
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
@@ -25,7 +26,7 @@ def _pieces() -> list[str]:
 
 
 def _weights() -> dict[str, NDArray[np.float32]]:
-    """Q8_0 holds them without rounding, so both formats are the same model."""
+    """Returns random weights that Q8_0 holds exactly, so that both file formats give the same model."""
     queries, keys, random = _HEADS * _HEAD_SIZE, _KV_HEADS * _HEAD_SIZE, np.random.default_rng(0)
     in_layer = {
         "self_attn.q_proj": (queries, _HIDDEN),
@@ -106,7 +107,7 @@ def options_for(model: Path, **changes: object) -> LoadOptions:
 
 
 def sample_logits(loader: Loader) -> Logits:
-    """Of a short prompt, and then of a few tokens one by one."""
+    """Returns the logits of a short prompt, and then of a few tokens fed one by one."""
     loader.allocate(loader.planned_cache or CacheSize(blocks=2, slots=1))
     feeds = [
         Feed(range(_PROMPT), 0, _PROMPT, [0]),
@@ -116,5 +117,5 @@ def sample_logits(loader: Loader) -> Logits:
 
 
 def difference(logits: Logits, expected: Logits) -> float:
-    """In the row where it is largest, as a share of the logits' spread. It is infinite if they hold a NaN."""
+    """Returns the worst row's error as a share of the logits' spread, or infinity if there is a NaN."""
     return float(np.nan_to_num(((logits - expected).std(axis=1) / expected.std(axis=1)).max(), nan=np.inf))

@@ -70,7 +70,7 @@ class LlamaContext:
         return logits
 
     def _passes(self, batch: Batch, wants_logits: NDArray[np.int8]) -> Iterator[tuple[ControlVector | None, Any]]:
-        """Each with the indices of its tokens."""
+        """Splits a batch into llama.cpp passes, and yields each pass's control vector and token indices."""
         for control, indices in self._by_control(batch):
             while len(indices):
                 rows = np.cumsum(wants_logits[indices[: self._most_tokens]])
@@ -79,7 +79,11 @@ class LlamaContext:
                 indices = indices[count:]
 
     def _by_control(self, batch: Batch) -> list[tuple[ControlVector | None, NDArray[np.int64]]]:
-        """Changing the vector is slow, so the one that is set goes first, unless a feed has plain tokens before it."""
+        """Groups the tokens by control vector.
+
+        Changing the vector is slow, so the current one goes first, unless a feed has unsteered tokens that must run
+        before its steered ones.
+        """
         if not batch.steered:
             return [(None, np.arange(len(batch.tokens)))]
         groups: dict[bytes | None, tuple[ControlVector | None, list[int]]] = {None: (None, [])}
@@ -107,10 +111,10 @@ class LlamaContext:
         return np.ctypeslib.as_array(self._api.llama_get_logits(self.handle), shape)
 
     def steer(self, control: ControlVector | None) -> None:
-        """llama.cpp has no direction for the first layer."""
+        """Sets the context's control vector. llama.cpp takes no direction for the first layer."""
         if (digest := control.digest if control else None) == self._control_digest:
             return
-        self._api.llama_synchronize(self.handle)  # a pass that is still running reads the old vector
+        self._api.llama_synchronize(self.handle)  # A pass that is still running reads the old vector.
         if control is None:
             status = self._api.llama_set_adapter_cvec(self.handle, None, 0, 0, -1, -1)
         else:
@@ -125,5 +129,5 @@ class LlamaContext:
 
 
 def _plain_count(feed: Feed) -> int:
-    """How many of its tokens come before its steering begins."""
+    """Returns how many of the feed's tokens come before its steering begins."""
     return min(max(feed.control.start - feed.start, 0), len(feed.tokens)) if feed.control else len(feed.tokens)

@@ -28,7 +28,7 @@ class GgufFile:
         overrides: dict[str, int] | None = None,
         reads: Literal["vocabulary", "metadata", "weights"] = "weights",
     ) -> None:
-        """Without a placement it is on the CPU. `overrides` replace whole numbers in the file's metadata.
+        """Without a placement the model is on the CPU. `overrides` replace integers in the file's metadata.
 
         Each value of `reads` includes those before it.
         """
@@ -78,7 +78,7 @@ class GgufFile:
 
     def encode(self, text: str) -> list[int]:
         data = text.encode()
-        tokens = (self.api.llama_token * (3 * len(data) + 8))()  # a space can become three byte tokens
+        tokens = (self.api.llama_token * (3 * len(data) + 8))()  # A space can become three byte tokens.
         count = self.api.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), False, True)
         return list(tokens[:count])
 

@@ -13,9 +13,9 @@ from modules.models.model_files import weight_files
 from modules.models.sizes import gguf_trained_length
 from modules.models.tensors import Place
 
-BATCH = 512  # tokens in a pass; llama.cpp aborts the process on more
+BATCH = 512  # llama.cpp aborts the process if a pass has more tokens than this.
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
-_CELL_PADDING = 256  # llama.cpp rounds a cache's length up to this
+_CELL_PADDING = 256  # llama.cpp rounds a cache's length up to a multiple of this.
 _MIN_LOGIT_ROWS = 128
 # Where a file does not say which layers have a sliding window, all but each nth have one.
 _WINDOW_PERIODS: Mapping[str, int] = MappingProxyType(
@@ -26,15 +26,15 @@ _WINDOW_PERIODS: Mapping[str, int] = MappingProxyType(
 class LayerFootprint(NamedTuple):
     weight_bytes: int  # without its experts
     expert_bytes: int
-    borrowed_bytes: int  # of its weights that a GPU holds at once to read a prompt, if they lie on the CPU
-    kv_values: int  # that it keeps for each token
+    borrowed_bytes: int  # the weights that are copied to a GPU at once during prefill, if the layer is on the CPU
+    kv_values: int  # the number of cached values for each token
     has_window: bool
-    state_bytes: int  # of the recurrent state that it keeps for each sequence
-    working_values: int  # that it holds at once for each token of a pass
+    state_bytes: int  # the size of one sequence's recurrent state
+    working_values: int  # the number of activations held at once for each token of a pass
 
 
 class CacheShape(NamedTuple):
-    """What a llama.cpp context is made for."""
+    """The number of tokens and of slots that a llama.cpp context is made for."""
 
     tokens: int
     slots: int
@@ -45,12 +45,12 @@ class CacheShape(NamedTuple):
 
     @property
     def sequences(self) -> int:
-        """One more than the slots, for keys and values that are being moved."""
+        """llama.cpp gets one spare sequence, for the keys and values that a context shift is moving."""
         return self.slots + 1
 
     @property
     def logit_rows(self) -> int:
-        """The most in one pass. Room for a whole batch's would take 500 MB with today's vocabularies."""
+        """The most rows of logits in one pass. Room for a whole batch's would take 500 MB with a large vocabulary."""
         return max(_MIN_LOGIT_ROWS, self.sequences)
 
     def window_cells(self, window: int) -> int:
@@ -65,17 +65,17 @@ def _padded(cells: int) -> int:
 class Footprint:
     layers: tuple[LayerFootprint, ...]
     head_bytes: int
-    has_own_head: bool  # if not, a GPU gets a copy of the embeddings
-    total_bytes: int  # of the tensors that are loaded, with the embeddings, which always stay on the CPU
+    has_own_head: bool  # Without a head of its own, the model has a copy of its embeddings on the GPU.
+    total_bytes: int  # the size of all loaded tensors, including the embeddings, which always stay on the CPU
     vocabulary_size: int
     hidden_size: int
     head_size: int
     window: int
     trained_length: int | None
-    element_bytes: float  # of a key or a value
+    element_bytes: float  # the size of one element of a key or a value
 
     def token_bytes(self, in_windows: bool) -> int:
-        """Of the layers with a sliding window, or of the others."""
+        """Returns the cache bytes for one token, in either the sliding-window layers or the other layers."""
         return int(self.element_bytes * sum(each.kv_values for each in self.layers if each.has_window == in_windows))
 
     @property
@@ -97,7 +97,7 @@ class Footprint:
 
 
 class _Keys:
-    """An architecture's numbers. One that is missing or is no count reads as its default."""
+    """Reads an architecture's metadata. A number that is missing or invalid reads as its default."""
 
     def __init__(self, metadata: Metadata) -> None:
         self.architecture, self._metadata = str(metadata.get("general.architecture")), metadata
@@ -120,9 +120,11 @@ def read_footprint(path: Path, element_bytes: float = 2) -> Footprint:
     for name, place in places.items():
         found = re.fullmatch(r"blk\.(\d{1,5})\.(.*)", name)
         by_layer[int(found[1]) if found else None][found[2] if found else name] = place
-    count = keys.number("block_count") - keys.number("nextn_predict_layers")  # llama.cpp leaves those out
+    # llama.cpp does not load the layers for multi-token prediction.
+    count = keys.number("block_count") - keys.number("nextn_predict_layers")
     layers = [_layer(keys, index, by_layer[index]) for index in range(count)]
-    if any(layer.state_bytes for layer in layers):  # Tiller keeps the whole layers of a hybrid model
+    # In a hybrid model, Tiller keeps a full cache even for sliding-window layers.
+    if any(layer.state_bytes for layer in layers):
         layers = [layer._replace(has_window=False) for layer in layers]
     outside = by_layer[None]
     head = outside.get("output.weight") or outside.get("token_embd.weight")
@@ -173,7 +175,7 @@ def _head_size(keys: _Keys, part: str, index: int, has_window: bool) -> int:
 
 
 def _kv_values(keys: _Keys, index: int, has_window: bool) -> int:
-    is_latent = keys.number("attention.key_length_mla")  # its values are a part of its keys
+    is_latent = keys.number("attention.key_length_mla")  # With MLA, the values are a part of the keys.
     size = sum(_head_size(keys, part, index, has_window) for part in (("key",) if is_latent else ("key", "value")))
     return size * keys.number("attention.head_count_kv", index, keys.number("attention.head_count", index))
 

@@ -10,11 +10,11 @@ _GPU, _INTEGRATED_GPU = 1, 2  # ggml's kinds of device
 
 
 class Gpu(NamedTuple):
-    name: str  # as its driver has it
-    backend_name: str  # as llama.cpp has it, such as CUDA0 or Vulkan1
+    name: str  # the driver's name for the GPU
+    backend_name: str  # llama.cpp's name for the GPU, such as CUDA0 or Vulkan1
     free_bytes: int
     total_bytes: int
-    is_integrated: bool = False  # as ggml has it, which does not count Apple's GPU
+    is_integrated: bool = False  # ggml does not count Apple's GPU as integrated.
 
 
 def ggml_function(name: str, result: Any, *arguments: Any) -> Any:

@@ -17,7 +17,7 @@ from modules.loaders.llama_cpp.context import ContextFailed, LlamaContext
 from modules.loaders.llama_cpp.file import GgufFile
 from modules.loaders.llama_cpp.gpus import ggml_function
 
-_BATCH = 64  # tokens, so that the context fits in the margin that the plan leaves on a GPU
+_BATCH = 64  # The batch is small, so that the context fits in the margin that the plan leaves on a GPU.
 _LAYER_OUTPUT = re.compile(rb"l_out-(\d+)")
 
 

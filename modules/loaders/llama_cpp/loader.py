@@ -69,10 +69,10 @@ class GgufLoader(SlotLoader):
         self._threads = threads
         self._keeps_only_windows = False
         self._fresh_copy: int | None = None
-        self._images: dict[int, Sequence[ImageSpan]] = {}  # by slot; with M-RoPE they decide its positions
+        self._images: dict[int, Sequence[ImageSpan]] = {}  # With M-RoPE, a slot's images decide its positions.
         self._texts: defaultdict[int, list[int]] = defaultdict(list)  # by slot, for reading hidden states
         self._shape: CacheShape | None = None
-        if self.planned_cache:  # now, so that a draft model plans with the memory that is really left
+        if self.planned_cache:  # Allocating now lets a draft model plan with the memory that is really left.
             self.allocate(self.planned_cache)
             self.info = replace(self.info, gpu_bytes=file.buffer_bytes + self._context.buffer_bytes)
 
@@ -85,7 +85,7 @@ class GgufLoader(SlotLoader):
             self._context, self._shape = self._new_context(shape), shape
         self._memory, self._spare_slot = self._context.memory, size.slots
         api.llama_memory_clear(self._memory, False)
-        # A shift passes over the whole cache, which would round 8-bit keys again that other requests take for exact.
+        # A shift rewrites the whole cache, which would round the 8-bit keys of requests that expect exact results.
         is_plain = self.can_rollback and not self._keeps_only_windows and self._cache_type == api.GGML_TYPE_F16
         self.can_shift = is_plain and api.llama_memory_can_shift(self._memory)
 
@@ -99,8 +99,8 @@ class GgufLoader(SlotLoader):
         parameters.n_batch = parameters.n_ubatch = BATCH
         parameters.n_threads = parameters.n_threads_batch = self._threads
         parameters.type_k = parameters.type_v = self._cache_type
-        parameters.kv_unified = True  # so that sequences share a prefix
-        # Whole layers can go back any distance, so they stay whole unless windows take less.
+        parameters.kv_unified = True  # A unified cache lets sequences share a prefix.
+        # A full-length cache can roll back any distance, so windows are used only if they save memory.
         self._keeps_only_windows = self._window > 0 and shape.window_cells(self._window) < shape.cells
         parameters.swa_full = not self._keeps_only_windows
         # llama.cpp may take the border between devices for a lack of flash attention, and then needs far more memory.
@@ -113,9 +113,7 @@ class GgufLoader(SlotLoader):
             parameters.flash_attn_type = self._api.LLAMA_FLASH_ATTN_TYPE_ENABLED
         try:
             context = LlamaContext(self.file, parameters)
-            if (
-                self.placement
-            ):  # a back end claims more memory at its first large pass, and that must not fail in a reply
+            if self.placement:  # A back end claims more memory at its first large pass, which must not fail in a reply.
                 context.forward(Batch([Feed([0] * min(BATCH, shape.tokens), 0, 1)]))
             return context
         except (ContextFailed, MemoryError) as error:
@@ -136,7 +134,10 @@ class GgufLoader(SlotLoader):
         return self._context.forward(batch)
 
     def _feed_images(self, feed: Feed) -> Feed:
-        """Returns the text after them, at its position for RoPE. No logits are wanted before a prompt's last image."""
+        """Decodes a feed up to its last image, and returns the remaining text at its RoPE position.
+
+        No logits are wanted before a prompt's last image.
+        """
         start = feed.start
 
         def text_until(end: int) -> Feed:
@@ -147,7 +148,7 @@ class GgufLoader(SlotLoader):
         for span, features in feed.features:
             assert isinstance(self.vision, MtmdVision)
             self._context.forward(Batch([text_until(span.start)]))
-            self._context.steer(None)  # steering begins after the prompt's images
+            self._context.steer(None)  # Steering begins after the prompt's images.
             position = rope_position(feed.images, span.start)
             check_status(self.vision.decode(self._context.handle, span, features, position, feed.slot))
             start = span.end
@@ -179,7 +180,7 @@ class GgufLoader(SlotLoader):
         self._fresh_copy = target if self._keeps_only_windows else None
 
     def save_kv(self, source: Feed) -> tuple[int, ctypes.Array[ctypes.c_uint8]]:
-        """Slots share cells, and a cell has one position; so what moves must be a real copy."""
+        """Saves a real copy, because slots share cells, and moving a shared cell would move it for all of them."""
         self._api.llama_memory_seq_cp(self._memory, source.slot, self._spare_slot, source.start, source.end)
         try:
             return source.start, self._state(self._spare_slot, 0)
@@ -202,7 +203,10 @@ class GgufLoader(SlotLoader):
         self._texts.pop(slot, None)
 
     def _has_window(self, slot: int, length: int) -> bool:
-        """What has left the window may have been overwritten."""
+        """Whether the slot still has the window before `length`.
+
+        llama.cpp may overwrite cells that have left a window.
+        """
         if not self._keeps_only_windows:
             return True
         return 0 <= self._api.llama_memory_seq_pos_min(self._memory, slot) <= max(length - self._window + 1, 0)

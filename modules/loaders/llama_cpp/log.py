@@ -29,7 +29,7 @@ class Log:
 
     @property
     def buffer_bytes(self) -> Counter[str]:
-        """By the name of the device."""
+        """The total size of the logged buffers, by device name."""
         sizes = Counter[str]()
         for device, mebibytes in _BUFFER.findall(self.text):
             sizes[device] += int(float(mebibytes) * 2**20)

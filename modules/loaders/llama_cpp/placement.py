@@ -13,8 +13,8 @@ class GpuPlacement:
     footprint: Footprint
     cache: CacheShape
     gpus: tuple[Gpu, ...] = ()
-    layers_by_gpu: tuple[int, ...] = ()  # they are the model's last layers, and the head counts as one
-    cpu_expert_layers: int = 0  # the experts of so many of the first layers stay on the CPU
+    layers_by_gpu: tuple[int, ...] = ()  # The GPUs take the model's last layers, and the head counts as one.
+    cpu_expert_layers: int = 0  # The experts of this many of the first layers stay on the CPU.
     draft_bytes: int = 0
     encoder_bytes: int = 0
     is_encoder_on_gpu: bool = False
@@ -60,7 +60,7 @@ class GpuPlacement:
         return footprint.total_bytes - moved + cache + self.encoder_bytes * (not self.is_encoder_on_gpu)
 
     def layer_bytes(self, index: int) -> int:
-        """On a GPU, with its share of the cache."""
+        """Returns the GPU memory that a layer takes, including its share of the cache."""
         if index == len(self.footprint.layers):
             return self.footprint.head_bytes
         layer = self.footprint.layers[index]
@@ -75,7 +75,7 @@ class GpuPlacement:
 
     @property
     def summary(self) -> str:
-        """In words, as in "all 49 layers on the GPU"."""
+        """Describes the placement, as in "all 49 layers on the GPU"."""
         if not self.gpu_layers:
             return "no layer on the GPU"
         layers = "all" if self.gpu_layers == self.layer_count else f"{self.gpu_layers} of"

@@ -71,7 +71,7 @@ class MtmdVision(Vision):
 
     @contextmanager
     def _chunks(self, size: Size, rgb: bytes | None = None) -> Iterator[list[Any]]:
-        """Without pixels they have their sizes, but cannot be encoded."""
+        """Yields mtmd's chunks for an image. Without `rgb` the chunks have their sizes, but cannot be encoded."""
         api, context = self._api, self._context
         bitmap = api.mtmd_bitmap_init(*size, ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8)))
         chunks, marker = api.mtmd_input_chunks_init(), api.mtmd_default_marker()
@@ -96,7 +96,7 @@ class MtmdVision(Vision):
     @cached_property
     def _context(self) -> Any:
         api = self._api
-        read_tensors(self._projector)  # It refuses a file that is cut short.
+        read_tensors(self._projector)  # This raises an error if the file is truncated.
         api.mtmd_helper_log_set(import_extra("gguf", "_logger").llama_log_callback, None)
         parameters = api.mtmd_context_params_default()
         parameters.use_gpu, parameters.n_threads, parameters.warmup = self._on_gpu, self._threads, False

@@ -46,7 +46,8 @@ def plan_checkpoint(files: ModelFiles, options: LoadOptions, probe: Probe) -> Ch
         weights=weight_bytes(files.path, precision, float_type == "float32"),
         context=token_bytes * context_size if trained else 0,
         draft_model=draft_bytes(options),
-        image_encoder=image_encoder_bytes(files.path) if precision.packed else 0,  # Otherwise it is among the weights.
+        # Unless the weights are packed, they include the image encoder.
+        image_encoder=image_encoder_bytes(files.path) if precision.packed else 0,
     )
     return CheckpointPlan(
         files=files,
@@ -76,7 +77,7 @@ def in_float32(plan: CheckpointPlan) -> CheckpointPlan:
 
 
 def _precision(files: ModelFiles, config: Config, device: str, quantize: str, probe: Probe) -> tuple[Precision, str]:
-    """With the reason, if it is not the one that the user would expect."""
+    """Returns the precision, and a reason if it is not the one that the user would expect."""
     if config.get("quantization_config"):
         if quantize not in ("auto", "none"):
             raise LoadError(f"{files.name} is quantised already; leave --quantize out.")
@@ -102,6 +103,7 @@ def _precision(files: ModelFiles, config: Config, device: str, quantize: str, pr
 def _float_type(config: Config, device: str, cards: Sequence[Card]) -> FloatType:
     if device == "cpu":
         return "float32"
-    if all(card.capability >= BFLOAT16_CAPABILITY for card in cards):  # Apple's GPU is no card, and has bf16.
+    # Apple's GPU has bf16 and is not listed in `cards`.
+    if all(card.capability >= BFLOAT16_CAPABILITY for card in cards):
         return "bfloat16"
     return "float32" if overflows_in_float16(config) else "float16"

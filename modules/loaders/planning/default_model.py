@@ -12,7 +12,7 @@ from modules.loaders.planning.gpu_placement import draft_bytes
 class _Model(NamedTuple):
     name: str
     weight_bytes: float  # in half precision
-    token_bytes: int  # of keys and values
+    token_bytes: int  # the size of one token's keys and values
 
 
 _LARGE = _Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", 3.43e9, 196_608)
@@ -25,7 +25,7 @@ _WORKING_BYTES = 0.4e9  # Activations, logits and cuBLAS take this on a card.
 
 
 def with_default_model(options: LoadOptions) -> LoadOptions:
-    """The larger model if it fits. If neither fits the card, the smaller one runs on the CPU."""
+    """Chooses the larger model if it fits. If neither fits the card, the smaller one runs on the CPU."""
     if (free := _free_on_card(options)) is None:
         return options.changed(
             {"model": (_LARGE if psutil.virtual_memory().total >= _MEMORY_FOR_LARGE else _SMALL).name}
@@ -37,7 +37,7 @@ def with_default_model(options: LoadOptions) -> LoadOptions:
 
 
 def _free_on_card(options: LoadOptions) -> int | None:
-    """None if the model would run on no card with memory of its own."""
+    """Returns the CUDA card's free memory, or None if the model would not run on one."""
     if not torch_device(options).startswith("cuda"):
         return None
     import torch

@@ -11,7 +11,7 @@ from modules.loaders.options import LoadOptions
 
 
 def has_cuda() -> bool:
-    if not os.path.exists("/dev/kfd"):  # torch's builds for AMD call it CUDA too
+    if not os.path.exists("/dev/kfd"):  # This file belongs to AMD's driver, which torch also calls CUDA.
         try:
             ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
         except OSError:

@@ -26,7 +26,7 @@ def memory_estimate(options: LoadOptions, llama_gpus: Callable[[], Sequence[Gpu]
     else:
         place = f" on the {' and the '.join(card.name for card in plan.cards)}" if plan.cards else ""
         needs = f"{_needs_text(plan.memory)} {free / 1e9:.1f} GB is free now{place}."
-    # A card gets no verdict, since the model that is loaded now may hold most of its memory.
+    # A GPU gets no "does not fit" warning, since the model that is loaded now may hold most of its memory.
     verdict = TOO_LARGE if plan.required_bytes > free and not plan.cards else ""
     return " ".join(filter(None, (verdict, plan.reason, needs)))
 

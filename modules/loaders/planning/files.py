@@ -14,10 +14,10 @@ from modules.models.model_files import projector_of, read_json, tensor_shapes, w
 @dataclass(frozen=True)
 class ModelFiles:
     name: str  # as the user sees it
-    path: Path  # of a GGUF file or a folder
+    path: Path  # a GGUF file or a folder
     format: str  # a value of --loader other than "auto"
     adapter: Path | None = None
-    projector: Path | None = None  # the mmproj file with which a GGUF model sees
+    projector: Path | None = None  # the mmproj file, which holds a GGUF model's image encoder
 
 
 def find_files(options: LoadOptions) -> ModelFiles:
@@ -34,7 +34,7 @@ def find_files(options: LoadOptions) -> ModelFiles:
         if options.lora:
             raise LoadError("--lora takes a PEFT adapter for a safetensors model; it cannot be applied to a GGUF file.")
         if options.mmproj:
-            read_metadata(Path(options.mmproj))  # A wrong name is met now, and not at the first image.
+            read_metadata(Path(options.mmproj))  # This reports a wrong name now, and not at the first image.
         return ModelFiles(name, path, kind, projector=projector_of(path, options.mmproj))
     if options.mmproj:
         raise LoadError(f"--mmproj is for GGUF files, and {name} is none.")

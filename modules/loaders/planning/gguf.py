@@ -58,7 +58,7 @@ def plan_gguf(files: ModelFiles, options: LoadOptions, probe: Probe) -> GgufPlan
 def _placement(
     files: ModelFiles, footprint: Footprint, options: LoadOptions, probe: Probe
 ) -> tuple[GpuPlacement | None, str]:
-    """With None comes the reason, if the user would expect a GPU."""
+    """Returns the GPU placement. If there is none and the user would expect one, the string says why."""
     if options.device == "cpu" or options.gpu_layers == 0:
         return None, ""
     if not (gpus := probe.llama_gpus()):

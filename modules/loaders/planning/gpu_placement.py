@@ -17,16 +17,16 @@ from modules.loaders.llama_cpp.placement import MIN_CACHE_TOKENS, GpuPlacement
 from modules.loaders.options import LoadOptions
 from modules.models.model_files import weight_file_bytes
 
-_MAX_CONTEXTS = 4  # in the cache, however much memory is free
+_MAX_CONTEXTS = 4  # The cache holds at most this many contexts, however much memory is free.
 _MIN_SLOTS = 3  # for one request with guidance and a trace
 _MAX_SLOTS = 255  # llama.cpp's limit, less one
 _MARGIN = 512 << 20  # on each GPU, for what the back end and other programs take later
-_ENCODER_WORKING_SHARE = 0.3  # of an image encoder's weights
+_ENCODER_WORKING_SHARE = 0.3  # An image encoder's working memory is this share of its weights.
 _CACHE_STEPS = 32
 
 
 def most_slots(options: LoadOptions) -> int:
-    """Two for each reply, in case of guidance, and two for remembered prompts."""
+    """Allows two slots for each reply, in case of guidance, and two for remembered prompts."""
     return min(2 * options.parallel + 2, _MAX_SLOTS)
 
 
@@ -52,7 +52,7 @@ def place_on_gpus(
     )
     wanted = placement.layer_count if options.gpu_layers < 0 else min(options.gpu_layers, placement.layer_count)
     placement = _place_weights(placement, rooms, wanted)
-    # The user's number of layers holds even where it seems not to fit, but not against the user's own limit.
+    # --gpu-layers is obeyed even if the layers seem not to fit, unless --gpu-memory is set too.
     if options.gpu_layers > 0 and placement.gpu_layers < wanted and options.gpu_memory is None:
         first, *others = placement.layers_by_gpu
         return replace(placement, layers_by_gpu=(first + wanted - placement.gpu_layers, *others))
@@ -73,7 +73,7 @@ def _place_weights(placement: GpuPlacement, rooms: Sequence[float], wanted: int)
 
 
 def _fill(placement: GpuPlacement, rooms: Sequence[float], wanted: int) -> GpuPlacement:
-    """With as many of the wanted layers as fit. The last GPU takes the last layers, as in llama.cpp."""
+    """Places as many of the wanted layers as fit. The last GPU takes the last layers, as in llama.cpp."""
     layer_bytes = [placement.layer_bytes(index) for index in reversed(range(placement.layer_count))]
     for most in range(wanted, 0, -1):
         tried, counts = replace(placement, layers_by_gpu=(most,)), list[int]()
@@ -89,7 +89,7 @@ def _fill(placement: GpuPlacement, rooms: Sequence[float], wanted: int) -> GpuPl
 
 
 def _cache_shapes(footprint: Footprint, options: LoadOptions) -> Iterator[CacheShape]:
-    """From the smallest, which holds one context, to the largest that is of use."""
+    """Yields cache shapes from the smallest, which holds one context, to the largest that is of use."""
     context = blocks_for(options.context_size(footprint.trained_length)) * BLOCK_SIZE
     slot_bytes = footprint.state_bytes + footprint.window * footprint.token_bytes(in_windows=True)
     slots = most_slots(options)
@@ -105,7 +105,7 @@ def _cache_shapes(footprint: Footprint, options: LoadOptions) -> Iterator[CacheS
 
 
 def draft_bytes(options: LoadOptions) -> int:
-    """Of a draft model that is named and is on this machine, with its least cache."""
+    """Returns the memory that a named draft model needs, or 0 if it is not on this machine."""
     if not options.draft_model or options.refuses_draft_model:
         return 0
     if (path := locating.find(options.draft_model, options.model_dir)) is None:

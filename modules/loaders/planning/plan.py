@@ -28,9 +28,9 @@ class LoaderName(StrEnum):
 
 
 class MemoryNeeds(NamedTuple):
-    """In bytes."""
+    """The memory that each part of a model needs, in bytes."""
 
-    weights: float  # at their most, while they load
+    weights: float  # the peak while the weights load
     context: float = 0  # the cache of one full context, or 0 if that is unknown
     states: int = 0  # the recurrent states of all slots
     draft_model: int = 0
@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def form(self) -> str:
-        """As in "int8 on the CPU"."""
+        """Describes the precision and the device, as in "int8 on the CPU"."""
         return f"{self.precision.name} on {'the CPU' if self.device == 'cpu' else self.device}"
 
     @property
@@ -99,7 +99,7 @@ class GgufPlan(Plan):
 class CheckpointPlan(Plan):
     """A folder with a config.json."""
 
-    float_type: FloatType  # of the activations, and of the weights that are not quantised
-    device_index: int | None  # of the one CUDA device that it may use
+    float_type: FloatType  # the type of the activations, and of the weights that are not quantised
+    device_index: int | None  # the only CUDA device that the model may use, or None for all
     is_precision_required: bool  # The user asked for int8, so the build may not fall back to floats.
     trust_remote_code: bool

@@ -30,7 +30,8 @@ def _bytes_of(shapes: Mapping[str, Shape], precision: Precision, packed: float, 
     total = 0.0
     for name, shape in shapes.items():
         is_linear = is_fused or (len(shape) == 2 and ".experts." not in name and not is_converted)
-        is_linear &= not (precision is NF4 and re.search("embed|lm_head|wte", name))  # bitsandbytes leaves those
+        # bitsandbytes does not quantise the embeddings or the head.
+        is_linear &= not (precision is NF4 and re.search("embed|lm_head|wte", name))
         is_read = not (precision.packed and NOT_TEXT.search(name))
         total += math.prod(shape) * is_read * (packed if is_linear else unpacked)
     return total

@@ -37,7 +37,7 @@ def inference() -> Iterator[None]:
 
 
 def has_bfloat16(index: int | None = None) -> bool:
-    """Whether that CUDA device has bf16, or with None whether all have."""
+    """Whether that CUDA device supports bf16. With None, all devices must support it."""
     indices = range(torch.cuda.device_count()) if index is None else [index]
     return all(torch.cuda.get_device_capability(each)[0] >= BFLOAT16_CAPABILITY for each in indices)
 
@@ -47,12 +47,12 @@ class TorchLoader(Loader):
 
     @abstractmethod
     def _logits(self, batch: Batch) -> torch.Tensor:
-        """On the model's device."""
+        """Returns the batch's logits, on the model's device."""
 
     def forward(self, batch: Batch) -> Logits:
         with inference():
             logits = self._logits(batch)[:, : len(self.info.vocabulary)]
-            return logits.float().contiguous().cpu().numpy()  # the step's one crossing to the host
+            return logits.float().contiguous().cpu().numpy()  # This is the step's only copy to the host.
 
 
 class ModuleLoader(TorchLoader):
@@ -92,7 +92,7 @@ class PagedModuleLoader(ModuleLoader, PagedLoader):
         self._kv = PagedKv()
 
     def allow_shifts(self, spec: ModelSpec) -> None:
-        """Only a spec says how the keys were rotated."""
+        """Turns context shifts on. They need the spec, because it says how the keys were rotated."""
         self.can_shift, self._rope_tables = True, spec.rope_tables
         self._cos_sin = cos_sin_tables(spec, self.info.context_size, torch)
 

@@ -67,7 +67,7 @@ def _attend(
     cap: float,
     out: Floats,
 ) -> None:
-    """One token's heads that share these keys, over the positions from `first` up to `end`."""
+    """Computes attention for one token and one key head, over the positions from `first` up to `end`."""
     scores = np.empty((len(queries), -(-(end - first) // simd.LANES) * simd.LANES), np.float32)
     out[:] = 0
     for is_adding in (False, True):
@@ -87,7 +87,7 @@ def paged_attention(
     queries: Floats,  # [tokens, heads, size]
     keys: Floats,  # [key heads, positions, size], like the values
     values: Floats,
-    tokens: Ints,  # which of them to attend for
+    tokens: Ints,  # the indices of the tokens to compute
     positions: Ints,
     tables: Ints,  # a block table for each of `tokens`
     window: int,
@@ -96,7 +96,7 @@ def paged_attention(
     out: Floats,
 ) -> None:
     group = queries.shape[1] // len(keys)
-    for item in numba.prange(len(keys) * len(tokens)):  # by head first, so that threads get equal shares
+    for item in numba.prange(len(keys) * len(tokens)):  # Ordering by head gives the threads equal shares.
         key_head, row = divmod(np.int64(item), len(tokens))
         token, low, high = tokens[row], key_head * group, (key_head + 1) * group
         end = positions[token] + 1

@@ -13,7 +13,7 @@ Tensor = torch.Tensor
 # The attention of one step takes a layer's number, query, key, value, scale, window and soft cap. It stores the key and
 # the value, and returns the output. The tensors are [tokens, heads, size].
 Attention = Callable[[int, Tensor, Tensor, Tensor, float, int | None, float | None], Tensor]
-# From tokens and their positions to the logits of some rows, or with None of all.
+# A forward pass takes tokens and their positions, and returns the logits of the given rows, or of all for None.
 Forward = Callable[[Tensor, Tensor, list[int] | None, Attention, HiddenStateHook | None], Tensor]
 
 _NAME = "tiller_packed"
@@ -77,7 +77,8 @@ class ModuleForward:
             logits: Tensor = self._module(
                 input_ids=tokens[None],
                 position_ids=positions.unsqueeze(-2),
-                # A tensor would go to the first GPU, and the head may be on another. No module takes an empty one.
+                # This is a list, as a tensor would go to the first GPU and the head may be on another. It is never
+                # empty, because no module takes an empty input.
                 logits_to_keep=0 if rows is None else rows or [0],
                 use_cache=False,
                 tiller_pass=current,

@@ -11,7 +11,7 @@ from modules.loaders.batch import Batch
 
 
 def decoder_layers(module: Any) -> Sequence[torch.nn.Module]:
-    """Empty if the model's layers cannot be found."""
+    """Returns the decoder's layers, or nothing if they cannot be found."""
     count = getattr(module.config.get_text_config(decoder=True), "num_hidden_layers", None)
     lists = (each for each in module.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
     return () if module.config.is_encoder_decoder else next((list(each) for each in lists if len(each) == count), ())
@@ -30,7 +30,7 @@ class HiddenStateHook:
         return cls(batch, device) if batch.steered or batch.probed or batch.pictured else None
 
     def before(self, hidden: torch.Tensor) -> None:
-        """Changes the embeddings in place."""
+        """Replaces the embeddings of image placeholders with the images' features, in place."""
         for span, features in self._pictured:
             hidden[span] = features[:, : hidden.shape[1]].to(hidden)
 

@@ -13,11 +13,11 @@ from modules.loaders.torch_common.forward import Forward
 from modules.loaders.torch_common.hidden_state_hook import HiddenStateHook
 from modules.loaders.torch_common.paged_kv import PagedKv, Pages
 
-_MAX_IN_PLACE = 8  # tokens. For more, torch's products repay the copying of the blocks.
+_MAX_IN_PLACE = 8  # For a feed of more tokens, torch's faster products are worth copying the blocks.
 
 
 class _TorchAttention:
-    """What it needs to know of a batch is worked out once, for all layers."""
+    """The attention of one step. It works out the batch's layout once, for all layers."""
 
     def __init__(self, kv: PagedKv, batch: Batch, slots: torch.Tensor, max_in_place: int) -> None:
         """Feeds of up to `max_in_place` tokens are left to the CPU's kernel."""
@@ -46,7 +46,7 @@ class _TorchAttention:
         out = query.new_empty(*query.shape[:2], value.shape[2])
         if len(self.in_place):
             from modules.loaders.torch_common.cpu_attention import (
-                paged_attention,  # a GPU needs none of the CPU's kernels
+                paged_attention,  # This import is late because a GPU needs none of the CPU's kernels.
             )
 
             queries, stored_keys, stored_values = (
@@ -71,14 +71,14 @@ def _attend_one(
     window: int | None,
     cap: float | None,
 ) -> torch.Tensor:
-    """[heads, tokens, size] each; the queries are the last tokens."""
+    """Computes one sequence's attention. The tensors are [heads, tokens, size], and the queries are the last tokens."""
     heads, count, _ = query.shape
     kv_heads, length, _ = keys.shape
     mask = None
     if count > 1:
         mask = torch.arange(length, device=query.device) <= last_seen[:, None]
         mask = (mask if window is None else mask.triu(length - count - window + 1)).repeat(heads // kv_heads, 1)
-    query = query.reshape(kv_heads, -1, query.shape[2])  # heads that share keys become more rows
+    query = query.reshape(kv_heads, -1, query.shape[2])  # Heads that share keys become extra rows.
     if cap is None:
         result = torch.nn.functional.scaled_dot_product_attention(
             query[None], keys[None], values[None], mask, scale=scale

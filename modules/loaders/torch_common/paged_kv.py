@@ -13,7 +13,7 @@ class Pages(NamedTuple):
     """Where a sequence's positions lie. It is worked out once a step, for all layers."""
 
     length: int
-    first_block: int | None  # if its blocks follow each other, so that they can be read without a copy
+    first_block: int | None  # This is set if the blocks are consecutive, and so can be read without a copy.
     blocks: torch.Tensor | None
 
     @classmethod
@@ -73,7 +73,7 @@ class PagedKv:
         ]
 
     def gather(self, slots: torch.Tensor) -> dict[int, list[torch.Tensor]]:
-        """Copies of each layer's keys and values there."""
+        """Returns copies of each layer's keys and values in these slots."""
         return {layer: [each[:, slots.to(each.device)] for each in stored] for layer, stored in self._layers.items()}
 
     def copy_block(self, source: int, target: int) -> None:

@@ -18,7 +18,7 @@ _TIMES_THE_NOISE = 3
 
 Cuts = Sequence[Sequence[int]]  # for each of two sequences, where its parts end
 SHORT: Cuts = ((4, 5, 12), (4, 5, 9))
-# Prompts, a token each, drafts over a block's edge, and one stream alone.
+# These cuts test two prompts, single tokens, drafts that cross a block's edge, and then one sequence alone.
 LONG: Cuts = ((62, 63, 69, 70, 71, 72, 73), (20, 21, 24, 24, 24, 24, 24))
 
 
@@ -52,14 +52,14 @@ class Trial:
     def __init__(
         self, module: Any, info: ModelInfo, tolerance: float, cuts: Cuts = SHORT, at_full_context: bool = False
     ) -> None:
-        """`tolerance` is the least limit. `at_full_context` makes LongRoPE choose its factors as Tiller does."""
+        """The limit is at least `tolerance`. `at_full_context` makes LongRoPE choose its factors as Tiller does."""
         self._info, self._cuts = info, cuts if cuts[0][-1] <= info.context_size else SHORT
         self._texts = sample_texts(info, [own[-1] for own in self._cuts])
         self._source = tuple(self._texts[0]) if info.decoder_start else ()
         self._expected = [self._plain(module, text, at_full_context) for text in self._texts]
         self.limit, embeddings = tolerance, module.get_input_embeddings()
         if embeddings(torch.tensor([0], device=embeddings.weight.device)).dtype != torch.float32:
-            # Inputs that differ in their last bit round differently all the way, as another kernel would.
+            # Changing the inputs' last bit measures how much rounding alone, as in another kernel, moves the logits.
             with embeddings.register_forward_hook(lambda _module, _inputs, output: _nudged(output)):
                 noise = deviation(self._plain(module, self._texts[0], at_full_context), self._expected[0])
             self.limit = max(tolerance, _TIMES_THE_NOISE * noise)
@@ -91,7 +91,7 @@ class Trial:
         return float(np.maximum(deviation(logits[0], expected[0]), later))
 
     def difference(self, loader: Loader) -> str | None:
-        """None if the logits agree."""
+        """Describes how far the loader's logits are off, or returns None if they agree."""
         return verdict(self.worst(loader), self.limit)
 
 

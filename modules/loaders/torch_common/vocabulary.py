@@ -12,7 +12,7 @@ from modules.text.vocabulary import Vocabulary
 
 
 class SlowTokenizer:
-    """Opened from its folder in each process, because not all of them can be pickled."""
+    """A Python tokenizer. Each process opens it from its folder, because not all of them can be pickled."""
 
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self._folder, self._trust_remote_code = folder, trust_remote_code
@@ -45,7 +45,7 @@ def _raw_bytes(piece: str) -> bytes:
 
 
 def _piece_reader(tokenizer: Any) -> tuple[Callable[[str], bytes], bool]:
-    """The spelling of pieces that gives a text back, and whether the text gains a space."""
+    """Returns the function that turns this tokenizer's pieces into bytes, and whether it adds a leading space."""
     for text in ("a café ß", "a b"):
         pieces = tokenizer.convert_ids_to_tokens(tokenizer.encode(text, add_special_tokens=False))
         for reader in (_sentencepiece, byte_level, _raw_bytes):

@@ -37,7 +37,7 @@ def rewindable_like(cache: Any, config: Any) -> Any:
 def can_crop(cache: Any) -> bool:
     own = getattr(cache, "self_attention_cache", cache)
     if any(getattr(layer, "is_sliding", False) and type(layer) not in _GROWING for layer in getattr(own, "layers", ())):
-        return False  # it fails only once the window is full
+        return False  # Cropping such a layer fails only once its window is full, which the test below would miss.
     try:
         clone(cache).crop(-1)
     except (AttributeError, RuntimeError, ValueError, NotImplementedError):
@@ -46,12 +46,12 @@ def can_crop(cache: Any) -> bool:
 
 
 def clone(cache: Any) -> Any:
-    """It shares the keys and values until it grows."""
+    """Returns a copy that shares the original's keys and values until it grows."""
     return copy.deepcopy(cache, {id(tensor): tensor for tensor in _keys_and_values(cache)})
 
 
 def snapshot(cache: Any) -> tuple[Any, int]:
-    """All but the keys and values, and its size in bytes."""
+    """Returns a copy of the cache without its keys and values, and that copy's size in bytes."""
     copies: dict[int, Any] = {id(tensor): None for tensor in _keys_and_values(cache)}
     state = copy.deepcopy(cache, copies)
     return state, sum(each.nbytes for each in copies.values() if isinstance(each, torch.Tensor))

@@ -8,7 +8,7 @@ from modules.kernels.packing import PackedMatrix
 
 
 class PackedLinear(torch.nn.Module):
-    weight = None  # some modules look at their layers' weights
+    weight = None  # Some modules read their layers' `weight`, so the attribute must exist.
 
     def __init__(self, matrix: PackedMatrix) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ class _Slot:
 
 class SequentialLoader(ModuleLoader, SlotLoader):
     def __init__(self, module: Any, info: ModelInfo, one_token_a_pass: bool = False) -> None:
-        """Some recurrent models can go on from their cache only by `one_token_a_pass`."""
+        """`one_token_a_pass` is for recurrent models that can continue from their cache only one token at a time."""
         super().__init__(module, info)
         self._slots: dict[int, _Slot] = {}
         self._one_token_a_pass, self._layers = one_token_a_pass, decoder_layers(module)
@@ -31,7 +31,7 @@ class SequentialLoader(ModuleLoader, SlotLoader):
         with inference():
             self._empty_cache = model_cache.rewindable_like(self._probe(2), module.config)
             self.can_rollback = model_cache.can_crop(self._probe(2))
-            if not self.can_rollback:  # in a cache of an unknown kind, what has to be copied may grow
+            if not self.can_rollback:  # In a cache of an unknown kind, the state may grow with the length.
                 first, second = (model_cache.snapshot(self._probe(length))[1] for length in (2, 3))
                 self.state_bytes = first + (second - first) * info.context_size
 
@@ -46,7 +46,7 @@ class SequentialLoader(ModuleLoader, SlotLoader):
         return torch.cat([self._feed(feed) for feed in batch.feeds])
 
     def _feed(self, feed: Feed) -> torch.Tensor:
-        # A pass that fails halfway leaves no usable cache.
+        # The slot is taken out until the end, because a pass that fails halfway leaves no usable cache.
         slot = self._slots.pop(feed.slot, None) or _Slot(model_cache.clone(self._empty_cache))
         if self.info.decoder_start and slot.encoded is None:
             slot.encoded = self._module.get_encoder()(input_ids=self._tensor(feed.source)[None])

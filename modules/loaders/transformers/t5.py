@@ -12,7 +12,7 @@ from modules.loaders.torch_common.paged_kv import Pages
 
 
 def _heads(attention: Any, projection: Any, hidden: torch.Tensor) -> torch.Tensor:
-    """From [tokens, width] to [heads, tokens, size]."""
+    """Projects [tokens, width] to [heads, tokens, size]."""
     projected: torch.Tensor = projection(hidden)
     return projected.view(len(hidden), attention.n_heads, -1).transpose(0, 1)
 
@@ -24,7 +24,7 @@ def _attend(query: torch.Tensor, stored: list[torch.Tensor], bias: torch.Tensor 
 
 
 class T5Loader(PagedModuleLoader):
-    """The keys and values that a layer makes of the source have the shape of its own, and lie in blocks like them."""
+    """Cross-attention keys and values have the same shape as self-attention ones, so they use the same blocks."""
 
     def __init__(self, module: Any, info: ModelInfo) -> None:
         super().__init__(module, info)
@@ -54,7 +54,7 @@ class T5Loader(PagedModuleLoader):
                 _attend(query[:, span], kv.read(layer, pages)) for span, pages in zip(batch.spans, sources, strict=True)
             ]
             hidden = feed_forward(hidden + attention.o(torch.cat(attended)))
-        hidden = decoder.final_layer_norm(hidden[batch.logit_rows.tolist() or [0]])  # the modules take no empty input
+        hidden = decoder.final_layer_norm(hidden[batch.logit_rows.tolist() or [0]])  # The modules take no empty input.
         if self._module.config.scale_decoder_outputs:
             hidden = hidden * hidden.shape[1] ** -0.5
         logits: torch.Tensor = self._module.lm_head(hidden)
@@ -69,7 +69,7 @@ class T5Loader(PagedModuleLoader):
             self._kv.write(layer, slots, *(_heads(attention, part, encoded) for part in (attention.k, attention.v)))
 
     def _position_bias(self, feed: Feed) -> torch.Tensor:
-        """The first layer's serves them all. It also hides the positions that come later."""
+        """Returns the relative position bias, with a causal mask. All layers use the first layer's bias."""
         count, end = len(feed.tokens), feed.end
         bias: torch.Tensor = self._layers[0][0].SelfAttention.compute_bias(count, end, past_seen_tokens=feed.start)
         return (bias + bias.new_full((count, end), -torch.inf).triu(feed.start + 1)).contiguous()

@@ -32,7 +32,7 @@ class TorchVision(Vision):
     def _encode(self, inputs: Inputs, index: int) -> torch.Tensor: ...
 
     def _options(self) -> dict[str, Any]:
-        """For the image processor."""
+        """Returns extra arguments for the image processor."""
         return {}
 
     def layout(self, size: Size) -> ImageLayout:
@@ -66,18 +66,19 @@ class TorchVision(Vision):
 
     @cached_property
     def _module(self) -> Any:
-        """With a decoder of no layers and no vocabulary, so that transformers reads little but the encoder."""
+        """Loads the model with an empty decoder, so that transformers reads little but the image encoder."""
         transformers.logging.set_verbosity_error()
         config = transformers.AutoConfig.from_pretrained(self._folder)
         config.get_text_config().update({"num_hidden_layers": 0, "vocab_size": 1, "pad_token_id": None})
-        is_half = self._device == "mps" or (self._device != "cpu" and has_bfloat16())  # some overflow in float16
+        # Some encoders overflow in float16, so the choice is bf16 or float32.
+        is_half = self._device == "mps" or (self._device != "cpu" and has_bfloat16())
         options = {"dtype": torch.bfloat16 if is_half else torch.float32, "device_map": {"": self._device}}
-        options |= {"ignore_mismatched_sizes": True, "use_kernels": False}  # no native code comes from the hub
+        options |= {"ignore_mismatched_sizes": True, "use_kernels": False}  # No native code may come from the hub.
         return transformers.AutoModelForImageTextToText.from_pretrained(self._folder, config=config, **options).model
 
 
 class Idefics3Vision(TorchVision):
-    """A grid of tiles, and then the whole image as one more."""
+    """Idefics3 encodes an image as a grid of tiles, and then the whole image as one more tile."""
 
     def _options(self) -> dict[str, Any]:
         return {"return_row_col_info": True}
@@ -99,7 +100,7 @@ class Idefics3Vision(TorchVision):
 
 
 class Gemma3Vision(TorchVision):
-    """One tile, whose tokens all attend to each other."""
+    """Gemma 3 encodes an image as one tile, whose tokens all attend to each other."""
 
     def _options(self) -> dict[str, Any]:
         return {"do_pan_and_scan": False}
@@ -114,7 +115,7 @@ class Gemma3Vision(TorchVision):
 
 
 class QwenVision(TorchVision):
-    """One tile of the image's own shape, with M-RoPE. From Qwen3-VL on it also feeds the first layers."""
+    """Qwen encodes an image as one tile, with M-RoPE. From Qwen3-VL on, features are also added after early layers."""
 
     def _options(self) -> dict[str, Any]:
         processor = self._processor

@@ -12,11 +12,11 @@ from modules.kernels.packing import PackedWeights
 from modules.loaders.transformers.packed_linear import PackedLinear
 from modules.models.tensors import PLAIN_TYPES, MemorySource, TensorSource
 
-_TEXT_PARTS = ("language_model", "text_model")  # where a checkpoint that also sees keeps its decoder
+_TEXT_PARTS = ("language_model", "text_model")  # A vision model's checkpoint keeps its decoder under one of these.
 
 
 def build_packed(model_class: Any, config: Any, weights: PackedWeights, trust_remote_code: bool) -> Any:
-    """None if the source's names are not the model's, so that transformers has to convert it."""
+    """Returns the model, or None if the source's tensor names differ and transformers has to convert them."""
     with init_empty_weights(include_buffers=False):
         model = model_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     model.tie_weights()
@@ -31,7 +31,7 @@ def build_packed(model_class: Any, config: Any, weights: PackedWeights, trust_re
     for name, _ in list(model.named_parameters(remove_duplicate=False)):
         owner_name, _, attribute = name.rpartition(".")
         owner = model.get_submodule(owner_name)
-        if type(owner) is torch.nn.Embedding:  # stays in its file, of which only the rows in use are read
+        if type(owner) is torch.nn.Embedding:  # An embedding stays in its file, and only the rows in use are read.
             owner.register_forward_hook(lambda _module, _inputs, output: output.float())
             tensor = read(name)
         else:
@@ -44,7 +44,7 @@ def build_packed(model_class: Any, config: Any, weights: PackedWeights, trust_re
 
 
 def _as_torch(source: TensorSource, name: str) -> torch.Tensor:
-    """In the source's own memory."""
+    """Returns a torch tensor that shares the source's memory."""
     kind, data = source.read(name)
     tensor = torch.from_numpy(data.view("i2" if kind == "BF16" else PLAIN_TYPES[kind])).reshape(source.shapes[name])
     return tensor.view(torch.bfloat16) if kind == "BF16" else tensor

@@ -10,7 +10,7 @@ from modules.loaders.triton.inputs import Shape
 LONGEST_SPLIT_FEED = 16  # a token and its draft
 _NO_WINDOW = 2**30
 _MAX_SPLITS = 32
-_ENOUGH_PROGRAMS = 512  # to fill the largest cards a few times over
+_ENOUGH_PROGRAMS = 512  # This many programs fill the largest cards a few times over.
 
 
 class TritonAttention:

@@ -9,7 +9,7 @@ import triton.language as tl
 from modules.loaders.batch import BLOCK_SIZE
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
-_LOWEST = tl.constexpr(-1e30)  # finite, so that a row which sees no key subtracts no infinities
+_LOWEST = tl.constexpr(-1e30)  # This is finite, so that a row which sees no key subtracts no infinities.
 Pointer: TypeAlias = tl.tensor
 
 
@@ -57,7 +57,7 @@ def store_kv(
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
 ) -> None:
-    """A program for each token."""
+    """Writes new keys and values into the cache, with one program for each token."""
     slot = tl.load(slots + tl.program_id(0))
     _store_rows(key, key_token_stride, key_head_stride, keys, capacity, slot, HEADS, KEY_SIZE)
     _store_rows(value, value_token_stride, value_head_stride, values, capacity, slot, HEADS, VALUE_SIZE)
@@ -121,7 +121,7 @@ def paged_attention(
         seen = tile * KEYS + tl.arange(0, KEYS)
         block = tl.load(tables + feed * table_width + tile * KEYS // _BLOCK)
         places = (key_head.to(tl.int64) * capacity + block * _BLOCK + seen % _BLOCK)[:, None]
-        is_written = (seen < end)[:, None]  # the rest of a block may hold anything, NaN too
+        is_written = (seen < end)[:, None]  # The rest of a block may hold anything, even NaN.
         own_keys = tl.load(keys + places * KEY_SIZE + key_columns, is_written & (key_columns < KEY_SIZE), 0.0)
         scores = tl.dot(queries, tl.trans(own_keys)) * scale
         if CAP > 0:
@@ -135,7 +135,7 @@ def paged_attention(
         result = result * decay[:, None] + tl.dot(weights.to(own_values.dtype), own_values)
         top, total = new_top, total * decay + tl.sum(weights, 1)
 
-    total = tl.maximum(total, 1.0)  # it is less only if the row saw no key
+    total = tl.maximum(total, 1.0)  # The total is below 1 only if the row saw no key.
     at = (tokens * HEADS + heads) * splits + split
     mask = is_row[:, None] & (value_columns < VALUE_SIZE)
     tl.store(out + at[:, None] * VALUE_SIZE + value_columns, result / total[:, None], mask)
@@ -154,7 +154,7 @@ def merge_splits(
     SIZE: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """A program for each head of each token. Padding comes out as zeros."""
+    """Merges the splits' results, with one program for each head of each token. Padding comes out as zeros."""
     row, numbers = tl.program_id(0), tl.arange(0, MAX_SPLITS)
     columns = tl.arange(0, triton.next_power_of_2(SIZE))
     at, is_there = row * splits + numbers, (numbers < splits) & (tl.load(slots + row // HEADS) >= 0)

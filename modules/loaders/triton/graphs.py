@@ -20,7 +20,7 @@ WIDTHS = (1, 2, 4, 8, 16, 24, 32, 48, 64)  # tokens
 
 
 class CudaCapture:
-    """Its graphs share their working memory, since only one runs at a time."""
+    """Captures CUDA graphs. They share their working memory, since only one runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
@@ -30,7 +30,7 @@ class CudaCapture:
         torch.cuda.synchronize(self._stream.device)
         # The outer block also puts the usual stream back after a capture that fails, which torch's own does not.
         with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            step()  # compiles the kernels, and makes the cache and cuBLAS's workspace
+            step()  # This warm-up compiles the kernels, and allocates the cache and cuBLAS's workspace.
             with torch.cuda.graph(graph, self._pool, self._stream):
                 step()
         return graph.replay
@@ -67,14 +67,14 @@ class Graphs:
         def run(shape: Shape, array: torch.Tensor) -> None:
             self._logits[: shape.tokens].copy_(step(shape, array)[:, :vocabulary_size])
 
-        for width in reversed(widths):  # the narrower ones then fit the memory that the widest has taken
+        for width in reversed(widths):  # The widest goes first, so that the others fit in its memory.
             shape = Shape(width, width, min(width, LONGEST_SPLIT_FEED), table_width)
             padding = torch.from_numpy(shape.placed([]))
             pinned, array = padding.pin_memory() if is_cuda else padding, padding.to(device, copy=True)
             self._graphs.insert(0, _Graph(shape, pinned, array, capture(partial(run, shape, array))))
 
     def run(self, batch: Batch, meanwhile: Action) -> Logits | None:
-        """None if no graph is large enough."""
+        """Replays a graph and returns the logits, or None if no graph is large enough."""
         graph, count = self._graph_for(batch.feeds), len(batch.tokens)
         if graph is None:
             return None
@@ -97,7 +97,7 @@ class Graphs:
         return next((graph for graph in self._graphs if graph.shape.holds(needed)), None)
 
     def _prepare_next(self, feeds: Sequence[Feed]) -> None:
-        """As a rule each sequence goes on by one token, and only that token has to wait for the sampler."""
+        """Prepares the next step's inputs while the GPU works, assuming that each sequence goes on by one token."""
         following = [feed._replace(tokens=[0], start=feed.end) for feed in feeds]
         has_room = all(feed.end <= len(feed.blocks) * BLOCK_SIZE for feed in following)
         graph = self._graph_for(following) if has_room else None

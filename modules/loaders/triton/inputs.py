@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from modules.loaders.batch import BLOCK_SIZE, Feed
 
-_ALIGNMENT = 4  # numbers. Triton would compile its kernels again for pointers that are aligned otherwise.
+_ALIGNMENT = 4  # Each view starts at a multiple of this, since Triton compiles again for another alignment.
 
 
 class Inputs(NamedTuple):
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """All that the step's launches depend on. A batch may be smaller in each."""
+    """The sizes that the step's kernel launches depend on. A batch may be smaller in each of them."""
 
     tokens: int
     feeds: int
@@ -42,7 +42,7 @@ class Shape(NamedTuple):
         return Inputs(*(array[start:end] for start, end in pairwise(self._offsets())))
 
     def placed(self, feeds: Sequence[Feed]) -> NDArray[np.int32]:
-        """The array but for its tokens, which come first."""
+        """Returns the input array with everything but the tokens, which the caller writes at its start."""
         array = np.zeros(self._offsets()[-1], np.int32)
         inputs, row = self.views(array), 0
         for index, feed in enumerate(feeds):

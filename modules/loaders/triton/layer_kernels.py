@@ -17,8 +17,8 @@ def _normed(rows: tl.tensor, weights: tl.tensor, epsilon: float, SIZE: tl.conste
 @triton.jit
 def add_rms_norm(
     hidden: Pointer,
-    addition: Pointer,  # or None
-    addition_weights: Pointer,  # of a norm that the addition goes through first, or None
+    addition: Pointer,  # None if there is nothing to add
+    addition_weights: Pointer,  # the weights of a norm that the addition goes through first, or None
     addition_scale: float,
     weights: Pointer,
     epsilon: float,
@@ -26,7 +26,7 @@ def add_rms_norm(
     SIZE: tl.constexpr,
     OFFSET: tl.constexpr,
 ) -> None:
-    """A program for each token. The sum replaces `hidden`."""
+    """Adds `addition` to `hidden` in place and writes the norm to `out`, with one program for each token."""
     columns = tl.arange(0, triton.next_power_of_2(SIZE))
     at, mask = tl.program_id(0) * SIZE + columns, columns < SIZE
     row = tl.load(hidden + at, mask, 0.0)
@@ -72,7 +72,7 @@ def rope(
     query_stride: int,
     key: Pointer,
     key_stride: int,
-    query_weights: Pointer,  # of each head's norm, or None
+    query_weights: Pointer,  # the weights of the query norm, or None
     key_weights: Pointer,
     epsilon: float,
     positions: Pointer,
@@ -85,7 +85,7 @@ def rope(
     PAIRS: tl.constexpr,  # 0 in a layer without RoPE
     OFFSET: tl.constexpr,
 ) -> None:
-    """A program for each token. It writes a copy, since each value is read by two threads."""
+    """Norms and rotates one token's heads. The result is a copy, since each value is read by two threads."""
     token = tl.program_id(0)
     angles = cos_sin + tl.load(positions + token) * 2 * PAIRS
     source, out = query + token * query_stride, query_out + token * HEADS * SIZE
@@ -104,7 +104,7 @@ def gated_activation(
     IS_GELU: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program for some columns of a token."""
+    """Multiplies `up` by the activated gate. Each program takes some columns of one token."""
     token, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     at, mask = token * stride + columns, columns < SIZE
     gates = tl.load(gate + at, mask, 0.0).to(tl.float32)

@@ -30,11 +30,11 @@ class GpuLoader(PackedLoader):
         self._method = info.method
         self._is_old_card = self._device.type == "cuda" and module.dtype != torch.bfloat16
         self._graphs: Graphs | None = None
-        self.graphs_deviation = math.nan  # in their trial
+        self.graphs_deviation = math.nan  # how far the graphs' logits were off in their trial
         self._capturing: tuple[Capture, Trial, Sequence[int]] | None = None
 
     def use_graphs(self, capture: Capture, trial: Trial, widths: Sequence[int] = WIDTHS) -> None:
-        """They hold the cache's addresses, so they are captured and tried when it is allocated."""
+        """Turns CUDA graphs on. They hold the cache's addresses, so `allocate` captures and tries them."""
         self._capturing = capture, trial, widths
 
     def allocate(self, size: CacheSize) -> None:
@@ -68,7 +68,7 @@ class GpuLoader(PackedLoader):
         with inference():
             logits = self._graphs.run(batch, meanwhile) if self._graphs and is_plain else None
         if logits is None:
-            meanwhile()  # Python is the slower one here, so there is no wait to fill
+            meanwhile()  # Without a graph the GPU keeps up with Python, so there is no later wait to use.
             return super().forward(batch)
         return logits
 

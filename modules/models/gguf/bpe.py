@@ -10,9 +10,9 @@ from modules.models.fast_tokenizer import FastTokenizer
 
 
 class PreTokenizer(NamedTuple):
-    patterns: tuple[str, ...]  # each cuts the words of the one before
+    patterns: tuple[str, ...]  # Each pattern splits the words that the previous one gave.
     prefers_whole_words: bool = False
-    adds_bos: bool = False  # unless the file says
+    adds_bos: bool = False  # This is the default, for a file without `add_bos_token`.
 
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -27,7 +27,7 @@ _SIZES = (
 
 
 class Unsupported(Exception):
-    """The file may well be sound, but needs llama.cpp. The message says for what."""
+    """The file may be valid, but only llama.cpp can run it. The message names the unsupported feature."""
 
 
 def damaged(path: Path, problem: str) -> LoadError:
@@ -61,7 +61,7 @@ class _Reader:
 
 
 def _checked(path: Path, metadata: Metadata) -> Metadata:
-    """The sizes that are computed with, whatever the architecture."""
+    """Checks that the sizes which Tiller computes with are in range, whatever the architecture."""
     for name, most in _SIZES:
         value = metadata.get(key := f"{metadata.get('general.architecture')}.{name}", 1)
         values = value if isinstance(value, list) and "head_count" in name else [value]
@@ -92,7 +92,7 @@ def read_metadata(path: Path) -> Metadata:
 
 
 def read_tensors(path: Path) -> tuple[Metadata, dict[str, Place]]:
-    """Each tensor is checked to lie within the file."""
+    """Returns the metadata and each tensor's place, after checking that the tensor lies within the file."""
     from gguf import GGML_QUANT_SIZES
 
     kinds = {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
@@ -103,7 +103,7 @@ def read_tensors(path: Path) -> tuple[Metadata, dict[str, Place]]:
             raise damaged(path, "general.alignment is no power of two")
         start, places = reader.offset + -reader.offset % alignment, {}
     for name, (*shape, number, offset) in listed:
-        kind, values, block_bytes = kinds.get(number, (f"type {number}", 1, 0))  # llama.cpp may know a newer one
+        kind, values, block_bytes = kinds.get(number, (f"type {number}", 1, 0))  # llama.cpp may know a newer type.
         if name in places or not 0 < len(shape) <= 4 or shape[0] % values or offset % alignment:
             raise damaged(path, f"the tensor {name[:80]!r} is described wrongly")
         places[name] = Place(path, start + offset, math.prod(shape) // values * block_bytes, kind, tuple(shape[::-1]))

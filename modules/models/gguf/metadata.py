@@ -27,7 +27,7 @@ class _Keys(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     block_count: Annotated[int, Field(gt=0, le=512)]
-    nextn_predict_layers: NonNegativeInt = 0  # They are the last of `block_count`.
+    nextn_predict_layers: NonNegativeInt = 0  # These layers are the last of `block_count`.
     context_length: PositiveInt
     embedding_length: PositiveInt
     feed_forward_length: NonNegativeInt = 0
@@ -48,7 +48,7 @@ class _Keys(BaseModel):
     expert_count: Annotated[int, Field(ge=0, le=1024)] = 0
     expert_used_count: NonNegativeInt = 0
     expert_feed_forward_length: NonNegativeInt = 0
-    expert_shared_feed_forward_length: int = 0  # A shared expert's tensors keep a file off the step.
+    expert_shared_feed_forward_length: int = 0  # The fused step refuses a shared expert by its tensors.
     rope_dimension_count: PositiveInt | None = None
     rope_freq_base: Annotated[float, Field(gt=1)] = 10_000
     rope_freq_base_swa: Annotated[float, Field(gt=1)] = 10_000
@@ -76,7 +76,7 @@ def _keys(metadata: Metadata, family: type[Family]) -> tuple[_Keys, dict[str, An
     given = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     own = {field: given.pop(key) for key, field in family.gguf_keys.items() if key in given}
     for key, value in given.items():
-        if isinstance(value, list) and not key.endswith("pattern"):  # It has a value for each layer.
+        if isinstance(value, list) and not key.endswith("pattern"):  # The key has a value for each layer.
             given[key] = value[0] if len(set(value)) == 1 else None
         if given[key] is None or key.replace(".", "_") not in _Keys.model_fields:
             raise Unsupported(f"the setting {key[:80]!r}")
@@ -90,7 +90,7 @@ def prediction_blocks(metadata: Metadata) -> range:
 
 
 def spec_from_gguf(metadata: Metadata, source: TensorSource) -> ModelSpec:
-    """Raises `Unsupported`, or a `ValueError` for what cannot be true."""
+    """Returns the model's spec. Raises `Unsupported`, or a `ValueError` if the metadata is inconsistent."""
     family = family_of(metadata)
     keys, own = _keys(metadata, family)
     head_size = keys.attention_key_length or keys.embedding_length // keys.attention_head_count

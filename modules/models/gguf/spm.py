@@ -20,7 +20,7 @@ def _varint(number: int) -> bytes:
 
 
 def _field(number: int, value: int | float | bytes) -> bytes:
-    """Of a protocol buffer, the only form in which the library takes a model."""
+    """Encodes one protobuf field, since the sentencepiece library takes a model only as a protobuf."""
     if isinstance(value, bytes):
         return _varint(number << 3 | 2) + _varint(len(value)) + value
     if isinstance(value, float):

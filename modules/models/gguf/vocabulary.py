@@ -39,7 +39,7 @@ class _Keys(BaseModel):
     eos_token_id: int = 2
     add_bos_token: bool | None = None
     add_space_prefix: bool = True
-    add_eos_token: bool = False  # the rest changes nothing here
+    add_eos_token: bool = False  # This key and the following ones are accepted, but ignored.
     add_sep_token: bool = False
     remove_extra_whitespaces: bool = False
     clean_spaces: bool = False
@@ -57,7 +57,7 @@ def _keys(metadata: Metadata) -> _Keys:
 
 
 def gguf_vocabulary(metadata: Metadata) -> Vocabulary:
-    """Raises `Unsupported`, or a `ValueError` for what cannot be true."""
+    """Returns the file's vocabulary. Raises `Unsupported`, or a `ValueError` if the metadata is inconsistent."""
     keys = _keys(metadata)
     pieces, is_bpe = [piece or f"[EMPTY_{token}]" for token, piece in enumerate(keys.tokens)], keys.model == "gpt2"
     kinds, scores = keys.token_type or [_Kind.NORMAL] * len(pieces), keys.scores or [0.0] * len(pieces)
@@ -74,7 +74,8 @@ def gguf_vocabulary(metadata: Metadata) -> Vocabulary:
 
     token_bytes, tokens = list(map(spelling, pieces, kinds)), range(len(pieces))
     is_phi3 = "phi3" in str(metadata.get("general.name")).lower().replace("phi-3", "phi3")
-    stripping = whole.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()  # of the spaces after them
+    # Phi-3's special tokens swallow the spaces after them.
+    stripping = whole.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
     tokenizer: Tokenizer
     if is_bpe:
         tokenizer = bpe_tokenizer(pieces, keys.merges, keys.pre, whole, stripping)
