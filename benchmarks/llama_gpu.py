@@ -68,8 +68,8 @@ def _logits(loader: GgufLoader) -> Any:
 
 def _steered(loader: GgufLoader, control: ControlVector | None) -> tuple[Any, Any]:
     """The logits of a plain sequence and of a steered one in one batch, and the latter's hidden states."""
-    assert loader.state_shape is not None
-    feeder, states = Feeder(loader), np.zeros((2, *loader.state_shape), np.float32)
+    assert loader.hidden_states_shape is not None
+    feeder, states = Feeder(loader), np.zeros((2, *loader.hidden_states_shape), np.float32)
     plain, steered = feeder.start(_TOKENS[:8]), feeder.start(_TOKENS[:8])
     steered.control = control
     assert feeder.cache.reserve(plain, 8) and feeder.cache.reserve(steered, 8)
@@ -78,9 +78,9 @@ def _steered(loader: GgufLoader, control: ControlVector | None) -> tuple[Any, An
 
 
 def _dials(loader: GgufLoader, on_cpu: GgufLoader) -> Iterator[Check]:
-    assert on_cpu.state_shape is not None
+    assert on_cpu.hidden_states_shape is not None
     unsteered, states = _steered(on_cpu, None)
-    directions = np.random.default_rng(0).standard_normal(on_cpu.state_shape) * np.median(np.abs(states))
+    directions = np.random.default_rng(0).standard_normal(on_cpu.hidden_states_shape) * np.median(np.abs(states))
     control = ControlVector.of(directions.astype(np.float32), 5)
     (logits, states), (expected, expected_states) = (_steered(each, control) for each in (loader, on_cpu))
     assert _difference("", expected[2:], unsteered[2:]).value > 2 * _ROUNDING, "the vector must matter"

@@ -102,7 +102,7 @@ class Services:
             known, warnings = stored.fields | known, stored.warnings
         settings = validated(schema, known)
         ignored = effects.overridden(settings, self.extensions.stage_kinds) + effects.foreign_fields(others, schema)
-        if model and not model.state_shape and any(dial.strength for dial in settings.dials):
+        if model and not model.hidden_states_shape and any(dial.strength for dial in settings.dials):
             ignored.append(effects.Ignored("dials", "unsupported", CANNOT_STEER))
         warnings += self.router.ban_lists.warnings(settings.ban_lists)
         warnings += self.router.dials.saved.warnings(

@@ -141,7 +141,7 @@ class _Scripted(Loader):
         rows, delay = [], 0
         self.widest = max(self.widest, len(batch.tokens))
         self.fed += len(batch.tokens)
-        for span, features in batch.pictured:
+        for span, features in batch.image_spans:
             batch.tokens[span] = features[:, 0]
         self._store(batch)
         self.saw_moved = False

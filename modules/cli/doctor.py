@@ -91,10 +91,10 @@ def _back_ends(folder: Path) -> Iterator[tuple[LoadOptions, bool]]:
     """Yields each back end's options, and whether it is the default for its file type. The first is the reference."""
     gguf, safetensors = tiny_model.write_gguf(folder / "tiny.gguf"), tiny_model.write_safetensors(folder / "tiny")
     device, gpus = torch_device(LoadOptions()), find_gpus_in_child()
-    has_kernels, has_llama_cpp = cpu.AVX2 or cpu.ARM, importlib.util.find_spec("llama_cpp") is not None
-    yield tiny_model.options_for(safetensors, device="cpu", quantize="none"), device == "cpu" and not has_kernels
-    if has_kernels:
-        yield tiny_model.options_for(safetensors, device="cpu"), device == "cpu"
+    has_llama_cpp = importlib.util.find_spec("llama_cpp") is not None
+    yield tiny_model.options_for(safetensors, device="cpu", quantize="none"), device == "cpu" and not cpu.AVX2
+    if cpu.AVX2 or cpu.ARM:
+        yield tiny_model.options_for(safetensors, device="cpu"), device == "cpu" and cpu.AVX2
         yield tiny_model.options_for(gguf, device="cpu"), not (gpus or (cpu.ARM and has_llama_cpp))
     if device != "cpu":
         yield tiny_model.options_for(safetensors, device=device), True

@@ -15,7 +15,7 @@ from modules.engine.group import SequenceGroup
 from modules.engine.image_encoder import ImageEncoder
 from modules.engine.intake import Arrival, Intake
 from modules.engine.messages import Ending, GetHiddenStates, LayOutImage, Output, StepOutput, Submit
-from modules.engine.scheduler import Plan, Scheduler
+from modules.engine.scheduler import ScheduledGroup, Scheduler
 from modules.engine.sequence import Chunk
 from modules.extensions.registry import Extensions
 from modules.loaders.batch import BLOCK_SIZE
@@ -123,18 +123,18 @@ class Engine:
     def _guessing_chain(self, submit: Submit) -> Chain:
         return self.sampler.guessing_chain(self._settings(submit), submit.sampler_input)
 
-    def _isolate(self, plans: list[Plan]) -> list[Plan]:
+    def _isolate(self, plans: list[ScheduledGroup]) -> list[ScheduledGroup]:
         while self._suspects:
             suspect = self._suspects.pop(0)
             if alone := [plan for plan in plans if plan.group is suspect]:
                 return alone
         return plans
 
-    def _run(self, plans: list[Plan], when_free: Callable[[], None]) -> None:
+    def _run(self, plans: list[ScheduledGroup], when_free: Callable[[], None]) -> None:
         started = time.perf_counter()
         try:
             for sequence in (sequence for plan in plans if plan.draft for sequence in plan.group.sequences):
-                self.cache.mark(sequence)
+                self.cache.checkpoint_before_draft(sequence)
             logits = self.cache.forward([chunk for plan in plans for chunk in self._chunks(plan)], when_free)
         except Exception as error:
             self._recover(plans, error)
@@ -152,12 +152,12 @@ class Engine:
             except Exception as error:
                 plan.group.ending = Ending.from_error(error)
 
-    def _chunks(self, plan: Plan) -> list[Chunk]:
-        if isinstance(plan.group.submit.task, GetHiddenStates) and (shape := self._loader.state_shape):
+    def _chunks(self, plan: ScheduledGroup) -> list[Chunk]:
+        if isinstance(plan.group.submit.task, GetHiddenStates) and (shape := self._loader.hidden_states_shape):
             plan.chunks = [chunk._replace(states=np.zeros((chunk.rows, *shape), np.float32)) for chunk in plan.chunks]
         return plan.chunks
 
-    def _record(self, plan: Plan, rows: list[Logits]) -> None:
+    def _record(self, plan: ScheduledGroup, rows: list[Logits]) -> None:
         group = plan.group
         sampled_rows = 1 + len(plan.draft) if plan.samples else 0
         group.score(rows[0][: len(rows[0]) - sampled_rows])
@@ -170,7 +170,7 @@ class Engine:
         for sequence, *_ in plan.chunks:
             self.cache.commit(sequence, len(sequence.tokens) - (not is_whole))
 
-    def _recover(self, plans: list[Plan], error: Exception) -> None:
+    def _recover(self, plans: list[ScheduledGroup], error: Exception) -> None:
         """Handles a failed pass.
 
         A request gets the error only if it ran alone, with no draft and nothing left to evict.

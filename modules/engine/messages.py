@@ -115,7 +115,7 @@ class Ready:
     info: ModelInfo
     speculations: tuple[str, ...]  # the methods that this model can use
     can_shift: bool = False
-    state_shape: tuple[int, int] | None = None
+    hidden_states_shape: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _BACKGROUND_SHARE = 4
 
 
 @dataclass
-class Plan:
+class ScheduledGroup:
     """One reply's part of a step."""
 
     group: SequenceGroup
@@ -55,7 +55,7 @@ class Scheduler:
             self.remove(yielding, keep_cache=True)
         self.waiting.append(group)
 
-    def schedule(self) -> list[Plan]:
+    def schedule(self) -> list[ScheduledGroup]:
         if self._background and not (self.running or self.waiting):
             self.waiting.append(self._background.popleft())
         for group in list(self.running):
@@ -171,14 +171,14 @@ class Scheduler:
             sequence.common_prefix(other, reusable) >= other.num_computed + _WORTH_WAITING_FOR for other in others
         )
 
-    def _plan(self, group: SequenceGroup, budget: int) -> tuple[Plan, int]:
+    def _plan(self, group: SequenceGroup, budget: int) -> tuple[ScheduledGroup, int]:
         """Plans a group's chunks, and returns the budget that is left.
 
         The sequences' last tokens cost no budget, and are fed together once every sequence has reached its own.
         """
         main, *others = group.sequences
         if not others and main.num_computed == len(main.tokens) - 1:  # Nearly every step is plain decoding.
-            return Plan(group, [Chunk(main, main.tokens[-1:], 1)], True), budget
+            return ScheduledGroup(group, [Chunk(main, main.tokens[-1:], 1)], True), budget
         ends = []
         for sequence in group.sequences:
             group.note_shift(sequence, self._cache.shift(sequence))
@@ -190,4 +190,4 @@ class Scheduler:
         for sequence, end in zip(group.sequences, ends, strict=True):
             if tokens := sequence.tokens[sequence.num_computed : end + samples]:
                 chunks.append(Chunk(sequence, tokens, max(end + samples - group.first_needed_row(sequence), 0)))
-        return Plan(group, chunks, samples), budget
+        return ScheduledGroup(group, chunks, samples), budget

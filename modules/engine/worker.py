@@ -11,7 +11,7 @@ from modules.errors import LoadError, TillerError
 from modules.extensions.registry import Extensions
 from modules.loaders.siblings import open_draft_model
 from modules.logs import configure_logging
-from modules.native.kernel_cache import mend_kernel_cache
+from modules.native.kernel_cache import clean_kernel_cache
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +30,14 @@ def main(inbox: Connection, outbox: Connection) -> None:
 def _load(load: Load, outbox: Connection) -> Engine | None:
     try:
         with progress.forwarding(outbox.send):
-            mend_kernel_cache()
+            clean_kernel_cache()
             loader, options = load.open_model(load.options), load.options
             draft_loader = open_draft_model(load.open_model, options, loader)
             progress.report("Warming up")
             extensions = Extensions().changed(load.extensions)
             engine = Engine(loader, options.parallel, extensions, options.speculate, draft_loader, options.cache_size)
             engine.sampler.warm_up()
-            mend_kernel_cache()  # This writes checksums for the kernels that were just compiled.
+            clean_kernel_cache()  # This writes checksums for the kernels that were just compiled.
     except TillerError as error:
         outbox.send(LoadFailed(error))
     except Exception as error:
@@ -46,7 +46,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
     else:
         gc.collect()
         gc.freeze()  # A full collection would walk the libraries' millions of objects between two tokens.
-        outbox.send(Ready(loader.info, engine.speculator.methods, loader.can_shift, loader.state_shape))
+        outbox.send(Ready(loader.info, engine.speculator.methods, loader.can_shift, loader.hidden_states_shape))
         return engine
     return None
 

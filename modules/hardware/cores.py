@@ -4,6 +4,7 @@ A step's work is shared among its threads, so one thread on an efficiency core m
 """
 
 import ctypes
+import platform
 import struct
 import sys
 from collections.abc import Callable, Collection
@@ -109,3 +110,7 @@ def _sysctl(name: str) -> bytes:
     value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
     has_failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
     return b"" if has_failed else value.raw[: size.value]
+
+
+def is_arm() -> bool:
+    return platform.machine().lower() in ("arm64", "aarch64")

@@ -12,7 +12,7 @@ from modules.kernels.tile_functions import multiply_panel
 from modules.kernels.tiles import QUANT_BLOCK, QUANT_BLOCK_BYTES, ROWS, WIDTH
 from modules.models.quants import Bytes
 from modules.native import simd
-from modules.native.compiler import kernel, parallel_kernel, shared_kernel
+from modules.native.compiler import kernel, no_alloc_kernel, parallel_kernel
 from modules.native.memory import bytes_at, floats_at, ints_at
 from modules.native.work_queue import WorkQueue, new_work_queue, next_item
 
@@ -28,12 +28,12 @@ _PREFETCH_BYTES = 4096
 ROWS_AT_ONCE = 64  # This many input rows stay in the L2 cache while the weights stream past.
 
 
-@shared_kernel
+@no_alloc_kernel
 def row_address(array: NDArray[Any], row: int) -> int:
     return np.int64(array.ctypes.data) + row * array.strides[0]  # type: ignore[return-value]
 
 
-@shared_kernel
+@no_alloc_kernel
 def _store_rotated(address: int, values: Any) -> None:
     values = simd.hadamard(values)
     # Bounding each pair's sum as well keeps CPUs without VNNI from saturating: 255 * 128 < 2**15.
@@ -46,7 +46,7 @@ def _store_rotated(address: int, values: Any) -> None:
     ints_at(address + QUANT_BLOCK + 4)[0] = -128 * np.int32(simd.reduce_sum(quants))
 
 
-@shared_kernel
+@no_alloc_kernel
 def store_activations(floats: Floats, quants: Bytes, form: int) -> None:
     """Quantises one row of inputs, which is whole blocks long."""
     for block in range(0 if form == FLOATS else len(floats) // QUANT_BLOCK):
@@ -57,18 +57,18 @@ def store_activations(floats: Floats, quants: Bytes, form: int) -> None:
             store_chunks(row_address(quants, block * (QUANT_BLOCK // CHUNK) * CHUNK_BYTES), values)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _runs(rows: int, threads: int) -> int:
     """The number of runs that the panels are cut into. Long runs stream best, and short ones balance threads best."""
     return threads if rows <= ROWS else 4 * threads
 
 
-@shared_kernel
+@no_alloc_kernel
 def matmul_items(rows: int, threads: int) -> int:
     return _runs(rows, threads) * ((rows + ROWS_AT_ONCE - 1) // ROWS_AT_ONCE)
 
 
-@shared_kernel
+@no_alloc_kernel
 def matmul_item(
     matrices: Any, floats: Floats, quants: Bytes, start: int, end: int, out: Floats, threads: int, item: int
 ) -> None:
@@ -78,7 +78,7 @@ def matmul_item(
     matmul_run(matrices, floats, quants, first_row, min(ROWS_AT_ONCE, end - first_row), out, runs, item % runs)
 
 
-@shared_kernel
+@no_alloc_kernel
 def matmul_run(
     matrices: Any, floats: Floats, quants: Bytes, first_row: int, rows: int, out: Floats, runs: int, run: int
 ) -> None:
@@ -107,7 +107,7 @@ def matmul_run(
         start, end, target = start - panels * panel_bytes, end - panels * panel_bytes, target + 4 * matrix.outputs
 
 
-@shared_kernel
+@no_alloc_kernel
 def _linear_thread(matrices: Any, floats: Floats, quants: Bytes, out: Floats, queue: WorkQueue, threads: int) -> None:
     rows = len(floats)
     row = next_item(queue, 0, rows, False)

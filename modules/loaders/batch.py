@@ -88,7 +88,7 @@ class Batch:
         ]
 
     @cached_property
-    def probed(self) -> list[tuple[slice, States]]:
+    def hidden_state_spans(self) -> list[tuple[slice, States]]:
         """The runs of tokens whose hidden states are wanted, each with the array to fill."""
         return [
             (slice(span.stop - len(feed.states), span.stop), feed.states)
@@ -97,7 +97,7 @@ class Batch:
         ]
 
     @cached_property
-    def pictured(self) -> list[tuple[slice, Features]]:
+    def image_spans(self) -> list[tuple[slice, Features]]:
         """The runs of image placeholders, each with the features that replace them."""
         return [(rows, features[own]) for rows, own, _, features in self._tiles()]
 

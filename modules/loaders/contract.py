@@ -53,7 +53,9 @@ class Loader(ABC):
     planned_cache: CacheSize | None = None  # A loader sets this if it has sized its cache to fit a GPU's free memory.
     can_rollback = True  # whether a sequence can be cut back to any length, not only to a saved state
     can_shift = False  # whether it has `save_kv` and `restore_kv`
-    state_shape: tuple[int, int] | None = None  # layers and hidden size, if it takes a feed's `control` and `states`
+    hidden_states_shape: tuple[int, int] | None = (
+        None  # layers and hidden size, if it takes a feed's `control` and `states`
+    )
     vision: Vision | None = None  # A loader with an image encoder takes a feed's `images` and `features`.
     is_asynchronous = False  # whether the model runs on another device, and leaves the CPU free meanwhile
     mixed_prefill_chunk = 64  # prompt tokens in a step that other replies are waiting for

@@ -46,7 +46,7 @@ def parallel_kernel(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, nogil=True, parallel=True)(function))
 
 
-def shared_kernel(function: Function) -> Function:
+def no_alloc_kernel(function: Function) -> Function:
     """Compiles an inner kernel without Numba's reference counting, which slows threads. It cannot allocate."""
     compiler = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
     return cast(Function, compiler(function))

@@ -1,11 +1,12 @@
 """The instruction sets that Numba compiles for (`NUMBA_CPU_FEATURES` can narrow them)."""
 
 import ctypes
-import platform
 import sys
 
 import numba
 from numba.core.registry import cpu_target
+
+from modules.hardware.cores import is_arm
 
 _FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
@@ -24,5 +25,5 @@ def _arm_has_dot_product() -> bool:
 AVX2 = {"+avx2", "+fma", "+f16c"} <= _FEATURES
 AVX512 = AVX2 and "+avx512bw" in _FEATURES
 VNNI = "+avx512vnni" in _FEATURES if AVX512 else AVX2 and "+avxvnni" in _FEATURES
-ARM = platform.machine().lower() in ("arm64", "aarch64")
+ARM = is_arm()
 NEON_DOT = ARM and _arm_has_dot_product()

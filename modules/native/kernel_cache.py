@@ -24,7 +24,7 @@ _KEPT_FOR = 7 * 86_400  # seconds since another version's kernels were last used
 _MOST_VERSIONS, _SURPLUS_KEPT_FOR = 4, 3600  # With more than that many other versions, the older ones go sooner.
 
 
-def mend_kernel_cache() -> None:
+def clean_kernel_cache() -> None:
     if (own := Path(numba.config.CACHE_DIR)).parent == kernels_folder():
         with contextlib.suppress(OSError):
             own.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from modules.native.compiler import shared_kernel
+from modules.native.compiler import no_alloc_kernel
 from modules.native.simd import I32, I64, call
 
 WorkQueue = NDArray[np.int64]
@@ -49,7 +49,7 @@ def _yield_core(_: Any) -> Any:
     return types.void(), generate
 
 
-@shared_kernel
+@no_alloc_kernel
 def next_item(queue: WorkQueue, phase: int, items: int, finished_one: bool) -> int:
     """Returns an item to work on; or -1, once all of the phase's items are done."""
     counters = np.int64(queue.ctypes.data) + 16 * phase

@@ -27,7 +27,7 @@ class Dials:
         self._making = asyncio.Lock()
 
     async def steering(self, model: LoadedModel, dials: Sequence[Dial], origin: str) -> Steering | None:
-        if model.state_shape is None:
+        if model.hidden_states_shape is None:
             return None
         turned = [dial for dial in dials if dial.strength]
         parts = [await self.directions(model, dial, origin) * np.float32(dial.strength) for dial in turned]
@@ -35,7 +35,7 @@ class Dials:
 
     async def directions(self, model: LoadedModel, dial: Dial, origin: str) -> States:
         """The dial's control vector at a strength of 1."""
-        if (shape := model.state_shape) is None:
+        if (shape := model.hidden_states_shape) is None:
             raise BadRequest("dials", CANNOT_STEER)
         definition = (
             await asyncio.to_thread(self.saved.read, dial.name) if dial.name else Words(dial.toward, dial.away_from)

@@ -33,11 +33,11 @@ class LoadedModel:
         speculations: Sequence[str],
         chat_template: Callable[[], str | None],
         can_shift: bool = False,
-        state_shape: tuple[int, int] | None = None,
+        hidden_states_shape: tuple[int, int] | None = None,
     ) -> None:
         self.info, self.vocabulary, self.extensions = info, info.vocabulary, extensions
         self.speculations = speculations  # the speculation methods that the model can use
-        self.can_shift, self.state_shape = can_shift, state_shape
+        self.can_shift, self.hidden_states_shape = can_shift, hidden_states_shape
         compiler = GrammarCompiler(info.vocabulary)
         self.check_grammars: Sandbox[Grammars] = Sandbox(
             partial(checked_grammars, compiler),

@@ -82,7 +82,7 @@ def _prepare_one(request: Request, given: Input, prompt: Prompt, shared: _Shared
     grammars, grammar_budget, negative, most_tokens = shared
     model, settings, grammar = request.model, request.settings, grammars.reply
     limit = request.length_limit(model.info.context_size)
-    if negative and request.reporting.trace and settings.dials and model.state_shape:
+    if negative and request.reporting.trace and settings.dials and model.hidden_states_shape:
         limit = min(limit, 2 * model.info.context_size // 3 // BLOCK_SIZE * BLOCK_SIZE)  # the cache is sure to hold two
     tokens, has_encoder = prompt.tokens, bool(model.info.decoder_start)
     room = limit - (len(model.info.decoder_start) if has_encoder else max(len(tokens), len(negative or ())))

@@ -297,7 +297,7 @@ class Router:
             ready.speculations,
             partial(self._template_for, info.name),
             ready.can_shift,
-            ready.state_shape,
+            ready.hidden_states_shape,
         )
         self.on_progress(None)
         layouts = [message for message, _ in self._layouts.values()]

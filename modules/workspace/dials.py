@@ -56,7 +56,7 @@ class DialCommands:
         shelf = [Dial(toward=toward, away_from=away, strength=0) for toward, away in self._pairs()]
         shelf += [Dial(name=name, strength=0) for name in self._saved.names()]
         dials = {_unturned(dial): dial for dial in (*shelf, *self._turned(id))}
-        can_steer = (model := self._router.loaded_model) is None or model.state_shape
+        can_steer = (model := self._router.loaded_model) is None or model.hidden_states_shape
         return {"dials": list(dials.values()), "problem": None if can_steer else f"No effect: {CANNOT_STEER}."}
 
     def turn(self, id: int, dial: Dial) -> None:

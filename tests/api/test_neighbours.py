@@ -207,7 +207,7 @@ def test_another_server_on_the_same_database_loses_no_edit(desk, monkeypatch):
 
 
 def test_a_damaged_kernel_is_compiled_again(tmp_path):
-    program = "import numpy\nfrom modules.native.kernel_cache import mend_kernel_cache as mend\nmend()\n"
+    program = "import numpy\nfrom modules.native.kernel_cache import clean_kernel_cache as mend\nmend()\n"
     program += "from modules.sampling.kernels import *\nprint(first_at_least(numpy.arange(5, dtype='f'), 3))\nmend()"
 
     def run():

@@ -53,7 +53,7 @@ def test_a_reply_with_a_banned_phrase_taken_back_is_that_of_a_fresh_reading(load
 
 
 def test_replies_in_one_batch_keep_their_own_dials(loader):
-    vector = np.random.default_rng(0).normal(0, 1, loader.state_shape).astype(np.float32)
+    vector = np.random.default_rng(0).normal(0, 1, loader.hidden_states_shape).astype(np.float32)
     choices = [LOGPROBS, LOGPROBS | {"steering": Steering(vector)}, LOGPROBS | {"steering": Steering(-vector)}]
     driver = Driver(loader)
     results = [driver.submit(TOKENS[:150], options, max_tokens=20, **PLAIN) for options in choices]

@@ -178,7 +178,7 @@ def test_a_fork_and_a_cut_leave_each_sequence_its_own_past(subject):
 
 def test_control_vectors_and_states(subject):
     cannot = subject.source or subject.kind.way == "ExLlamaV2"
-    assert (subject.loader.state_shape is None) == bool(cannot)
+    assert (subject.loader.hidden_states_shape is None) == bool(cannot)
     if not cannot:
         first_layer = int(subject.kind.way == "llama.cpp")  # it has no direction for the first
         assert_steers(subject.loader, subject.reference, subject.tokens[:12], 1.5 * subject.kind.tolerance, first_layer)

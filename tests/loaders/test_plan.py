@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from modules.errors import LoadError
+from modules.hardware import cores
 from modules.loaders.cpu import quick_start, support
 from modules.loaders.diagnostics import tiny_model
 from modules.loaders.opening import open_model
@@ -67,7 +68,7 @@ def test_kernels_that_fail_their_check_are_not_planned(gguf, folder, monkeypatch
 def test_on_arm_a_gguf_file_goes_to_llama_cpp_once_that_is_installed(gguf, tmp_path, monkeypatch, llama_cpp):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(quick_start, "_SMALLEST_BYTES", 0)
-    monkeypatch.setattr(support, "is_arm", lambda: True)
+    monkeypatch.setattr(cores, "is_arm", lambda: True)
     with monkeypatch.context() as not_installed:
         not_installed.setitem(sys.modules, "llama_cpp", None)
         assert "the fused step" in open_model(LoadOptions(model=str(gguf), device="cpu")).info.method

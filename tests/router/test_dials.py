@@ -102,7 +102,10 @@ def test_a_crowd_with_its_own_dials_mixes_nothing_up(tmp_path, changes):
     folder = write_tiny(tmp_path, "llama", **changes)
     loader = open_model(LoadOptions(model=str(folder), device="cpu", ctx_size=192, quantize="none"))
     rng, story = random.Random(0), list(range(300, 400))
-    vectors = [None, *(np.random.default_rng(n).normal(0, 1, loader.state_shape).astype(np.float32) for n in (0, 1))]
+    vectors = [
+        None,
+        *(np.random.default_rng(n).normal(0, 1, loader.hidden_states_shape).astype(np.float32) for n in (0, 1)),
+    ]
     crowd, work = Driver(loader, parallel=4, cache_megabytes=0), []
     for number in range(24):
         prompt, directions = story[: rng.choice([63, 64, 65, 100])], rng.choice(vectors)
@@ -125,7 +128,7 @@ def test_a_crowd_with_its_own_dials_mixes_nothing_up(tmp_path, changes):
 def test_llama_cpp_adds_an_exported_vector_at_the_same_layers(tmp_path, as_gguf, llama_cpp):
     path = as_gguf(write_tiny(tmp_path, "llama", num_hidden_layers=3))
     ours, theirs = (open_model(LoadOptions(model=str(path), device="cpu", loader=each)) for each in ("auto", "gguf"))
-    directions = np.random.default_rng(0).normal(0, 1, ours.state_shape).astype(np.float32) * np.float32(
+    directions = np.random.default_rng(0).normal(0, 1, ours.hidden_states_shape).astype(np.float32) * np.float32(
         [[0], [1], [1]]
     )
     (file := tmp_path / "dial.gguf").write_bytes(control_vector_file(directions, "llama"))

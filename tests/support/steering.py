@@ -30,12 +30,12 @@ def steered_pass(reference, tokens, control):
 def assert_steers(loader, reference, tokens, tolerance, first_layer=0):
     """Steering begins inside a chunk, beside a sequence that has none."""
     plain, states = steered_pass(reference, tokens, None)
-    noise = np.random.default_rng(0).standard_normal(loader.state_shape)
+    noise = np.random.default_rng(0).standard_normal(loader.hidden_states_shape)
     noise[:first_layer] = 0
     spread = np.median(np.abs(states[1:]), axis=(0, 2))[:, None]
     control, count = ControlVector.of((noise * spread).astype(np.float32), len(tokens) - 3), len(tokens)
     steered, states = steered_pass(reference, tokens, control)
-    feeder, found = Feeder(loader, megabytes=0), np.zeros((4, *loader.state_shape), np.float32)
+    feeder, found = Feeder(loader, megabytes=0), np.zeros((4, *loader.hidden_states_shape), np.float32)
     first, second = feeder.start(tokens), feeder.start(tokens)
     second.control = control
     feeder.feed((second, 1, 0))

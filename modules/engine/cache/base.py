@@ -81,7 +81,7 @@ class BaseCache(ABC, Generic[E]):
         moves = self._moves.get(sequence)
         return min(end, moves[0].move.target) if moves else end
 
-    def mark(self, sequence: Sequence) -> None:
+    def checkpoint_before_draft(self, sequence: Sequence) -> None:
         """A draft follows, so the next commit may cut the sequence back as far as its present length."""
         self._checkpoints.save_before_draft(self._attached[sequence])
 

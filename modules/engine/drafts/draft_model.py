@@ -41,7 +41,7 @@ class DraftModel:
             for group, (sequence, _, rows, _) in zip(following, chunks, strict=True):
                 if rows:
                     if not drafts[group] and wanted[group] > 1:  # The real text ends here, and guesses follow.
-                        self._cache.mark(sequence)
+                        self._cache.checkpoint_before_draft(sequence)
                     sequence.tokens.append(self._guess(group, drafts[group], next(logits)))
                     drafts[group].append(sequence.tokens[-1])
             if all(len(chunk.tokens) <= 2 for chunk in chunks):

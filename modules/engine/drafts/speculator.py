@@ -10,7 +10,7 @@ from modules.engine.drafts.draft_model import DraftModel
 from modules.engine.drafts.drafter import Drafter, Jacobi, Lookup
 from modules.engine.group import SequenceGroup
 from modules.engine.messages import Submit
-from modules.engine.scheduler import Plan, Scheduler
+from modules.engine.scheduler import ScheduledGroup, Scheduler
 from modules.errors import LoadError
 from modules.loaders.contract import Loader
 from modules.sampling.chain import Chain
@@ -53,7 +53,7 @@ class Speculator:
         if self._draft_model is not None:
             self._draft_model.forget(group)
 
-    def add_drafts(self, plans: list[Plan], scheduler: Scheduler) -> None:
+    def add_drafts(self, plans: list[ScheduledGroup], scheduler: Scheduler) -> None:
         is_shared = len({plan.group.submit.owner for plan in plans}) > 1  # A wide step would delay the other requests.
         self._share = max(
             (self._loader.mixed_prefill_chunk if is_shared else self._loader.prefill_chunk) // len(plans), 1
@@ -74,12 +74,12 @@ class Speculator:
             if (draft := drafts.get(plan.group)) and scheduler.reserve(plan.group, len(draft)):
                 plan.extend(draft)
 
-    def note_cost(self, plans: list[Plan], seconds: float) -> None:
+    def note_cost(self, plans: list[ScheduledGroup], seconds: float) -> None:
         if self._is_decoding(plans):
             widths = [len(chunk.tokens) for plan in plans for chunk in plan.chunks]
             self._costs[len(widths)].note(sum(widths), seconds)
 
-    def _may_guess(self, plan: Plan) -> bool:
+    def _may_guess(self, plan: ScheduledGroup) -> bool:
         """After a wrong guess a recurrent model goes back to where the guesses began, and reads the right ones again.
 
         That step has no guesses, or the part that is read again could grow without end.
@@ -87,7 +87,7 @@ class Speculator:
         return plan.samples and (self._loader.can_rollback or all(len(chunk.tokens) == 1 for chunk in plan.chunks))
 
     @staticmethod
-    def _is_decoding(plans: list[Plan]) -> bool:
+    def _is_decoding(plans: list[ScheduledGroup]) -> bool:
         return all(
             plan.samples and len(sequence.tokens) > 1 and len(tokens) == 1 + len(plan.draft)
             for plan in plans
@@ -98,7 +98,7 @@ class Speculator:
         return min(group.room - 1, self._share)
 
     def _best_drafts(
-        self, drafters: dict[SequenceGroup, AutoDrafter], plans: list[Plan], other_drafts: int
+        self, drafters: dict[SequenceGroup, AutoDrafter], plans: list[ScheduledGroup], other_drafts: int
     ) -> dict[SequenceGroup, list[int]]:
         """Takes guesses, likeliest first, up to the width with the most expected tokens a second."""
         sequences = sum(len(plan.chunks) for plan in plans)

@@ -44,7 +44,7 @@ def vision_for(loader: Loader, plan: Plan) -> Vision | None:
         return _from_projector(loader, files.path, files.projector, plan.threads) if files.projector else None
     name = _CLASSES.get(str(read_json(files.path / "config.json").get("model_type")))
     can_attend = name != "Gemma3Vision" or isinstance(loader, PagedLoader)  # transformers' own cache is causal.
-    if name and loader.state_shape and can_attend:
+    if name and loader.hidden_states_shape and can_attend:
         return _DeferredVision(name, files.path, plan.device, plan.threads)
     return None
 

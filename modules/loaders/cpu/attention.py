@@ -14,13 +14,13 @@ from modules.loaders.cpu.arguments import Inputs, Model, Scratch
 from modules.loaders.cpu.norms import rms_norm, times_sigmoid
 from modules.loaders.cpu.operations import STORE_KV, Operation
 from modules.native import simd
-from modules.native.compiler import kernel, shared_kernel
+from modules.native.compiler import kernel, no_alloc_kernel
 from modules.native.memory import bytes_at, floats_at
 
 _LARGEST_FLOAT16 = np.float32(65504)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _norm_and_rope(model: Model, inputs: Inputs, op: Operation, norm: int, token: int, head: Floats) -> None:
     if norm:
         rms_norm(head, norm, model.epsilon, head)
@@ -28,7 +28,7 @@ def _norm_and_rope(model: Model, inputs: Inputs, op: Operation, norm: int, token
         _rope(op, inputs.cos_sin[token, op.rope_table], head)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _rope(op: Operation, cosines: Floats, head: Floats) -> None:
     half = len(cosines) // 2
     low, high, sines = head[:half], head[half:], cosines[half:]
@@ -42,7 +42,7 @@ def _rope(op: Operation, cosines: Floats, head: Floats) -> None:
         high[index] = second * cosines[index] + first * sines[index]
 
 
-@shared_kernel
+@no_alloc_kernel
 def _rotate(model: Model, head: Floats) -> None:
     """Applies the Hadamard rotation to a head, if the cache is 8-bit. The rotation is its own inverse."""
     if model.cache_element_bytes == 1 and len(head) % QUANT_BLOCK == 0:
@@ -55,23 +55,23 @@ def head_bytes(head_size: int, element_bytes: int) -> int:
     return head_size * element_bytes + 4 * (element_bytes == 1)
 
 
-_head_bytes = shared_kernel(head_bytes)
+_head_bytes = no_alloc_kernel(head_bytes)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _keys_offset(model: Model, op: Operation, kv_head: int) -> tuple[int, int]:
     """Where in a block a head's keys are, and how many bytes after them its values."""
     size = BLOCK_SIZE * _head_bytes(op.head_size, model.cache_element_bytes)
     return op.cache_offset + kv_head * 2 * size, size
 
 
-@shared_kernel
+@no_alloc_kernel
 def _panel_start(size: int, first: int, slot: int, is_key: bool) -> int:
     """Where a head's element `first` lies. A key's next ones are WIDTH apart, and a value's side by side."""
     return (slot // WIDTH * size + first) * WIDTH + slot % WIDTH if is_key else first * BLOCK_SIZE + slot * WIDTH
 
 
-@shared_kernel
+@no_alloc_kernel
 def _store_head(model: Model, head: Floats, address: int, slot: int, is_key: bool) -> None:
     size, factor = len(head), np.float32(1)
     if model.cache_element_bytes == 1:
@@ -94,7 +94,7 @@ def _store_head(model: Model, head: Floats, address: int, slot: int, is_key: boo
                 bytes_at(address)[place] = np.int32(np.rint(value * factor))
 
 
-@shared_kernel
+@no_alloc_kernel
 def _load_head(model: Model, head: Floats, address: int, slot: int, is_key: bool) -> None:
     size = len(head)
     for first in range(0, size, WIDTH):
@@ -133,7 +133,7 @@ def move_kv(model: Model, turn: Floats, sources: Ints, source: int, targets: Int
                     _store_head(model, head, new + offset, new_slot, is_key)
 
 
-@shared_kernel
+@no_alloc_kernel
 def store_kv(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, kv_head: int) -> None:
     """Writes one head's new keys and values into the cache."""
     size, first_key = op.head_size, op.heads * op.query_stride
@@ -148,7 +148,7 @@ def store_kv(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, kv_h
         _store_head(model, value, keys + values_offset, slot, False)
 
 
-@shared_kernel
+@no_alloc_kernel
 def apply_gates(scratch: Scratch, op: Operation, token: int) -> None:
     """Multiplies what each head attended to by the sigmoid of the gate that follows its query."""
     for head in range(op.heads):
@@ -158,7 +158,7 @@ def apply_gates(scratch: Scratch, op: Operation, token: int) -> None:
             simd.store(attended, start, times_sigmoid(simd.load(attended, start), simd.load(gates, start)))
 
 
-@shared_kernel
+@no_alloc_kernel
 def _apply_scales(model: Model, op: Operation, scores: Floats, rows: int, block: int, address: int) -> None:
     """Multiplies scores by an 8-bit cache's scales. `address` points to the block's keys or values."""
     for row in range(rows if model.cache_element_bytes == 1 else 0):
@@ -166,14 +166,14 @@ def _apply_scales(model: Model, op: Operation, scores: Floats, rows: int, block:
         simd.store(scores[row], block * BLOCK_SIZE, simd.load(scores[row], block * BLOCK_SIZE) * scales)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _soft_cap(scores: Floats, start: int, end: int, cap: float) -> None:
     for position in range(start, end, BLOCK_SIZE):
         doubled = simd.exp(simd.minimum(simd.load(scores, position) * (2 / cap), 80.0))
         simd.store(scores, position, (doubled - 1.0) / (doubled + 1.0) * cap)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_seen: int) -> None:
     """Masked positions get a weight of exactly 0, so a result does not depend on the other tokens in its group."""
     for position in range(start, first_seen):
@@ -191,7 +191,7 @@ def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_
     scores[-1] = simd.reduce_sum(sums)
 
 
-@shared_kernel
+@no_alloc_kernel
 def paged_attention(
     model: Model, inputs: Inputs, scratch: Scratch, op: Operation, first_needed: int, item: int, thread: int
 ) -> None:

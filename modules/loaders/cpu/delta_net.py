@@ -14,14 +14,14 @@ from modules.loaders.cpu.arguments import Inputs, Model, Scratch
 from modules.loaders.cpu.norms import rms_norm, sum_of_squares, times_sigmoid
 from modules.loaders.cpu.operations import Operation
 from modules.native import simd
-from modules.native.compiler import shared_kernel
+from modules.native.compiler import no_alloc_kernel
 from modules.native.memory import floats_at
 from modules.native.simd import LANES
 
 _L2_EPSILON = 1e-6
 
 
-@shared_kernel
+@no_alloc_kernel
 def delta_rule(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, item: int) -> None:
     """Runs one feed through one key head and the value heads that belong to it. The result goes to `scratch.floats`."""
     feed, key_head = divmod(item, op.key_heads)
@@ -48,7 +48,7 @@ def delta_rule(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, it
                 simd.store(result, start, simd.load(result, start) * times_sigmoid(gate, gate))
 
 
-@shared_kernel
+@no_alloc_kernel
 def _convolve(op: Operation, rows: Floats, state: int, first: int, count: int) -> None:
     """Replaces some channels with the SiLU of their causal convolution, and keeps their last inputs in the state."""
     weights, past, newest = floats_at(op.conv_weights), floats_at(state), (op.conv_size - 1) * op.width
@@ -63,14 +63,14 @@ def _convolve(op: Operation, rows: Floats, state: int, first: int, count: int) -
             simd.store(rows[row], channel, times_sigmoid(total, total))
 
 
-@shared_kernel
+@no_alloc_kernel
 def _normalise(values: Floats, length: float) -> None:
     factor = np.float32(length / np.sqrt(sum_of_squares(values) + _L2_EPSILON))
     for start in range(0, len(values), LANES):
         simd.store(values, start, simd.load(values, start) * factor)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _update_strip(
     op: Operation, row: Floats, strip: int, query: int, key: int, head: int, column: int, result: Floats
 ) -> None:

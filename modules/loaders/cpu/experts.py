@@ -7,10 +7,10 @@ from modules.kernels.tiles import QUANT_BLOCK
 from modules.loaders.cpu.arguments import Scratch
 from modules.loaders.cpu.operations import Operation
 from modules.native import simd
-from modules.native.compiler import shared_kernel
+from modules.native.compiler import no_alloc_kernel
 
 
-@shared_kernel
+@no_alloc_kernel
 def choose_experts(scratch: Scratch, op: Operation, token: int) -> None:
     """Picks a token's top experts from the router's logits. Even NaN logits give valid expert numbers."""
     logits, chosen, shares = scratch.wide[token, : op.experts], scratch.choices[token], scratch.shares[token]
@@ -29,7 +29,7 @@ def choose_experts(scratch: Scratch, op: Operation, token: int) -> None:
         shares[rank] /= total if op.normalises_shares else everyone
 
 
-@shared_kernel
+@no_alloc_kernel
 def group_by_expert(scratch: Scratch, op: Operation, start: int, end: int) -> None:
     """Gives each token's choice of an expert a row after `end`, and cuts each expert's rows into pieces of work."""
     counts, choices = scratch.expert_rows, scratch.choices
@@ -53,7 +53,7 @@ def group_by_expert(scratch: Scratch, op: Operation, start: int, end: int) -> No
             counts[expert] += 1
 
 
-@shared_kernel
+@no_alloc_kernel
 def copy_to_experts(scratch: Scratch, op: Operation, token: int) -> None:
     """Copies a token's inputs to its experts' rows, in the forms that the experts' matrices take."""
     width, floats, quants = op.width, scratch.floats, scratch.quants.view(np.int64)
@@ -65,7 +65,7 @@ def copy_to_experts(scratch: Scratch, op: Operation, token: int) -> None:
             target[word] = source[word]
 
 
-@shared_kernel
+@no_alloc_kernel
 def mix_experts(scratch: Scratch, op: Operation, token: int) -> None:
     """Sums a token's weighted expert outputs in the order of their ranks, which does not depend on the batch."""
     for start in range(0, op.width, QUANT_BLOCK):

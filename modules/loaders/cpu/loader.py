@@ -56,7 +56,7 @@ class FusedLoader(PagedLoader):
         self.token_bytes, self.window_token_bytes = (size // BLOCK_SIZE for size in lowering.block_bytes)
         self.window, self.state_bytes = fused.window, lowering.state_bytes
         self.can_shift = self.can_rollback = not self.state_bytes
-        self.state_shape: tuple[int, int] = len(spec.layers), spec.hidden_size
+        self.hidden_states_shape: tuple[int, int] = len(spec.layers), spec.hidden_size
         self.default_cache_bytes = default_cpu_cache_bytes()
         self._query_group = max((each.heads // each.kv_heads for each in spec.attentions), default=1)
         self._group_tokens = max(_ATTENTION_ROWS // self._query_group, 1)
@@ -82,7 +82,7 @@ class FusedLoader(PagedLoader):
             self._logits = _floats(rows, self._logits.shape[1])
         inputs = self._inputs(batch)
         step.forward(self.fused.arguments, inputs, self._scratch, self._threads)
-        for span, states in batch.probed:
+        for span, states in batch.hidden_state_spans:
             states[:] = inputs.states[span]
         logits = self._logits[:rows, : len(self.info.vocabulary)]
         if spec.logit_divisor != 1:
@@ -114,8 +114,10 @@ class FusedLoader(PagedLoader):
             logit_rows=batch.logit_rows,
             logits=self._logits,
             controls=controls,
-            directions=np.array([each for _, each in batch.steered], np.float32).reshape(-1, *self.state_shape),
-            states=np.zeros((len(batch.tokens) if batch.probed else 0, *self.state_shape), np.float32),
+            directions=np.array([each for _, each in batch.steered], np.float32).reshape(-1, *self.hidden_states_shape),
+            states=np.zeros(
+                (len(batch.tokens) if batch.hidden_state_spans else 0, *self.hidden_states_shape), np.float32
+            ),
         )
 
     def _block_addresses(self, batch: Batch) -> Ints:

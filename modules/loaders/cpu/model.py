@@ -51,6 +51,6 @@ class FusedModel:
     def embed(self, batch: Batch) -> Floats:
         scale = np.float32(self.spec.embedding_scale)
         hidden = self._embeddings.floats(batch.tokens) * scale
-        for rows, features in batch.pictured:
+        for rows, features in batch.image_spans:
             hidden[rows] = features * scale if self.spec.scales_images else features
         return hidden

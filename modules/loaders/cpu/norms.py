@@ -9,12 +9,12 @@ from modules.loaders.cpu import experts
 from modules.loaders.cpu.arguments import Inputs, Model, Scratch
 from modules.loaders.cpu.operations import Operation
 from modules.native import simd
-from modules.native.compiler import shared_kernel
+from modules.native.compiler import no_alloc_kernel
 from modules.native.memory import floats_at
 from modules.native.simd import LANES
 
 
-@shared_kernel
+@no_alloc_kernel
 def sum_of_squares(values: Floats) -> np.float32:
     squares = simd.splat(0.0)
     for start in range(0, len(values), LANES):
@@ -23,7 +23,7 @@ def sum_of_squares(values: Floats) -> np.float32:
     return simd.reduce_sum(squares)
 
 
-@shared_kernel
+@no_alloc_kernel
 def rms_norm(values: Floats, weights: int, epsilon: float, out: Floats) -> None:
     """`weights` is an address. `out` may be `values` itself."""
     factor = np.float32(1 / np.sqrt(sum_of_squares(values) / len(values) + epsilon))
@@ -31,12 +31,12 @@ def rms_norm(values: Floats, weights: int, epsilon: float, out: Floats) -> None:
         simd.store(out, start, simd.load(values, start) * factor * simd.load(floats_at(weights), start))
 
 
-@shared_kernel
+@no_alloc_kernel
 def times_sigmoid(values: Any, powers: Any) -> Any:
     return values / (simd.exp(simd.minimum(0.0 - powers, 80.0)) + 1.0)
 
 
-@shared_kernel
+@no_alloc_kernel
 def add_and_norm(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, token: int, row: int) -> None:
     hidden, delta = inputs.hidden[token], scratch.delta[token, : op.width]
     if op.experts:
@@ -51,7 +51,7 @@ def add_and_norm(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, 
     store_activations(scratch.floats[row, : op.width], scratch.quants[row], model.input_form)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _steer_and_record(inputs: Inputs, layer: int, token: int) -> None:
     hidden, control = inputs.hidden[token], inputs.controls[token]
     for start in range(0, len(hidden) if control >= 0 else 0, LANES):
@@ -60,7 +60,7 @@ def _steer_and_record(inputs: Inputs, layer: int, token: int) -> None:
         simd.store(inputs.states[token, layer], start, simd.load(hidden, start))
 
 
-@shared_kernel
+@no_alloc_kernel
 def activate(model: Model, scratch: Scratch, op: Operation, row: int) -> None:
     """SiLU, or GELU in its tanh form. Both multiply the gate by a sigmoid."""
     for start in range(0, op.width, LANES):

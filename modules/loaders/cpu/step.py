@@ -8,13 +8,13 @@ from modules.loaders.cpu import operations as ops
 from modules.loaders.cpu.arguments import Inputs, Model, Scratch
 from modules.loaders.cpu.delta_net import delta_rule
 from modules.loaders.cpu.operations import Operation
-from modules.native.compiler import parallel_kernel, shared_kernel
+from modules.native.compiler import no_alloc_kernel, parallel_kernel
 from modules.native.work_queue import WorkQueue, new_work_queue, next_item
 
 _ROWS_AN_ITEM = 4
 
 
-@shared_kernel
+@no_alloc_kernel
 def _rows(inputs: Inputs, scratch: Scratch, op: Operation) -> tuple[int, int]:
     """The first row of the scratch space that the operation works on, and the end."""
     start, end = 0, len(inputs.positions)
@@ -27,13 +27,13 @@ def _rows(inputs: Inputs, scratch: Scratch, op: Operation) -> tuple[int, int]:
     return start, end
 
 
-@shared_kernel
+@no_alloc_kernel
 def _runs_a_piece(pieces: int, threads: int) -> int:
     """Returns how many runs an expert's piece is cut into. One long run streams best, but more balance the threads."""
     return 1 if pieces % threads == 0 or pieces >= 16 * threads else threads
 
 
-@shared_kernel
+@no_alloc_kernel
 def _item_count(inputs: Inputs, scratch: Scratch, op: Operation, rows: int, threads: int) -> int:
     if op.kind == ops.PROJECT:
         return matmul_items(rows, threads)
@@ -48,7 +48,7 @@ def _item_count(inputs: Inputs, scratch: Scratch, op: Operation, rows: int, thre
     return 1 if op.kind == ops.GROUP_BY_EXPERT else (rows + _ROWS_AN_ITEM - 1) // _ROWS_AN_ITEM
 
 
-@shared_kernel
+@no_alloc_kernel
 def _project(
     model: Model, inputs: Inputs, scratch: Scratch, op: Operation, rows: tuple[int, int], threads: int, item: int
 ) -> None:
@@ -63,7 +63,7 @@ def _project(
         matmul_run(matrices, scratch.floats, scratch.quants, piece[1], piece[2], out, runs, item % runs)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _run_row(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, row: int) -> None:
     if op.kind == ops.ADD_AND_NORM:
         token = inputs.logit_rows[row] if op.tokens == ops.ONLY_LOGITS else row
@@ -80,7 +80,7 @@ def _run_row(model: Model, inputs: Inputs, scratch: Scratch, op: Operation, row:
         experts.copy_to_experts(scratch, op, row)
 
 
-@shared_kernel
+@no_alloc_kernel
 def _thread_main(model: Model, inputs: Inputs, scratch: Scratch, queue: WorkQueue, threads: int, thread: int) -> None:
     for turn in range(len(model.operations)):
         op = model.operations[turn]

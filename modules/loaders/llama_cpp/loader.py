@@ -59,7 +59,7 @@ class GgufLoader(SlotLoader):
         method = f"GGUF {f'with {placement.summary}' if placement else 'on the CPU'}, llama.cpp"
         self.info = ModelInfo(name, method, file.vocabulary(), context_size)
         self.can_rollback = not (api.llama_model_is_recurrent(file.model) or api.llama_model_is_hybrid(file.model))
-        self.state_shape = api.llama_model_n_layer(file.model), api.llama_model_n_embd(file.model)
+        self.hidden_states_shape = api.llama_model_n_layer(file.model), api.llama_model_n_embd(file.model)
         self.max_slots = slots
         self.token_bytes = footprint.token_bytes(in_windows=False)
         self.state_bytes = footprint.state_bytes + footprint.window * footprint.token_bytes(in_windows=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from modules.hardware import cores
 from modules.hardware.gpus import Card, DriverError, find_cards
 from modules.loaders.llama_cpp.gpus import Gpu
 from modules.loaders.planning.plan import GgufDescription
@@ -31,7 +32,7 @@ class Probe:
         return cards if index is None else cards[index : index + 1]
 
     def is_arm(self) -> bool:
-        return False
+        return cores.is_arm()
 
     def kernels_work(self) -> bool:
         return True

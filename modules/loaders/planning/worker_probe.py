@@ -39,9 +39,6 @@ class WorkerProbe(Probe):
             )
         return cards
 
-    def is_arm(self) -> bool:
-        return support.is_arm()
-
     def kernels_work(self) -> bool:
         return support.kernels_work()
 

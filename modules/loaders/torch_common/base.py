@@ -67,7 +67,7 @@ class ModuleLoader(TorchLoader):
         )
         self.token_bytes = kv.token_bytes(4 if self._device.type == "cpu" else module.dtype.itemsize)
         if layers := decoder_layers(module):
-            self.state_shape = len(layers), config.hidden_size
+            self.hidden_states_shape = len(layers), config.hidden_size
         if self._device.type != "cpu":
             self.mixed_prefill_chunk, self.prefill_chunk = 512, 1024
 

@@ -8,7 +8,7 @@ import numpy as np
 from modules.kernels.matmul import Floats
 from modules.loaders.batch import BLOCK_SIZE, Ints
 from modules.native import simd
-from modules.native.compiler import inner_kernel, parallel_kernel, reduction_kernel, shared_kernel
+from modules.native.compiler import inner_kernel, no_alloc_kernel, parallel_kernel, reduction_kernel
 
 
 @reduction_kernel
@@ -35,7 +35,7 @@ def _add_values(weights: Floats, values: Floats, out: Floats, at: int) -> None:
                 out[head, index] += weights[head, at + position] * values[position, index]
 
 
-@shared_kernel
+@no_alloc_kernel
 def _softmax(scores: Floats, length: int, scale: float, cap: float) -> None:
     """`scores` has room for whole vectors."""
     for position in range(length if cap else 0):

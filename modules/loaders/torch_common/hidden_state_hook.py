@@ -22,26 +22,26 @@ class HiddenStateHook:
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         self._steered = [(span, torch.tensor(directions, device=device)) for span, directions in batch.steered]
-        self._probed = batch.probed
-        self._pictured = [(span, torch.tensor(features, device=device)) for span, features in batch.pictured]
+        self._hidden_state_spans = batch.hidden_state_spans
+        self._image_spans = [(span, torch.tensor(features, device=device)) for span, features in batch.image_spans]
 
     @classmethod
     def if_needed(cls, batch: Batch, device: torch.device) -> "HiddenStateHook | None":
-        return cls(batch, device) if batch.steered or batch.probed or batch.pictured else None
+        return cls(batch, device) if batch.steered or batch.hidden_state_spans or batch.image_spans else None
 
     def before(self, hidden: torch.Tensor) -> None:
         """Replaces the embeddings of image placeholders with the images' features, in place."""
-        for span, features in self._pictured:
+        for span, features in self._image_spans:
             hidden[span] = features[:, : hidden.shape[1]].to(hidden)
 
     def after(self, layer: int, hidden: torch.Tensor) -> None:
         """Changes `hidden`, which is [tokens, size], in place."""
-        for span, features in self._pictured:
+        for span, features in self._image_spans:
             if (addition := features[:, (layer + 1) * hidden.shape[1] :][:, : hidden.shape[1]]).numel():
                 hidden[span] += addition.to(hidden)
         for span, directions in self._steered:
             hidden[span] += directions[layer].to(hidden.device)
-        for span, states in self._probed:
+        for span, states in self._hidden_state_spans:
             states[:, layer] = hidden[span].float().cpu().numpy()
 
 

@@ -47,13 +47,13 @@ class DenseForward:
         positions: torch.Tensor,
         rows: list[int] | None,
         attention: Attention,
-        tap: HiddenStateHook | None,
+        hook: HiddenStateHook | None,
     ) -> torch.Tensor:
         spec = self._spec
         with torch.cuda.device_of(tokens):
             hidden = self._embeddings(tokens) * self._embedding_scale
-            if tap:
-                tap.before(hidden)
+            if hook:
+                hook.before(hidden)
             normed = self._add_norm(hidden, None, 0)
             for index, layer in enumerate(self._layers):
                 query, key, value = self._heads(index, layer.self_attn, normed, positions)
@@ -61,8 +61,8 @@ class DenseForward:
                 attended = attention(index, query, key, value, mixer.scale, mixer.window, mixer.score_cap)
                 normed = self._add_norm(hidden, layer.self_attn.o_proj(attended.flatten(1)), 2 * index + 1)
                 normed = self._add_norm(hidden, self._mlp(index, layer.mlp, normed), 2 * index + 2)
-                if tap:
-                    tap.after(index, hidden)
+                if hook:
+                    hook.after(index, hidden)
                     normed = self._add_norm(hidden, None, 2 * index + 2)
             logits: torch.Tensor = self._head(normed if rows is None else normed[rows])
         if spec.logit_divisor != 1:

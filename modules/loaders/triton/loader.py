@@ -64,7 +64,7 @@ class GpuLoader(PackedLoader):
         return self.forward_while(batch, lambda: None)
 
     def forward_while(self, batch: Batch, meanwhile: Action) -> Logits:
-        is_plain = not (batch.steered or batch.probed or batch.pictured)
+        is_plain = not (batch.steered or batch.hidden_state_spans or batch.image_spans)
         with inference():
             logits = self._graphs.run(batch, meanwhile) if self._graphs and is_plain else None
         if logits is None:
@@ -73,7 +73,7 @@ class GpuLoader(PackedLoader):
         return logits
 
     def _logits(self, batch: Batch) -> torch.Tensor:
-        if batch.pictured or batch.rope_positions.ndim > 1:  # Triton's attention is causal, and knows no M-RoPE
+        if batch.image_spans or batch.rope_positions.ndim > 1:  # Triton's attention is causal, and knows no M-RoPE
             return super()._logits(batch)
         shape = Shape.of(batch.feeds)
         array = shape.placed(batch.feeds)
