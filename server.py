@@ -7,7 +7,7 @@ __all__ = ["main"]
 
 
 def main() -> None:
-    # Installed, this file and its packages lie inside `tiller/`, not at the top of site-packages.
+    # When Tiller is installed, this file and its packages are inside `tiller/`, not at the top of site-packages.
     sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
     from modules.cli.main import run
     from modules.processes import write_utf8

@@ -23,7 +23,7 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 
 # The packages in requirements.txt have wheels for these versions. The first is the one that uv fetches.
 VERSIONS = ("3.13", "3.12", "3.11", "3.14")
-# They have none for PyPy, free threading, 32 bits, Windows on ARM or an Intel Python on a Mac.
+# There are no wheels for PyPy, free threading, 32 bits, Windows on ARM or an Intel Python on a Mac.
 _PROBE = f"""
 import platform, sys, sysconfig
 sys.exit(not (
@@ -54,7 +54,7 @@ def _is_supported(*python: str | Path) -> bool:
 
 
 def _environment_works() -> bool:
-    """One that lacks only pip is mended, because it may hold gigabytes of packages."""
+    """Whether .venv is usable. If it lacks only pip it is repaired, because it may hold gigabytes of packages."""
     if not _is_supported(PYTHON):
         return False
     return any(ENVIRONMENT.glob("*/pip*")) or _succeeds(PYTHON, "-m", "ensurepip", quietly=True)
@@ -66,7 +66,7 @@ def _remove_environment() -> None:
             return
         sys.exit(f"Error: {ENVIRONMENT} has no Python that Tiller can use, and start.py did not make it. Move it away.")
     try:
-        # pyvenv.cfg goes last, so that a removal that stops halfway is taken up by the next start.
+        # pyvenv.cfg is removed last, so that the next start can finish an interrupted removal.
         for path in sorted(ENVIRONMENT.iterdir(), key=lambda path: path.name == "pyvenv.cfg"):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
@@ -77,7 +77,7 @@ def _remove_environment() -> None:
 
 
 def _own_python() -> str:
-    """If start.py was run from inside a virtual environment, this is the Python that made it."""
+    """Returns the running Python or, inside a virtual environment, the Python that made that environment."""
     return getattr(sys, "_base_executable", sys.executable)
 
 
@@ -88,7 +88,7 @@ def _installed_pythons() -> Iterator[list[str]]:
 
 
 def _make_with_uv() -> bool:
-    """uv downloads a Python into its own folder. If uv is not installed, a temporary copy of it does that."""
+    """Makes .venv with a Python that uv downloads. If uv is not installed, a temporary copy is used."""
     system = {"win32": "-windows-x86_64", "darwin": "-macos-aarch64"}.get(sys.platform, "")
     with tempfile.TemporaryDirectory() as folder:
         uv = shutil.which("uv")
@@ -139,7 +139,7 @@ def _run(*arguments: str | Path, folder: Path | None = None) -> int:
     while True:
         try:
             return process.wait()
-        except KeyboardInterrupt:  # The child got it too, and is tidying up.
+        except KeyboardInterrupt:  # The child got Ctrl-C too, and is shutting down.
             pass
 
 
@@ -155,7 +155,7 @@ def _main(arguments: list[str]) -> int:
         return _set_up("before-tests") or _run("-m", "pytest", *arguments[1:], folder=ROOT)
     if status := _set_up("before-start", *arguments):
         return status
-    # The server's status can name a missing extra. Each is installed at most once, and the server is started again.
+    # The server's exit status can name a missing extra. Each is installed at most once, and the server restarts.
     seen = {0}
     while (status := _run(ROOT / "server.py", *arguments)) not in seen:
         seen.add(status)

@@ -1,4 +1,4 @@
-"""What the flags say about who may ask."""
+"""The access rules that the command-line flags set: keys, allowed origins and the proxy's path."""
 
 from dataclasses import dataclass
 
@@ -9,5 +9,5 @@ class Access:
     api_key: str | None = None
     admin_key: str | None = None
     origins: tuple[str, ...] = ()
-    subpath: str = ""  # under which a proxy serves it
+    subpath: str = ""  # the path prefix under which a reverse proxy serves Tiller
     stall_seconds: float = 60  # how long a stream waits for a client that has stopped reading

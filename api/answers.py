@@ -1,4 +1,4 @@
-"""A generation as OpenAI's completion or chat completion, whole or streamed."""
+"""Formats a generation as an OpenAI completion or chat completion, whole or streamed."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ from modules.services import ParsedSettings
 
 class _Answer(ABC):
     _ID_PREFIX: str
-    _OBJECTS: tuple[str, str]  # whole, streamed
+    _OBJECTS: tuple[str, str]  # the `object` field of a whole answer, and of a streamed chunk
 
     def __init__(self, generation: Generation, parsed: ParsedSettings, fields: schemas.Generating) -> None:
         self._generation, self._parsed = generation, parsed
@@ -104,7 +104,7 @@ class TextAnswer(_Answer):
         self._offsets: dict[int, int] = {}
 
     def _split(self, piece: Piece) -> Iterator[Piece]:
-        """SillyTavern reads only the first logprob of each event."""
+        """Gives each token its own event if logprobs are wanted, since SillyTavern reads only an event's first."""
         earlier = piece.tokens[:-1] if self._request.reporting.logprobs is not None else []
         for token in earlier:
             yield Piece(piece.choice, token.text, [token], None)
@@ -121,7 +121,8 @@ class TextAnswer(_Answer):
             tokens = self._views.prompt_tokens(prepared.sampler_input.prompt, prepared.prompt.text, records) + tokens
             text = prepared.prompt.text + text
         if self._echo and piece.ending and (end_token := replies[piece.choice].end_token):
-            tokens = [*tokens, end_token]  # harnesses drop the last entry, taking it for the generated token
+            # Evaluation harnesses drop the last entry, which they take for the generated token.
+            tokens = [*tokens, end_token]
         self._offsets[piece.choice] = offset + len(text)
         if self._request.reporting.logprobs is None:
             return {"text": text}

@@ -1,4 +1,4 @@
-"""Puts the routes and their guards together."""
+"""Builds the FastAPI application from the routes and the middleware."""
 
 from fastapi import APIRouter, FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -22,7 +22,8 @@ from modules.services import Services
 
 
 def create_app(services: Services, access: Access) -> FastAPI:
-    app = FastAPI(title="Tiller", docs_url=None, redoc_url=None)  # those pages load scripts from the internet
+    # FastAPI's documentation pages are off because they load scripts from the internet.
+    app = FastAPI(title="Tiller", docs_url=None, redoc_url=None)
     for kind in (TillerError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, handle_error)
     if access.origins:

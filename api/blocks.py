@@ -1,4 +1,4 @@
-"""A reply as a row of blocks that start, grow and stop, which is how Responses and Messages both see it."""
+"""Splits a reply into blocks of thinking, text and tool calls, as the Responses and Messages APIs both need."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -23,13 +23,13 @@ class Block:
     kind: Literal["thinking", "text", "call"]
     index: int
     id: str
-    name: str = ""  # a call's; its text is its arguments
+    name: str = ""  # Only a tool call has a name. Its `text` holds the arguments.
     text: str = ""
     tokens: list[Token] = field(default_factory=list)
 
 
 class BlockAnswer(ABC):
-    """A call is sent once it is complete, because neither dialect can take a broken one back."""
+    """A tool call is sent only once it is complete, because neither API can retract a malformed one."""
 
     def __init__(self, generation: Generation, parsed: ParsedSettings) -> None:
         reply_format = generation.prepared[0].prompt.reply_format
@@ -39,7 +39,7 @@ class BlockAnswer(ABC):
         self.ending: Ending | None = None
         self._parsed, self._reader, self._one_call = parsed, ReplyReader(reply_format), reply_format.one_call
         self._tokens: list[Token] = []
-        self._placed = 0  # so many of them are in blocks
+        self._placed = 0  # how many of `_tokens` have been assigned to blocks
 
     @abstractmethod
     def opening(self) -> Iterator[Json]: ...
@@ -61,7 +61,7 @@ class BlockAnswer(ABC):
 
     @abstractmethod
     async def result(self) -> Json:
-        """The whole reply. It is asked for once."""
+        """Returns the whole reply. This is called only once, so it may store the result."""
 
     @property
     def has_called(self) -> bool:

@@ -1,4 +1,4 @@
-"""OpenAI's embeddings, and reranking as Cohere and Jina have it."""
+"""The routes for OpenAI's embeddings, and for reranking in Cohere's and Jina's format."""
 
 import asyncio
 import base64
@@ -59,7 +59,7 @@ class Rerank(_Encoding):
 
 
 async def _read(http: Request, schema: type[_Body]) -> tuple[_Body, Json]:
-    """Also the report on its other fields."""
+    """Returns the validated body, and a report of the fields that the route does not know."""
     body = await read_body(http)
     unknown = [
         Ignored(name, "unknown", "this route has no such field") for name in body if name not in schema.model_fields

@@ -1,4 +1,4 @@
-"""An error's status, and its body in the shape that the route's clients read."""
+"""Maps an error to an HTTP status, and to a body in OpenAI's or Anthropic's format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

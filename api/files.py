@@ -22,17 +22,17 @@ _PIECE = 1 << 20
 
 
 class RequestFiles:
-    """The files of one request."""
+    """Decodes one request's images and documents, and enforces the limits on their number and size."""
 
     def __init__(self, services: Services) -> None:
         self._image_reader, self._uploads = services.router.images, services.uploads
         self._image_count = self._document_count = self._characters = 0
         self._read: dict[str, Image | str] = {}
-        self.images: dict[str, Image] = {}  # by their marks
+        self.images: dict[str, Image] = {}  # The key is the placeholder that stands for the image in the text.
         self.warnings: list[str] = []
 
     def text_of(self, parts: list[str | ImageUrl | File]) -> str:
-        """A line break goes between two texts, and a document counts as one."""
+        """Joins a message's parts. A line break separates two texts, and a document counts as a text."""
         pieces, follows_text = [], False
         for part in parts:
             content = part if isinstance(part, str) else self._content_of(part)
@@ -41,7 +41,7 @@ class RequestFiles:
         return "".join(pieces)
 
     def what_was_read(self, encoded: str) -> Image | str | None:
-        """The image, or the document's text, that came of a part's `url` or `file_data`."""
+        """Returns the image or the document text that was decoded from a part's `url` or `file_data`."""
         return self._read.get(encoded)
 
     def _content_of(self, part: ImageUrl | File) -> Image | str:
@@ -92,7 +92,7 @@ def data_url(image: Image) -> str:
 
 
 def _decoded(encoded: str, name: str, code: str) -> bytes:
-    """Takes a data URL or bare base64. It goes a piece at a time, since decoding holds up every other thread."""
+    """Decodes a data URL or bare base64. It works in chunks, because decoding blocks every other thread."""
     head, pieces, rest = _DATA_URL.match(encoded), [], b""
     try:
         for start in range(head.end() if head else 0, len(encoded), _PIECE):

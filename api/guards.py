@@ -1,4 +1,4 @@
-"""Who may ask, and how much. Pure ASGI, so that the routes still see a disconnect."""
+"""Checks a request's host, origin, key and size. This is pure ASGI, so that the routes still see a disconnect."""
 
 import hmac
 import ipaddress
@@ -16,7 +16,7 @@ from api.errors import Refusal
 from api.large_bodies import LARGEST_BODY, LARGEST_BODY_WITH_FILES
 from api.origins import NO_EMBEDDING, is_foreign, is_from_named_page
 
-_LARGEST_PAGE_BODY = 2 << 30  # whatever the page exports, it has to import
+_LARGEST_PAGE_BODY = 2 << 30  # The page must be able to import whatever it exports.
 _PATHS_WITH_FILES = (
     "/v1/chat/completions",
     "/v1/responses",
@@ -42,7 +42,7 @@ def _matches(given: str, *keys: str | None) -> bool:
 
 
 def _body_limit(path: str) -> float:
-    if path == "/ui/backup/restore_file":  # it streams to disk
+    if path == "/ui/backup/restore_file":  # This upload is streamed to disk, so it needs no limit.
         return math.inf
     if path.startswith("/ui/"):
         return _LARGEST_PAGE_BODY
@@ -85,7 +85,8 @@ class Guards:
 
     def _check_source(self, request: HTTPConnection, limit: float) -> Refusal | None:
         host = request.headers.get("host", "")
-        if self._access.on_loopback and not _is_loopback(host):  # else a hostile name could resolve to this machine
+        # Checking the Host header prevents DNS rebinding, in which a hostile name resolves to this machine.
+        if self._access.on_loopback and not _is_loopback(host):
             return Refusal(403, "Only localhost may be the Host; start with --listen to serve others.", "foreign_host")
         if is_foreign(request, self._access):
             return Refusal(403, "This web page's Origin is not allowed; add it with --cors-origin.", "foreign_origin")

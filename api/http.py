@@ -1,4 +1,4 @@
-"""Bodies in and out: strict JSON, and streams that end with their client."""
+"""Reads JSON bodies within limits, and writes JSON responses and event streams that stop when the client leaves."""
 
 import asyncio
 import json
@@ -25,11 +25,11 @@ Result = TypeVar("Result")
 DEEPEST_JSON = 64
 MOST_VALUES, MOST_FIELDS = 1_000_000, 1000
 _SMALL_BODY = 1 << 16
-_WEIGHTS = {",": 1, ":": 1, "[": 3, "{": 3}  # a list or an object takes most memory, and so counts four times
+_WEIGHTS = {",": 1, ":": 1, "[": 3, "{": 3}  # A list or an object takes the most memory, so it counts as four values.
 
 
 def _dump(content: Any) -> bytes:
-    """A part that is given as a function is made only now. That saves memory, and lets other threads run."""
+    """Serialises to JSON. A function as a value is called only now, which saves memory and lets other threads run."""
     return json.dumps(content, allow_nan=False, separators=(",", ":"), default=operator.call).encode()
 
 
@@ -38,14 +38,14 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 async def off_the_loop(is_large: bool, work: Callable[..., Result], *arguments: Any) -> Result:
-    """Small work is done sooner than a thread wakes."""
+    """Runs large work in a thread. Small work runs inline, since it takes less time than waking a thread."""
     return await asyncio.to_thread(work, *arguments) if is_large else work(*arguments)
 
 
 async def read_body(request: Request) -> Json:
-    """Keys are in lower case, and nulls are left out."""
+    """Parses the JSON body. Its top-level keys are put in lower case, and those with null values are dropped."""
     data = bytearray()
-    async for piece in request.stream():  # `request.body` would join the pieces in one go, on the event loop
+    async for piece in request.stream():  # `request.body` would block the event loop while it joins the chunks.
         data += piece
     if len(data) > LARGEST_BODY:
         return await asyncio.to_thread(parse_with_files, data, _parsed)
@@ -56,7 +56,8 @@ def _parsed(data: bytes | bytearray) -> Json:
     too_deep = BadRequest("body", f"JSON may nest at most {DEEPEST_JSON} levels deep")
     try:
         text = decode_json_body(data).strip() or "{}"
-        at_most = sum(text.count(sign) * weight for sign, weight in _WEIGHTS.items())  # with those inside texts
+        # This is an upper bound, since it also counts the punctuation inside strings.
+        at_most = sum(text.count(sign) * weight for sign, weight in _WEIGHTS.items())
         if at_most > MOST_VALUES and _value_count(text) > MOST_VALUES:
             raise BadRequest("body", f"has more than the limit of {MOST_VALUES:,} values")
         body = json.loads(text)
@@ -82,7 +83,7 @@ def _parsed(data: bytes | bytearray) -> Json:
 
 
 def _value_count(text: str) -> int:
-    """Without parsing, which holds up all threads."""
+    """Counts the values in a JSON text without parsing it, because the parser blocks all threads."""
     count, is_inside = 0, False
     plain = np.frombuffer(text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     for part in np.array_split(plain, len(plain) // _SMALL_BODY + 1):
@@ -119,7 +120,7 @@ async def unless_disconnected(request: Request, work: Awaitable[Result]) -> Resu
 
 class EventStream(EventSourceResponse):
     def __init__(self, generation: Generation, events: AsyncIterator[bytes], stall_seconds: float) -> None:
-        # At shutdown the server decides how long replies may go on.
+        # The grace period is infinite because the server itself decides how long replies may run at shutdown.
         super().__init__(events, sep="\n", send_timeout=stall_seconds, shutdown_grace_period=math.inf)
         self._generation = generation
 
@@ -128,11 +129,11 @@ class EventStream(EventSourceResponse):
             try:
                 await super().__call__(scope, receive, send)
             except* SendTimeoutError:
-                pass  # the server closes a connection whose response was left unfinished
+                pass  # The server closes a connection whose response was left unfinished.
 
 
 def encoded(events: Iterable[Json], named: bool = False) -> bytes:
-    """Those that are ready together leave in one write."""
+    """Encodes server-sent events as one byte string, so that events that are ready together take one write."""
     return b"".join(
         (f"event: {event['type']}\n".encode() if named else b"") + b"data: " + _dump(event) + b"\n\n"
         for event in events

@@ -1,4 +1,4 @@
-"""text-generation-webui's routes under /v1/internal, and what-if."""
+"""The routes under /v1/internal: those of text-generation-webui, and Tiller's what-if."""
 
 import asyncio
 import dataclasses
@@ -113,7 +113,8 @@ def model_routes(services: Services) -> APIRouter:
     async def model_load(http: Request) -> Response:
         given = await read_body(http)
         body, names = validated(schemas.LoadModel, given), await services.model_names()
-        if body.model_name not in names:  # so that a request can neither start a download nor leave the folder
+        # Only listed names are accepted, so a request can neither start a download nor leave the models folder.
+        if body.model_name not in names:
             raise BadRequest("model_name", f"is not in /v1/internal/model/list{suggestion(body.model_name, names)}")
         changes = body.args.model_dump(exclude_none=True)
         options = await asyncio.to_thread(services.options_for, body.model_name)

@@ -15,14 +15,15 @@ from starlette.exceptions import HTTPException
 
 from modules.errors import BadRequest
 
-LARGEST_BODY = 16 << 20  # without its files
+LARGEST_BODY = 16 << 20  # The files in a body do not count towards this limit.
 LARGEST_BODY_WITH_FILES = 512 << 20
 LARGEST_FILE = 100 << 20
 
 _LONGEST_ENCODED_FILE = LARGEST_FILE * 3 // 2  # base64 adds a third, and escapes or line breaks a little more
 _SHORTEST_CUT = 4096
 _FILE_KEY = re.compile(rb'"(?:url|image_url|file_data|data)"\s*+:\s*+"')
-_PIECE = re.compile(rb"(?:[^\\]{1,4096}|\\u.{4}|\\.){1,256}", re.DOTALL)  # it never ends within an escape
+# A match never ends inside an escape sequence, so each can be decoded alone.
+_PIECE = re.compile(rb"(?:[^\\]{1,4096}|\\u.{4}|\\.){1,256}", re.DOTALL)
 # The keys that lead to a file in each dialect, and the `type` of the object that holds it.
 _FILE_PATHS = MappingProxyType(
     {
@@ -40,7 +41,7 @@ _FILE_PATHS = MappingProxyType(
 
 
 def parse_with_files(data: bytearray, parse: Callable[[bytes], dict[str, Any]]) -> dict[str, Any]:
-    """Gives what `parse` would give for the whole body."""
+    """Returns the same result as `parse(data)`, without passing the files through `parse`."""
     rest, strings = _cut(data)
     body, size = parse(rest), len(rest)
 
@@ -75,14 +76,15 @@ def _check_size(size: int) -> None:
 
 
 def _cut(data: bytearray) -> tuple[bytes, dict[str, memoryview]]:
-    """The body with a random name in the place of each such string, and the strings by those names."""
+    """Replaces each long string that may be a file by a random name. Returns the new body and the strings by name."""
     rest, strings, view = bytearray(), {}, memoryview(data)
     copied = searched = 0
     is_utf8 = json.detect_encoding(data).startswith("utf-8")
     while is_utf8 and (key := _FILE_KEY.search(data, searched, copied + LARGEST_BODY - len(rest))):
         start = searched = key.end()
         end = data.find(b'"', start)
-        if end - start >= _SHORTEST_CUT and data[end - 1] != ord("\\"):  # a file has no quotation mark in it
+        # A string with an escaped quotation mark cannot be base64, so it stays in the body.
+        if end - start >= _SHORTEST_CUT and data[end - 1] != ord("\\"):
             strings[name := secrets.token_hex(16)] = view[start:end]
             rest += data[copied:start] + name.encode()
             copied = searched = end

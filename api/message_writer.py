@@ -1,4 +1,4 @@
-"""One choice of a chat completion as OpenAI's message, or as its deltas."""
+"""Formats one choice of a chat completion as an OpenAI message, or as its streamed deltas."""
 
 import uuid
 
@@ -14,7 +14,8 @@ class MessageWriter:
         self.reader, self._one_call, self._streams_arguments = ReplyReader(reply), reply.one_call, streams_arguments
         self.complete_calls = 0
         self._index = -1
-        self._repeats_a_call = False  # the content that follows has gone out already, as a call's arguments
+        # After a malformed call, the content that follows has already been sent as the call's arguments.
+        self._repeats_a_call = False
 
     def write(self, piece: Piece, streamed: bool) -> Json:
         ending = piece.ending

@@ -6,7 +6,7 @@ from starlette.requests import HTTPConnection
 
 from api.access import Access
 
-# A browser that does not say where a request comes from still obeys these. They also hold for what it has cached.
+# These headers protect browsers that send no origin information, and responses that a browser has cached.
 NO_EMBEDDING = (
     (b"cross-origin-resource-policy", b"same-origin"),
     (b"x-content-type-options", b"nosniff"),

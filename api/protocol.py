@@ -1,4 +1,4 @@
-"""uvicorn's fast HTTP parser, with the limit on headers that it lacks."""
+"""Adds a limit on the size of headers to uvicorn's httptools parser, which has none."""
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 

@@ -1,4 +1,4 @@
-"""What Tiller adds to a reply in every dialect: how to replay it, and what had no effect."""
+"""The fields that Tiller adds to a reply in every API: how to reproduce it, and which settings had no effect."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ def settings_report(parsed: ParsedSettings) -> Json:
 
 
 def report(generation: Generation, parsed: ParsedSettings, readers: Iterable[ReplyReader] = ()) -> Json:
-    """`readers` have read a chat's replies."""
+    """Returns the extra fields. For a chat, `readers` have parsed the replies and know whether the model thought."""
     settings = generation.request.settings
     fields = {"seed": settings.seed, "settings": settings.model_dump(mode="json", exclude_defaults=True)}
     prompts = [prepared.prompt for prepared in generation.prepared]

@@ -1,4 +1,4 @@
-"""From a JSON body to the router's request."""
+"""Converts a JSON body to a request for the router."""
 
 import dataclasses
 
@@ -38,7 +38,7 @@ def read_completion(
 def read_chat(
     services: Services, model: LoadedModel, body: Json, files: RequestFiles | None = None
 ) -> tuple[schemas.ChatCompletion, Request, ParsedSettings]:
-    if type(count := body.get("logprobs")) is int:  # as clients of text-generation-webui send it
+    if type(count := body.get("logprobs")) is int:  # Clients of text-generation-webui send a number here.
         body = {"top_logprobs": count, **body, "logprobs": count > 0}
     fields, others = schemas.split_body(schemas.ChatCompletion, body)
     chat = tools.chat_from(fields, files := files or RequestFiles(services))
@@ -57,7 +57,7 @@ def read_dialect(
     left_out: list[Ignored],
     files: RequestFiles | None = None,
 ) -> tuple[Request, ParsedSettings]:
-    """`chat` is what the dialect's own fields mean as a chat completion, with None for what they leave open."""
+    """Reads a Responses or Messages request. `chat` holds its fields as a chat completion's, with None if unset."""
     body = others | {name: value for name, value in chat.items() if value is not None}
     if body.pop("n", 1) != 1:
         left_out = [*left_out, Ignored("n", "unsupported", "this route gives one reply")]
@@ -67,7 +67,7 @@ def read_dialect(
 
 
 def schema_field(body: Json) -> str:
-    """Which of the body's fields the `json_schema` setting came from."""
+    """Returns the name of the body's field that supplied the `json_schema` setting."""
     return "json_schema" if body.get("json_schema") or "response_format" not in body else "response_format"
 
 

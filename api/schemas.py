@@ -29,7 +29,7 @@ def as_inputs(value: Any) -> Any:
 
 
 def _as_content(content: Any) -> Any:
-    """Texts, images and files."""
+    """Normalises a message's content to a list of texts, images and files."""
     if not isinstance(content, list):
         return [] if content is None else [content]
     parts = []
@@ -48,7 +48,7 @@ def _as_content(content: Any) -> Any:
 
 
 def as_parts(kind: str) -> BeforeValidator:
-    """A text stands for one part of this type."""
+    """Returns a validator that accepts a plain string as a list with one part of type `kind`."""
     return BeforeValidator(lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value or [])
 
 
@@ -206,7 +206,7 @@ class Stop(BaseModel):
 
 
 def _load_argument(name: str, field: FieldInfo) -> Any:
-    """The load option, but unset by default and under its aliases too."""
+    """Makes a request field from a load option. The field is unset by default, and accepts the option's aliases."""
     kind: Any = Annotated[field.annotation, *field.metadata]
     spellings = AliasChoices(name, *usage(field).aliases)
     return kind | None, Field(None, description=field.description, validation_alias=spellings)
@@ -234,14 +234,14 @@ def unknown_load_arguments(given: Json) -> list[Ignored]:
 
 
 def split_body(schema: type[Body], body: Json) -> tuple[Body, Json]:
-    """The schema's own fields, checked, and all the others."""
+    """Returns the schema's own fields, validated, and a dict of all the other fields."""
     own = {*schema.model_fields, "continue_"}
     fields = validated(schema, {name: value for name, value in body.items() if name in own})
     return fields, {name: value for name, value in body.items() if name not in own}
 
 
 def documented(schema: type[BaseModel], settings: type[Settings] | None = None) -> Json:
-    """The OpenAPI entry of a route that reads its own body."""
+    """Returns the OpenAPI entry for a route that parses its own body, which FastAPI cannot document by itself."""
     bases: Any = (schema, settings) if settings else schema
     described = create_model(schema.__name__, __base__=bases).model_json_schema()
     definitions = described.pop("$defs", {})

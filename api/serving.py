@@ -1,4 +1,4 @@
-"""The way from a body to its answer, which is the same in every dialect."""
+"""The steps that all generation routes share: read the body, translate it, start generating and respond."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -28,7 +28,8 @@ class Translation:
     request: Request
     is_streamed: bool
     answer: Callable[[Generation], Answer]
-    field_names: Mapping[str, str] = field(default_factory=dict)  # the body's, where the request's are others
+    # This maps a field's internal name to the name that the client used, for error messages.
+    field_names: Mapping[str, str] = field(default_factory=dict)
 
 
 Translator = Callable[[Services, LoadedModel, Json], Translation]
@@ -36,7 +37,7 @@ Translator = Callable[[Services, LoadedModel, Json], Translation]
 
 @contextmanager
 def renaming(field_names: Mapping[str, str]) -> Iterator[None]:
-    """So that an error names a field that the client sent."""
+    """Renames the field in a `BadRequest`, so that the error names a field that the client sent."""
     try:
         yield
     except BadRequest as error:

@@ -1,4 +1,4 @@
-"""Serves an application that can be replaced meanwhile, as it is when extensions change."""
+"""Serves an ASGI application that can be replaced while the server runs, as happens when extensions change."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 
 class Site:
-    """Requests that are under way stay with the application that they began in."""
+    """A request that is in progress finishes in the application that it began in."""
 
     def __init__(self) -> None:
         self._app = FastAPI()

@@ -1,4 +1,4 @@
-"""Serving under a path of a proxy's, whether the proxy takes that path off or not."""
+"""Serves Tiller under a reverse proxy's path prefix, whether or not the proxy strips that prefix."""
 
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -10,7 +10,7 @@ class Subpath:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, path = self._app, scope.get("path", "")
-        if path == self._prefix:  # the page's addresses are relative, so it needs the slash
+        if path == self._prefix:  # The page's URLs are relative, so its own must end with a slash.
             app = RedirectResponse(f"{self._prefix}/")
         elif path.startswith(f"{self._prefix}/"):
             size = len(self._prefix)

@@ -1,4 +1,4 @@
-"""OpenAI's messages and tools, as a chat."""
+"""Converts OpenAI's messages and tools to a `Chat`."""
 
 import json
 
@@ -28,7 +28,7 @@ def chat_from(body: ChatCompletion, files: RequestFiles) -> Chat:
 
 
 def _callable_tools(body: ChatCompletion) -> tuple[list[Tool], bool]:
-    """And whether one of them must be called."""
+    """Returns the tools that the model may call, and whether it must call one."""
     choice = body.tool_choice
     if isinstance(choice, str):
         return [] if choice == "none" else body.tools, choice == "required"
@@ -47,6 +47,7 @@ def _with_parsed_arguments(message: Message) -> Json:
         if isinstance(arguments := call["function"]["arguments"], str):
             try:
                 call["function"]["arguments"] = json.loads(arguments or "{}")
-            except (ValueError, RecursionError):  # a reply was cut off; the model should see what it wrote
+            # An earlier reply may have been cut off inside a call, and the model should still see what it wrote.
+            except (ValueError, RecursionError):
                 call["function"]["arguments"] = {"arguments": arguments}
     return fields

@@ -1,4 +1,4 @@
-"""Loads the model that a request names, when its turn comes."""
+"""Loads the model that a request names, once the earlier requests have finished with theirs."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -21,7 +21,7 @@ class _Turn:
 
 
 class AutoLoad:
-    """Turns are taken in the order in which they began, so no client starves another."""
+    """Switches models in the order in which they were first asked for, so that no client starves another."""
 
     def __init__(
         self, router: Router, listed: Callable[[], Awaitable[list[str]]], load: Callable[[str], Awaitable[object]]
@@ -49,7 +49,8 @@ class AutoLoad:
         if (turn := self._waiting.get(name)) is None:
             turn = self._waiting[name] = _Turn()
             turn.comes = asyncio.create_task(self._come(name, turn))
-            turn.comes.add_done_callback(lambda task: task.cancelled() or task.exception())  # all may have left
+            # Retrieving the exception avoids asyncio's warning when every waiting request has left.
+            turn.comes.add_done_callback(lambda task: task.cancelled() or task.exception())
         turn.requests += 1
         try:
             await asyncio.shield(turn.comes)

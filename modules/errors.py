@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class TillerError(Exception):
-    """Shown as it is, without a traceback."""
+    """An error whose message is shown to the user as it is, without a traceback."""
 
 
 class BadRequest(TillerError):
@@ -32,7 +32,7 @@ class GenerationFailed(TillerError):
 
 
 class TooCostly(BadRequest, GenerationFailed):
-    """A request passed a limit that only running it could show."""
+    """A request exceeded a limit that could only be detected while it ran."""
 
 
 class StorageError(TillerError):
@@ -40,7 +40,7 @@ class StorageError(TillerError):
 
 
 class Stale(TillerError):
-    """What the page wanted to change has changed since it last looked."""
+    """The page tried to change something that has changed since the page read it."""
 
 
 class LoadError(TillerError):

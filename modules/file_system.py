@@ -47,14 +47,14 @@ def remove_folder(path: Path, ignore_errors: bool = False) -> None:
 
 
 def _remove(function: Callable[[Path], object], path: Path) -> None:
-    # Windows deletes no file that is marked read-only, as those are that Git keeps in an extension's folder.
+    # Windows refuses to delete read-only files, such as those that Git keeps in an extension's folder.
     if sys.platform == "win32" and not path.is_symlink() and not os.access(path, os.W_OK):
         path.chmod(stat.S_IWRITE)
     _retry_while_in_use(lambda: function(path))
 
 
 def is_link(path: Path) -> bool:
-    """Windows' junctions count too, which Python does not call symbolic links."""
+    """Whether the path is a symbolic link or a Windows junction, which `is_symlink` does not recognise."""
     if sys.platform == "win32" and os.path.lexists(path):
         return path.lstat().st_reparse_tag in (stat.IO_REPARSE_TAG_SYMLINK, stat.IO_REPARSE_TAG_MOUNT_POINT)
     return path.is_symlink()
@@ -66,5 +66,5 @@ def flush_to_disk(descriptor: int) -> None:
     if sys.platform == "darwin":
         import fcntl
 
-        with contextlib.suppress(OSError):  # Network drives do not offer it.
+        with contextlib.suppress(OSError):  # Network drives do not support F_FULLFSYNC.
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

@@ -1,4 +1,4 @@
-"""The log's look, the same in the server and in the worker."""
+"""Sets up logging in the same format for the server and the worker."""
 
 import logging
 
@@ -9,7 +9,7 @@ from rich.logging import RichHandler
 def configure_logging() -> None:
     console = Console(stderr=True)
     handler: logging.Handler = RichHandler(console=console, show_path=False, log_time_format="%X")
-    if not console.is_terminal:  # rich wraps lines, which a log file should not have
+    if not console.is_terminal:  # Rich wraps long lines, which is unwanted in a log file.
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%X"))
     for name in ("modules", "api"):

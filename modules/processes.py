@@ -1,4 +1,4 @@
-"""What Tiller's processes do first and last."""
+"""Start-up and exit routines that Tiller's processes share."""
 
 import gc
 import io
@@ -11,7 +11,7 @@ from typing import NoReturn
 
 
 def become_child() -> None:
-    """Leaves the terminal's signals, which reach all its processes, to the server; and ends when the server does."""
+    """Makes this child process ignore the terminal's signals, which the server handles, and exit with the server."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "win32":
         import msvcrt
@@ -31,14 +31,14 @@ def _exit_with_parent() -> None:
 
 
 def exit_at_once(status: int) -> NoReturn:
-    """For a program that has used a GPU through llama.cpp. With Vulkan on NVIDIA's driver, a usual exit crashes."""
+    """Exits without clean-up, because a normal exit crashes after llama.cpp has used Vulkan on NVIDIA's driver."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
 
 
 def write_utf8() -> None:
-    """On Windows, Python writes to a pipe or a file in a legacy code page, which cannot spell most scripts."""
+    """Switches output to UTF-8 on Windows, where pipes and files default to a code page that lacks most scripts."""
     if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
@@ -46,5 +46,5 @@ def write_utf8() -> None:
 
 
 def collect_less_often() -> None:
-    """At Python's own threshold, the garbage collector takes a good part of a start."""
+    """Raises the garbage collector's threshold, since at the default it takes much of the start-up time."""
     gc.set_threshold(50_000)

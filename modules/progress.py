@@ -1,4 +1,4 @@
-"""How far the loading of a model is. It travels as a log record, so that no loader needs a line to the page."""
+"""Reports the progress of a model's load. Reports travel as log records, so loaders need no link to the page."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ _logger = logging.getLogger("tiller_progress")
 class Progress:
     stage: str
     percent: int | None = None
-    gpu_bytes: int = 0  # that the stage is about to take on one GPU, if it could do with less
+    gpu_bytes: int = 0  # the memory that this stage will take on one GPU, if it could manage with less
 
 
 def report(stage: str, share: float | None = None, gpu_bytes: int = 0) -> None:

@@ -37,13 +37,13 @@ class SamplerInput:
     prompt: Sequence[int]
     choice: int = 0
     start: Cursor = Cursor()
-    healed: tuple[int, ...] = ()  # taken off the prompt by token healing
+    healed: tuple[int, ...] = ()  # the tokens that token healing removed from the prompt
     grammar: str | None = None
     reporting: Reporting = Reporting()
-    reply_format: ReplyFormat | None = None  # only a chat has one, and the next two
+    reply_format: ReplyFormat | None = None  # Only a chat has this field and the next two.
     call_grammar: str | None = None
     thinking_budget: int | None = None
-    preceding: str = ""  # the end of a text that the reply is part of, for bans
+    preceding: str = ""  # the end of the text that the reply continues, in which a ban may begin
     begins_in_word: bool = False
     bans: BanTable | None = None
     grammar_budget: GrammarBudget = field(default_factory=GrammarBudget)
@@ -69,12 +69,12 @@ class Sampler:
         self._vocabulary, self._kinds = vocabulary, kinds
         self._all_ids = np.arange(len(vocabulary), dtype=np.int32)
         self._grammars = GrammarCompiler(vocabulary)
-        # A request's replies share these.
+        # These are cached because all of a request's replies use the same ones.
         self._compiled = lru_cache(4)(StringFinder.compiled)
         self._stops = lru_cache(4)(lambda strings: Matcher(map(str.encode, strings)))
 
     def compile(self, given: SamplerInput) -> list[Future[Any]]:
-        """Begins with its grammars, in a thread. Once they are done, `chain` is quick."""
+        """Starts compiling the input's grammars in a thread. Once the futures are done, `chain` is quick."""
         return [
             self._grammars.compiled(source, given.marks) for source in (given.grammar, given.call_grammar) if source
         ]
@@ -83,7 +83,7 @@ class Sampler:
         return self._chain(settings, sampler_input, self._kinds)
 
     def guessing_chain(self, settings: Settings, given: SamplerInput) -> Chain:
-        """For a draft model: the reply's random numbers, and those of its stages that are cheap and have no effects."""
+        """Builds a draft model's chain, with the reply's random numbers but only cheap stages without side effects."""
         plain = settings.model_copy(update={"stop": [], "banned_strings": [], "guidance_scale": 1})
         kinds = [replace(k, is_on=lambda _: False) if _is_too_much_for_guessing(k) else k for k in self._kinds]
         return self._chain(plain, SamplerInput(given.prompt, given.choice), kinds)

@@ -1,4 +1,4 @@
-"""What the page, the API and the command line all work with."""
+"""The objects that the page, the API and the command line share."""
 
 import asyncio
 import logging
@@ -90,7 +90,7 @@ class Services:
     def read_settings(
         self, fields: Mapping[str, Any], preset: str | None = None, model: LoadedModel | None = None
     ) -> ParsedSettings:
-        """Explicit fields win over the preset's. With a model, what it cannot do is listed as ignored."""
+        """Parses settings, with `fields` overriding the preset. What `model` cannot do is listed as ignored."""
         schema = self.extensions.settings_model
         known, others = split_fields(schema, fields)
         warnings = []
@@ -117,7 +117,7 @@ class Services:
         )
 
     def options_for(self, model: str) -> LoadOptions:
-        """The flags, and over them what was remembered for this model."""
+        """Returns a model's load options: the flags, overridden by the options remembered for that model."""
         options = self.options if model == self.options.model else self.options.for_another_model(model)
         for name, value in self.preferences.get(f"model/{model}", {}).items():
             try:
@@ -135,7 +135,7 @@ class Services:
         return await self.router.load(load, self.templates.for_model)
 
     async def switch(self, options: LoadOptions) -> ModelInfo:
-        """The working model stays if the files are broken, and comes back if loading fails for another reason."""
+        """Switches models. The old one stays if the new files are broken, and is reloaded if the load fails."""
         await asyncio.to_thread(check_model, options)
         working = self.loaded if self.router.state == "ready" else None
         try:
@@ -146,7 +146,7 @@ class Services:
             raise
 
     async def unload_when_idle(self, seconds: float) -> None:
-        """Runs until it is cancelled."""
+        """Frees each model's memory after it has been idle for `seconds`. This runs until it is cancelled."""
         while True:
             await asyncio.sleep(min(seconds / 4, 1))
             idle_since = time.monotonic() - seconds

@@ -26,7 +26,8 @@ _LONGEST_PACKED = 1_000_000
 LONGEST_BREAKER = 256
 Model = TypeVar("Model", bound=BaseModel)
 _Item = TypeVar("_Item")
-Many = Annotated[list[_Item], Field(fail_fast=True)]  # a million wrong items would each get an error of their own
+# Validation stops at the first error, or a million wrong items would each get an error of their own.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def choices(annotation: Any) -> list[str]:
 
 
 def bounds(field: FieldInfo) -> dict[str, Any]:
-    """Those of `ge`, `gt` and `le` that it has."""
+    """Returns the field's `ge`, `gt` and `le` limits, where it has them."""
     return {key: getattr(item, key) for item in field.metadata for key in ("ge", "gt", "le") if hasattr(item, key)}
 
 
@@ -99,7 +100,7 @@ def _one_or_many(value: Any) -> Any:
 
 
 def _packed(text: str) -> str:
-    """A list or an object that was sent as a text."""
+    """Checks the length of a list or an object that was sent as a string, and strips it."""
     if len(text) > _LONGEST_PACKED:
         raise ValueError(f"as a text it may have at most {_LONGEST_PACKED:,} characters")
     return text.strip()

@@ -14,11 +14,11 @@ from modules.store.preferences import Preferences
 
 logger = logging.getLogger(__name__)
 
-OWN = ""  # the choice of the model's own template
+OWN = ""  # This value selects the model's own template.
 
 
 def named_template(name: str) -> str:
-    """From `auto`, a file or a built-in template's name."""
+    """Returns the template source for `--chat-template`, which is `auto`, a file or a built-in template's name."""
 
     def plain(text: str) -> str:
         return re.sub(r"[\s_-]", "", text.lower())
@@ -33,7 +33,8 @@ def named_template(name: str) -> str:
     for warning in warnings:
         logger.warning("%s", warning)
     source: object = text
-    if path.suffix.lower() in (".json", ".yaml", ".yml"):  # a tokenizer's config, or text-generation-webui's file
+    # Such a file is a tokenizer's config or a text-generation-webui template.
+    if path.suffix.lower() in (".json", ".yaml", ".yml"):
         content = files.parse_data(text, path.name)
         source = (
             content.get("chat_template") or content.get("instruction_template") if isinstance(content, dict) else ""
@@ -55,7 +56,7 @@ class TemplateChoices:
         self._preferences().set(f"template/{model}", source)
 
     def for_model(self, model: str) -> str | None:
-        """None for its own. A database that cannot be used does not keep a model from loading."""
+        """Returns the chosen template, or None for the model's own. A database error does not stop the load."""
         source, self._for_first_model = self._for_first_model, None
         try:
             if source is not None:

@@ -1,4 +1,4 @@
-"""A generation as a message, or as its events."""
+"""Formats a generation as an Anthropic message, or as its stream of events."""
 
 import json
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from modules.services import ParsedSettings
 class MessageAnswer(BlockAnswer):
     def __init__(self, generation: Generation, parsed: ParsedSettings) -> None:
         super().__init__(generation, parsed)
-        self._stops = parsed.settings.stop  # without those that a chat template adds
+        self._stops = parsed.settings.stop  # These are the client's stop strings, without the chat template's.
 
     def opening(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._message() | {"content": []}}
@@ -75,7 +75,7 @@ def _content(block: Block) -> Json:
             "name": block.name,
             "input": json.loads(block.text or "{}"),
         }
-    # Some clients drop thinking that has no signature. Tiller checks none.
+    # Some clients drop thinking that has no signature, so the block's id serves as one. Tiller never checks it.
     signature = {"signature": block.text and block.id} if block.kind == "thinking" else {}
     return {"type": block.kind, block.kind: block.text, **signature}
 

@@ -1,4 +1,4 @@
-"""A Messages request, and the chat completion that means the same."""
+"""The schema of a Messages request, and its translation to a chat completion."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal

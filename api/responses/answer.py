@@ -1,4 +1,4 @@
-"""A generation as a response, or as its events."""
+"""Formats a generation as a Responses API object, or as its stream of events."""
 
 import asyncio
 import itertools
@@ -23,7 +23,7 @@ class ResponseAnswer(BlockAnswer):
     def __init__(
         self, generation: Generation, parsed: ParsedSettings, echoed: Json, keep: Callable[[Json], Awaitable[None]]
     ) -> None:
-        """`echoed` are the request's fields that a response repeats."""
+        """`echoed` holds the request's fields that the response repeats, and `keep` stores the finished response."""
         super().__init__(generation, parsed)
         settings = generation.request.settings
         self._keep, self._numbers = keep, itertools.count()

@@ -1,4 +1,4 @@
-"""A Responses request, and the chat completion that means the same."""
+"""The schema of a Responses request, and its translation to a chat completion."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
@@ -104,7 +104,7 @@ class Body(Dialect, BaseModel):
     prompt_cache_key: Any = Field(None, description="Prompts are cached without it.")
 
     def as_chat(self, items: list[Json]) -> Json:
-        """`items` are the earlier responses' and its own."""
+        """Translates the request to a chat completion. `items` includes those of the earlier responses."""
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         functions, wanted = _functions(self.tools), self.text.format
         return {
@@ -154,7 +154,7 @@ def _part(part: Part) -> Json:
 
 
 def _messages(items: list[Json]) -> list[Json]:
-    """One turn of the assistant is several items: its thinking, its text and each call."""
+    """Converts items to chat messages. Consecutive thinking, text and calls merge into one assistant message."""
     messages: list[Json] = []
     for item in validated(Items, {"input": [{"type": "message", **item} for item in items]}).input:
         if isinstance(item, CallOutput):

@@ -32,7 +32,7 @@ _FORGOTTEN = "was not found; Tiller keeps only the latest responses, and only un
 
 
 def _items(body: Body, recent: RecentResponses) -> list[Json]:
-    """The whole conversation."""
+    """Returns the whole conversation: the previous response's items, then this request's."""
     items = recent.conversation(body.previous_response_id) if body.previous_response_id else []
     if items is None:
         raise BadRequest("previous_response_id", _FORGOTTEN, "previous_response_not_found")
@@ -45,7 +45,7 @@ def _items(body: Body, recent: RecentResponses) -> list[Json]:
 
 
 def _as_stored(item: Json, files: RequestFiles) -> Json:
-    """The item with its images scaled down and its documents as text, since a few photos would fill the store."""
+    """Returns the item with images scaled down and documents as text, since a few photos would fill the store."""
 
     def smaller(part: Json) -> Json:
         if part["type"] not in ("input_image", "input_file"):

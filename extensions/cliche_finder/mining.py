@@ -1,4 +1,4 @@
-"""Finds the phrases that a set of texts leans on."""
+"""Finds the phrases that a set of texts overuses."""
 
 import re
 from collections import Counter
@@ -10,12 +10,12 @@ FUNCTION_WORDS = frozenset(
     her him his how i if in into is it its me my no not of on one or our out said she so some than that the their them
     then there they this to up us was we were what when which who will with would you your""".split()  # noqa: SIM905
 )
-# A phrase may be banned only if it stands in the text as it is, so it never spans punctuation.
+# A phrase never spans punctuation, because a ban must match the text exactly.
 RUN_OF_WORDS = re.compile(r"[^\W\d_]+(?:[ '\u2019-][^\W\d_]+)*")
 
 
 def find_cliches(texts: Iterable[str], least_uses: int = 3, most: int = 50) -> list[tuple[str, int]]:
-    """Phrases with their counts, worst first. Parts and overlaps of one phrase are listed once."""
+    """Returns phrases with their counts, the most overused first. Overlapping phrases are listed only once."""
     runs = [run.split(" ") for text in texts for run in RUN_OF_WORDS.findall(re.sub(r"\s+", " ", text.lower()))]
     frequent: dict[tuple[str, ...], int] = {}
     for size in range(SHORTEST, LONGEST + 1):

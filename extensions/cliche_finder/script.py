@@ -20,7 +20,7 @@ def routes(router: APIRouter) -> None:
 
 
 def panel(page: Panel) -> None:
-    import gradio as gr  # here, because the worker loads this script too
+    import gradio as gr  # The worker loads this script too, and should not have to import Gradio.
 
     pasted = gr.Textbox(label="More text to search, besides your chats and notebooks", lines=3, max_lines=8)
     search = gr.Button("Find overused phrases")

@@ -13,7 +13,8 @@ class PLess(Processor):
     def apply(self, candidates: Candidates) -> None:
         probabilities = candidates.probabilities()
         agreement = (probabilities * probabilities).sum()
-        candidates.keep(probabilities >= min(agreement, probabilities.max()))  # rounding must not cost the top token
+        # The `min` keeps the top token even if rounding puts the threshold above it.
+        candidates.keep(probabilities >= min(agreement, probabilities.max()))
 
 
 extension = Extension(

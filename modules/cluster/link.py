@@ -1,4 +1,4 @@
-"""The router's line to a Ray Serve application. Routing, health checks and restarts are Ray's."""
+"""Connects the router to a Ray Serve application. Ray does the routing, the health checks and the restarts."""
 
 import asyncio
 import contextlib
@@ -23,13 +23,13 @@ _APPLICATION = "tiller"
 class Cluster:
     address: str
     replicas: int
-    cpus: int  # of each replica
+    cpus: int  # `cpus` and `gpus` are per replica.
     gpus: int
     hang_seconds: float
 
 
 def join(cluster: Cluster) -> None:
-    """From the main thread. Each node needs Tiller's packages; its code is sent along."""
+    """Connects to the cluster; call it from the main thread. Nodes need Tiller's packages, but are sent its code."""
     try:
         environment = {"py_modules": [str(ROOT / "modules")], "excludes": ["__pycache__"]}
         ray.init(cluster.address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
@@ -77,7 +77,7 @@ class RayLink:
         deployment = serve.deployment(
             Replica,
             num_replicas=cluster.replicas,
-            # The rest wait with Ray, so a lost replica does not take them along.
+            # Further requests wait in Ray's queue, so they survive the loss of a replica.
             max_ongoing_requests=load.options.parallel,
             ray_actor_options={"num_cpus": cluster.cpus, "num_gpus": cluster.gpus},
             health_check_period_s=1,
@@ -93,7 +93,7 @@ class RayLink:
             self._listener(LoadFailed(LoadError(f"Ray could not start the replicas: {error}")))
 
     async def _call_in_turn(self, submit: Submit) -> None:
-        """Ray's queue is first come, first served, so no request may take every place."""
+        """Keeps one request's choices from taking every slot, since Ray's queue is first come, first served."""
         async with self._shares.setdefault(submit.owner, asyncio.Semaphore(max(self._capacity - 1, 1))):
             await self._call(submit, submit.routing_key)
 

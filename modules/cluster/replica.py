@@ -1,4 +1,4 @@
-"""A Ray Serve replica: one worker process, with a call for each request instead of a pipe."""
+"""A Ray Serve replica, which wraps one worker process and serves each request as a streaming call."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ class Replica:
         return self._loaded.result()
 
     async def check_health(self) -> None:
-        """Ray replaces a replica that fails this."""
+        """Raises if the worker has died or hangs, which makes Ray replace the replica."""
         if self._queues and time.monotonic() - self._last_heard > self._hang_seconds:
             self._on_news(Lost(f"it did not answer for {self._hang_seconds:g} seconds"))
         if self._lost is not None:
@@ -34,11 +34,11 @@ class Replica:
 
     @serve.multiplexed(max_num_models_per_replica=256)
     async def _remember(self, routing_key: str) -> str:
-        """Ray sends a key to the replica that has seen it, which here is the one that holds the prefix."""
+        """Registers a routing key. Ray then sends that key to this replica, which has its prefix cached."""
         return routing_key
 
     async def run(self, message: Submit | LayOutImage) -> AsyncIterator[tuple[list[Output], tuple[int, int]]]:
-        """Cancelling the call is the abort."""
+        """Streams a request's outputs. Cancelling the call aborts the request."""
         await self._remember(serve.get_multiplexed_model_id())
         if not self._queues:
             self._last_heard = time.monotonic()

@@ -1,4 +1,4 @@
-"""What the server asks of an encoder's process. Torch is imported only in that process."""
+"""The calls that the server makes to an encoder's process. Torch is imported only in that process."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""What follows the transformer in a sentence-transformers model, as its modules.json lists it."""
+"""The pooling, dense and normalising modules that a sentence-transformers model lists in its modules.json."""
 
 import json
 from collections.abc import Callable
@@ -29,12 +29,12 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 
 def activation(dotted_name: str) -> Head:
-    """Only torch's own, so that a config cannot name other code."""
+    """Builds an activation by name. Only `torch.nn` is searched, so that a config cannot run other code."""
     return getattr(torch.nn, dotted_name.rpartition(".")[2])()
 
 
 class Heads:
-    """A plain transformers model has none, and gets the mean of its tokens, or a decoder its last token."""
+    """Turns hidden states into embeddings. Without a modules.json it takes their mean, or a decoder's last one."""
 
     def __init__(self, folder: Path, is_decoder: bool) -> None:
         self._modes, self._heads = ["lasttoken" if is_decoder else "mean"], list[Head]()
@@ -58,7 +58,7 @@ class Heads:
         self.pools_prompt = config.get("include_prompt", True)
 
     def __call__(self, states: Tensor, mask: Tensor) -> Tensor:
-        """[texts, tokens, size] and [texts, tokens]."""
+        """`states` has the shape [texts, tokens, size], and `mask` the shape [texts, tokens]."""
         vectors = torch.cat([_pooled(mode, states, mask) for mode in self._modes], 1)
         for head in self._heads:
             vectors = head(vectors)

@@ -21,9 +21,9 @@ from modules.models.tekken import correct_tekken
 
 Tokens = dict[str, list[int]]  # one text's ids, and their types if the model has any
 
-MOST_TOKENS = 300_000  # in a request
-_CHARACTERS_A_TOKEN = 64  # a longer text is not even tokenised
-_BATCH_TOKENS = 512  # more would leave the processor's cache
+MOST_TOKENS = 300_000  # per request
+_CHARACTERS_A_TOKEN = 64  # A text with more characters per allowed token is refused or cut untokenised.
+_BATCH_TOKENS = 512  # A larger batch would not fit in the CPU's cache.
 _NICENESS = 10
 
 
@@ -45,7 +45,7 @@ class EncoderModel(ABC):
     def _outputs(self, inputs: dict[str, torch.Tensor], dimensions: int | None) -> torch.Tensor: ...
 
     def tokenise(self, job: Job) -> list[Tokens]:
-        """Raises `BadRequest` for all that is wrong with the job."""
+        """Tokenises the job's texts. All checks of the job happen here, and raise `BadRequest`."""
         query = None if job.query is None else self._text("query", job.query, job.truncates)
         encoded, total = [], 0
         for first in range(0, len(job.texts), 128):
@@ -76,7 +76,7 @@ class EncoderModel(ABC):
         return BadRequest(field, problem, "context_length_exceeded")
 
     def run(self, texts: list[Tokens], dimensions: int | None) -> NDArray[np.float32]:
-        """The longest come first. Small batches side by side are faster than large ones on all cores."""
+        """Encodes texts that are sorted longest first. Small parallel batches are faster than one on all cores."""
         batches = list(_batches(texts))
         lanes = min(len(batches), self._thread_count)
         with ThreadPoolExecutor(lanes, initializer=_use_threads, initargs=(self._thread_count // lanes,)) as threads:
@@ -94,7 +94,7 @@ class EncoderModel(ABC):
 
 
 def _use_threads(count: int) -> None:
-    torch.get_num_threads()  # a thread's first use of torch would undo the next line
+    torch.get_num_threads()  # A thread's first use of torch resets its thread count, so that must come first.
     torch.set_num_threads(count)
 
 
@@ -144,7 +144,7 @@ class Reranker(EncoderModel):
 
 
 def open_encoder(kind: Kind, name: str, options: LoadOptions) -> EncoderModel:
-    """From here on the process yields to the model that writes."""
+    """Loads an encoder, and lowers this process's priority so that text generation gets the CPU first."""
     psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", max(psutil.Process().nice(), _NICENESS)))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -1,1 +1,1 @@
-"""Requests in, text out (private)."""
+"""The router, which checks requests, sends them to the worker and turns its tokens into text (private)."""

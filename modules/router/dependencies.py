@@ -18,14 +18,15 @@ class Cell:
     label: str
     logprob: float
     is_right: bool
-    is_early: bool  # right, although a token before it was still wrong
+    is_early: bool  # The prediction was right although an earlier token was still wrong.
 
 
 @dataclass(frozen=True)
 class Dependencies:
     labels: list[str]
     grid: list[dict[int, Cell]]  # for each pass, by position
-    depends_on: list[int]  # the last token that was right when each became right for good; -1 is the prompt
+    # For each token, this is the last position that was correct when the token settled; -1 is the prompt.
+    depends_on: list[int]
 
 
 async def find_dependencies(

@@ -19,7 +19,7 @@ from modules.router.reply import Reply
 from modules.router.request import Request
 from modules.store.dials import Passages
 
-VERSION = 2  # of the method, for what is cached
+VERSION = 2  # The version is part of the cache key, so raise it when the method changes.
 _OPENINGS = (
     "The morning was",
     "She looked at him and",
@@ -40,7 +40,7 @@ _PLAIN = (
     "When he opened the door, she"
 )
 _LONGEST_PASSAGE = 200  # tokens
-_DIVERGENCE = 0.14  # KL a token, at a strength of 1
+_DIVERGENCE = 0.14  # the KL divergence per token that a dial causes at a strength of 1
 
 
 class Words(NamedTuple):
@@ -61,7 +61,8 @@ class DialMaker:
         toward, away = [np.mean([reply.latest.states for reply in await self._run(side)], 0) for side in sides]  # type: ignore[arg-type]
         layers = slice(len(toward) // 3, max(len(toward) * 3 // 4, 1))
         directions = np.zeros_like(toward)
-        directions[layers] = (toward - away)[layers] / len(toward[layers])  # each layer passes on what it was given
+        # The layers' additions accumulate in the residual stream, so each layer gets only its share.
+        directions[layers] = (toward - away)[layers] / len(toward[layers])
         if not directions.any():
             raise BadRequest("dials", "the model sees no difference between the two sides")
         return directions * np.float32(await self._calibration(directions))
@@ -80,9 +81,9 @@ class DialMaker:
         return replace(self._plain, inputs=[tokens[: max(len(tokens) - own, 1) + rows]], task=GetHiddenStates(rows))
 
     async def _calibration(self, directions: States) -> float:
-        """The factor at which it moves the model by `_DIVERGENCE`.
+        """Returns the factor by which to scale the directions so that their KL divergence is `_DIVERGENCE`.
 
-        What a text's likelihood gains from a small push one way it loses the other way, but for the two divergences.
+        A text is scored with the vector added and subtracted. The linear effects cancel, which leaves the divergence.
         """
         text = await asyncio.to_thread(self._answer, "Write a story.", _PLAIN)
         assert isinstance(text.task, GetHiddenStates)

@@ -1,4 +1,4 @@
-"""From a request's dials to the one vector that steers it. Each is made on first use, and kept."""
+"""Combines a request's dials into one control vector. A dial's vector is made on first use, and then cached."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -45,7 +45,7 @@ class Dials:
                 sizes = f"{len(definition)} layers of {definition.shape[1]}, and this one has {shape[0]} of {shape[1]}"
                 raise BadRequest("dials", f"{dial.name} is for a model with {sizes}; set its strength to 0")
             return np.pad(definition, ((0, shape[0] - len(definition)), (0, 0)))
-        # Every client may use a saved dial. A dial of words that came at once would show that another had used them.
+        # Saved dials are shared. Others are cached per origin, since a fast hit would reveal another client's words.
         owner = "saved" if dial.name else origin
         key, made = (owner, definition), model.dial_directions
         if key not in made:
@@ -57,7 +57,8 @@ class Dials:
     async def _stored_or_made(self, model: LoadedModel, owner: str, definition: Words | Passages) -> States:
         def entry() -> Entry:
             info = model.info
-            files = weight_files(info.path) if info.path and info.path.exists() else []  # it may be on another machine
+            # In a cluster, the model's files may be on another machine.
+            files = weight_files(info.path) if info.path and info.path.exists() else []
             template = model.prompts.chat_format.source
             made_by = (dial_making.VERSION, info.name, info.method, info.adapter, template)
             return Entry(files, "dial", *made_by, owner, definition)

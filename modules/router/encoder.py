@@ -13,11 +13,11 @@ from modules.errors import GenerationFailed, Overloaded, TillerError
 from modules.router.router import MOST_WAITING
 from modules.router.sandbox import Sandbox, SandboxFailed
 
-_TURN_TOKENS = 8192  # after so many, the next request has its turn
+_TURN_TOKENS = 8192  # A long job lets other requests run after this many tokens.
 
 
 class Encoder:
-    """The model is loaded at its first use."""
+    """Runs an embedder or a reranker in a child process, which loads the model on first use."""
 
     def __init__(self, calls: EncoderCalls) -> None:
         self.name = calls.name
@@ -25,14 +25,14 @@ class Encoder:
         self._turn, self._requests, self._last_used = asyncio.Lock(), 0, time.monotonic()
 
     async def encode(self, job: Job) -> tuple[NDArray[np.float32], int]:
-        """A vector or a score for each text, and the number of tokens."""
+        """Returns a vector or a score for each text, and the total number of tokens."""
         if self._requests >= MOST_WAITING:
             raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
         self._requests += 1
         try:
             texts = await self._call("tokenise", job)
             lengths = np.array([len(text["input_ids"]) for text in texts])
-            order = np.argsort(-lengths, kind="stable")  # so that little is padding
+            order = np.argsort(-lengths, kind="stable")  # Sorting by length minimises padding.
             turns = np.split(order, np.flatnonzero(np.diff(lengths[order].cumsum() // _TURN_TOKENS)) + 1)
             parts = [await self._call("run", [texts[index] for index in turn], job.dimensions) for turn in turns]
             return np.concatenate(parts)[np.argsort(order)], int(lengths.sum())

@@ -1,4 +1,4 @@
-"""A running request, as its caller sees it: pieces of text, buffered."""
+"""A running request, from which its caller reads buffered pieces of text."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ class Piece:
 
     @property
     def is_large(self) -> bool:
-        """Whether writing it out may take milliseconds. The last one repeats the request's settings."""
+        """Whether serialising the piece may take milliseconds. A final piece does, since the settings go with it."""
         return len(self.tokens) > _FEW_TOKENS or self.ending is not None
 
 
@@ -38,7 +38,7 @@ class Usage:
 
 
 class Generation:
-    """Use it in a `with` block: leaving the block cancels whatever still runs."""
+    """A running request. Use it in a `with` block, since leaving the block cancels whatever still runs."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Generation:
     ) -> None:
         self.id = uuid.uuid4().hex
         self.request, self.info, self.prepared = request, request.model.info, prepared
-        self.replies = replies  # `n` for each prompt
+        self.replies = replies  # Each prompt has `n` consecutive replies.
         self.started = time.perf_counter()
         self._on_end = on_end
         self._news = asyncio.Event()
@@ -88,7 +88,7 @@ class Generation:
             self.notify()
 
     def notify(self) -> None:
-        """A reply has changed."""
+        """Wakes the reader after a reply has changed, and cleans up once all replies have ended."""
         self._news.set()
         if self.ended:
             if self._timer is not None:
@@ -96,12 +96,12 @@ class Generation:
             self._on_end(self)
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        """Each choice's last piece has its ending. Raises `GenerationFailed` after the text before a fault."""
+        """Streams pieces; a choice's last has its ending. An error is raised after the text that came before it."""
         count = self.request.settings.buffer_tokens
         unfinished, due = dict(enumerate(self.replies)), 0.0
         while unfinished:
             await self._news.wait()
-            # Slower models never get here early, and so are spared a timer's wake-up on their cores.
+            # This limits the rate of events. A slow model never sleeps here, so no timer competes for its cores.
             if not count and not self.ended and (early := due - time.perf_counter()) > 0:
                 await asyncio.sleep(early)
             self._news.clear()
@@ -116,7 +116,7 @@ class Generation:
                     raise reply.ending.as_error()
 
     async def whole(self) -> list[Piece]:
-        """One piece for each choice."""
+        """Waits for the end, and returns one piece for each choice."""
         while not self.ended and not self._failure():
             await self._news.wait()
             self._news.clear()
@@ -129,7 +129,7 @@ class Generation:
 
     @staticmethod
     def _drain(choice: int, reply: Reply, count: int) -> Iterator[Piece]:
-        ending = reply.ending  # as it is now: more may arrive while a piece is being sent
+        ending = reply.ending  # The ending is read once, because it may change while a piece is being sent.
         size = count or max(len(reply.ready), 1)
         available = len(reply.ready) if ending else len(reply.ready) // size * size
         tokens, reply.ready = reply.ready[:available], reply.ready[available:]

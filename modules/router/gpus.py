@@ -1,4 +1,4 @@
-"""The GPUs of the installed llama.cpp, for the web process, which must not start their drivers itself."""
+"""Lists llama.cpp's GPUs in a child process, because the web process must not initialise their drivers."""
 
 from contextlib import closing
 
@@ -8,11 +8,12 @@ from modules.router.sandbox import Sandbox, SandboxFailed
 
 
 def find_gpus_in_child() -> list[Gpu]:
-    """It takes about a second. There are none if llama.cpp is missing, is built for the CPU, or does not load."""
+    """Takes about a second. The list is empty if llama.cpp is missing, is built for the CPU, or does not load."""
     if not llama_cpp_has_gpu():
         return []
     with closing(Sandbox(find_gpus)) as child:
         try:
             return child()
-        except (SandboxFailed, OSError, RuntimeError):  # llama-cpp-python wraps a library's failure in the last
+        # llama-cpp-python raises RuntimeError if its library fails to load.
+        except (SandboxFailed, OSError, RuntimeError):
             return []

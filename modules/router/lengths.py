@@ -1,23 +1,24 @@
-"""Finds out that a text is far too long without tokenising all of it, which takes a hundred times its memory."""
+"""Detects a text that is far too long without tokenising all of it, which would take 100 times its size in memory."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from modules.errors import BadRequest
 
-HUGE = 1 << 17  # characters. A shorter text is simply tokenised.
+HUGE = 1 << 17  # A text with fewer characters than this is simply tokenised.
 _SLICE = 1 << 14
-_MARGIN = 2  # times the limit, so that neither the slices' edges nor a stepped cut matter
+# A text overflows at this multiple of the limit, which leaves slack for slice edges and stepped truncation.
+_MARGIN = 2
 
 
 class Overflow(NamedTuple):
-    tail: int  # from this character on, the text alone has more than the limit
-    tokens_before: int  # an estimate, like the next
+    tail: int  # From this character on, the text alone exceeds the limit.
+    tokens_before: int  # Both token counts are estimates.
     tokens: int
 
 
 def overflow(text: str, limit: int, encode: Callable[[str], list[int]]) -> Overflow | None:
-    """Counts from the end, in slices that stay where they are while a text grows."""
+    """Counts tokens from the end until the limit is far exceeded. The slices keep their offsets as a text grows."""
     tokens = 0
     for start in reversed(range(_SLICE, len(text), _SLICE)) if len(text) > max(HUGE, limit) else ():
         if (tokens := tokens + len(encode(text[start : start + _SLICE]))) > _MARGIN * limit + _SLICE // 64:

@@ -1,4 +1,4 @@
-"""The router's line to a worker."""
+"""The connection between the router and a worker."""
 
 import asyncio
 import contextlib
@@ -25,13 +25,13 @@ Listener = Callable[[News], None]
 
 
 class Link(Protocol):
-    """Made on the event loop from a `Load` and a `Listener`, which it calls on that loop until it is closed."""
+    """A connection to a worker. It is made on the event loop, and calls its `Listener` there until it is closed."""
 
     def send(self, messages: list[Command]) -> None:
-        """Never blocks."""
+        """Sends messages to the worker without blocking."""
 
     def close(self) -> asyncio.Future[None]:
-        """Never blocks. The future is done when the worker's memory is free."""
+        """Stops the worker without blocking. The future is done when the worker's memory is free."""
 
 
 class ProcessLink:
@@ -39,7 +39,8 @@ class ProcessLink:
         self._worker = worker = worker or WorkerProcess()
         self._process, self._to_worker, self._from_worker = worker.process, worker.to_worker, worker.from_worker
         self._listener, self._loop, self._closed = listener, asyncio.get_running_loop(), False
-        self._sender = ThreadPoolExecutor(1)  # a pipe blocks its writer while the worker is in a step
+        # Sending needs a thread, since the pipe can block while the worker is in a step.
+        self._sender = ThreadPoolExecutor(1)
         self._sender.submit(self._to_worker.send, load)
         threading.Thread(target=self._receive, daemon=True).start()
 
@@ -57,7 +58,7 @@ class ProcessLink:
         self._to_worker.close()
 
     def _receive(self) -> None:
-        with self._from_worker, contextlib.suppress(RuntimeError):  # the loop may have closed
+        with self._from_worker, contextlib.suppress(RuntimeError):  # RuntimeError means that the event loop has closed.
             try:
                 while True:
                     self._loop.call_soon_threadsafe(self._deliver, self._from_worker.recv())

@@ -51,12 +51,12 @@ class LoadedModel:
 
     @cached_property
     def prompts(self) -> PromptBuilder:
-        """The first use looks the template up and learns the chat format, so it belongs in a thread."""
+        """The prompt builder. Its first use reads the template and analyses the chat format, so do that in a thread."""
         prompts = self.prompts_with(self._chat_template())
         for problem in prompts.chat_format.problems:
             logger.warning("The chat template of %s %s", self.info.name, problem)
         return prompts
 
     def prompts_with(self, chat_template: str | None) -> PromptBuilder:
-        """None is the model's own template."""
+        """Returns a prompt builder for a chat template, or for the model's own if that is None."""
         return PromptBuilder(self.info, self.extensions, ChatFormat(self.vocabulary, chat_template), self.image_layouts)

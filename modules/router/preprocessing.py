@@ -1,4 +1,4 @@
-"""From a request to what the worker gets. Nothing that fails here is ever queued."""
+"""Validates and tokenises a request for the worker. A request that fails here is never queued."""
 
 import hashlib
 from dataclasses import replace
@@ -30,7 +30,7 @@ class _Shared(NamedTuple):
     grammars: Grammars
     grammar_budget: GrammarBudget
     negative_prompt: list[int] | None
-    most_tokens: int  # in a reply, for the sake of its logprobs and traces
+    most_tokens: int  # the longest reply whose logprobs and traces stay within the limit
 
 
 def prepare(request: Request) -> list[Prepared]:
@@ -38,7 +38,7 @@ def prepare(request: Request) -> list[Prepared]:
     check_request(request)
     model, settings, negative = request.model, request.settings, None
     built = [(given, _fitting_prompt(request, given)) for given in request.inputs]
-    reply_format = built[0][1].reply_format  # a chat is its request's only input
+    reply_format = built[0][1].reply_format  # A request with a chat has no other input.
     grammars = checked_grammars(model, settings, reply_format)
     if settings.guidance_scale != 1:
         model.prompts.check_length("negative_prompt", [settings.negative_prompt], model.info.context_size)
@@ -52,7 +52,7 @@ def prepare(request: Request) -> list[Prepared]:
 
 
 def submit_message(request: Request, one: Prepared, choice: int, number: int, owner: int) -> Submit:
-    """The message for one choice of one input. Only the first choice scores the prompt."""
+    """Builds the worker's message for one choice of one input. Only the first choice scores the prompt."""
     return Submit(
         request=number,
         task=Generate() if choice and isinstance(request.task, Score) else request.task,
@@ -73,7 +73,7 @@ def submit_message(request: Request, one: Prepared, choice: int, number: int, ow
 
 def _fitting_prompt(request: Request, given: Input) -> Prompt:
     prompt, limit = request.model.prompts.build(request, given), request.length_limit(request.model.info.context_size)
-    if len(prompt.tokens) > limit and len(request.inputs) > 1:  # before the others are tokenised
+    if len(prompt.tokens) > limit and len(request.inputs) > 1:  # Failing here avoids tokenising the other inputs.
         raise too_long("prompt", len(prompt.tokens), limit)
     return prompt
 
@@ -83,7 +83,8 @@ def _prepare_one(request: Request, given: Input, prompt: Prompt, shared: _Shared
     model, settings, grammar = request.model, request.settings, grammars.reply
     limit = request.length_limit(model.info.context_size)
     if negative and request.reporting.trace and settings.dials and model.state_shape:
-        limit = min(limit, 2 * model.info.context_size // 3 // BLOCK_SIZE * BLOCK_SIZE)  # the cache is sure to hold two
+        # This needs three sequences, and the cache is only sure to hold two full contexts.
+        limit = min(limit, 2 * model.info.context_size // 3 // BLOCK_SIZE * BLOCK_SIZE)
     tokens, has_encoder = prompt.tokens, bool(model.info.decoder_start)
     room = limit - (len(model.info.decoder_start) if has_encoder else max(len(tokens), len(negative or ())))
     written = len(request.given_reply)
@@ -127,7 +128,7 @@ def _prepare_one(request: Request, given: Input, prompt: Prompt, shared: _Shared
 
 
 def _last_word(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
-    """Its tokens, as far back as one token could take their place: " lant" and "e" lead to " lantern"."""
+    """Returns the last word's tokens, as far back as one token could replace them: " lant", "e" by " lantern"."""
     for count in range(min(_MOST_HEALED, len(tokens)), 1, -1):
         stem = b"".join(vocabulary.token_bytes[token] for token in tokens[-count:])
         if stem.lstrip(b" ").isalpha() and any(data.startswith(stem) for data in vocabulary.token_bytes):
@@ -136,7 +137,7 @@ def _last_word(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
 
 
 def _routing_key(origin: str, given: Input, tokens: list[int]) -> str:
-    """A chat is known by its first question, and a text by its first tokens. Each origin has keys of its own."""
+    """Hashes a chat's first user message or a text's first tokens, so that equal prefixes reach the same replica."""
     questions = (
         (message for message in given.messages if message["role"] == "user") if isinstance(given, Chat) else iter(())
     )

@@ -1,4 +1,4 @@
-"""Checks images in a sandbox, and gives them their places in a prompt."""
+"""Decodes images in a sandbox, and places their tiles in a prompt."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ _REMEMBERED_BYTES = 128 << 20
 
 
 class ImageReader:
-    """A chat's images come again with each turn, so it remembers the latest."""
+    """Decodes images and caches the latest, since a client sends a chat's images again with each turn."""
 
     def __init__(self) -> None:
         self._sandbox = Sandbox(read_image, cpu_seconds=30, megabytes=3000)
@@ -28,7 +28,7 @@ class ImageReader:
         )
 
     def read(self, data: bytes, name: str) -> Image:
-        """Blocks. Raises a `BadRequest` whose field is that name."""
+        """Decodes an image, and blocks meanwhile. A bad image raises a `BadRequest` with `name` as its field."""
         try:
             return self._read(data)
         except BadImage as error:
@@ -38,7 +38,7 @@ class ImageReader:
 
 
 class UnknownSizes(Exception):
-    """The worker has to say first how it lays out images of these sizes."""
+    """The prompt has images of sizes whose layouts must first be fetched from the worker."""
 
     def __init__(self, sizes: set[Size]) -> None:
         self.sizes = sizes
@@ -52,7 +52,7 @@ def cannot_see(model: str) -> BadRequest:
 def with_tiles(
     pieces: Sequence[str], images: Mapping[str, Image], layouts: Mapping[Size, ImageLayout]
 ) -> list[str | ImageSpan]:
-    """Texts to be tokenised one by one, and between them the tiles, whose `start` is still to be set."""
+    """Splits the pieces into texts to tokenise and image tiles. The caller sets each tile's `start`."""
     shown = [images[mark] for piece in pieces for mark in MARK.findall(piece) if mark in images]
     if len(shown) > MOST_IMAGES:
         raise BadRequest("messages", f"has {len(shown)} images, and the limit is {MOST_IMAGES}")
@@ -66,7 +66,7 @@ def with_tiles(
             if (image := images.get(mark)) is None or (layout := known[image.size]) is None:
                 text += UNSEEN + following
                 continue
-            text = text.removesuffix(" ") + layout.texts[0]  # templates have no space before an image
+            text = text.removesuffix(" ") + layout.texts[0]  # Chat templates put no space before an image.
             for index, tile in enumerate(layout.tiles):
                 parts += [text, ImageSpan(image, index, tile, 0)]
                 text = layout.texts[index + 1]

@@ -1,4 +1,4 @@
-"""From a text, token ids or a chat to a prompt's tokens, shortened if the request allows it."""
+"""Turns a text, token ids or a chat into a prompt's tokens, and truncates them if the request allows it."""
 
 import dataclasses
 from bisect import bisect_left
@@ -21,10 +21,10 @@ from modules.router.prompt_options import PromptOptions
 from modules.settings import Settings
 from modules.text.decoding import Decoder
 
-MOST_COUNTED = 1 << 18  # tokens, where a text is only counted or shown
+MOST_COUNTED = 1 << 18  # the limit in tokens for a text that is only counted or shown
 _COUNTED_TEXTS = 1 << 14
-_LONG_TOKEN = 8  # characters
-_TURN_TOKENS = 4  # about what a template adds to a message
+_LONG_TOKEN = 8  # a generous estimate of the characters per token
+_TURN_TOKENS = 4  # roughly the tokens that a template adds to each message
 
 Input = str | Sequence[int] | Chat
 
@@ -45,7 +45,7 @@ class PromptBuilder:
     ) -> None:
         self._vocabulary, self._context_size, self._extensions = info.vocabulary, info.context_size, extensions
         self.chat_format, self._info, self._layouts = chat_format, info, layouts
-        self._counts: dict[int, int] = {}  # by a text's hash, so that no client's texts are kept
+        self._counts: dict[int, int] = {}  # The key is the text's hash, so that no client's text is kept.
 
     def count(self, text: str) -> int:
         """Counts a text's tokens. The counts are cached, since a long story's parts come again and again."""
@@ -57,7 +57,7 @@ class PromptBuilder:
         return tokens
 
     def check_length(self, field: str, texts: Sequence[str], limit: int) -> None:
-        """Refuses only what is far too long to be worth tokenising."""
+        """Refuses texts that are far too long to be worth tokenising. The exact check comes later."""
         if sum(map(len, texts)) > HUGE and (excess := self._overflow("".join(texts), limit)):
             raise too_long(field, f"about {excess.tokens}", limit)
 
@@ -65,7 +65,7 @@ class PromptBuilder:
         return overflow(text, limit, self._vocabulary.tokenizer.encode)
 
     def build(self, request: PromptOptions, given: Input, longest: int = 0) -> Prompt:
-        """The prompt may still be somewhat longer than the context or `longest`. Images may raise `UnknownSizes`."""
+        """Builds a prompt, which may slightly exceed the context or `longest`. Images may raise `UnknownSizes`."""
         settings, limit = request.settings, request.length_limit(self._context_size)
         most = request.prompt_limit(self._context_size) - request.spare_tokens if request.truncation_length else None
         step = round((request.truncation_step or 0) * limit)
@@ -104,7 +104,7 @@ class PromptBuilder:
         )
 
     def _around_gap(self, suffix: str, most: int | None) -> tuple[list[int], list[int]]:
-        """The tokens before and after the text that leads to a gap. Where a prompt is cut, the suffix gets half."""
+        """Returns the infill tokens that go before and after the prefix. With a limit, the suffix gets half of it."""
         infill, encode = infill_tokens(self._vocabulary), self._vocabulary.encode_inside
         assert infill is not None
         return encode(infill.prefix), encode(infill.suffix) + encode(suffix[: most and most * _LONG_TOKEN])[
@@ -113,11 +113,11 @@ class PromptBuilder:
 
     def encode(self, text: str | list[str], settings: Settings) -> list[int]:
         tokens = self._vocabulary.encode_prompt(text, settings.add_bos_token)
-        self._vocabulary.check_tokens("prompt", tokens)  # some tokenizers know more tokens than their model
+        self._vocabulary.check_tokens("prompt", tokens)  # Some tokenizers know more tokens than their model.
         return tokens
 
     def _encode_for(self, request: PromptOptions, text: str | list[str]) -> list[int]:
-        """Some tokenizers join two line breaks only before more space, which the model then goes on to write."""
+        """Encodes prose as if a word followed, since some tokenizers merge two line breaks only before more space."""
         *earlier, last = [text] if isinstance(text, str) else text
         if request.writes_prose and last.endswith("\n\n"):
             *tokens, word = self.encode(
@@ -140,13 +140,13 @@ class PromptBuilder:
             else:
                 spans.append(dataclasses.replace(part, start=len(tokens)))
                 tokens += [placeholder] * part.tile.length
-        if spans and spans[-1].end == len(tokens):  # a reply follows a token
+        if spans and spans[-1].end == len(tokens):  # The prompt must end with a text token for the reply to follow.
             tokens += vocabulary.encode_inside("\n")
         vocabulary.check_tokens("prompt", tokens if spans else ())
         return tokens, tuple(spans)
 
     def blank(self) -> list[int]:
-        """A model cannot start from nothing; it starts from the token that separates documents."""
+        """Returns the stand-in for an empty prompt: the token that separates documents."""
         return self._vocabulary.tokenizer.encode(self._vocabulary.bos_text)[-1:] or [
             min(self._vocabulary.end_tokens, default=0)
         ]
@@ -167,7 +167,7 @@ class PromptBuilder:
         @cache
         def without_turns_before(index: int) -> Prompt | Overflow:
             kept = [message for at, message in enumerate(chat.messages) if at >= index or message["role"] == "system"]
-            # A template may leave out what the assistant thought, but nothing else.
+            # A template may omit the assistant's thinking, so only the other messages give a lower bound.
             if excess := self._overflow(
                 "".join(each["content"] for each in kept if each["role"] != "assistant"), longest
             ):
@@ -196,22 +196,22 @@ class PromptBuilder:
         return sum(self.count(part) if isinstance(part, str) else part.tile.length for part in parts)
 
     def _stepped_cuts(self, chat: Chat, turns: list[int], most: int, step: int) -> tuple[list[int], int]:
-        """The turns at which the chat may begin, and the likely one. They stay the same as the chat grows."""
+        """Returns the turns at which a truncated chat may begin, which stay fixed as it grows, and a best guess."""
         sizes = [(self._size_of(message["content"], chat) + _TURN_TOKENS, message["role"]) for message in chat.messages]
         dropped = [0, *accumulate(0 if role == "system" else size for size, role in sizes)]
         excess, cuts = sum(size for size, _ in sizes) - most, [0]
-        while step:  # where no whole step is left to drop, half a one may be
+        while step:  # The step is halved each round, to add finer cuts near the end of the chat.
             for at in turns[bisect_left(turns, cuts[-1]) :]:
                 if dropped[at] // step > dropped[cuts[-1]] // step:
                     cuts.append(at)
             step //= 2
-        # Where the texts alone are too long, there is no need to render them and see.
+        # A cut whose texts alone are too long is dropped without rendering it.
         cuts = [at for at in cuts[:-1] if excess - dropped[at] <= _TURN_TOKENS * (len(sizes) - at)] + cuts[-1:]
         return cuts, bisect_left(cuts, excess, hi=len(cuts) - 1, key=dropped.__getitem__)
 
 
 def _first_that_fits(cuts: Sequence[int], guess: int, fits: Callable[[int], bool]) -> int:
-    """Or else the last. Trying one costs as much as the chat that it leaves, so the search starts at the guess."""
+    """Returns the first cut that fits, or else the last. Each try renders the chat, so the guess is tried first."""
     low, high = 0, len(cuts) - 1
     for place in (guess, guess - 1, guess + 1):
         if low <= place < high:

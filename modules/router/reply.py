@@ -1,4 +1,4 @@
-"""One choice's token ids becoming text that is safe to send."""
+"""Decodes one choice's tokens to text, and applies the stop strings and the output filters."""
 
 import time
 from collections import deque
@@ -16,7 +16,7 @@ from modules.text.decoding import Cursor, Decoder
 class Token:
     id: int
     text: str
-    cursor: Cursor  # the place before it, from which its alternatives are read
+    cursor: Cursor  # the decoder's state before this token, for decoding its alternatives
     record: Record | None
     time: float  # when it arrived, by `time.perf_counter`
 
@@ -30,16 +30,16 @@ class Reply:
         self.submit = submit
         self.ready: list[Token] = []
         self.closing_text = ""  # what an extension kept back until the end
-        self.cut_text = ""  # what was taken off its end; it begins with the stop string
+        self.cut_text = ""  # the text that was cut off the end, starting with the stop string
         self.ending: Ending | None = None
         self.generated = 0
-        self.latest = Output(submit.request)  # it holds the running totals
+        self.latest = Output(submit.request)  # The latest output holds the running totals.
         self.prompt_records: list[Record] = []
         self.end_token: Token | None = None
         self.first_token_time: float | None = None
         self._decoder, self._stops, self._filters = decoder, stops, filters
         self._cursor = submit.sampler_input.start
-        self._held: deque[tuple[Token, int]] = deque()  # with the length of its text in bytes
+        self._held: deque[tuple[Token, int]] = deque()  # Each token is paired with its text's length in bytes.
         self._held_bytes = 0
 
     def take(self, output: Output) -> None:
@@ -57,7 +57,7 @@ class Reply:
             self.end(output.ending)
 
     def end(self, ending: Ending) -> None:
-        """A character that was begun and never finished is left out."""
+        """Ends the reply and releases the held tokens. An incomplete UTF-8 character is dropped."""
         if self.ending is not None:
             return
         self.ending = ending
@@ -85,7 +85,8 @@ class Reply:
             self._release(keep_bytes=doubtful)
 
     def _cut(self, excess: int) -> None:
-        excess = min(excess, self._held_bytes)  # a call that went wrong has been sent already
+        # The text of a malformed tool call has already been sent, and cannot be cut.
+        excess = min(excess, self._held_bytes)
         self._held_bytes -= excess
         while excess > 0:
             token, size = self._held.pop()

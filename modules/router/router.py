@@ -56,7 +56,7 @@ Result = TypeVar("Result")
 
 
 class Router:
-    """The router must be used from one event loop."""
+    """Queues requests for the worker and collects their replies. It must be used from one event loop."""
 
     def __init__(
         self,
@@ -71,8 +71,8 @@ class Router:
         self.ban_lists = BanLists(data_folder / "bans")
         self.images = ImageReader()
         self.statistics = Statistics()
-        self.progress: Progress | None = None  # It is None unless a model is loading.
-        self.on_change: Callable[[], None] = lambda: None  # It is called when the state or the statistics change.
+        self.progress: Progress | None = None  # This is None unless a model is loading.
+        self.on_change: Callable[[], None] = lambda: None  # This is called when the state or the statistics change.
         self._supervisor = Supervisor(connect, self, hang_seconds)
         self._model: LoadedModel | None = None
         self._template_for: Callable[[str], str | None] = lambda name: None
@@ -80,7 +80,8 @@ class Router:
         self._refusal: str | None = None
         self._ids = itertools.count()
         self._live: dict[int, tuple[Generation, Reply]] = {}
-        self._layouts: dict[int, tuple[LayOutImage, asyncio.Queue[Output]]] = {}  # the unanswered ones
+        # These are the requests for image layouts that the worker has not answered yet.
+        self._layouts: dict[int, tuple[LayOutImage, asyncio.Queue[Output]]] = {}
         self._retried: set[int] = set()  # the requests that were sent again after a worker was lost
 
     @property
@@ -116,7 +117,7 @@ class Router:
         return bool(self._layouts) or any(not reply.submit.is_background for _, reply in self._live.values())
 
     async def load(self, load: Load, template_for: Callable[[str], str | None] = lambda name: None) -> ModelInfo:
-        """`template_for` gives the chat template that replaces a model's own, once its name is known."""
+        """Loads a model. `template_for` maps the model's name to a chat template that replaces its own, or to None."""
         self._forget_model()
         self._template_for = template_for
         info = await self._supervisor.load(load)
@@ -124,7 +125,7 @@ class Router:
         return info
 
     async def unload(self, why: str = "The model was unloaded") -> None:
-        """Returns when the model's memory is free."""
+        """Unloads the model, and returns once its memory is free."""
         self._supervisor.unload(why)
         self._forget_model()
         await self._supervisor.freed()
@@ -140,7 +141,7 @@ class Router:
         self.statistics.note_step(StepOutput([], 0, 0, 0, 0))
 
     def use_extensions(self, extensions: Extensions) -> None:
-        """The extensions apply from the next request on."""
+        """Switches to these extensions from the next request on."""
         self.extensions.adopt(extensions)
         self._supervisor.restart_with(extensions.script_versions)
 
@@ -162,7 +163,7 @@ class Router:
         return generation
 
     async def prepare(self, request: Request) -> tuple[Request, list[Prepared]]:
-        """The request comes back with its seed, its bans and its dials' vector."""
+        """Returns the request with its seed, bans and control vector filled in, and its tokenised inputs."""
         request, prepared = await self.with_image_layouts(request.model, partial(self._prepared, request))
         if not (request.steering or isinstance(request.task, ReadAhead)):
             steering = await self.dials.steering(request.model, request.settings.dials, request.origin)
@@ -205,7 +206,7 @@ class Router:
         return output.layout
 
     def _check_queue(self, request: Request) -> None:
-        """A request for one reply is counted against requests, not their choices. The page is never refused."""
+        """Refuses all but the page when the queue is full. For a single reply, requests are counted, not choices."""
         count, most = len(request.inputs) * request.n, MOST_WAITING + self._parallel
         if len(self._live) + count > most and request.origin != "page" and (count > 1 or len(self.generations) >= most):
             raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
@@ -242,7 +243,7 @@ class Router:
         if not isinstance(generation.request.task, ReadAhead | GetHiddenStates):
             self.statistics.note_end(generation)
 
-    # What the supervisor reports.
+    # The supervisor calls the methods below.
 
     @property
     def has_work(self) -> bool:
@@ -259,7 +260,7 @@ class Router:
             generation, reply = self._live[output.request]
             try:
                 reply.take(output)
-            except Exception as error:  # the step's other replies must still get their tokens
+            except Exception as error:  # The step's other replies must still get their tokens.
                 reply.end(Ending.from_error(error))
             if reply.ending is not None:
                 del self._live[output.request]
@@ -268,7 +269,7 @@ class Router:
             generation.notify()
 
     def on_worker_lost(self, message: str, will_restart: bool) -> None:
-        """A request with no output yet gets one more try, and only one, since it may be what killed the worker."""
+        """Fails the running requests. One without output is retried, but only once: it may have killed the worker."""
         self.statistics.note_step(StepOutput([], 0, 0, 0, 0))
         for generation in self.generations:
             ids = {reply.submit.request for reply in generation.replies}

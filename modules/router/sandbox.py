@@ -1,4 +1,4 @@
-"""Runs native code on users' input in a process of its own, so that a crash or a runaway costs only that call."""
+"""Runs native code on users' input in a child process, so that a crash or a runaway call fails only that call."""
 
 import contextlib
 import io
@@ -24,11 +24,11 @@ _PIECE = 1 << 18
 
 
 class SandboxFailed(Exception):
-    """Its message says what the call did, as in "crashed"."""
+    """A sandboxed call failed. The message is a verb phrase, such as "crashed", for use in a sentence."""
 
 
 class _Pieces(io.RawIOBase):
-    """A pipe as a file. `Connection.send` would copy a large upload in one go, and hold up every other thread."""
+    """Wraps a pipe as a file. `Connection.send` would copy a large upload at once, and block every other thread."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._unread = pipe, memoryview(b"")
@@ -70,7 +70,7 @@ class _Child:
 
 def _kill(process: BaseProcess) -> None:
     process.kill()
-    if not sys.is_finalizing():  # giving its memory back takes a while
+    if not sys.is_finalizing():  # A thread waits for the exit, since freeing the process's memory takes a while.
         threading.Thread(target=process.join, daemon=True).start()
 
 
@@ -84,13 +84,13 @@ class Sandbox(Generic[Result]):
         megabytes: float = math.inf,
         setup: Callable[..., object] | None = None,
     ) -> None:
-        """The limits are on what a call adds. `setup` gets its arguments first, and has none."""
+        """The limits apply to what one call uses. `setup` runs before each call, with its arguments and no limits."""
         self._function, self._cpu_seconds, self._megabytes, self._setup = function, cpu_seconds, megabytes, setup
         self._lock = threading.Lock()
         self._child: _Child | None = None
 
     def __call__(self, *arguments: Any) -> Result:
-        """Raises what the function raised, or `SandboxFailed`."""
+        """Calls the function in the child process. Raises what the function raised, or `SandboxFailed`."""
         with self._lock:
             try:
                 if (child := self._child) is None or not child.process.is_alive():
@@ -138,4 +138,4 @@ def _serve(pipe: Connection) -> None:
             except Exception as error:
                 outcome = error
             _send(pipe, outcome)
-            del arguments, outcome  # they may be large, and the next call may be long in coming
+            del arguments, outcome  # These may be large, and the next call may not come for a long time.

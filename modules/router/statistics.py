@@ -1,4 +1,4 @@
-"""What the log, `/metrics` and the Model tab show. No prompt or reply is ever part of it."""
+"""The statistics for the log, `/metrics` and the Model tab. They never include a prompt or a reply."""
 
 import collections
 import logging
@@ -18,8 +18,8 @@ class Statistics:
         self.last_step = StepOutput([], 0, 0, 0, 0)
         self.steps: collections.deque[tuple[float, int]] = collections.deque(
             maxlen=512
-        )  # seconds taken and tokens made
-        self.totals: collections.Counter[str] = collections.Counter()  # of `Usage`'s fields
+        )  # Each entry is a step's seconds and its number of tokens.
+        self.totals: collections.Counter[str] = collections.Counter()  # the sum of each field of `Usage`
         self._last_step_time: float | None = None
         self._requests = Counter("tiller_requests", "Finished replies.", ["ending"], registry=registry)
         self._tokens = Counter("tiller_tokens", "Tokens of finished requests.", ["kind"], registry=registry)
@@ -40,7 +40,7 @@ class Statistics:
         self.last_step = step
 
     def forget_model(self) -> None:
-        """`/metrics` goes on counting."""
+        """Resets the Model tab's figures. The counters of `/metrics` keep their values."""
         self.steps.clear()
         self.totals.clear()
 

@@ -49,10 +49,10 @@ class Supervisor:
         self._last_heard = 0.0
         self._restarts: list[float] = []
         self._gpu_shares = iter(_GPU_SHARES)
-        self._gpu_bytes = 0  # what the loading worker has planned to take
+        self._gpu_bytes = 0  # the GPU memory that the loading worker plans to use
 
     async def load(self, load: Load) -> ModelInfo:
-        """Raises a `TillerError`, and then no model is loaded."""
+        """Starts a worker and waits for its model. A failure raises a `TillerError` and leaves no model loaded."""
         self.unload("The model was switched")
         self.state, self._load, self._restarts = "loading", load, []
         self._gpu_shares = iter(_GPU_SHARES)
@@ -143,7 +143,7 @@ class Supervisor:
             self._restart(news.why)
 
     def _ran_out_of_gpu_memory(self, news: LoadFailed | Lost) -> bool:
-        """Some of llama.cpp's back ends end the process when an allocation fails."""
+        """A worker that dies while loading counts too, since some llama.cpp back ends exit when an allocation fails."""
         return self._gpu_bytes > 0 and (isinstance(news, Lost) or isinstance(news.error, OutOfGpuMemory))
 
     def _load_with_less(self, megabytes: int) -> None:

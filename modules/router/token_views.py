@@ -1,6 +1,6 @@
-"""Logprobs and traces as JSON. Each token is spelt as it would read at its place.
+"""Formats logprobs and traces as JSON. Each token is decoded as it would read at its position.
 
-In the lists for a whole reply, each token's part is a function that makes it, so that all need not exist at once.
+A list for a whole reply holds functions that build its entries on demand, so that they need not all exist at once.
 """
 
 import math
@@ -58,7 +58,7 @@ class TokenViews:
         return top
 
     def prompt_tokens(self, ids: Sequence[int], text: str, records: Sequence[Record]) -> list[Token]:
-        """The first has nothing before it, and so no record."""
+        """Pairs a prompt's tokens with their records. The first token has no context, and so no record."""
         cursor, tokens = Cursor(at_start=True), []
         for place, (token, record) in enumerate(zip(ids, [None, *records], strict=False)):
             piece, after = self._decoder.step(cursor, token)

@@ -15,11 +15,11 @@ from modules.settings import Settings
 from modules.text.grammar import GRAMMAR_SETTINGS
 
 _MOST_REPORTED = 4_000_000  # logprobs in the answer to one request
-_TRACE_SIZE = 100  # a token's trace counts as so many
+_TRACE_SIZE = 100  # A token's trace counts as this many logprobs.
 
 
 def most_reported_tokens(request: Request, prompt_tokens: int) -> int:
-    """How long each reply may be, for what is reported about its tokens."""
+    """Returns the length that each reply may have before its logprobs and traces exceed the limit."""
     logprobs, replies = request.reporting.logprobs, len(request.inputs) * request.n
     size = (0 if logprobs is None else logprobs + 1) + _TRACE_SIZE * request.reporting.trace
     scored = isinstance(request.task, Score) * prompt_tokens * request.n * ((logprobs or 0) + 1)

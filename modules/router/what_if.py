@@ -37,14 +37,14 @@ class _Position:
 
 @dataclass(frozen=True)
 class Outcome:
-    token: int  # the one that these settings and this seed choose
+    token: int  # the token that these settings and this seed choose
     trace: list[StageTrace]
     cursor: Cursor
     used_model: bool
 
 
 class _ModelCache:
-    """What is kept for one model, until its extensions change."""
+    """One model's sampler and cached logits. They are replaced when the extensions change."""
 
     def __init__(self, model: LoadedModel) -> None:
         self.extensions = model.extensions.script_versions
@@ -60,7 +60,7 @@ class WhatIf:
     async def ask(
         self, request: Request, reply: Sequence[int] = (), shown: int = SHOWN, taken_back: Sequence[int] = ()
     ) -> Outcome:
-        """About the position after the request's prompt and `reply`, at which bans have `taken_back` some tokens."""
+        """Samples the position after the prompt and `reply`. `taken_back` lists the tokens that bans rejected there."""
         model = request.model
         cache = self._caches.get(model)
         if cache is None or cache.extensions != model.extensions.script_versions:

@@ -1,4 +1,4 @@
-"""Backups and snapshots in the page. It never restores anything that runs."""
+"""The page's commands for backups and snapshots. A restore from the page never brings back executable code."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -39,14 +39,14 @@ class BackupCommands:
         }
 
     def export(self) -> tuple[str, BinaryIO]:
-        """A file's name and its content."""
+        """Returns the backup's file name and its content."""
         with self._folder.scratch("backup") as scratch, self._folder.temporary_file() as output:
             for warning in write_archive(self._folder, output, scratch):
                 self._events.publish("notice", text=warning)
         return f"Tiller backup {date.today()}.zip", output
 
     async def restore_file(self, stream: AsyncIterator[bytes], name: str) -> None:
-        """A backup can be larger than the memory, so it goes to the disk as it arrives."""
+        """Restores an uploaded backup. The upload is streamed to disk, since it can be larger than the memory."""
         with self._folder.temporary_file() as upload:
             async for piece in stream:
                 await asyncio.to_thread(upload.write, piece)
@@ -67,7 +67,7 @@ class BackupCommands:
         self._events.publish("backup")
 
     async def _restore(self, unpack: Unpack, name: str) -> None:
-        """A reply that went on would be saved into whichever restored message has its id."""
+        """Stops all generation and restores. A running reply would be saved into the restored message with its id."""
         loop, database = asyncio.get_running_loop(), self._services.database
 
         async def stop_writing() -> None:

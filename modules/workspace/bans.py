@@ -1,4 +1,4 @@
-"""The lists of bans: which are on, and what they hold."""
+"""The page's commands for ban lists: turning them on and off, and editing them."""
 
 import threading
 
@@ -12,10 +12,10 @@ class BanCommands:
     def __init__(self, services: Services, events: Events, settings: SettingsBook) -> None:
         self._lists, self._transaction = services.router.ban_lists, services.database.transaction
         self._events, self._settings = events, settings
-        self.lock = threading.Lock()  # is held from reading a list until it is written
+        self.lock = threading.Lock()  # Hold this lock from reading a list until writing it back.
 
     def listed(self, id: int) -> list[Json]:
-        """One that is on and has gone is there too, so that it can be turned off."""
+        """Lists the ban lists. One that is enabled but no longer exists is included, so that it can be turned off."""
         used, names = self._used(id), {name.casefold(): name for name in self._lists.names()}
         return [
             {"name": name, "is_on": key in used, "is_saved": key in names and self._lists.is_saved(name)}
@@ -23,7 +23,7 @@ class BanCommands:
         ]
 
     def turn(self, id: int, name: str, is_on: bool) -> None:
-        if is_on:  # a list that cannot be used says so now
+        if is_on:  # Compiling the lists now reports an unusable one before the next reply needs it.
             self._lists.table((), [*self._used(id).values(), name])
         with self._transaction():
             names = [each for key, each in self._used(id).items() if key != name.casefold()] + [name] * is_on
@@ -48,7 +48,7 @@ class BanCommands:
         self._events.publish("settings")
 
     def delete(self, name: str) -> None:
-        """A shipped one that it hid comes back."""
+        """Deletes the user's list. A built-in list of the same name becomes visible again."""
         with self.lock:
             self._lists.delete(name)
         if name.casefold() not in map(str.casefold, self._lists.names()):

@@ -9,12 +9,12 @@ FITS_THE_GPU, FITS, SLOW, TOO_LARGE = "Fits the GPU", "Fits", "Fits, but slow", 
 
 _FOR_THE_SYSTEM, _FOR_OTHER_PROGRAMS = 2e9, 3e9
 # A token takes as long as reading its weights from memory. These bytes a token allow very roughly ten tokens a second.
-_BYTES_FOR_A_CORE, _MOST_CORES = 0.8e9, 4  # More cores than these only wait for the memory.
+_BYTES_FOR_A_CORE, _MOST_CORES = 0.8e9, 4  # More cores than this only wait for the memory.
 _BYTES_FOR_APPLE = 8e9
 
 
 def _needed(size: float) -> float:
-    """A cache and the runtime come on top of the files."""
+    """Estimates the memory that a model needs: its files, plus the KV cache and the runtime."""
     return 1.1 * size + 1e9
 
 
@@ -22,18 +22,18 @@ def _needed(size: float) -> float:
 class Capacity:
     memory_bytes: float
     cores: int
-    card_bytes: float = 0  # of all GPUs that have memory of their own
+    card_bytes: float = 0  # the total memory of all discrete GPUs
     apple_bytes: float = 0  # the part of the main memory that Apple's GPU may use
 
     @classmethod
     def with_gpus(cls, memory_bytes: float, cores: int, gpus: Sequence[Gpu]) -> "Capacity":
-        """Other graphics that are built into the processor add no memory, and read it no faster."""
+        """Integrated GPUs other than Apple's are ignored, since they add no memory and read it no faster."""
         apple = [gpu for gpu in gpus if gpu.backend_name.startswith("MTL")]
         cards = [gpu for gpu in gpus if gpu not in apple and not gpu.is_integrated]
         return cls(memory_bytes, cores, *(sum(gpu.total_bytes for gpu in kind) for kind in (cards, apple)))
 
     def verdict(self, size: float, token_bytes: float | None = None) -> str:
-        """`token_bytes` are the weights that one token reads. Without them, nothing is said of the speed."""
+        """Rates a model's fit. `token_bytes` is the size of the weights read per token; None skips the speed check."""
         if _needed(size) > self.card_bytes + self.memory_bytes - _FOR_THE_SYSTEM:
             return TOO_LARGE
         if token_bytes is not None and not self._is_quick(size, token_bytes):
@@ -41,12 +41,12 @@ class Capacity:
         return FITS_THE_GPU if _needed(size) <= self.card_bytes + self.apple_bytes else FITS
 
     def leaves_room(self, size: float) -> bool:
-        """Whether a browser and other programs keep a quarter of the main memory, or more of a small one."""
+        """Whether the model leaves other programs a quarter of the main memory, or more on a small machine."""
         kept = max(self.memory_bytes / 4, min(self.memory_bytes / 2, _FOR_OTHER_PROGRAMS))
         return _needed(size) <= self.card_bytes + self.memory_bytes - kept
 
     def _is_quick(self, size: float, token_bytes: float) -> bool:
-        """The CPU reads what does not fit the cards. Of a mixture of experts, it reads few experts a token."""
+        """Whether the weights that the CPU reads per token, those that do not fit the GPUs, are few enough."""
         if _needed(size) <= self.apple_bytes:
             return token_bytes <= _BYTES_FOR_APPLE
         share_on_cpu = min(max(_needed(size) - self.card_bytes, 0) / size, 1)

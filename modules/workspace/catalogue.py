@@ -29,7 +29,7 @@ class Catalogue:
 
     @cached_property
     def _for_gguf(self) -> Capacity:
-        """It is kept, because asking llama.cpp for its GPUs takes a second."""
+        """The capacity for GGUF models. It is cached because asking llama.cpp for its GPUs takes a second."""
         options = self._options
         gpus = [] if options.device == "cpu" or options.gpu_layers == 0 else find_gpus_in_child()
         if (index := options.device_index) is not None:
@@ -38,19 +38,19 @@ class Catalogue:
 
     @cached_property
     def _for_safetensors(self) -> Capacity:
-        """torch does not run on a card that only Vulkan reaches, and needs no llama.cpp for NVIDIA's."""
+        """The capacity for safetensors models. Only NVIDIA's GPUs count, since torch cannot use Vulkan."""
         cards = []
         with contextlib.suppress(DriverError):
             cards = [] if self._options.device == "cpu" else find_cards()
         return replace(self._for_gguf, card_bytes=sum(card.total_bytes for card in cards))
 
     def suggestions(self) -> list[Json]:
-        """Those that fit, the smallest first."""
+        """Lists the suggested models that fit this machine, the smallest first."""
         rows = map(self._row, sorted(SUGGESTIONS, key=lambda each: each.size))
         return [row for row in rows if row["fit"] != TOO_LARGE]
 
     def best(self) -> Json | None:
-        """With the reason, if it could not be loaded once it is here. Every suggestion needs llama.cpp."""
+        """Returns the best suggestion. Its `problem` is set if llama.cpp, which every suggestion needs, is missing."""
         if (best := best_for(self._for_gguf)) is None:
             return None
         return self._row(best) | {
@@ -69,7 +69,7 @@ class Catalogue:
         }
 
     def downloads_of(self, name: str) -> list[Json]:
-        """A repository's quantisations, the smallest first."""
+        """Lists a repository's quantisations, the smallest first."""
         return [
             {"name": key, "size": size}
             | (
@@ -82,14 +82,14 @@ class Catalogue:
 
 
 def search(words: str) -> list[Json]:
-    """What is already a repository's name or address comes first."""
+    """Searches Hugging Face for models. If `words` is a repository's name or URL, that repository comes first."""
     named = HubName.parse(words) if "/" in words else None
     query = {"search": named.repository if named else words.strip(), "sort": "downloads", "limit": "40"}
-    try:  # `list_models` would try again for half a minute before it says that the machine is offline
+    try:  # `list_models` is avoided because it retries for half a minute when the machine is offline.
         url = f"{hub.constants.ENDPOINT}/api/models"
         response = hub.get_session().get(url, params=query, headers=build_hf_headers(), timeout=15)
         models = response.raise_for_status().json()
-    except Exception as error:  # the hub's client lets its transport's errors through
+    except Exception as error:  # The hub's client passes on whatever its HTTP library raises.
         if named is None:
             raise _unreachable(error) from None
         models = []

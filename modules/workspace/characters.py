@@ -1,4 +1,4 @@
-"""What can be done to a character."""
+"""The page's commands for characters."""
 
 import json
 from pathlib import Path
@@ -24,7 +24,7 @@ class CharacterCommands:
         self.store, self._database, self._events = Characters(database), database, events
 
     def listed(self) -> list[Json]:
-        """The first look brings two to start with."""
+        """Lists the characters. The first call adds the starter characters."""
         with self._database.transaction():
             if not (preferences := Preferences(self._database)).get("has_starters", False):
                 for file in sorted(_STARTERS.glob("*.json")):
@@ -52,7 +52,7 @@ class CharacterCommands:
         return self._changed(self.store.add_another(copy, self.store.picture(id), self.store.archive(id)))
 
     def delete(self, id: int) -> None:
-        """Its chats keep it."""
+        """Moves a character to the bin. Its chats can still use it."""
         self.store.set_deleted(id, True)
         self._changed(id)
 
@@ -73,7 +73,7 @@ class CharacterCommands:
         return {"id": self._changed(number), "warnings": [*file.warnings, *unused]}
 
     def export(self, id: int, suffix: Literal["json", "png", "charx"]) -> tuple[str, str | bytes]:
-        """A file's name and its content."""
+        """Returns the card's file name and its content."""
         card = self._card(id)
         name = f"{read_character(card).name}.{suffix}"
         if suffix != "charx":

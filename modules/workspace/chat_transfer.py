@@ -1,4 +1,4 @@
-"""Imports and exports chats, of any length, while other saves go on."""
+"""Imports and exports chats of any length, without blocking other saves."""
 
 from typing import Literal
 
@@ -22,8 +22,8 @@ class ChatTransfer:
         self.store, self._read = stores.chats, Sandbox(read_chat)
 
     def import_file(self, data: bytes, name: str) -> Json:
-        # Parsing a long chat here would hold up every thread. A large one gets a process that ends with the import,
-        # to give its memory back.
+        # Parsing a long chat in this process would block every thread. A large file gets a process of its own,
+        # which ends with the import and so frees its memory.
         try:
             chat, messages, images = (Sandbox(read_chat) if len(data) > _LARGE_FILE else self._read)(data, name)
         except SandboxFailed as error:
@@ -44,7 +44,7 @@ class ChatTransfer:
         return {"id": number, "warnings": chat.warnings}
 
     def export(self, id: int, suffix: Literal["json", "md"]) -> tuple[str, bytes]:
-        """A file's name and its content."""
+        """Returns the chat's file name and its content."""
         stores = self._stores
         with self.store.database.reading():
             document, own, memory = self.store.get(id), self._settings.own_fields(id), stores.memories.get(id)

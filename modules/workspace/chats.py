@@ -1,4 +1,4 @@
-"""What can be done to a chat."""
+"""The page's commands for chats."""
 
 import asyncio
 import secrets
@@ -25,7 +25,7 @@ from modules.workspace.prompts import BuiltRequest, Prompts, Stores
 from modules.workspace.settings import SettingsBook
 
 UNTITLED = "New chat"
-_SAVE_INTERVAL = 0.5  # a message is stored with all its versions, so less often than it is shown
+_SAVE_INTERVAL = 0.5  # A save writes all of a message's versions, so it happens less often than a redraw.
 _Attachments = TypeAdapter(list[Attachment])
 
 
@@ -61,7 +61,7 @@ class ChatCommands(DocumentCommands[Chats]):
             }
 
     def begin(self, character: int | None = None) -> int:
-        """One that was begun so before, and is still unused, is taken again."""
+        """Starts a chat. An unused chat with the same character and greeting is reused."""
         with self._transaction():
             setup = Setup.model_validate(self._services.preferences.get("setup", {}) | {"character": character})
             card = self._characters.get(character)
@@ -79,7 +79,7 @@ class ChatCommands(DocumentCommands[Chats]):
         return self._changed(chat)
 
     def next_history(self, chat: int) -> tuple[list[Turn], str]:
-        """As it would be if the draft were sent now. Also what the reply is to start with."""
+        """Returns the history as it would be if the draft were sent now, and the text that the reply starts with."""
         with self._reading():
             history, drafts, attached = self.store.turns(chat), self.store.drafts(chat), self._attached(chat)
         if drafts.get("message") or attached or not history or history[-1].role != "user":
@@ -91,10 +91,10 @@ class ChatCommands(DocumentCommands[Chats]):
         run = self.store.message(id, message).version.run
         return run.model_dump(include={"lead", "tokens", "banned"}) if run else {"lead": "", "tokens": [], "banned": {}}
 
-    # What makes the model write.
+    # The commands below make the model write.
 
     async def send(self, id: int, revision: int, text: str, base: str = "") -> None:
-        """Without a text, a last question gets its reply. `base` is the draft that the text came from."""
+        """Sends a message, or with no text answers the last one. `base` is the draft that `text` was edited from."""
 
         def prepare(model: LoadedModel) -> tuple[list[Turn], list[Message], str]:
             self.store.get(id, revision)
@@ -146,7 +146,7 @@ class ChatCommands(DocumentCommands[Chats]):
             await self._write_into(id, revision, own, completion)
 
     async def impersonate(self, id: int) -> None:
-        """Goes on with the draft, around whatever the user types meanwhile."""
+        """Has the model continue the user's draft, and merges in whatever the user types meanwhile."""
         saved = ""
 
         def save(written: list[Written], _: bool) -> None:
@@ -194,7 +194,8 @@ class ChatCommands(DocumentCommands[Chats]):
 
         def store() -> list[int]:
             with self._transaction():
-                self.store.get(chat, revision)  # again, since an edit may have come while the prompt was built
+                # The revision is checked again, since an edit may have arrived while the prompt was built.
+                self.store.get(chat, revision)
                 also()
                 self.store.save(message)
                 self.store.touch(chat)
@@ -209,7 +210,7 @@ class ChatCommands(DocumentCommands[Chats]):
 
         await self._jobs.start(chat, "chat", [completion], store, save)
 
-    # What only changes what is stored. Nothing here can lose a text, so it needs no revision.
+    # The commands below only change stored data. None of them can lose text, so they check no revision.
 
     def swipe(self, id: int, message: int, version: int) -> None:
         with self._transaction():
@@ -218,7 +219,7 @@ class ChatCommands(DocumentCommands[Chats]):
             self._store(id, own)
 
     def edit(self, id: int, message: int, text: str | None) -> None:
-        """The text before the edit stays as a version. None gives the edit up."""
+        """Saves an edit as a new version of the message, or cancels the edit if `text` is None."""
         with self._transaction():
             self.store.set_draft(id, f"edit-{message}", None)
             if text is not None and text != (own := self._resting(id, message)).version.text:

@@ -1,4 +1,4 @@
-"""Plays two presets on one prompt without saying which is which, and keeps the score."""
+"""Runs a blind comparison of two presets on one prompt, and keeps the score."""
 
 import asyncio
 import random
@@ -36,11 +36,11 @@ class Comparison:
         return answer or thinking
 
     def scores(self) -> list[list[str | int]]:
-        """Two names, then the first one's wins, ties and losses."""
+        """Returns a row for each pair of presets: their names, then the first one's wins, ties and losses."""
         return self._services.preferences.get("comparisons", [])
 
     def vote(self, order: tuple[str, str], verdict: Literal[0, 1, 2]) -> None:
-        """0 is for the first in that order, and 1 a tie."""
+        """Records a vote: 0 for the first preset in `order`, 1 for a tie and 2 for the second."""
         pair = sorted(order)
         with self._services.database.transaction():
             results = self._services.preferences.get("comparisons", [])

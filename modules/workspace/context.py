@@ -1,4 +1,4 @@
-"""What the model will see of a chat or a notebook next, and how much of that it has read already."""
+"""Shows the next prompt of a chat or a notebook, and how much of it is cached already."""
 
 import asyncio
 import contextlib
@@ -28,9 +28,9 @@ from modules.workspace.notebooks import NotebookCommands
 from modules.workspace.prompts import BuiltRequest, Prompts, Stores
 from modules.workspace.read_ahead import Prefetcher
 
-Cursor = tuple[Version, NonNegativeInt]  # a notebook has one, and a chat none
+Cursor = tuple[Version, NonNegativeInt]  # Only a notebook has a cursor.
 
-_FRAMING = 48  # characters that a template may put around a part
+_FRAMING = 48  # the number of characters that a template may put around a part of the prompt
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class ContextView:
         self.read_ahead = Prefetcher(services.router)
 
     async def view(self, id: int, cursor: Cursor | None = None, with_prompt: bool = False) -> Json:
-        """Asking for the view also starts reading the prompt ahead."""
+        """Describes the next prompt, and starts reading it into the cache if reading ahead is on."""
         model = self._router.require_model()
         upcoming = await self._router.with_image_layouts(model, partial(self.next_prompt, model, id, cursor))
         view = await asyncio.to_thread(self._described, id, upcoming)
@@ -84,7 +84,7 @@ class ContextView:
         node, [at] = self._notebooks.places(document, cursor[0], [cursor[1]])
         prompt = self._prompt(built := self._prompts.for_notebook(model, document, node, (at, at), CONTINUE, settings))
         text, later = self._stores.notebooks.text(document, node)[:at], None
-        with contextlib.suppress(BadRequest):  # the memory may leave no room to spare
+        with contextlib.suppress(BadRequest):  # The story's memory may leave no room to spare.
             later = self._prompts.with_room_to_spare(built, text, spare) if len(prompt.tokens) > room - spare else None
         return NextPrompt(built, prompt, later, dropped := text[: built.sight], units(dropped) or None)
 
@@ -126,12 +126,13 @@ class ContextView:
         }
 
     def _compare_with_last_prompt(self, document: int, upcoming: NextPrompt) -> Json:
-        """How much the last prompt and its reply have left in the cache for this one, and what keeps it from more."""
+        """Counts the tokens that the last prompt and reply left in the cache, and says why the reuse ends there."""
         built, completion = self._prompts.sent.get(document, (None, None))
         if built is None or completion is None or built.request.model is not upcoming.built.request.model:
             return {"cached": 0, "broke": None}
         [prepared], new = completion.generation.prepared, upcoming.prompt
-        reply = [] if completion.generation.request.steering else completion.run.tokens  # it is read again, unsteered
+        # A steered reply is not reusable, since the next prompt reads it without steering.
+        reply = [] if completion.generation.request.steering else completion.run.tokens
         known = [*prepared.sampler_input.prompt, *(token for token, _, _ in reply)]
         old, at = prepared.prompt, common_length(prepared.prompt.text, new.text)
         broke = None

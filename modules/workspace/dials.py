@@ -1,4 +1,4 @@
-"""The dials beside the writing. The settings hold only those that are turned."""
+"""The page's commands for dials. The settings store only the dials whose strength is not 0."""
 
 import asyncio
 import re
@@ -78,7 +78,7 @@ class DialCommands:
             self._keep(list(dict.fromkeys([*self._pairs(), (dial.toward, dial.away_from)])))
 
     def save(self, name: str, toward: str, away_from: str) -> None:
-        """Blank lines part the passages."""
+        """Saves a dial that is made from example passages, which are separated by blank lines."""
         sides = {"toward": toward, "away_from": away_from}
         fields = {side: re.split(r"\n\s*\n", text.strip()) for side, text in sides.items()}
         self._saved.save(name, validated(Passages, fields))
@@ -106,7 +106,7 @@ class DialCommands:
         return f"{name or ', not '.join(filter(None, (toward or 'plain', away_from)))}.gguf", data
 
     async def compare(self, id: int, dial: Dial, cursor: Cursor | None = None) -> list[str]:
-        """What the model would write next at -1, 0 and +1, with one seed."""
+        """Returns what the model would write next with the dial at -1, 0 and +1, all with the same seed."""
         model = self._router.require_model()
         await self._router.dials.directions(model, dial, "page")
         request, completions = await asyncio.to_thread(self._next_request, model, id, cursor), []

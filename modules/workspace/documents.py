@@ -1,4 +1,4 @@
-"""What can be done to chats and notebooks alike, and the bin."""
+"""The commands that chats and notebooks share, and the bin."""
 
 import asyncio
 from typing import Any, Generic, Literal, TypeVar
@@ -25,7 +25,7 @@ class DocumentCommands(Generic[Store]):
         self._index = SearchIndex(store)
 
     def listed(self, words: str = "", shown: int = 50, current: int = 0) -> Json:
-        """An unused one is listed only while it is the tab's `current` one."""
+        """Lists or searches the documents. An unused document is listed only while it is the tab's `current` one."""
         if words.strip():
             found = self._index.search(words, shown + 1)
         else:

@@ -14,12 +14,12 @@ from modules.processes import become_child
 
 
 class DownloadProcess:
-    """It runs from the moment it is made."""
+    """A download, which starts as soon as this object is made."""
 
     def __init__(self, name: HubName, models_folder: Path) -> None:
         self.name, self.progress = name, DownloadProgress()
-        self.outcome: str | None = None  # in words, once it has ended
-        self.model: str | None = None  # the name to load it by, once it is complete
+        self.outcome: str | None = None  # a message for the user, once the download has ended
+        self.model: str | None = None  # the name by which to load the model, once it is complete
         self.is_cancelled = False
         threading.Thread(target=self._run, args=(models_folder,), daemon=True).start()
 
@@ -36,7 +36,7 @@ class DownloadProcess:
         self.outcome = result
 
     def _follow_child(self, models_folder: Path) -> Downloaded | str:
-        """The child has ended when this returns, so its files may be deleted or resumed."""
+        """Runs the download. The child has exited when this returns, so its files may be deleted or resumed."""
         context = multiprocessing.get_context("spawn")
         inbox, outbox = context.Pipe(duplex=False)
         child = context.Process(

@@ -1,4 +1,4 @@
-"""Tells whoever listens what has changed. An event names the thing, and the listener reads it again."""
+"""Notifies listeners of changes. An event names what has changed, and the listener fetches it again."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ class Events:
         self.listeners: list[Callable[[Json], None]] = []
 
     def publish(self, topic: str, **facts: Any) -> None:
-        """From any thread. Listeners are called on the event loop, in the order of the events.
+        """Publishes an event from any thread. Listeners are called on the event loop, in the order of the events.
 
         In a transaction the event waits for the commit, or a listener would read the state from before the change.
         """

@@ -1,4 +1,4 @@
-"""One zip file with every chat, notebook, character and lorebook, in formats that other apps open."""
+"""Exports every chat, notebook, character and lorebook as one zip file, in formats that other apps open."""
 
 import itertools
 import time
@@ -15,7 +15,7 @@ from modules.workspace.chat_transfer import ChatTransfer
 from modules.workspace.lorebooks import LorebookCommands
 from modules.workspace.notebooks import NotebookCommands
 
-_EARLIEST_ZIP_TIME = 315_705_600  # 1980, in any time zone
+_EARLIEST_ZIP_TIME = 315_705_600  # Zip dates begin in 1980, and this time is in 1980 in every time zone.
 
 
 class ExportAll:
@@ -31,7 +31,7 @@ class ExportAll:
         self._chats, self._notebooks, self._characters, self._lorebooks = chats, notebooks, characters, lorebooks
 
     def export(self) -> tuple[str, BinaryIO]:
-        """A file's name and its content. The same stories always give the same bytes."""
+        """Returns the zip file's name and its content. The same stories always give the same bytes."""
         with self._folder.temporary_file() as output, self._database.reading():
             [(updated,)] = self._database.rows("SELECT max(updated) FROM documents WHERE NOT (deleted OR is_blank)")
             dated, taken = time.localtime(updated or _EARLIEST_ZIP_TIME)[:6], dict[str, Iterator[int]]()
@@ -58,12 +58,12 @@ class ExportAll:
 
 
 def _used(documents: Documents) -> list[int]:
-    """The oldest first, so that a new one of the same title does not change the others' file names."""
+    """Lists the used documents, oldest first, so that a new one with the same title renames no other's file."""
     return sorted({number for number, _ in documents.newest()} - documents.unused())
 
 
 def _free_path(kind: str, name: str, taken: dict[str, Iterator[int]]) -> str:
-    """Some systems ignore letter case. Each name that is taken has a counter that numbers its twins."""
+    """Returns a unique path in the archive. Names are compared without case, and duplicates get a number."""
     stem, _, suffix = name.rpartition(".")
     path = first = f"{kind}/{safe_name(stem)}.{suffix}"
     while path.casefold() in taken:

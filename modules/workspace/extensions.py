@@ -27,7 +27,7 @@ class ExtensionCommands:
         self._changing = asyncio.Lock()
 
     async def start(self, rebuild: Callable[[], Awaitable[None]]) -> None:
-        """`rebuild` makes the routes and the page anew. One that was on last time cannot keep Tiller from starting."""
+        """Turns on the extensions that were on last time, skipping any that fail. `rebuild` remakes routes and page."""
         self._rebuild = rebuild
         await rebuild()
         for name in await asyncio.to_thread(self._remembered):
@@ -43,7 +43,7 @@ class ExtensionCommands:
         return {"extensions": extensions, "folder": str(self._folders[-1])}
 
     async def turn(self, name: str, is_on: bool) -> bool:
-        """Turning on one that is on reloads it. False if that failed; then all stays as it was."""
+        """Turns an extension on or off, or reloads one that is on. On failure, returns False and changes nothing."""
         async with self._changing:
             script_versions = {each.script.parent.name: each for each in self._extensions.script_versions}
             if is_on:
@@ -68,7 +68,7 @@ class ExtensionCommands:
         return True
 
     async def _tell_worker(self) -> None:
-        """The worker reads a script at the first request that names it. That must happen before the next edit."""
+        """Sends a dummy request, so that the worker loads the scripts now, before the user edits them again."""
         with contextlib.suppress(TillerError):
             model = self._services.router.require_model()
             request = Request(model, [[0]], settings=self._extensions.settings_model(), task=ReadAhead())
@@ -83,14 +83,14 @@ class ExtensionCommands:
 
 
 def _about(script: Path) -> str:
-    """It is not run for that."""
+    """Returns the first paragraph of the script's docstring, without running the script."""
     with contextlib.suppress(SyntaxError, ValueError, OSError):
         return (ast.get_docstring(ast.parse(script.read_bytes())) or "").partition("\n\n")[0]
     return ""
 
 
 def _told(error: TillerError) -> str:
-    """With the traceback from where the extension's own code begins."""
+    """Formats an extension's error, with the traceback from where the extension's own code begins."""
     if error.__cause__ is None:
         return str(error)
     report = traceback.TracebackException.from_exception(error.__cause__)

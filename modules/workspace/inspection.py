@@ -1,4 +1,4 @@
-"""Why a written token was chosen, and what today's settings would choose in its place."""
+"""Shows why a generated token was chosen, and what the current settings would choose in its place."""
 
 import asyncio
 import dataclasses
@@ -30,7 +30,7 @@ class Inspection:
         self._chats, self._prompts, self._writing = chats, prompts, writing
 
     async def chart(self, kind: Kind, id: int, target: int, index: int) -> Json:
-        """About the token at `index` in a message or a node."""
+        """Returns the sampler trace for the token at `index` in a chat's message or a notebook's node."""
         model = self._services.router.require_model()
         request, run = await asyncio.to_thread(self._request, model, kind, id, target, index)
         ids = [token for token, _, _ in run.tokens]
@@ -48,7 +48,7 @@ class Inspection:
         }
 
     def _still_banned(self, run: Run, settings: Settings) -> bool:
-        """Whether today's settings ban all that the run's did."""
+        """Whether the current settings still ban everything that the run's settings banned."""
         then = self._settings.read(run.settings)[0].settings
         names = ("banned_strings", "bans", "ban_lists")
         return all({*getattr(then, name)} <= {*getattr(settings, name)} for name in names)

@@ -20,7 +20,7 @@ from modules.store.documents import Run
 from modules.text.prose import Length
 from modules.workspace.events import Events, Json
 
-_INTERVAL = 0.2  # each redraw takes a browser some milliseconds, on a CPU model's cores
+_INTERVAL = 0.2  # Redraws are rare because each costs the browser milliseconds on the cores that a CPU model uses.
 _FIRST_INTERVAL = 0.05
 TRUNCATION_STEP = 0.25
 
@@ -41,13 +41,13 @@ def page_request(model: LoadedModel, given: Input, settings: Settings) -> Reques
 
 
 def shaping_settings(run: Run) -> Json:
-    """The settings that decided the run's prompt. None stands for the default."""
+    """Returns the settings that determined the run's prompt. None stands for the default."""
     names = ("max_tokens", "token_healing", "add_bos_token", "split_special_tokens", "reasoning_effort")
     return {name: run.settings.get(name) for name in names}
 
 
 def check_author(model: LoadedModel, run: Run) -> None:
-    """A run's tokens mean nothing to another model."""
+    """Refuses a run that another model wrote, since its token ids mean nothing to this one."""
     if run.model != (info := model.info).name:
         raise Stale(
             f"This text was written by {run.model}, and {info.name} is loaded now. Load that model to study it."
@@ -65,11 +65,11 @@ class Completion:
     run: Run
     folding: Folding
     text: str
-    length: Length | None = None  # with one it ends at a natural stop
+    length: Length | None = None  # If this is set, the text ends at a natural stop near that length.
 
     @classmethod
     async def start(cls, router: Router, request: Request, lead: str = "", is_message: bool = True) -> "Completion":
-        """`lead` is the begun message that the reply goes on with. Only a message has thinking."""
+        """Starts a reply that continues the text `lead`. Thinking is recognised only if `is_message` is set."""
         try:
             generation = await router.start(request)
         except BadRequest as error:
@@ -85,12 +85,12 @@ class Completion:
         return cls(generation, Run(model=generation.info.name, settings=settings, lead=lead), folding, lead)
 
     def so_far(self) -> Written:
-        """A copy, for another thread."""
+        """Returns a snapshot of the text and the run, which another thread can safely read."""
         copies = {name: getattr(self.run, name).copy() for name in ("tokens", "taken_back", "banned")}
         return Written(self.text, self.run.model_copy(update=copies))
 
     async def write(self) -> str | None:
-        """Returns what the user should be told of its end."""
+        """Collects the reply until it ends. Returns a notice for the user if the ending needs one."""
         try:
             async for arrived in self.generation.pieces():
                 piece = self._within_length(arrived)
@@ -109,7 +109,7 @@ class Completion:
         return None
 
     def _within_length(self, piece: Piece) -> Piece:
-        """A stop shows only with the token after it, which is then left out."""
+        """Cuts the piece at a natural stop. A stop is recognised only from the token after it, which is dropped."""
         text = self.text
         for index, token in enumerate(piece.tokens if self.length else ()):
             if self.length and (end := self.length.end(text + token.text)) is not None:
@@ -121,14 +121,15 @@ class Completion:
         return piece
 
 
-Save = Callable[[list[Written], bool], None]  # in a thread, whenever there is more text; the flag marks the last call
+# A job calls this in a thread whenever there is more text. The flag marks the last call.
+Save = Callable[[list[Written], bool], None]
 
 
 @dataclass
 class Job:
     kind: str
     completions: Sequence[Completion]
-    targets: Sequence[int]  # messages or nodes
+    targets: Sequence[int]  # the ids of the messages or nodes that are being written
     save: Save
 
     def cancel(self) -> None:
@@ -137,7 +138,7 @@ class Job:
 
 
 class Jobs:
-    """At most one for each document."""
+    """Tracks the running jobs. Each document has at most one."""
 
     def __init__(self, events: Events) -> None:
         self._events = events
@@ -146,13 +147,13 @@ class Jobs:
         self._pause = asyncio.Lock()
 
     def targets(self, document: int) -> Sequence[int] | None:
-        """None unless the model is writing there."""
+        """Returns the ids that the model is writing in the document, or None if it has no job."""
         running = self._running.get(document)
         return running[0].targets if running else None
 
     @contextlib.asynccontextmanager
     async def turn(self, document: int, stops: bool = False) -> AsyncIterator[None]:
-        """One change to a document at a time, and none while the model writes there."""
+        """Locks a document for one change. A running job is stopped if `stops` is set, and otherwise raises `Stale`."""
         async with self._pause:
             lock = self._turns.setdefault(document, asyncio.Lock())
         async with lock:
@@ -171,7 +172,7 @@ class Jobs:
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """Stops all of them, and lets no other begin."""
+        """Stops all jobs, and lets none start until the block ends."""
         async with self._pause:
             for document, lock in list(self._turns.items()):
                 async with lock:
@@ -186,7 +187,7 @@ class Jobs:
     async def start(
         self, document: int, kind: str, completions: Sequence[Completion], store: Callable[[], list[int]], save: Save
     ) -> None:
-        """`store` makes the targets. It runs once the request is accepted, so a refusal leaves no trace."""
+        """Runs a job. `store` creates its targets after the request is accepted, so a refusal stores nothing."""
         job = Job(kind, completions, [], save)
         try:
             job.targets = await asyncio.to_thread(store)

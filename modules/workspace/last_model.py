@@ -1,4 +1,4 @@
-"""The model that was loaded last, for a start that names none."""
+"""Remembers the last loaded model, so that a start without a model flag loads it again."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ def remember_model(services: Services, model: str | None) -> None:
 
 
 def last_model(services: Services) -> LoadOptions | None:
-    """Returns None if it is gone, or if the flags name a model. Flags win over what was remembered for it."""
+    """Returns the last model's options, with the flags on top. None means it is gone or the flags name a model."""
     flags, fields = services.options, LoadOptions.model_fields
     name = services.preferences.get("last_model", None)
     if not name or _names_a_model(flags):
@@ -30,5 +30,5 @@ def last_model(services: Services) -> LoadOptions | None:
 
 
 def _names_a_model(flags: LoadOptions) -> bool:
-    """An adapter, a projector and a draft model each fit one model. Other flags only say how a model is run."""
+    """Whether the flags imply a model. An adapter, a projector or a draft model does, since each fits only one."""
     return bool(flags.model or flags.lora or flags.mmproj or (flags.draft_model and not flags.refuses_draft_model))

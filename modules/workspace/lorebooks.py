@@ -1,4 +1,4 @@
-"""What can be done to a lorebook, alone or in a card."""
+"""The page's commands for lorebooks, whether they stand alone or are part of a character card."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
@@ -16,7 +16,7 @@ _MOST_NAMED = 30
 
 
 def unused_report(name: str, book: Lorebook, fields: Iterable[str] = (), texts: Iterable[str] = ()) -> list[str]:
-    """A warning, if there is anything. `fields` and `texts` are those of the card around the book."""
+    """Warns of imported fields and macros that Tiller does not use. `fields` and `texts` come from the book's card."""
     macros = (
         macro for text in (*texts, *(each.content for each in book.entries.values())) for macro in unknown_macros(text)
     )
@@ -40,7 +40,7 @@ class LorebookCommands:
         return self.store.listed()
 
     def view(self, owner: Owner, id: int, entry: str | None = None, words: str = "", shown: int = 200) -> Json:
-        """The first entries that have those words, and all about one of them."""
+        """Returns the first entries that contain `words`, and all the fields of the selected entry."""
         book, words = self.store.get(owner, id), words.strip().casefold()
         found = [
             (slot, each.title, each.enabled)
@@ -87,7 +87,7 @@ class LorebookCommands:
         return slot
 
     def remove(self, owner: Owner, id: int, entry: str) -> RemovedEntry:
-        """Returns what `add` needs to undo it."""
+        """Removes an entry, and returns what `add` needs to restore it."""
         removed = self.store.entries(owner, id).remove(entry)
         self._changed(id)
         return removed
@@ -99,7 +99,7 @@ class LorebookCommands:
         return {"id": number, "warnings": [*warnings, *unused_report(name, Lorebook(raw))]}
 
     def export(self, owner: Owner, id: int) -> tuple[str, str]:
-        """A file's name and its text."""
+        """Returns the lorebook's file name and its text."""
         return f"{self.store.name(owner, id)}.json", lore_files.to_world_info(Lorebook(self.store.raw(owner, id)))
 
     def _changed(self, number: int) -> int:

@@ -19,7 +19,7 @@ from modules.workspace.jobs import Completion, page_request
 from modules.workspace.prompts import Prompts, Stores
 
 _NUMBERS = {"note_depth", "memory_budget", "summary_budget", "note_budget", "lore_budget"}
-_LONGEST_PIECE = 1500  # tokens. Small models lose the thread in more.
+_LONGEST_PIECE = 1500  # Small models summarise poorly when given more tokens than this.
 _WORDS_A_PIECE = 45
 _SUMMARISE = "{text}\n\nSummarise the text above in {length}. Say who does what, and keep the names."
 
@@ -44,7 +44,7 @@ class MemoryCommands:
         }
 
     def change(self, id: int, fields: Mapping[str, Any]) -> None:
-        """An empty value is the default."""
+        """Changes the memory's numeric settings. An empty value resets one to its default."""
         for name in fields.keys() - _NUMBERS:
             raise BadRequest(name, "is no setting here; reload the page")
         self._change(id, **{name: getattr(Memory(), name) if given == "" else given for name, given in fields.items()})
@@ -72,7 +72,7 @@ class MemoryCommands:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def take_back(self, id: int) -> None:
-        """Swaps the summary with the one before, so that it can be done again."""
+        """Swaps the summary with the previous one, so that a second call undoes the first."""
         with self._transaction():
             memory = self._store.get(id)
             now = (memory.summary, memory.summarised)
@@ -120,7 +120,7 @@ class MemoryCommands:
         return " ".join(completion.text.split())
 
     async def _add(self, model: LoadedModel, document: int, news: str, summarised: int, budget: int) -> None:
-        """What the user has written or changed is never condensed."""
+        """Appends to the summary, and condenses it if it is over budget. The user's own lines are never condensed."""
         memory = await asyncio.to_thread(self._store.get, document)
         lines, count = [*memory.summary.rstrip().splitlines(), news], model.prompts.count
         written = [line for line in lines if line == news or line in memory.model_lines]

@@ -1,4 +1,4 @@
-"""Loading, unloading, downloading and deleting models, and how the loaded one is doing."""
+"""The page's commands to load, unload, download and delete models, and the loaded model's statistics."""
 
 import asyncio
 import contextlib
@@ -26,12 +26,12 @@ from modules.workspace.download_process import DownloadProcess
 from modules.workspace.events import Events, Json
 from modules.workspace.last_model import remember_model
 
-_INTERVAL = 0.25  # between two reports of progress
+_INTERVAL = 0.25  # seconds between two reports of progress
 _STATISTICS_INTERVAL = 2.0
 
 
 def _plain(typed: str) -> str:
-    """The page writes 8,192 itself, and others write 8.192 or 8 192."""
+    """Removes thousands separators from a typed number, as in 8,192, 8.192 or 8 192."""
     return re.sub(r"(?<=\d)[,.\s](?=\d{3}(?!\d))", "", typed.strip())
 
 
@@ -48,7 +48,7 @@ class ModelCommands:
         self._tasks: set[asyncio.Future[None]] = set()
         self._told: object = None
         self._next_look: asyncio.TimerHandle | None = None
-        self._deleted: set[str] = set()  # they are no longer listed just because a flag or the last load named them
+        self._deleted: set[str] = set()  # A deleted model is not listed, even if a flag or the last load names it.
         self._roots = [Path(services.options.model_dir or "").absolute(), repositories.cache_folder()]
         self._router.on_change = self._on_change
         self._on_change()
@@ -60,7 +60,7 @@ class ModelCommands:
         disk_cache.remove_stale_entries()
 
     def _on_change(self) -> None:
-        """It is told of every step, so it only makes sure that it will look soon."""
+        """Schedules an event for the page. The router calls this at every step, so the events are throttled."""
         loop, is_news = asyncio.get_running_loop(), self._router.state != self._told
         delay = 0 if is_news else _STATISTICS_INTERVAL if self._told == "ready" else _INTERVAL
         if self._next_look is None or self._next_look.when() > loop.time() + delay:
@@ -72,11 +72,13 @@ class ModelCommands:
         told, self._told, self._next_look = self._told, self._router.state, None
         self._events.publish("statistics" if told == self._told == "ready" else "model")
         if told != self._told == "ready":
-            self._events.publish("settings")  # untouched ones follow the model
+            # Settings that the user has not changed follow the model's recommendations.
+            self._events.publish("settings")
             self._in_background(asyncio.to_thread(self._remember, self._services.loaded.model))
 
     def _remember(self, model: str | None) -> None:
-        with contextlib.suppress(StorageError):  # a full disk is reported where it costs the user something
+        # A full disk is reported when it fails to save the user's work, not here.
+        with contextlib.suppress(StorageError):
             remember_model(self._services, model)
             if model and os.path.islink(link := Path(os.path.abspath(Path(model).expanduser()))):
                 rename_runs_once(self._services.database, link.resolve().name, link.name)
@@ -138,7 +140,7 @@ class ModelCommands:
         return list(dict.fromkeys(filter(None, [*await self._services.model_names(), *named])))
 
     async def listed(self) -> list[Json]:
-        """Each model's size on disk, and whether it can be deleted just now."""
+        """Lists the models, with each one's size on disk and whether it can be deleted now."""
         names = await self.names()
 
         def describe(name: str, in_use: set[Path]) -> Json:
@@ -173,7 +175,7 @@ class ModelCommands:
         return locating.find(name, self._services.options.model_dir)
 
     def _files_in_use(self) -> set[Path]:
-        """Those of the loaded model and of its helpers. They may go by other names, through links."""
+        """Returns the files of the loaded model, its draft model, adapter and projector, with links resolved."""
         if self._router.state in ("empty", "failed"):
             return set()
         options, info, used = self._services.loaded, self._loaded(), set()
@@ -185,7 +187,7 @@ class ModelCommands:
         return used
 
     def _is_busy(self, model: Path, receipts: Receipts, in_use: set[Path]) -> bool:
-        """A load may yet choose any model as its draft model, and a download may rely on a file beside it."""
+        """Whether deleting is unsafe. A load may yet pick any model as its draft, and a download may reuse files."""
         download = self._download
         if self._router.state == "loading":
             return True
@@ -194,7 +196,7 @@ class ModelCommands:
         return any(file.resolve() in in_use for file in disk_space.files_to_delete(model, receipts))
 
     def options(self, name: str) -> list[Json]:
-        """For the loaded model those in use, however it was loaded. A box is empty at its default."""
+        """Lists a model's load options; for the loaded model, those in use. A text box is empty at its default."""
         options, info = self._services.loaded, self._loaded()
         if not (info and name == (options.model or info.name)):
             options = self._services.options_for(name)
@@ -224,7 +226,7 @@ class ModelCommands:
         return {"text": text, "fits": not text.startswith(TOO_LARGE)}
 
     def _gpus_once_unloaded(self) -> list[Gpu]:
-        """The next load begins by freeing what the loaded model holds."""
+        """Returns the GPUs with the loaded model's memory counted as free, since the next load frees it first."""
         held = info.gpu_bytes if (info := self._loaded()) else {}
         return [
             gpu._replace(free_bytes=min(gpu.free_bytes + held.get(gpu.backend_name, 0), gpu.total_bytes))
@@ -232,7 +234,7 @@ class ModelCommands:
         ]
 
     async def load(self, name: str, options: Mapping[str, str]) -> str | None:
-        """Returns what the user should know."""
+        """Loads a model. Returns a notice for the user if its context is smaller than the one asked for."""
         chosen = await self._chosen(name, options)
         info = await asyncio.shield(self._services.switch(chosen))
         await asyncio.to_thread(self._services.remember_options, chosen)
@@ -246,7 +248,7 @@ class ModelCommands:
         self._in_background(self._watch(self._start_download(_hub_name(name))))
 
     async def download_and_load(self, name: str) -> None:
-        """It goes on when the tab is closed. A model that is on this machine is loaded without the network."""
+        """Downloads a model unless it is here already, and loads it. The work continues if the tab is closed."""
         on_hub, chosen_before = _hub_name(name), self._services.loaded
 
         async def load_when_here(download: DownloadProcess) -> None:
@@ -272,7 +274,7 @@ class ModelCommands:
             self._download.cancel()
 
     async def add_draft_model(self) -> str:
-        """It waits for running replies, and leaves alone a model that has been loaded meanwhile."""
+        """Downloads the draft model and reloads once replies have ended, unless another model was loaded meanwhile."""
         info = self._loaded()
         if info is None or (name := HubName.parse(info.missing_draft_model or "")) is None:
             raise BadRequest("Draft model", "none is known for this model")

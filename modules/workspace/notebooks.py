@@ -1,4 +1,4 @@
-"""What can be done to a notebook. Places in a text count as JavaScript does, in UTF-16's units."""
+"""The page's commands for notebooks. The page gives offsets in UTF-16 code units, as JavaScript counts them."""
 
 import asyncio
 import functools
@@ -21,19 +21,19 @@ from modules.text.utf16 import place, units
 from modules.workspace.documents import DocumentCommands
 from modules.workspace.events import Json
 
-_REMEMBERED = 200  # edits
+_REMEMBERED = 200  # the number of recent edit ids that are kept
 _NOTHING = Version(EMPTY, 0)
 
 
 class Edit(BaseModel):
-    id: str  # so that one whose answer was lost can be sent again
+    id: str  # The id lets a tab resend an edit whose response was lost, without applying it twice.
     start: NonNegativeInt
     removed: NonNegativeInt
     text: str
 
 
 def _token_ranges(node: Node) -> list[tuple[int, int, int, float]]:
-    """Start, end, index and probability of each token that has text."""
+    """Returns the start, end, index and probability of each token that has text."""
     ranges, at = [], 0
     for index, (_, text, logprob) in enumerate(run.tokens if (run := node.run) else ()):
         if text:
@@ -42,9 +42,9 @@ def _token_ranges(node: Node) -> list[tuple[int, int, int, float]]:
 
 
 def _marks(text: str, pieces: list[Piece], generated: dict[int, Node]) -> Iterator[tuple[int, int, int, int, float]]:
-    """They are made one by one while the answer is written, so other threads get their turn in between."""
+    """Yields the tokens' marks lazily, so that other threads can run while the response is serialised."""
     ranges_of = functools.cache(lambda number: _token_ranges(generated[number]) if number in generated else [])
-    at = offset = 0  # `at` counts characters, and `offset` units
+    at = offset = 0  # `at` counts characters, and `offset` counts UTF-16 code units.
     for source, start, end in pieces:
         own, ranges = text[at : at + end - start], ranges_of(source)
         whole = ranges[bisect_left(ranges, start, key=itemgetter(0)) : bisect_right(ranges, end, key=itemgetter(1))]
@@ -68,9 +68,9 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         return self._changed(notebook)
 
     async def sync(self, id: int, version: Version = _NOTHING, edits: Sequence[Edit] = ()) -> Json:
-        """Stores the edits if the tab has seen everything. Else it gets what it has missed, to move them over that.
+        """Stores a tab's edits if it is up to date. Otherwise returns the changes it missed, to rebase its edits on.
 
-        Typing stops the model.
+        An edit stops any generation in the notebook.
         """
         if not edits:
             return await asyncio.to_thread(self._sync, id, version, edits)
@@ -81,7 +81,8 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         stored = 0
         if edits:
             self.store.revive(notebook)
-            self.store.text(notebook, self.store.current(notebook))  # Any replay is done before other saves must wait.
+            # Rebuilding the text now keeps that slow work out of the write transaction.
+            self.store.text(notebook, self.store.current(notebook))
             version, stored = self._store_edits(notebook, version, edits)
         self.store.update_checkpoint(notebook)
         with self._reading():
@@ -90,7 +91,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             return {"stored": stored, "changes": changes, **self._state(notebook, node)}
 
     def _store_edits(self, notebook: int, version: Version, edits: Sequence[Edit]) -> tuple[Version, int]:
-        """Returns the version that the tab has then, and how many of the edits are stored."""
+        """Returns the tab's version after the stored edits, and how many of the edits are stored."""
         with self._transaction():
             known, stored = dict(self.store.get(notebook).details.get("edits", {})), 0
             node = self.store.current(notebook)
@@ -140,7 +141,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         }
 
     def marks(self, id: int) -> Json:
-        """Start, end, node, index and probability of each generated token that no edit has cut."""
+        """Returns the start, end, node, index and probability of each generated token that no edit has cut."""
         with self._reading():
             current = self.store.current(id)
             text, pieces, generated = (
@@ -169,10 +170,10 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         return {"id": self._changed(notebook), "warnings": warnings}
 
     def export(self, id: int, suffix: Literal["txt", "md"]) -> tuple[str, str]:
-        """A file's name and its text."""
+        """Returns the notebook's file name and its text."""
         return f"{self.store.get(id).title}.{suffix}", self.store.text(id, self.store.current(id))
 
-    # One history, for typing and continuations alike.
+    # Typed and generated text share one undo history.
 
     async def go(self, id: int, to: int | Literal["undo", "redo"]) -> None:
         async with self._jobs.turn(id, stops=True):
@@ -180,7 +181,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         self._changed(id)
 
     def _go(self, notebook: int, to: int | Literal["undo", "redo"]) -> None:
-        """Undo goes to the parent, unless the text came here by a jump. `undone` lists the way back."""
+        """Moves in the history. Undo reverts the last jump, or else goes to the parent. `undone` is the redo stack."""
         with self._transaction():
             node, details = self.store.current(notebook), self.store.get(notebook).details
             undone, jumps = details.get("undone") or [], details.get("jumps", [])
@@ -194,7 +195,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
                 self.store.go_to(notebook, to)
 
     def places(self, notebook: int, version: Version, places: Sequence[int]) -> tuple[Node, list[int]]:
-        """The current node, and where in its text a tab's places in that version are."""
+        """Returns the current node, and maps a tab's offsets in `version` to offsets in the current text."""
         with self._reading():
             text = self.store.text_at(notebook, version)
             now = self.store.places_now(notebook, version, [place(text, each) for each in places])

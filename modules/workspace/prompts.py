@@ -1,4 +1,4 @@
-"""Makes the request for a chat's or a notebook's next piece, from all that is stored about it."""
+"""Builds the next request of a chat or a notebook from its text, character, memory and lorebooks."""
 
 import contextlib
 import secrets
@@ -29,7 +29,7 @@ from modules.story.prompt_parts import Material, Part, gather
 from modules.workspace.jobs import TRUNCATION_STEP, Completion, page_request
 from modules.workspace.settings import SettingsBook
 
-_REMEMBERED = 16  # documents
+_REMEMBERED = 16  # the number of documents whose latest request is kept
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Prompts:
     def __init__(self, router: Router, stores: Stores, settings: SettingsBook) -> None:
         self._router, self._stores, self._settings = router, stores, settings
         self.sent: dict[int, tuple[BuiltRequest, Completion]] = {}  # each document's latest request
-        # Lore and macros follow the reply's seed, so it is drawn before the prompt is read ahead.
+        # Lore and macros depend on the reply's seed, so the seed is drawn before the prompt is read ahead.
         self._next_seed = secrets.randbelow(2**31)
 
     def settings(self, document: int, fixed: Mapping[str, Any] | None = None) -> Settings:
@@ -83,7 +83,7 @@ class Prompts:
         then: float | None = None,
         speaker: str = "",
     ) -> BuiltRequest:
-        """`then` is the time at which an earlier reply was asked for, and `speaker` who said it in a group chat."""
+        """Builds a chat's request. `then` is a replayed reply's original time, and `speaker` its group-chat author."""
         setup, character = self.cast(document)
         if setup.character is None:
             character = chat.played_speaker(history, character, speaker if role == "assistant" else "")
@@ -100,7 +100,7 @@ class Prompts:
     def for_notebook(
         self, model: LoadedModel, document: int, node: Node, span: tuple[int, int], task: Task, settings: Settings
     ) -> BuiltRequest:
-        """`span` is the passage to rewrite, or twice the cursor."""
+        """Builds a notebook's request. `span` is the passage to rewrite, or an empty span at the cursor."""
         store, (start, end) = self._stores.notebooks, span
         text, last, count = store.text(document, node), store.last_run(document, node), model.prompts.count
         own = tools.own_settings(task, text[max(start - 1, 0) : start], text[end : end + 200], settings.stop)
@@ -111,7 +111,8 @@ class Prompts:
         parts, sight = material.parts, 0
         if task.only_continues:
             outline, parts, sight = self._framed(model, text[:start], material, room)
-            if material.at(AT_DEPTH) and "\n[" not in text[sight:start]:  # or the model writes asides of its own
+            # The model would otherwise imitate the bracketed notes in the prompt.
+            if material.at(AT_DEPTH) and "\n[" not in text[sight:start]:
                 settings = settings.model_copy(update={"banned_strings": (*settings.banned_strings, "\n[")})
         elif task.tool == "fill" and not task.instruction and (infill := infill_tokens(model.vocabulary)):
             outline = tools.infilling(infill, text, start, material, room, count)
@@ -121,7 +122,7 @@ class Prompts:
         return BuiltRequest(request, parts, material, macros.time, (), outline, task, sight)
 
     def with_room_to_spare(self, built: BuiltRequest, text: str, spare: int) -> Request:
-        """A notebook's request, cut as it will be when the text up to the cursor is so many tokens longer."""
+        """Returns a notebook's request, truncated as it will be once the text has grown by `spare` tokens."""
         model, settings = built.request.model, built.request.settings
         outline = self._framed(model, text, built.material, self.room(model, settings) - spare).outline
         return replace(built.request, inputs=[notebook.render_prompt(outline, text)])
@@ -151,9 +152,9 @@ class Prompts:
         character: int | None = None,
     ) -> Material:
         memory, books = self._stores.memories.get(document), dict[str, Lorebook]()
-        with contextlib.suppress(Stale):  # it has been erased
+        with contextlib.suppress(Stale):  # The character may have been erased.
             books |= {"card": self._stores.lorebooks.get("card", character)} if character else {}
         for number in memory.lorebooks:
-            with contextlib.suppress(Stale):  # it is in the bin
+            with contextlib.suppress(Stale):  # The lorebook may be in the bin.
                 books[str(number)] = self._stores.lorebooks.get("lorebook", number)
         return gather(memory, books, scene, macros, model.prompts.count, self.room(model, settings))

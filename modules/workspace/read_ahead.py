@@ -12,7 +12,7 @@ _INTERVAL = 0.5
 
 
 class Prefetcher:
-    """Each start cancels the one before. What that one has read stays in the cache."""
+    """Reads prompts into the KV cache. A new start cancels the previous one, whose tokens stay cached."""
 
     def __init__(self, router: Router) -> None:
         self._router = router
@@ -28,7 +28,7 @@ class Prefetcher:
             self._task.cancel()
 
     async def _read(self, requests: Sequence[Request], report: Callable[[int], None]) -> None:
-        with contextlib.suppress(TillerError):  # the real request will say what is wrong
+        with contextlib.suppress(TillerError):  # The real request will report any error.
             for request in requests:
                 with await self._router.start(request) as generation:
                     [reply], told = generation.replies, 0

@@ -1,4 +1,4 @@
-"""The one home of the page's settings. All documents share one set, unless they have their own."""
+"""Stores the page's settings. All documents share one set, unless they have their own."""
 
 import json
 from collections.abc import Callable, Container, Mapping
@@ -23,8 +23,8 @@ _ADDED_TO = ("banned_strings", "stop", "custom_token_bans", "bans", "ban_lists")
 
 @dataclass(frozen=True)
 class Stored:
-    scope: int  # SHARED, or the document whose own they are
-    fields: Json  # those that are not at their defaults, whether today's Tiller knows them or not
+    scope: int  # SHARED, or the id of the document that owns these settings
+    fields: Json  # the values that differ from the defaults, including any that this version does not know
     preset: str | None
     revision: int
 
@@ -44,7 +44,7 @@ class SettingsBook:
         return {name for name, field in fields if listing(field).group in _SAMPLING_GROUPS} - {*_NOT_SAMPLING}
 
     def stored(self, document: int) -> Stored:
-        """Until the user changes one, the shared settings follow the model's makers."""
+        """Returns a document's stored settings. Until the user changes one, they follow the model's recommendations."""
         statement = "SELECT scope, fields, preset, revision FROM settings WHERE scope IN (?, ?) ORDER BY scope DESC"
         for scope, fields, preset, revision in self._database.rows(statement, document, SHARED):
             return Stored(scope, json.loads(fields), preset, revision)
@@ -54,7 +54,7 @@ class SettingsBook:
     def read(
         self, fields: Mapping[str, Any], model: LoadedModel | None = None
     ) -> tuple[ParsedSettings, dict[str, str]]:
-        """Invalid fields are left out, and the second result says what is wrong with each."""
+        """Parses stored fields. Invalid ones are left out, and the second result says what is wrong with each."""
         known = {name: fields[name] for name in fields if name in self.model.model_fields}
         problems: dict[str, str] = {}
         while True:
@@ -92,7 +92,7 @@ class SettingsBook:
         }
 
     def change(self, id: int, fields: Mapping[str, Any]) -> None:
-        """Only these, so an older tab cannot undo what another has set. None is the default."""
+        """Changes only the given fields, so that a stale tab cannot undo another's changes. None resets a field."""
         for name in fields.keys() - self.model.model_fields.keys():
             raise BadRequest(name, "is no setting here; reload the page")
         checked = self._services.read_settings(fields).settings.model_dump(mode="json", exclude_defaults=True)
@@ -103,14 +103,14 @@ class SettingsBook:
             self.change(id, {"banned_strings": list(dict.fromkeys([*self.settings(id).banned_strings, phrase]))})
 
     def remove_everywhere(self, name: str, is_gone: Callable[[Any], bool]) -> None:
-        """From a setting that is a list."""
+        """Removes the matching items from the list setting `name`, in the shared settings and every document's."""
         with self._database.transaction():
             for (scope,) in self._database.rows("SELECT scope FROM settings"):
                 if any(map(is_gone, items := self._items(self.stored(scope).fields, name))):
                     self.change(scope, {name: [item for item in items if not is_gone(item)]})
 
     def set_own(self, id: int, is_own: bool) -> None:
-        """Its own begin as a copy of the shared ones."""
+        """Gives a document its own settings, copied from the shared ones, or returns it to the shared ones."""
         if id == SHARED:
             raise BadRequest("settings", "open a chat or a notebook first")
         if is_own:
@@ -123,18 +123,19 @@ class SettingsBook:
         return stored.fields if (stored := self.stored(document)).scope == document else None
 
     def adopt(self, document: int, fields: object) -> None:
-        """From an export or another document, if it had its own."""
+        """Gives a document the settings of an import or of another document, if that had its own."""
         if isinstance(fields, dict):
             self._update(document, lambda _: Stored(document, fields, None, 0))
 
     def choose_preset(self, id: int, name: str) -> Json:
-        """Returns its warnings, and what `put_back` needs to undo it."""
+        """Applies a preset. Returns its warnings, and what `put_back` needs to undo it."""
         with self._database.transaction():
             preset, old = self._presets.read(name), self.stored(id)
             fields = self._with_preset(old.fields, preset.fields)
             self._update(id, lambda _: replace(old, fields=fields, preset=name))
         changed = {key: old.fields.get(key) for key in old.fields | fields if old.fields.get(key) != fields.get(key)}
-        changed |= dict.fromkeys(self._unusable(changed))  # they have been set aside, and `change` would refuse them
+        # Invalid old values have been set aside, and `change` would refuse to restore them.
+        changed |= dict.fromkeys(self._unusable(changed))
         return {"warnings": preset.warnings, "before": {"fields": changed, "preset": old.preset}}
 
     def put_back(self, id: int, fields: Mapping[str, Any], preset: str | None) -> None:
@@ -169,12 +170,12 @@ class SettingsBook:
 
     def _as_preset(self, document: int, with_rules: bool) -> Json:
         fields = self.settings(document).model_dump(mode="json", exclude_defaults=True)
-        # The lists that are on stay apart, since a preset may travel to where they are not.
+        # A preset never names ban lists, since it may be used on a machine that lacks them.
         left_out = {"ban_lists"} if with_rules else Settings.model_fields.keys() - self._sampling
         return _without(fields, left_out)
 
     def _with_preset(self, fields: Json, preset: Json) -> Json:
-        """It replaces the sampling and whatever else it names, but only adds to the user's lists."""
+        """Merges in a preset. It replaces all sampling settings and any others it names, but only extends lists."""
         lists = {
             name: list(dict.fromkeys([*self._items(fields, name), *preset[name]]))
             for name in _ADDED_TO
@@ -188,18 +189,18 @@ class SettingsBook:
         return settings.model_dump(mode="json", include={name})[name]
 
     def _unusable(self, fields: Json) -> Json:
-        """The stored values that do not suit today's setting of their name."""
+        """Returns the stored values that are not valid for their setting in this version."""
         return {name: fields[name] for name in self.read(fields)[1]}
 
     def _preset_fields(self, name: str | None) -> Json | None:
-        """None if it is gone or damaged."""
+        """Returns a preset's fields, or None if it is missing or damaged."""
         try:
             return self._presets.read(name).fields if name else None
         except TillerError:
             return None
 
     def _update(self, document: int, change: Callable[[Stored], Stored]) -> None:
-        """A value that could not be used is set aside under another name when it is replaced, and not lost."""
+        """Stores changed settings. An invalid value that is replaced is kept under another name, so it is not lost."""
         with self._database.transaction():
             new = change(old := self.stored(document))
             replaced = {name: value for name, value in old.fields.items() if new.fields.get(name) != value}

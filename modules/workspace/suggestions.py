@@ -10,12 +10,12 @@ _LARGEST_OFFERED = 25e9  # A larger download is too much to begin with one click
 class Suggestion(NamedTuple):
     label: str
     name: str
-    size: float  # of the download, with its vision projector
-    token_bytes: float  # of the weights that one token reads: for a mixture of experts, a small part
+    size: float  # the download's size in bytes, with its vision projector
+    token_bytes: float  # the size of the weights read per token, which is small for a mixture of experts
     about: str
 
 
-# From the least capable to the most, as far as their sizes tell.
+# The models are ordered from the least capable to the most, judged by their sizes.
 # fmt: off
 SUGGESTIONS = (
     Suggestion("Qwen3.5 0.8B", "unsloth/Qwen3.5-0.8B-GGUF:Q4_K_M", 0.74e9, 0.5e9,
@@ -45,7 +45,7 @@ SUGGESTIONS = (
 
 
 def best_for(machine: Capacity) -> Suggestion | None:
-    """The most capable one that writes quickly and leaves room for other programs."""
+    """Returns the most capable model that generates quickly and leaves memory for other programs."""
     for each in reversed(SUGGESTIONS):
         is_quick = machine.verdict(each.size, each.token_bytes) in (FITS, FITS_THE_GPU)
         if is_quick and machine.leaves_room(each.size) and each.size <= _LARGEST_OFFERED:

@@ -1,4 +1,4 @@
-"""Text boxes that save themselves. A tab says what it began from, so two tabs' changes are both kept."""
+"""Autosaves the page's text boxes. A tab sends the text it started from, so two tabs' changes can be merged."""
 
 import contextlib
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class TypedFields:
         self._preferences, self._bans, self._events = preferences, bans, events
 
     def sync(self, key: str, base: str = "", text: str = "", tab: str = "") -> Json:
-        """A key is like `draft/7/message` or `bans/Cliches`. With `text` equal to `base` it only reads."""
+        """Merges a text box's edit. `key` is like `draft/7/message` or `bans/Cliches`. An unchanged text only reads."""
         if (name := key.removeprefix("bans/")) != key:
             with self._bans.lock:
                 field = _Field(self._bans.text(name), partial(self._bans.write, name), LINES)
@@ -62,7 +62,7 @@ class TypedFields:
     def _draft(self, chat: int, name: str, is_typed: bool) -> _Field:
         if is_typed:
             self._bring_back(chat)
-            self._chats.get(chat)  # a draft of a chat that is gone for good would never be shown again
+            self._chats.get(chat)  # This raises if the chat was erased, since its draft could never be shown again.
         drafts, edited = self._chats.drafts(chat), name.removeprefix("edit-")
         if name in ("message", "lead"):
             return _Field(drafts.get(name, ""), lambda text: self._chats.set_draft(chat, name, text or None))
@@ -84,7 +84,8 @@ class TypedFields:
 
         def store(text: str) -> None:
             self._chats.note(chat, **{name: text})
-            self._preferences.set("setup", self._preferences.get("setup", {}) | {name: text})  # for new chats
+            # New chats start with the latest setup.
+            self._preferences.set("setup", self._preferences.get("setup", {}) | {name: text})
             self._events.publish("chat", id=chat)
 
         return _Field(getattr(Setup.model_validate(self._chats.get(chat).details), name), store)
@@ -103,7 +104,7 @@ class TypedFields:
         return _Field(getattr(self._stores.memories.get(document), name), store)
 
     def _lore(self, owner: Owner, base: str, number: int, place: str, _: bool) -> _Field:
-        """A place is like `content/3`."""
+        """Returns a lorebook entry's field. `place` is the field's name and the entry's slot, as in `content/3`."""
         name, _slash, slot = place.partition("/")
         if name not in (*_LORE, *_LORE_KEYS):
             raise BadRequest("key", "names no text box")
@@ -114,12 +115,12 @@ class TypedFields:
             self._events.publish("lorebook")
 
         value = getattr(entries.get(slot), name)
-        if name in _LORE_KEYS:  # a list has no place for the comma that was just typed
+        if name in _LORE_KEYS:  # Keys are stored as a list, which would lose a trailing comma that was just typed.
             value = base if split_keys(base) == split_keys(join_keys(value)) else join_keys(value)
         return _Field(value, store)
 
     def _bring_back(self, document: int) -> None:
-        """If it was deleted in another tab: typing into it is reason enough."""
+        """Restores a document that another tab has deleted, since the user is still typing into it."""
         for store in (self._chats, self._stores.notebooks):
             if store.revive(document):
                 self._events.publish(store.kind, id=document)

@@ -1,4 +1,4 @@
-"""What the page's server does for the data folder by itself: it keeps the daily snapshot, and finishes erasing."""
+"""Background maintenance of the data folder: takes the daily snapshot, and finishes erasing deleted data."""
 
 import asyncio
 import logging
@@ -14,11 +14,11 @@ from modules.workspace.events import Events
 logger = logging.getLogger(__name__)
 
 _INTERVAL = 3600  # seconds
-_LARGEST_COPIED_AT_STOP = 200 * 10**6  # bytes; copying a larger database would hold up the stop for seconds
+_LARGEST_COPIED_AT_STOP = 200 * 10**6  # Copying a database of more bytes than this would delay shutdown by seconds.
 
 
 async def keep_up(services: Services, events: Events) -> None:
-    """Runs until it is cancelled."""
+    """Runs the maintenance every hour until it is cancelled."""
     folder, is_start = services.folder, True
 
     def work() -> list[str]:
@@ -50,7 +50,7 @@ def _newest_daily(folder: DataFolder) -> datetime | None:
 
 
 def _take_snapshot(folder: DataFolder) -> list[str]:
-    """Unless nothing has changed since the last. Returns what went wrong."""
+    """Updates the daily snapshot, unless nothing has changed since the last one. Returns any error messages."""
     try:
         with folder.locked():
             if (newest := _newest_daily(folder)) is None or folder.last_change() >= newest.timestamp():

@@ -1,6 +1,6 @@
-"""Puts the application's parts together.
+"""Wires the page's command objects together.
 
-Their plain methods may use the database, so they are for threads. Their coroutines go to threads themselves.
+Their ordinary methods may use the database, so call them in a thread. Their coroutines run on the event loop.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ from modules.workspace.writing import Writing
 
 class Workspace:
     def __init__(self, services: Services) -> None:
-        """On the event loop."""
+        """The workspace must be created on the event loop."""
         self.services, self.events = services, Events(services.database)
         self.jobs, self._upkeep = Jobs(self.events), list[asyncio.Task[None]]()
         self.settings = SettingsBook(services, self.events)

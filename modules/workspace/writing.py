@@ -1,4 +1,4 @@
-"""What makes the model write in a notebook."""
+"""The commands that make the model write in a notebook."""
 
 import asyncio
 import dataclasses
@@ -30,7 +30,7 @@ from modules.workspace.settings import SettingsBook
 Token = tuple[int, str, float]
 Count = Annotated[int, Field(ge=1, le=8)]
 
-_CHARACTERS_A_TOKEN = 16  # in the prompts of runs that were stored without an outline
+_CHARACTERS_A_TOKEN = 16  # Old runs, stored without an outline, cut their prompts by this estimate.
 
 
 class Proposal(BaseModel):
@@ -42,7 +42,7 @@ class Proposal(BaseModel):
     passage: str
     texts: list[str]
     runs: list[Run] = []
-    differences: list[list[tuple[str, str]]] | None = None  # once they are whole
+    differences: list[list[tuple[str, str]]] | None = None  # This is None until the texts are complete.
 
 
 class Writing:
@@ -62,7 +62,7 @@ class Writing:
     async def generate(
         self, id: int, version: Version, cursor: NonNegativeInt, count: Count = 1, task: Task = CONTINUE
     ) -> None:
-        """`cursor` is a place in that version."""
+        """Generates text at `cursor`, which is an offset in the text of `version`."""
         if task.tool in tools.REWRITES:
             raise BadRequest("task", "needs a selection")
         async with self._jobs.turn(id):
@@ -82,7 +82,7 @@ class Writing:
             await self._write_again(model, id, node, settings, run.tokens[: run.forced])
 
     async def fork(self, id: int, node: int, index: NonNegativeInt, token: int, probability: float) -> None:
-        """Goes on from another token in the place of the one at `index`."""
+        """Replaces the token at `index` with `token`, and generates again from there."""
         async with self._jobs.turn(id):
             *_, run = await asyncio.to_thread(self.span, id, node)
             model = self._router.require_model()
@@ -127,7 +127,7 @@ class Writing:
         await self.propose(id, node.version, span, proposal.task, count)
 
     async def decide(self, id: int, choice: NonNegativeInt | None) -> None:
-        """None discards them all. Else the others stay in the history, beside the chosen one."""
+        """Accepts one proposed version and keeps the others in the history. A `choice` of None discards them all."""
 
         def store() -> None:
             with self._transaction():
@@ -147,7 +147,7 @@ class Writing:
         self._events.publish("notebook", id=id)
 
     def _proposed(self, document: int) -> tuple[Proposal, Node, int]:
-        """With the current node, and where the passage is now."""
+        """Returns the pending proposal, the current node, and the passage's current offset."""
         with self._store.database.reading():
             if (stored := self._store.drafts(document).get("proposal")) is None:
                 raise Stale("That suggestion was settled in another tab.")
@@ -163,14 +163,14 @@ class Writing:
         return proposal, node, start
 
     def span(self, document: int, number: int) -> tuple[Node, Node, Run]:
-        """A generated node, its parent and its run."""
+        """Returns a generated node, its parent and its run."""
         node = self._store.node(document, number)
         if (run := node.run) is None or run.task.tool in tools.REWRITES:
             raise BadRequest("text", "the last change was typed or rewritten, not generated")
         return node, self._store.node(document, node.parent), run
 
     def request_of(self, model: LoadedModel, document: int, number: int, settings: Settings) -> Request:
-        """The request for the prompt that a generated node had."""
+        """Rebuilds the request that generated a node."""
         node, parent, run = self.span(document, number)
         check_author(model, run)
         text, size = self._store.text(document, parent), model.info.context_size
@@ -187,7 +187,7 @@ class Writing:
     def with_forced(
         self, model: LoadedModel, document: int, number: int, settings: Settings, forced: Sequence[Token]
     ) -> Request:
-        """The request for the prompt that a generated node had, with the forced tokens after it."""
+        """Rebuilds the request that generated a node, with the forced tokens appended to its prompt."""
         if not forced:
             return self.request_of(model, document, number, settings)
         tokens = [*self.prepared(model, document, number).sampler_input.prompt, *(token for token, _, _ in forced)]
