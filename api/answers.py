@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 
 from api import schemas
-from api.errors import Refusal
-from api.http import Json, encoded, off_the_loop
+from api.errors import ApiError
+from api.http import Json, encoded, in_thread_if
 from api.message_writer import MessageWriter
 from api.report import report
 from modules.engine.messages import Score
@@ -60,11 +60,11 @@ class _Answer(ABC):
         try:
             async for buffered in self._generation.pieces():
                 is_large = buffered.is_large or isinstance(self._request.task, Score)
-                yield await off_the_loop(is_large, encoded, events(buffered))
+                yield await in_thread_if(is_large, encoded, events(buffered))
             if self._usage_apart:
                 yield encoded([{**head, "choices": [], "usage": self._usage()}])
         except GenerationFailed as error:
-            yield encoded([Refusal.of(error).for_openai()])
+            yield encoded([ApiError.of(error).for_openai()])
         yield b"data: [DONE]\n\n"
 
     def _full_choice(self, piece: Piece, streamed: bool) -> Json:

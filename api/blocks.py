@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from api.http import Json, encoded, off_the_loop
+from api.http import Json, encoded, in_thread_if
 from api.report import report
 from modules.chat.events import Content, Thinking, ToolCall
 from modules.chat.reader import ReplyReader
@@ -84,7 +84,7 @@ class BlockAnswer(ABC):
         yield encoded(self.opening(), named=True)
         try:
             async for piece in self.generation.pieces():
-                if events := await off_the_loop(piece.is_large, encoded, self._take(piece), True):
+                if events := await in_thread_if(piece.is_large, encoded, self._take(piece), True):
                     yield events
         except GenerationFailed as error:
             yield encoded(self.failed(error), named=True)

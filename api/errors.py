@@ -22,7 +22,7 @@ _ANTHROPIC_KINDS = MappingProxyType(
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ApiError:
     status: int
     message: str
     code: str | None = None
@@ -30,7 +30,7 @@ class Refusal:
     headers: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, BadRequest):
             return cls(400, str(error), error.code, error.field)
         if isinstance(error, HTTPException):
@@ -63,4 +63,4 @@ class Refusal:
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    return Refusal.of(error).response(request.scope["path"])
+    return ApiError.of(error).response(request.scope["path"])

@@ -18,7 +18,7 @@ MOST_DOCUMENTS = 64
 _DATA_URL = re.compile(r"\s{0,200}data:[^,]{0,200};base64,", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
-_PIECE = 1 << 20
+_CHUNK_SIZE = 1 << 20
 
 
 class RequestFiles:
@@ -40,7 +40,7 @@ class RequestFiles:
             follows_text = isinstance(content, str)
         return "".join(pieces)
 
-    def what_was_read(self, encoded: str) -> Image | str | None:
+    def decoded_content(self, encoded: str) -> Image | str | None:
         """Returns the image or the document text that was decoded from a part's `url` or `file_data`."""
         return self._read.get(encoded)
 
@@ -95,8 +95,8 @@ def _decoded(encoded: str, name: str, code: str) -> bytes:
     """Decodes a data URL or bare base64. It works in chunks, because decoding blocks every other thread."""
     head, pieces, rest = _DATA_URL.match(encoded), [], b""
     try:
-        for start in range(head.end() if head else 0, len(encoded), _PIECE):
-            rest += encoded[start : start + _PIECE].encode("ascii").translate(_FROM_URL_SAFE, _NOT_BASE64)
+        for start in range(head.end() if head else 0, len(encoded), _CHUNK_SIZE):
+            rest += encoded[start : start + _CHUNK_SIZE].encode("ascii").translate(_FROM_URL_SAFE, _NOT_BASE64)
             whole = len(rest) - len(rest) % 4
             pieces.append(binascii.a2b_base64(rest[:whole]))
             rest = rest[whole:]

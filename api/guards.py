@@ -12,7 +12,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.access import Access
-from api.errors import Refusal
+from api.errors import ApiError
 from api.large_bodies import LARGEST_BODY, LARGEST_BODY_WITH_FILES
 from api.origins import NO_EMBEDDING, is_foreign, is_from_named_page
 
@@ -80,20 +80,20 @@ class Guards:
 
         request = Request(scope, counted)
         answer = self._check_source(request, limit) or await self._check_key(request) or self._app
-        answer = answer.response(scope["path"]) if isinstance(answer, Refusal) else answer
+        answer = answer.response(scope["path"]) if isinstance(answer, ApiError) else answer
         await answer(scope, counted, send_with_policy)
 
-    def _check_source(self, request: HTTPConnection, limit: float) -> Refusal | None:
+    def _check_source(self, request: HTTPConnection, limit: float) -> ApiError | None:
         host = request.headers.get("host", "")
         # Checking the Host header prevents DNS rebinding, in which a hostile name resolves to this machine.
         if self._access.on_loopback and not _is_loopback(host):
-            return Refusal(403, "Only localhost may be the Host; start with --listen to serve others.", "foreign_host")
+            return ApiError(403, "Only localhost may be the Host; start with --listen to serve others.", "foreign_host")
         if is_foreign(request, self._access):
-            return Refusal(403, "This web page's Origin is not allowed; add it with --cors-origin.", "foreign_origin")
+            return ApiError(403, "This web page's Origin is not allowed; add it with --cors-origin.", "foreign_origin")
         length = request.headers.get("content-length", "")
-        return Refusal(413, _too_large(limit)) if length.isdecimal() and int(length) > limit else None
+        return ApiError(413, _too_large(limit)) if length.isdecimal() and int(length) > limit else None
 
-    async def _check_key(self, request: Request) -> Response | Refusal | None:
+    async def _check_key(self, request: Request) -> Response | ApiError | None:
         access, path, headers = self._access, request.scope["path"], request.headers
         needs_admin = access.admin_key and path.rstrip("/") in _ADMIN_PATHS
         keys = (access.admin_key,) if needs_admin else (access.api_key, access.admin_key)
@@ -109,7 +109,7 @@ class Guards:
             return None
         if path != "/":
             which = "admin" if needs_admin else "API"
-            return Refusal(401, f"Send the {which} key as `Authorization: Bearer KEY`.", "invalid_api_key")
+            return ApiError(401, f"Send the {which} key as `Authorization: Bearer KEY`.", "invalid_api_key")
         return await self._sign_in(request)
 
     async def _sign_in(self, request: Request) -> Response:

@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 DEEPEST_JSON = 64
 MOST_VALUES, MOST_FIELDS = 1_000_000, 1000
 _SMALL_BODY = 1 << 16
-_WEIGHTS = {",": 1, ":": 1, "[": 3, "{": 3}  # A list or an object takes the most memory, so it counts as four values.
+_COSTS = {",": 1, ":": 1, "[": 3, "{": 3}  # A list or an object takes the most memory, so it counts as four values.
 
 
 def _dump(content: Any) -> bytes:
@@ -37,7 +37,7 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
     return Response(_dump(content), status, headers, "application/json")
 
 
-async def off_the_loop(is_large: bool, work: Callable[..., Result], *arguments: Any) -> Result:
+async def in_thread_if(is_large: bool, work: Callable[..., Result], *arguments: Any) -> Result:
     """Runs large work in a thread. Small work runs inline, since it takes less time than waking a thread."""
     return await asyncio.to_thread(work, *arguments) if is_large else work(*arguments)
 
@@ -49,7 +49,7 @@ async def read_body(request: Request) -> Json:
         data += piece
     if len(data) > LARGEST_BODY:
         return await asyncio.to_thread(parse_with_files, data, _parsed)
-    return await off_the_loop(len(data) > _SMALL_BODY, _parsed, data)
+    return await in_thread_if(len(data) > _SMALL_BODY, _parsed, data)
 
 
 def _parsed(data: bytes | bytearray) -> Json:
@@ -57,7 +57,7 @@ def _parsed(data: bytes | bytearray) -> Json:
     try:
         text = decode_json_body(data).strip() or "{}"
         # This is an upper bound, since it also counts the punctuation inside strings.
-        at_most = sum(text.count(sign) * weight for sign, weight in _WEIGHTS.items())
+        at_most = sum(text.count(sign) * weight for sign, weight in _COSTS.items())
         if at_most > MOST_VALUES and _value_count(text) > MOST_VALUES:
             raise BadRequest("body", f"has more than the limit of {MOST_VALUES:,} values")
         body = json.loads(text)
@@ -89,7 +89,7 @@ def _value_count(text: str) -> int:
     for part in np.array_split(plain, len(plain) // _SMALL_BODY + 1):
         inside = np.logical_xor.accumulate(part == ord('"')) ^ is_inside
         signs, is_inside = np.bincount(part[~inside], minlength=256), inside[-1]
-        count += sum(int(signs[ord(sign)]) * weight for sign, weight in _WEIGHTS.items())
+        count += sum(int(signs[ord(sign)]) * weight for sign, weight in _COSTS.items())
     return count
 
 

@@ -23,7 +23,7 @@ _LONGEST_ENCODED_FILE = LARGEST_FILE * 3 // 2  # base64 adds a third, and escape
 _SHORTEST_CUT = 4096
 _FILE_KEY = re.compile(rb'"(?:url|image_url|file_data|data)"\s*+:\s*+"')
 # A match never ends inside an escape sequence, so each can be decoded alone.
-_PIECE = re.compile(rb"(?:[^\\]{1,4096}|\\u.{4}|\\.){1,256}", re.DOTALL)
+_CHUNK = re.compile(rb"(?:[^\\]{1,4096}|\\u.{4}|\\.){1,256}", re.DOTALL)
 # The keys that lead to a file in each dialect, and the `type` of the object that holds it.
 _FILE_PATHS = MappingProxyType(
     {
@@ -96,7 +96,7 @@ def _file_text(field: str, encoded: memoryview) -> str:
     if len(encoded) > _LONGEST_ENCODED_FILE:
         raise file_too_large(field)
     try:
-        pieces = [json.loads(f'"{piece[0].decode("ascii")}"') for piece in _PIECE.finditer(encoded)]
+        pieces = [json.loads(f'"{piece[0].decode("ascii")}"') for piece in _CHUNK.finditer(encoded)]
         if all(piece.isascii() for piece in pieces):
             return "".join(pieces)
     except ValueError:

@@ -11,20 +11,20 @@ class Site:
 
     def __init__(self) -> None:
         self._app = FastAPI()
-        self._life: asyncio.Task[None] | None = None
+        self._lifespan: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
 
     async def replace(self, app: FastAPI) -> None:
-        async def live() -> None:
+        async def run_lifespan() -> None:
             async with app.router.lifespan_context(app):
                 started.set_result(None)
                 await asyncio.Future()
 
         started: asyncio.Future[None] = asyncio.Future()
-        life = asyncio.create_task(live())
-        await next(asyncio.as_completed([started, life]))
-        earlier, self._app, self._life = self._life, app, life
+        lifespan = asyncio.create_task(run_lifespan())
+        await next(asyncio.as_completed([started, lifespan]))
+        earlier, self._app, self._lifespan = self._lifespan, app, lifespan
         if earlier is not None:
             earlier.cancel()

@@ -17,7 +17,7 @@ class _Turn:
     """All the requests that wait for one model."""
 
     requests: int = 0
-    comes: asyncio.Task[None] = field(init=False)
+    ready: asyncio.Task[None] = field(init=False)
 
 
 class AutoLoad:
@@ -48,12 +48,12 @@ class AutoLoad:
             )
         if (turn := self._waiting.get(name)) is None:
             turn = self._waiting[name] = _Turn()
-            turn.comes = asyncio.create_task(self._come(name, turn))
+            turn.ready = asyncio.create_task(self._wait_and_load(name, turn))
             # Retrieving the exception avoids asyncio's warning when every waiting request has left.
-            turn.comes.add_done_callback(lambda task: task.cancelled() or task.exception())
+            turn.ready.add_done_callback(lambda task: task.cancelled() or task.exception())
         turn.requests += 1
         try:
-            await asyncio.shield(turn.comes)
+            await asyncio.shield(turn.ready)
             yield self._router.require_model()
         finally:
             turn.requests -= 1
@@ -66,7 +66,7 @@ class AutoLoad:
         is_in_use = bool(self._begun) or self._router.is_answering
         return self._router.state == "loading" or (is_in_use and name is not None and not self._has(name))
 
-    async def _come(self, name: str | None, turn: _Turn) -> None:
+    async def _wait_and_load(self, name: str | None, turn: _Turn) -> None:
         async with self._in_order:
             try:
                 while self._must_wait(name) and turn.requests:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from modules.router.dependencies import Cell, Dependencies
 
-_INK, _FAINT, _PAPER = "#1f2937", "#9ca3af", "#ffffff"
+_TEXT_COLOUR, _FAINT, _BACKGROUND = "#1f2937", "#9ca3af", "#ffffff"
 _RIGHT, _EARLY = "#0f766e", "#d97706"
 _CELL_WIDTH, _CELL_HEIGHT, _MARGIN = 78, 32, 64
 
@@ -22,12 +22,12 @@ def _svg(width: float, height: float, title: str, parts: Sequence[str]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{width:.0f}" height="{height:.0f}" '
         f'viewBox="0 0 {width:.0f} {height:.0f}" font-family="system-ui, sans-serif" font-size="12">'
         f"<title>{html.escape(title)}</title>"
-        f'<rect width="100%" height="100%" rx="6" fill="{_PAPER}"/>{"".join(parts)}</svg>'
+        f'<rect width="100%" height="100%" rx="6" fill="{_BACKGROUND}"/>{"".join(parts)}</svg>'
     )
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", size: int = 12) -> str:
-    style = f'text-anchor="{anchor}" font-size="{size}" style="fill:{_INK}"'
+    style = f'text-anchor="{anchor}" font-size="{size}" style="fill:{_TEXT_COLOUR}"'
     return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{html.escape(text)}</text>'
 
 

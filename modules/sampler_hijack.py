@@ -53,7 +53,7 @@ class SamplerInput:
         return self.reply_format.marks if self.reply_format else frozenset()
 
 
-def _is_too_much_for_guessing(kind: stages.StageKind) -> bool:
+def _is_skipped_in_drafts(kind: stages.StageKind) -> bool:
     return kind not in stages.BUILT_IN or kind.name in stages.STEERING
 
 
@@ -85,7 +85,7 @@ class Sampler:
     def guessing_chain(self, settings: Settings, given: SamplerInput) -> Chain:
         """Builds a draft model's chain, with the reply's random numbers but only cheap stages without side effects."""
         plain = settings.model_copy(update={"stop": [], "banned_strings": [], "guidance_scale": 1})
-        kinds = [replace(k, is_on=lambda _: False) if _is_too_much_for_guessing(k) else k for k in self._kinds]
+        kinds = [replace(k, is_on=lambda _: False) if _is_skipped_in_drafts(k) else k for k in self._kinds]
         return self._chain(plain, SamplerInput(given.prompt, given.choice), kinds)
 
     def _chain(self, settings: Settings, sampler_input: SamplerInput, kinds: Sequence[stages.StageKind]) -> Chain:

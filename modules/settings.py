@@ -164,7 +164,7 @@ _Length = Annotated[int | None, BeforeValidator(lambda value: None if str(value)
 _Word = Annotated[str, Field(max_length=32), BeforeValidator(lower_case)]
 _LogprobsMode = Annotated[Literal["model", "sampled"], BeforeValidator(lower_case)]
 
-_Pole = Annotated[Text, BeforeValidator(lambda given: given.strip() if isinstance(given, str) else given)]
+_DialText = Annotated[Text, BeforeValidator(lambda given: given.strip() if isinstance(given, str) else given)]
 
 
 class Dial(BaseModel):
@@ -172,9 +172,9 @@ class Dial(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid", str_max_length=200)
 
-    toward: _Pole = ""
-    away_from: _Pole = ""
-    name: _Pole = ""
+    toward: _DialText = ""
+    away_from: _DialText = ""
+    name: _DialText = ""
     strength: float = Field(1.0, ge=-10, le=10)
 
     @model_validator(mode="before")
@@ -196,10 +196,10 @@ Speculation = Literal["auto", "off", "jacobi", "gs-jacobi", "hybrid", "lookup", 
 _Speculation = Annotated[Speculation, BeforeValidator(lambda value: "off" if value is False else lower_case(value))]
 
 _FRACTION: dict[str, Any] = {"ge": 0, "le": 1, "slider": (0, 1, 0.01)}
-_HEAT: dict[str, Any] = {"ge": 0, "le": 100, "slider": (0, 5, 0.01)}
+_SCALE: dict[str, Any] = {"ge": 0, "le": 100, "slider": (0, 5, 0.01)}
 _FACTOR: dict[str, Any] = {"ge": 0.01, "le": 100, "slider": (0.8, 1.5, 0.01)}
 _OFFSET: dict[str, Any] = {"ge": -100, "le": 100, "slider": (-2, 2, 0.05)}
-_MOST = 2**31 - 1
+_MAX = 2**31 - 1
 
 
 class Settings(BaseModel):
@@ -209,17 +209,17 @@ class Settings(BaseModel):
 
     # fmt: off
     temperature: float = _setting(
-        1.0, "Common", "Divides the logits: higher is more surprising, 0 is greedy.", "temp", **_HEAT)
+        1.0, "Common", "Divides the logits: higher is more surprising, 0 is greedy.", "temp", **_SCALE)
     top_p: float = _setting(
         1.0, "Common", "Keeps the fewest likeliest tokens whose probabilities add up to this.", **_FRACTION)
     min_p: float = _setting(
         0.0, "Common", "Removes tokens below this share of the top token's probability.", **_FRACTION)
     top_k: int = _setting(
         0, "Common", "Keeps this many of the likeliest tokens, and ties; 0 or -1 keeps all.",
-        ge=-1, le=_MOST, slider=(0, 200, 1))
+        ge=-1, le=_MAX, slider=(0, 200, 1))
     max_tokens: _Length = _setting(
         None, "Common", "The longest reply, in tokens. Unset or -1, and at most, it is the room left in the context.",
-        "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict", ge=0, le=_MOST)
+        "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict", ge=0, le=_MAX)
     seed: int = _setting(
         -1, "Common", "Fixes every random choice; -1 picks a seed, which the reply reports.",
         "sampler_seed", ge=-(2**63), le=2**64 - 1)
@@ -230,7 +230,7 @@ class Settings(BaseModel):
         "rep_pen", "repeat_penalty", **_FACTOR)
     repetition_penalty_range: int = _setting(
         1024, "Repetition", "How many tokens back the penalties look; 0 or -1 is the whole context.",
-        "rep_pen_range", "repeat_last_n", ge=-1, le=_MOST, slider=(0, 8192, 8))
+        "rep_pen_range", "repeat_last_n", ge=-1, le=_MAX, slider=(0, 8192, 8))
     presence_penalty: float = _setting(
         0.0, "Repetition", "Subtracted once from each token in the range.", "presence_pen", **_OFFSET)
     frequency_penalty: float = _setting(
@@ -240,19 +240,19 @@ class Settings(BaseModel):
     encoder_repetition_penalty: float = _setting(
         1.0, "Repetition", "Above 1, favours the prompt's tokens.", "encoder_rep_pen", **_FACTOR)
     no_repeat_ngram_size: int = _setting(
-        0, "Repetition", "Never repeats a run of this many tokens; 0 is off.", ge=0, le=_MOST, slider=(0, 20, 1))
+        0, "Repetition", "Never repeats a run of this many tokens; 0 is off.", ge=0, le=_MAX, slider=(0, 20, 1))
 
     dry_multiplier: float = _setting(
-        0.0, "DRY", "Penalises tokens that would extend a repeated passage; 0 is off, 0.8 is usual.", **_HEAT)
+        0.0, "DRY", "Penalises tokens that would extend a repeated passage; 0 is off, 0.8 is usual.", **_SCALE)
     dry_base: float = _setting(
         1.75, "DRY", "The penalty grows by this factor with each repeated token.", ge=0, le=100, slider=(1, 4, 0.01))
     dry_allowed_length: int = _setting(
-        2, "DRY", "The penalty starts once this many tokens have been repeated.", ge=0, le=_MOST, slider=(1, 20, 1))
+        2, "DRY", "The penalty starts once this many tokens have been repeated.", ge=0, le=_MAX, slider=(1, 20, 1))
     dry_sequence_breakers: _Breakers = _setting(
         ("\n", ":", '"', "*"), "DRY", "Texts that a repeat never spans, as quoted strings.")
     dry_penalty_last_n: int | None = _setting(
         None, "DRY", "How many tokens back DRY looks; 0 or -1 is the whole context. Unset, it is the penalties' range.",
-        ge=-1, le=_MOST)
+        ge=-1, le=_MAX)
 
     xtc_probability: float = _setting(
         0.0, "Creativity", "How often XTC removes the top choices but for the least likely of them.", **_FRACTION)
@@ -260,11 +260,11 @@ class Settings(BaseModel):
         0.1, "Creativity", "The probability from which XTC counts a token as a top choice.", **_FRACTION)
     dynamic_temperature: bool = _setting(
         False, "Creativity", "Replaces the temperature with one that rises with the model's doubt.", "dynatemp")
-    dynatemp_low: float = _setting(1.0, "Creativity", "The temperature when the model is sure.", "min_temp", **_HEAT)
-    dynatemp_high: float = _setting(1.0, "Creativity", "The temperature when it is not.", "max_temp", **_HEAT)
-    dynatemp_exponent: float = _setting(1.0, "Creativity", "Bends the curve between those two.", **_HEAT)
+    dynatemp_low: float = _setting(1.0, "Creativity", "The temperature when the model is sure.", "min_temp", **_SCALE)
+    dynatemp_high: float = _setting(1.0, "Creativity", "The temperature when it is not.", "max_temp", **_SCALE)
+    dynatemp_exponent: float = _setting(1.0, "Creativity", "Bends the curve between those two.", **_SCALE)
     smoothing_factor: float = _setting(
-        0.0, "Creativity", "Quadratic sampling: evens out the top tokens and lowers the rest; 0 is off.", **_HEAT)
+        0.0, "Creativity", "Quadratic sampling: evens out the top tokens and lowers the rest; 0 is off.", **_SCALE)
     smoothing_curve: float = _setting(
         1.0, "Creativity", "Above 1, quadratic sampling falls off cubically.", ge=0, le=100, slider=(1, 3, 0.01))
 
@@ -321,7 +321,7 @@ class Settings(BaseModel):
         False, "Rules", "Chooses the prompt's last token afresh, for a prompt that ends inside a word.")
 
     stop: _Phrases = _setting((), "Endings", "The reply ends before the first of these texts.", "stopping_strings")
-    min_tokens: int = _setting(0, "Endings", "No end token before this many tokens.", "min_length", ge=0, le=_MOST)
+    min_tokens: int = _setting(0, "Endings", "No end token before this many tokens.", "min_length", ge=0, le=_MAX)
     ban_eos_token: bool = _setting(False, "Endings", "No end token at all.", "ignore_eos")
     max_time: float | None = _setting(
         None, "Endings", "Ends the reply this many seconds after it was asked for.", gt=0, le=1e6)
@@ -330,7 +330,7 @@ class Settings(BaseModel):
         "", "Thinking", "How hard the model thinks in a chat: none, minimal, low, medium or high.")
     reasoning_budget: int = _setting(
         -1, "Thinking", "Closes the thinking after this many tokens, so that the answer comes; -1 is no limit.",
-        ge=-1, le=_MOST)
+        ge=-1, le=_MAX)
 
     add_bos_token: bool = _setting(True, "Text", "Starts the prompt with BOS, if the model's tokenizer does.")
     skip_special_tokens: bool = _setting(True, "Text", "Leaves special tokens out of the reply's text.")
@@ -338,7 +338,7 @@ class Settings(BaseModel):
         True, "Text", "Reads a special token's name as plain text when it is typed into a chat.")
     buffer_tokens: int = _setting(
         0, "Text", "Tokens per streamed event. 0 sends the first at once, then at most 60 events a second.",
-        ge=0, le=_MOST)
+        ge=0, le=_MAX)
     logprobs_mode: _LogprobsMode = _setting(
         "model", "Text", "Whether logprobs are the model's own or those after the last stage.")
 
@@ -348,7 +348,7 @@ class Settings(BaseModel):
         3, "Speed", "The block of gs-jacobi and hybrid; for draft, one more than the tokens guessed.",
         ge=1, le=256, slider=(1, 16, 1))
     speculate_length: int | None = _setting(
-        None, "Speed", "How far into the reply hybrid uses blocks. Unset, it is the prompt's length.", ge=0, le=_MOST)
+        None, "Speed", "How far into the reply hybrid uses blocks. Unset, it is the prompt's length.", ge=0, le=_MAX)
     # fmt: on
 
     @property

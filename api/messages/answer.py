@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from api.blocks import Block, BlockAnswer
-from api.errors import Refusal
+from api.errors import ApiError
 from api.http import Json
 from modules.errors import GenerationFailed
 from modules.router.generation import Generation
@@ -38,7 +38,7 @@ class MessageAnswer(BlockAnswer):
         yield {"type": "message_stop"}
 
     def failed(self, error: GenerationFailed) -> Iterator[Json]:
-        yield Refusal.of(error).for_anthropic()
+        yield ApiError.of(error).for_anthropic()
 
     async def result(self) -> Json:
         cut = self.generation.replies[0].cut_text

@@ -28,18 +28,18 @@ _FIELD_NAMES = MappingProxyType(
     }
 )
 _ECHOED = ("instructions", "previous_response_id", "store", "max_output_tokens", "parallel_tool_calls", "truncation")
-_FORGOTTEN = "was not found; Tiller keeps only the latest responses, and only until it stops"
+_NOT_FOUND = "was not found; Tiller keeps only the latest responses, and only until it stops"
 
 
 def _items(body: Body, recent: RecentResponses) -> list[Json]:
     """Returns the whole conversation: the previous response's items, then this request's."""
     items = recent.conversation(body.previous_response_id) if body.previous_response_id else []
     if items is None:
-        raise BadRequest("previous_response_id", _FORGOTTEN, "previous_response_not_found")
+        raise BadRequest("previous_response_id", _NOT_FOUND, "previous_response_not_found")
     for given in body.input:
         name = str(given.get("id"))[:100]
         if (item := recent.item(name) if given.get("type") == "item_reference" else given) is None:
-            raise BadRequest("input", f"the item {name!r} {_FORGOTTEN}")
+            raise BadRequest("input", f"the item {name!r} {_NOT_FOUND}")
         items.append(item)
     return items
 
@@ -50,7 +50,7 @@ def _as_stored(item: Json, files: RequestFiles) -> Json:
     def smaller(part: Json) -> Json:
         if part["type"] not in ("input_image", "input_file"):
             return part
-        content = files.what_was_read(part["image_url" if part["type"] == "input_image" else "file_data"] or "")
+        content = files.decoded_content(part["image_url" if part["type"] == "input_image" else "file_data"] or "")
         if isinstance(content, Image):
             return {"type": "input_image", "image_url": data_url(content)}
         return {"type": "input_text", "text": content or ""}
@@ -92,13 +92,13 @@ def responses_routes(serving: Serving) -> APIRouter:
     @routes.get("/{name}")
     def retrieve_response(name: str) -> Response:
         if (response := services.responses.response(name)) is None:
-            raise HTTPException(404, f"This response {_FORGOTTEN}.")
+            raise HTTPException(404, f"This response {_NOT_FOUND}.")
         return Response(response, media_type="application/json")
 
     @routes.delete("/{name}")
     def delete_response(name: str) -> Response:
         if not services.responses.delete(name):
-            raise HTTPException(404, f"This response {_FORGOTTEN}.")
+            raise HTTPException(404, f"This response {_NOT_FOUND}.")
         return json_response({"id": name, "object": "response", "deleted": True})
 
     return routes

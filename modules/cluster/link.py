@@ -53,14 +53,14 @@ class RayLink:
         self._cluster, self._listener, self._capacity = cluster, listener, cluster.replicas * load.options.parallel
         self._handle: Any = None
         self._calls: dict[int, asyncio.Task[None]] = {}
-        self._shares: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
+        self._quotas: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
         self._cache = (0, 0)
         self._starting = asyncio.create_task(self._start(load))
 
     def send(self, messages: list[Command]) -> None:
         for message in messages:
             if isinstance(message, Submit):
-                self._calls[message.request] = asyncio.create_task(self._call_in_turn(message))
+                self._calls[message.request] = asyncio.create_task(self._call_with_quota(message))
             elif isinstance(message, LayOutImage):
                 self._calls[message.request] = asyncio.create_task(self._call(message, str(message.size)))
             elif call := self._calls.pop(message.request, None):
@@ -92,9 +92,9 @@ class RayLink:
         except Exception as error:
             self._listener(LoadFailed(LoadError(f"Ray could not start the replicas: {error}")))
 
-    async def _call_in_turn(self, submit: Submit) -> None:
+    async def _call_with_quota(self, submit: Submit) -> None:
         """Keeps one request's choices from taking every slot, since Ray's queue is first come, first served."""
-        async with self._shares.setdefault(submit.owner, asyncio.Semaphore(max(self._capacity - 1, 1))):
+        async with self._quotas.setdefault(submit.owner, asyncio.Semaphore(max(self._capacity - 1, 1))):
             await self._call(submit, submit.routing_key)
 
     async def _call(self, message: Submit | LayOutImage, routing_key: str) -> None:

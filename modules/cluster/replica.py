@@ -9,7 +9,7 @@ from ray import serve
 from modules.engine.messages import Abort, Ending, LayOutImage, Load, LoadFailed, Output, Ready, StepOutput, Submit
 from modules.errors import LoadError
 from modules.progress import Progress
-from modules.router.link import Lost, News, ProcessLink
+from modules.router.link import Lost, ProcessLink, WorkerEvent
 
 
 class Replica:
@@ -19,7 +19,7 @@ class Replica:
         self._cache = (0, 0)
         self._lost: str | None = None
         self._loaded: asyncio.Future[Ready | LoadFailed] = asyncio.get_running_loop().create_future()
-        self._link = ProcessLink(load, self._on_news)
+        self._link = ProcessLink(load, self._on_event)
         await self._loaded
 
     async def loaded(self) -> Ready | LoadFailed:
@@ -28,18 +28,18 @@ class Replica:
     async def check_health(self) -> None:
         """Raises if the worker has died or hangs, which makes Ray replace the replica."""
         if self._queues and time.monotonic() - self._last_heard > self._hang_seconds:
-            self._on_news(Lost(f"it did not answer for {self._hang_seconds:g} seconds"))
+            self._on_event(Lost(f"it did not answer for {self._hang_seconds:g} seconds"))
         if self._lost is not None:
             raise RuntimeError(f"The worker stopped: {self._lost}")
 
     @serve.multiplexed(max_num_models_per_replica=256)
-    async def _remember(self, routing_key: str) -> str:
+    async def _register_key(self, routing_key: str) -> str:
         """Registers a routing key. Ray then sends that key to this replica, which has its prefix cached."""
         return routing_key
 
     async def run(self, message: Submit | LayOutImage) -> AsyncIterator[tuple[list[Output], tuple[int, int]]]:
         """Streams a request's outputs. Cancelling the call aborts the request."""
-        await self._remember(serve.get_multiplexed_model_id())
+        await self._register_key(serve.get_multiplexed_model_id())
         if not self._queues:
             self._last_heard = time.monotonic()
         queue = self._queues[message.request] = asyncio.Queue()
@@ -55,23 +55,23 @@ class Replica:
             del self._queues[message.request]
             self._link.send([Abort(message.request)])
 
-    def _on_news(self, news: News) -> None:
+    def _on_event(self, event: WorkerEvent) -> None:
         self._last_heard = time.monotonic()
-        if isinstance(news, StepOutput):
-            self._cache = (news.cache_used, news.cache_size)
-            for output in news.outputs:
+        if isinstance(event, StepOutput):
+            self._cache = (event.cache_used, event.cache_size)
+            for output in event.outputs:
                 if output.request in self._queues:
                     self._queues[output.request].put_nowait(output)
-        elif isinstance(news, Progress):
+        elif isinstance(event, Progress):
             return
         elif not self._loaded.done():
             self._loaded.set_result(
-                LoadFailed(LoadError(f"A worker stopped while loading: {news.why}."))
-                if isinstance(news, Lost)
-                else news
+                LoadFailed(LoadError(f"A worker stopped while loading: {event.why}."))
+                if isinstance(event, Lost)
+                else event
             )
-        elif isinstance(news, Lost) and isinstance(self._loaded.result(), Ready):
-            self._lost = news.why
+        elif isinstance(event, Lost) and isinstance(self._loaded.result(), Ready):
+            self._lost = event.why
             self._fail_all_if_lost()
 
     def _fail_all_if_lost(self) -> None:

@@ -22,7 +22,7 @@ from modules.models.tekken import correct_tekken
 Tokens = dict[str, list[int]]  # one text's ids, and their types if the model has any
 
 MOST_TOKENS = 300_000  # per request
-_CHARACTERS_A_TOKEN = 64  # A text with more characters per allowed token is refused or cut untokenised.
+_CHARACTERS_PER_TOKEN = 64  # A text with more characters per allowed token is refused or cut untokenised.
 _BATCH_TOKENS = 512  # A larger batch would not fit in the CPU's cache.
 _NICENESS = 10
 
@@ -63,7 +63,7 @@ class EncoderModel(ABC):
         return encoded
 
     def _text(self, field: str, given: str | list[int], truncates: bool) -> str:
-        most = self._longest * _CHARACTERS_A_TOKEN
+        most = self._longest * _CHARACTERS_PER_TOKEN
         if len(given) > most and not truncates:
             raise self._too_long(field, f"{len(given)} {'characters' if isinstance(given, str) else 'tokens'}")
         if isinstance(given, list) and not 0 <= min(given) <= max(given) < len(self._tokenizer):

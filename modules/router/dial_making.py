@@ -34,7 +34,7 @@ _OPENINGS = (
     "We all",
     "In the end it was so",
 )
-_PLAIN = (
+_CALIBRATION_TEXT = (
     "The bus reached the town at four. Anna took her bag and walked to the house where her brother lived. It was "
     "a while since she had seen him, and she wondered what he would say. The street looked much as she remembered it. "
     "When he opened the door, she"
@@ -85,7 +85,7 @@ class DialMaker:
 
         A text is scored with the vector added and subtracted. The linear effects cancel, which leaves the divergence.
         """
-        text = await asyncio.to_thread(self._answer, "Write a story.", _PLAIN)
+        text = await asyncio.to_thread(self._answer, "Write a story.", _CALIBRATION_TEXT)
         assert isinstance(text.task, GetHiddenStates)
         [plain], factor = await self._run([text]), 1.0
         for _ in range(3):

@@ -13,7 +13,7 @@ from modules.errors import GenerationFailed, Overloaded, TillerError
 from modules.router.router import MOST_WAITING
 from modules.router.sandbox import Sandbox, SandboxFailed
 
-_TURN_TOKENS = 8192  # A long job lets other requests run after this many tokens.
+_CHUNK_TOKENS = 8192  # A long job lets other requests run after this many tokens.
 
 
 class Encoder:
@@ -22,7 +22,7 @@ class Encoder:
     def __init__(self, calls: EncoderCalls) -> None:
         self.name = calls.name
         self._process: Sandbox[Any] = Sandbox(calls)
-        self._turn, self._requests, self._last_used = asyncio.Lock(), 0, time.monotonic()
+        self._lock, self._requests, self._last_used = asyncio.Lock(), 0, time.monotonic()
 
     async def encode(self, job: Job) -> tuple[NDArray[np.float32], int]:
         """Returns a vector or a score for each text, and the total number of tokens."""
@@ -33,8 +33,8 @@ class Encoder:
             texts = await self._call("tokenise", job)
             lengths = np.array([len(text["input_ids"]) for text in texts])
             order = np.argsort(-lengths, kind="stable")  # Sorting by length minimises padding.
-            turns = np.split(order, np.flatnonzero(np.diff(lengths[order].cumsum() // _TURN_TOKENS)) + 1)
-            parts = [await self._call("run", [texts[index] for index in turn], job.dimensions) for turn in turns]
+            chunks = np.split(order, np.flatnonzero(np.diff(lengths[order].cumsum() // _CHUNK_TOKENS)) + 1)
+            parts = [await self._call("run", [texts[index] for index in chunk], job.dimensions) for chunk in chunks]
             return np.concatenate(parts)[np.argsort(order)], int(lengths.sum())
         finally:
             self._requests, self._last_used = self._requests - 1, time.monotonic()
@@ -47,7 +47,7 @@ class Encoder:
         self._process.close()
 
     async def _call(self, *arguments: Any) -> Any:
-        async with self._turn:
+        async with self._lock:
             try:
                 return await asyncio.to_thread(self._process, *arguments)
             except TillerError:

@@ -52,7 +52,7 @@ class Generation:
         self.replies = replies  # Each prompt has `n` consecutive replies.
         self.started = time.perf_counter()
         self._on_end = on_end
-        self._news = asyncio.Event()
+        self._updated = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         if request.settings.max_time is not None:
             self._timer = asyncio.get_running_loop().call_later(request.settings.max_time, self.end, Ending("length"))
@@ -89,7 +89,7 @@ class Generation:
 
     def notify(self) -> None:
         """Wakes the reader after a reply has changed, and cleans up once all replies have ended."""
-        self._news.set()
+        self._updated.set()
         if self.ended:
             if self._timer is not None:
                 self._timer.cancel()
@@ -100,11 +100,11 @@ class Generation:
         count = self.request.settings.buffer_tokens
         unfinished, due = dict(enumerate(self.replies)), 0.0
         while unfinished:
-            await self._news.wait()
+            await self._updated.wait()
             # This limits the rate of events. A slow model never sleeps here, so no timer competes for its cores.
             if not count and not self.ended and (early := due - time.perf_counter()) > 0:
                 await asyncio.sleep(early)
-            self._news.clear()
+            self._updated.clear()
             now = time.perf_counter()
             for choice, reply in list(unfinished.items()):
                 for piece in self._drain(choice, reply, count):
@@ -118,8 +118,8 @@ class Generation:
     async def whole(self) -> list[Piece]:
         """Waits for the end, and returns one piece for each choice."""
         while not self.ended and not self._failure():
-            await self._news.wait()
-            self._news.clear()
+            await self._updated.wait()
+            self._updated.clear()
         if failure := self._failure():
             raise failure.as_error()
         return [piece for choice, reply in enumerate(self.replies) for piece in self._drain(choice, reply, 0)]

@@ -20,8 +20,8 @@ class Lost:
     why: str
 
 
-News = Progress | Ready | LoadFailed | StepOutput | Lost
-Listener = Callable[[News], None]
+WorkerEvent = Progress | Ready | LoadFailed | StepOutput | Lost
+Listener = Callable[[WorkerEvent], None]
 
 
 class Link(Protocol):
@@ -65,9 +65,9 @@ class ProcessLink:
             except (EOFError, OSError):
                 self._loop.call_soon_threadsafe(self._deliver, self._exit())
 
-    def _deliver(self, news: News) -> None:
+    def _deliver(self, event: WorkerEvent) -> None:
         if not self._closed:
-            self._listener(news)
+            self._listener(event)
 
     def _exit(self) -> Lost:
         self._process.join(1)

@@ -13,7 +13,7 @@ from modules.errors import BadRequest
 from modules.loaders.vision import ImageLayout, ImageSpan
 from modules.router.sandbox import Sandbox, SandboxFailed
 
-UNSEEN = "[image]"
+IMAGE_PLACEHOLDER = "[image]"
 _REMEMBERED_BYTES = 128 << 20
 
 
@@ -64,7 +64,7 @@ def with_tiles(
         text, *rest = re.split(f"({MARK.pattern})", piece)
         for mark, following in zip(rest[::2], rest[1::2], strict=True):
             if (image := images.get(mark)) is None or (layout := known[image.size]) is None:
-                text += UNSEEN + following
+                text += IMAGE_PLACEHOLDER + following
                 continue
             text = text.removesuffix(" ") + layout.texts[0]  # Chat templates put no space before an image.
             for index, tile in enumerate(layout.tiles):

@@ -16,7 +16,7 @@ from modules.extensions.registry import Extensions
 from modules.loaders.contract import ModelInfo
 from modules.loaders.vision import ImageLayout, ImageSpan
 from modules.router.lengths import HUGE, Overflow, overflow, too_long
-from modules.router.prompt_images import UNSEEN, cannot_see, with_tiles
+from modules.router.prompt_images import IMAGE_PLACEHOLDER, cannot_see, with_tiles
 from modules.router.prompt_options import PromptOptions
 from modules.settings import Settings
 from modules.text.decoding import Decoder
@@ -177,7 +177,7 @@ class PromptBuilder:
             if excess := self._overflow(rendered.text, longest):
                 return excess
             tokens, images = self._encode_parts(request, with_tiles(rendered.pieces, chat.images, self._layouts))
-            text = MARK.sub(UNSEEN, rendered.text)
+            text = MARK.sub(IMAGE_PLACEHOLDER, rendered.text)
             return Prompt(tokens or self.blank(), text, 0, len(chat.messages) - len(kept), rendered.reply, images)
 
         def length(index: int) -> int:

@@ -62,9 +62,9 @@ class Reply:
             return
         self.ending = ending
         if ending.reason != "error":
-            doubtful, is_stop = self._stops.feed("", is_last=True)
+            pending, is_stop = self._stops.feed("", is_last=True)
             if is_stop:
-                self._cut(doubtful)
+                self._cut(pending)
             try:
                 self._release(keep_bytes=0)
                 self.closing_text = self._filters.flush()
@@ -78,11 +78,11 @@ class Reply:
         self._held.append((Token(token_id, text, self._cursor, record, now), size))
         self._held_bytes += size
         self._cursor = cursor
-        doubtful, is_stop = self._stops.feed(text)
+        pending, is_stop = self._stops.feed(text)
         if is_stop:
             self.end(Ending("stop"))
         else:
-            self._release(keep_bytes=doubtful)
+            self._release(keep_bytes=pending)
 
     def _cut(self, excess: int) -> None:
         # The text of a malformed tool call has already been sent, and cannot be cut.

@@ -20,14 +20,14 @@ from modules.processes import become_child, collect_less_often
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.01
-_PIECE = 1 << 18
+_CHUNK_SIZE = 1 << 18
 
 
 class SandboxFailed(Exception):
     """A sandboxed call failed. The message is a verb phrase, such as "crashed", for use in a sentence."""
 
 
-class _Pieces(io.RawIOBase):
+class _PipeFile(io.RawIOBase):
     """Wraps a pipe as a file. `Connection.send` would copy a large upload at once, and block every other thread."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -44,17 +44,17 @@ class _Pieces(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         view = pickle.PickleBuffer(data).raw()
-        for start in range(0, len(view), _PIECE):
-            self._pipe.send_bytes(view[start : start + _PIECE])
+        for start in range(0, len(view), _CHUNK_SIZE):
+            self._pipe.send_bytes(view[start : start + _CHUNK_SIZE])
         return len(view)
 
 
 def _send(pipe: Connection, value: Any) -> None:
-    pickle.dump(value, _Pieces(pipe))
+    pickle.dump(value, _PipeFile(pipe))
 
 
 def _receive(pipe: Connection) -> Any:
-    return pickle.load(io.BufferedReader(_Pieces(pipe)))
+    return pickle.load(io.BufferedReader(_PipeFile(pipe)))
 
 
 class _Child:

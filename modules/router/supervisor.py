@@ -12,7 +12,7 @@ from modules.errors import LoadError, OutOfGpuMemory, TillerError
 from modules.extensions.registry import ScriptVersion
 from modules.loaders.contract import ModelInfo
 from modules.progress import Progress
-from modules.router.link import Link, Listener, Lost, News
+from modules.router.link import Link, Listener, Lost, WorkerEvent
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Supervisor:
             self._opening = asyncio.create_task(when_freed())
         else:
             assert self._load is not None
-            self._link, self._opening = self._connect(self._load, self._on_news), None
+            self._link, self._opening = self._connect(self._load, self._on_event), None
 
     def _close(self) -> None:
         if self._opening is not None:
@@ -117,34 +117,34 @@ class Supervisor:
             return
         silence = time.monotonic() - self._last_heard
         if silence >= self._hang_seconds:
-            self._on_news(Lost(f"it did not answer for {self._hang_seconds:g} seconds"))
+            self._on_event(Lost(f"it did not answer for {self._hang_seconds:g} seconds"))
         else:
             self._watchdog = asyncio.get_running_loop().call_later(min(self._hang_seconds - silence, 1), self._watch)
 
-    def _on_news(self, news: News) -> None:
+    def _on_event(self, event: WorkerEvent) -> None:
         self._last_heard = time.monotonic()
-        if isinstance(news, StepOutput):
-            self._client.on_step(news)
-        elif isinstance(news, Progress):
-            self._gpu_bytes = max(self._gpu_bytes, news.gpu_bytes)
-            self._client.on_progress(news)
-        elif isinstance(news, Ready):
+        if isinstance(event, StepOutput):
+            self._client.on_step(event)
+        elif isinstance(event, Progress):
+            self._gpu_bytes = max(self._gpu_bytes, event.gpu_bytes)
+            self._client.on_progress(event)
+        elif isinstance(event, Ready):
             self.state, self._is_up, self._gpu_bytes = "ready", True, 0
-            self._client.on_ready(news)
+            self._client.on_ready(event)
             if self._loading is not None and not self._loading.done():
-                self._loading.set_result(news.info)
-        elif self._ran_out_of_gpu_memory(news) and (share := next(self._gpu_shares, None)):
+                self._loading.set_result(event.info)
+        elif self._ran_out_of_gpu_memory(event) and (share := next(self._gpu_shares, None)):
             self._load_with_less(round(share * self._gpu_bytes / 10**6))
-        elif isinstance(news, LoadFailed):
-            self._fail(news.error)
+        elif isinstance(event, LoadFailed):
+            self._fail(event.error)
         elif self.state == "loading":
-            self._fail(LoadError(f"The worker stopped while loading the model: {news.why}."))
+            self._fail(LoadError(f"The worker stopped while loading the model: {event.why}."))
         else:
-            self._restart(news.why)
+            self._restart(event.why)
 
-    def _ran_out_of_gpu_memory(self, news: LoadFailed | Lost) -> bool:
+    def _ran_out_of_gpu_memory(self, event: LoadFailed | Lost) -> bool:
         """A worker that dies while loading counts too, since some llama.cpp back ends exit when an allocation fails."""
-        return self._gpu_bytes > 0 and (isinstance(news, Lost) or isinstance(news.error, OutOfGpuMemory))
+        return self._gpu_bytes > 0 and (isinstance(event, Lost) or isinstance(event.error, OutOfGpuMemory))
 
     def _load_with_less(self, megabytes: int) -> None:
         assert self._load is not None

@@ -9,7 +9,7 @@ FITS_THE_GPU, FITS, SLOW, TOO_LARGE = "Fits the GPU", "Fits", "Fits, but slow", 
 
 _FOR_THE_SYSTEM, _FOR_OTHER_PROGRAMS = 2e9, 3e9
 # A token takes as long as reading its weights from memory. These bytes a token allow very roughly ten tokens a second.
-_BYTES_FOR_A_CORE, _MOST_CORES = 0.8e9, 4  # More cores than this only wait for the memory.
+_BYTES_PER_CORE, _MOST_CORES = 0.8e9, 4  # More cores than this only wait for the memory.
 _BYTES_FOR_APPLE = 8e9
 
 
@@ -22,7 +22,7 @@ def _needed(size: float) -> float:
 class Capacity:
     memory_bytes: float
     cores: int
-    card_bytes: float = 0  # the total memory of all discrete GPUs
+    vram_bytes: float = 0  # the total memory of all discrete GPUs
     apple_bytes: float = 0  # the part of the main memory that Apple's GPU may use
 
     @classmethod
@@ -34,20 +34,20 @@ class Capacity:
 
     def verdict(self, size: float, token_bytes: float | None = None) -> str:
         """Rates a model's fit. `token_bytes` is the size of the weights read per token; None skips the speed check."""
-        if _needed(size) > self.card_bytes + self.memory_bytes - _FOR_THE_SYSTEM:
+        if _needed(size) > self.vram_bytes + self.memory_bytes - _FOR_THE_SYSTEM:
             return TOO_LARGE
         if token_bytes is not None and not self._is_quick(size, token_bytes):
             return SLOW
-        return FITS_THE_GPU if _needed(size) <= self.card_bytes + self.apple_bytes else FITS
+        return FITS_THE_GPU if _needed(size) <= self.vram_bytes + self.apple_bytes else FITS
 
     def leaves_room(self, size: float) -> bool:
         """Whether the model leaves other programs a quarter of the main memory, or more on a small machine."""
         kept = max(self.memory_bytes / 4, min(self.memory_bytes / 2, _FOR_OTHER_PROGRAMS))
-        return _needed(size) <= self.card_bytes + self.memory_bytes - kept
+        return _needed(size) <= self.vram_bytes + self.memory_bytes - kept
 
     def _is_quick(self, size: float, token_bytes: float) -> bool:
         """Whether the weights that the CPU reads per token, those that do not fit the GPUs, are few enough."""
         if _needed(size) <= self.apple_bytes:
             return token_bytes <= _BYTES_FOR_APPLE
-        share_on_cpu = min(max(_needed(size) - self.card_bytes, 0) / size, 1)
-        return share_on_cpu * token_bytes <= _BYTES_FOR_A_CORE * min(self.cores, _MOST_CORES)
+        share_on_cpu = min(max(_needed(size) - self.vram_bytes, 0) / size, 1)
+        return share_on_cpu * token_bytes <= _BYTES_PER_CORE * min(self.cores, _MOST_CORES)

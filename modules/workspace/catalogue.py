@@ -42,7 +42,7 @@ class Catalogue:
         cards = []
         with contextlib.suppress(DriverError):
             cards = [] if self._options.device == "cpu" else find_cards()
-        return replace(self._for_gguf, card_bytes=sum(card.total_bytes for card in cards))
+        return replace(self._for_gguf, vram_bytes=sum(card.total_bytes for card in cards))
 
     def suggestions(self) -> list[Json]:
         """Lists the suggested models that fit this machine, the smallest first."""

@@ -214,7 +214,7 @@ class ChatCommands(DocumentCommands[Chats]):
 
     def swipe(self, id: int, message: int, version: int) -> None:
         with self._transaction():
-            own = self._resting(id, message)
+            own = self._idle_message(id, message)
             own.current = version % len(own.versions)
             self._store(id, own)
 
@@ -222,7 +222,7 @@ class ChatCommands(DocumentCommands[Chats]):
         """Saves an edit as a new version of the message, or cancels the edit if `text` is None."""
         with self._transaction():
             self.store.set_draft(id, f"edit-{message}", None)
-            if text is not None and text != (own := self._resting(id, message)).version.text:
+            if text is not None and text != (own := self._idle_message(id, message)).version.text:
                 own.versions.append(Version(text=text))
                 own.current = len(own.versions) - 1
                 self._store(id, own)
@@ -230,7 +230,7 @@ class ChatCommands(DocumentCommands[Chats]):
 
     def remove(self, id: int, message: int, undoes: bool = False) -> None:
         with self._transaction():
-            self.store.set_message_deleted(id, message if undoes else self._resting(id, message).id, not undoes)
+            self.store.set_message_deleted(id, message if undoes else self._idle_message(id, message).id, not undoes)
             self.store.touch(id)
         self._changed(id)
 
@@ -262,7 +262,7 @@ class ChatCommands(DocumentCommands[Chats]):
             first = next((each for each in attached if (each.name, each.image) == (name, image)), None)
             self._set_attached(id, [each for each in attached if each is not first])
 
-    def _resting(self, chat: int, message: int) -> Message:
+    def _idle_message(self, chat: int, message: int) -> Message:
         if message in (self._jobs.targets(chat) or ()):
             raise Stale("The model is still writing this message. Wait, or press Stop.")
         return self.store.message(chat, message)

@@ -30,7 +30,7 @@ from modules.workspace.read_ahead import Prefetcher
 
 Cursor = tuple[Version, NonNegativeInt]  # Only a notebook has a cursor.
 
-_FRAMING = 48  # the number of characters that a template may put around a part of the prompt
+_TEMPLATE_MARGIN = 48  # the number of characters that a template may put around a part of the prompt
 
 
 @dataclass(frozen=True)
@@ -136,18 +136,18 @@ class ContextView:
         known = [*prepared.sampler_input.prompt, *(token for token, _, _ in reply)]
         old, at = prepared.prompt, common_length(prepared.prompt.text, new.text)
         broke = None
-        if at < len(old.text) - _FRAMING * (built.outline is None) and at < len(new.text):
+        if at < len(old.text) - _TEMPLATE_MARGIN * (built.outline is None) and at < len(new.text):
             has_cut = (old.dropped_messages, built.sight) != (new.dropped_messages, upcoming.built.sight)
-            broke = _part_to_blame(at, (built.parts, old.text), (upcoming.built.parts, new.text))
+            broke = _explain_cache_miss(at, (built.parts, old.text), (upcoming.built.parts, new.text))
             broke = broke or ("The model's sight begins at another place." if has_cut else "Earlier text has changed.")
         return {"cached": common_length(known, new.tokens), "broke": broke}
 
 
-def _part_to_blame(at: int, *prompts: tuple[Sequence[Part], str]) -> str | None:
+def _explain_cache_miss(at: int, *prompts: tuple[Sequence[Part], str]) -> str | None:
     """Says which part makes an old prompt and a new one differ first at character `at`."""
     old, new = ({part.label: (part, text.find(part.text)) for part in parts if part.text} for parts, text in prompts)
     for label, (part, start) in [*new.items(), *old.items()]:
-        if start - _FRAMING <= at <= start + len(part.text) + 2 and old.get(label) != new.get(label):
+        if start - _TEMPLATE_MARGIN <= at <= start + len(part.text) + 2 and old.get(label) != new.get(label):
             if label not in old or label not in new:
                 return f"{label} {'is new' if label in new else 'has gone'}."
             if old[label][0].text != new[label][0].text:

@@ -34,7 +34,7 @@ _SAMPLE = "Describe an evening in a small town."
 _COMPARED_WORDS = 35
 
 
-def _unturned(dial: Dial) -> Dial:
+def _at_zero(dial: Dial) -> Dial:
     return dial.model_copy(update={"strength": 0.0})
 
 
@@ -53,18 +53,18 @@ class DialCommands:
         self._chats, self._context, self._transaction = chats, context, services.database.transaction
 
     def listed(self, id: int) -> Json:
-        shelf = [Dial(toward=toward, away_from=away, strength=0) for toward, away in self._pairs()]
-        shelf += [Dial(name=name, strength=0) for name in self._saved.names()]
-        dials = {_unturned(dial): dial for dial in (*shelf, *self._turned(id))}
+        available = [Dial(toward=toward, away_from=away, strength=0) for toward, away in self._pairs()]
+        available += [Dial(name=name, strength=0) for name in self._saved.names()]
+        dials = {_at_zero(dial): dial for dial in (*available, *self._active(id))}
         can_steer = (model := self._router.loaded_model) is None or model.state_shape
         return {"dials": list(dials.values()), "problem": None if can_steer else f"No effect: {CANNOT_STEER}."}
 
     def turn(self, id: int, dial: Dial) -> None:
         with self._transaction():
-            dials = {_unturned(each): each for each in (*self._turned(id), dial)}.values()
-            if len(turned := [each.model_dump() for each in dials if each.strength]) > MAX_DIALS:
+            dials = {_at_zero(each): each for each in (*self._active(id), dial)}.values()
+            if len(active := [each.model_dump() for each in dials if each.strength]) > MAX_DIALS:
                 raise BadRequest("Dials", f"at most {MAX_DIALS} can be turned at once")
-            self._settings.change(id, {"dials": turned})
+            self._settings.change(id, {"dials": active})
 
     async def make(self, dial: Dial) -> None:
         """Makes the dial's vector now, so that the next reply need not wait for it."""
@@ -110,7 +110,7 @@ class DialCommands:
         model = self._router.require_model()
         await self._router.dials.directions(model, dial, "page")
         request, completions = await asyncio.to_thread(self._next_request, model, id, cursor), []
-        others = [each for each in request.settings.dials if _unturned(each) != _unturned(dial)]
+        others = [each for each in request.settings.dials if _at_zero(each) != _at_zero(dial)]
         with ExitStack() as running:
             for strength in (-1, 0, 1):
                 dials = (*others, dial.model_copy(update={"strength": strength}))
@@ -137,7 +137,7 @@ class DialCommands:
             return replace(request, settings=request.settings.model_copy(update={"min_tokens": settings.min_tokens}))
         return page_request(model, Chat([{"role": "user", "content": _SAMPLE}]), settings)
 
-    def _turned(self, document: int) -> tuple[Dial, ...]:
+    def _active(self, document: int) -> tuple[Dial, ...]:
         return self._settings.settings(document).dials
 
     def _pairs(self) -> list[tuple[str, str]]:

@@ -47,9 +47,9 @@ class DownloadProcess:
         try:
             while not self.is_cancelled:
                 if inbox.poll(0.1):
-                    if not isinstance(news := inbox.recv(), DownloadProgress):
-                        return news
-                    self.progress = news
+                    if not isinstance(message := inbox.recv(), DownloadProgress):
+                        return message
+                    self.progress = message
             return (
                 f"Cancelled. Download {self.name.repository} again to resume; what has arrived is kept for two weeks."
             )

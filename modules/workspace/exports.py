@@ -37,7 +37,7 @@ class ExportAll:
             dated, taken = time.localtime(updated or _EARLIEST_ZIP_TIME)[:6], dict[str, Iterator[int]]()
             with zipfile.ZipFile(output, "w") as packed:
                 for kind, (name, content) in self._files():
-                    member = zipfile.ZipInfo(_free_path(kind, name, taken), dated)
+                    member = zipfile.ZipInfo(_unique_path(kind, name, taken), dated)
                     packed.writestr(member, content, zipfile.ZIP_DEFLATED, 1)
         return f"Tiller export {date.today()}.zip", output
 
@@ -62,7 +62,7 @@ def _used(documents: Documents) -> list[int]:
     return sorted({number for number, _ in documents.newest()} - documents.unused())
 
 
-def _free_path(kind: str, name: str, taken: dict[str, Iterator[int]]) -> str:
+def _unique_path(kind: str, name: str, taken: dict[str, Iterator[int]]) -> str:
     """Returns a unique path in the archive. Names are compared without case, and duplicates get a number."""
     stem, _, suffix = name.rpartition(".")
     path = first = f"{kind}/{safe_name(stem)}.{suffix}"

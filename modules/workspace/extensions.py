@@ -36,7 +36,7 @@ class ExtensionCommands:
 
     def listed(self) -> Json:
         extensions = [
-            {"name": name, "about": _about(script), "is_on": name in self._extensions.by_name}
+            {"name": name, "about": _description(script), "is_on": name in self._extensions.by_name}
             | {"problem": self._problems.get(name)}
             for name, script in sorted(installed(self._folders).items())
         ]
@@ -58,16 +58,16 @@ class ExtensionCommands:
                 await self._rebuild()
             except TillerError as error:
                 self._services.router.use_extensions(before)
-                self._problems[name] = _told(error)
+                self._problems[name] = _error_report(error)
                 logger.warning("%s", error)
                 return False
             self._problems.pop(name, None)
-            await self._tell_worker()
+            await self._load_in_worker()
             await asyncio.to_thread(self._remember, name, is_on)
         self._events.publish("extensions")
         return True
 
-    async def _tell_worker(self) -> None:
+    async def _load_in_worker(self) -> None:
         """Sends a dummy request, so that the worker loads the scripts now, before the user edits them again."""
         with contextlib.suppress(TillerError):
             model = self._services.router.require_model()
@@ -82,14 +82,14 @@ class ExtensionCommands:
         self._services.preferences.set("extensions", [each for each in names if is_on or each != name])
 
 
-def _about(script: Path) -> str:
+def _description(script: Path) -> str:
     """Returns the first paragraph of the script's docstring, without running the script."""
     with contextlib.suppress(SyntaxError, ValueError, OSError):
         return (ast.get_docstring(ast.parse(script.read_bytes())) or "").partition("\n\n")[0]
     return ""
 
 
-def _told(error: TillerError) -> str:
+def _error_report(error: TillerError) -> str:
     """Formats an extension's error, with the traceback from where the extension's own code begins."""
     if error.__cause__ is None:
         return str(error)

@@ -14,7 +14,7 @@ from modules.settings import Settings
 from modules.store.chats import Chats
 from modules.store.documents import Run
 from modules.workspace.events import Json
-from modules.workspace.jobs import check_author, shaping_settings
+from modules.workspace.jobs import check_same_model, prompt_settings
 from modules.workspace.prompts import Prompts
 from modules.workspace.settings import SettingsBook
 from modules.workspace.writing import Writing
@@ -58,8 +58,8 @@ class Inspection:
         run = message.version.run if message else self._writing.span(document, target)[2]
         if run is None or not 0 <= index < len(run.tokens):
             raise Stale("That token is no longer there.")
-        check_author(model, run)
-        fixed, seed = shaping_settings(run), run.settings.get("seed", 0)
+        check_same_model(model, run)
+        fixed, seed = prompt_settings(run), run.settings.get("seed", 0)
         if self._settings.settings(document).seed == -1:
             fixed["seed"] = seed
         settings = self._settings.settings(document, fixed)

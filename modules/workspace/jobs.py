@@ -40,13 +40,13 @@ def page_request(model: LoadedModel, given: Input, settings: Settings) -> Reques
     )
 
 
-def shaping_settings(run: Run) -> Json:
+def prompt_settings(run: Run) -> Json:
     """Returns the settings that determined the run's prompt. None stands for the default."""
     names = ("max_tokens", "token_healing", "add_bos_token", "split_special_tokens", "reasoning_effort")
     return {name: run.settings.get(name) for name in names}
 
 
-def check_author(model: LoadedModel, run: Run) -> None:
+def check_same_model(model: LoadedModel, run: Run) -> None:
     """Refuses a run that another model wrote, since its token ids mean nothing to this one."""
     if run.model != (info := model.info).name:
         raise Stale(
@@ -84,7 +84,7 @@ class Completion:
         folding = Folding(generation.prepared[0].prompt.reply_format if is_message else None, lead)
         return cls(generation, Run(model=generation.info.name, settings=settings, lead=lead), folding, lead)
 
-    def so_far(self) -> Written:
+    def snapshot(self) -> Written:
         """Returns a snapshot of the text and the run, which another thread can safely read."""
         copies = {name: getattr(self.run, name).copy() for name in ("tokens", "taken_back", "banned")}
         return Written(self.text, self.run.model_copy(update=copies))
@@ -206,7 +206,7 @@ class Jobs:
             while not is_last:
                 is_last = bool((await asyncio.wait([writing], timeout=interval))[0])
                 if is_last or shown != [completion.text for completion in job.completions]:
-                    written = [completion.so_far() for completion in job.completions]
+                    written = [completion.snapshot() for completion in job.completions]
                     await asyncio.to_thread(job.save, written, is_last)
                     texts = [each.text[len(old) :] for each, old in zip(written, shown, strict=True)]
                     self._events.publish("wrote", id=document, lengths=list(map(len, shown)), texts=texts)

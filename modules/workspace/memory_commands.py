@@ -19,8 +19,8 @@ from modules.workspace.jobs import Completion, page_request
 from modules.workspace.prompts import Prompts, Stores
 
 _NUMBERS = {"note_depth", "memory_budget", "summary_budget", "note_budget", "lore_budget"}
-_LONGEST_PIECE = 1500  # Small models summarise poorly when given more tokens than this.
-_WORDS_A_PIECE = 45
+_LONGEST_CHUNK = 1500  # Small models summarise poorly when given more tokens than this.
+_WORDS_PER_CHUNK = 45
 _SUMMARISE = "{text}\n\nSummarise the text above in {length}. Say who does what, and keep the names."
 
 
@@ -89,7 +89,7 @@ class MemoryCommands:
             count, size = model.prompts.count, model.info.context_size
             budget, most = (
                 budgets(memory, self._prompts.room(model, settings))["summary"],
-                min(size // 2, _LONGEST_PIECE),
+                min(size // 2, _LONGEST_CHUNK),
             )
             first = done = memory.summarised if memory.summary.strip() else 0
             while done < len(story):
@@ -98,9 +98,9 @@ class MemoryCommands:
                 piece = await asyncio.to_thread(trimmed, story[done : done + 32 * most], most, count)
                 end = len(piece) if done + len(piece) >= len(story) else paragraph_starts(piece)[-1]
                 end = end if end > len(piece) // 2 else max(len(piece), 1)
-                news = await self._ask(model, piece[:end], "two or three sentences", _WORDS_A_PIECE)
+                addition = await self._ask(model, piece[:end], "two or three sentences", _WORDS_PER_CHUNK)
                 done += end
-                await self._add(model, document, news, done, budget)
+                await self._add(model, document, addition, done, budget)
         except TillerError as error:
             notice = str(error)
         finally:
@@ -119,11 +119,11 @@ class MemoryCommands:
                 raise TillerError(problem)
         return " ".join(completion.text.split())
 
-    async def _add(self, model: LoadedModel, document: int, news: str, summarised: int, budget: int) -> None:
+    async def _add(self, model: LoadedModel, document: int, addition: str, summarised: int, budget: int) -> None:
         """Appends to the summary, and condenses it if it is over budget. The user's own lines are never condensed."""
         memory = await asyncio.to_thread(self._store.get, document)
-        lines, count = [*memory.summary.rstrip().splitlines(), news], model.prompts.count
-        written = [line for line in lines if line == news or line in memory.model_lines]
+        lines, count = [*memory.summary.rstrip().splitlines(), addition], model.prompts.count
+        written = [line for line in lines if line == addition or line in memory.model_lines]
         if count("\n".join(lines)) > budget:
             users = [line for line in lines if line not in written]
             room = max(budget - count("\n".join(users)) - 1, budget // 4, 3)

@@ -30,7 +30,7 @@ _INTERVAL = 0.25  # seconds between two reports of progress
 _STATISTICS_INTERVAL = 2.0
 
 
-def _plain(typed: str) -> str:
+def _digits(typed: str) -> str:
     """Removes thousands separators from a typed number, as in 8,192, 8.192 or 8 192."""
     return re.sub(r"(?<=\d)[,.\s](?=\d{3}(?!\d))", "", typed.strip())
 
@@ -46,8 +46,8 @@ class ModelCommands:
         self._services, self._router, self._events = services, services.router, events
         self._download: DownloadProcess | None = None
         self._tasks: set[asyncio.Future[None]] = set()
-        self._told: object = None
-        self._next_look: asyncio.TimerHandle | None = None
+        self._last_state: object = None
+        self._next_publish: asyncio.TimerHandle | None = None
         self._deleted: set[str] = set()  # A deleted model is not listed, even if a flag or the last load names it.
         self._roots = [Path(services.options.model_dir or "").absolute(), repositories.cache_folder()]
         self._router.on_change = self._on_change
@@ -61,17 +61,17 @@ class ModelCommands:
 
     def _on_change(self) -> None:
         """Schedules an event for the page. The router calls this at every step, so the events are throttled."""
-        loop, is_news = asyncio.get_running_loop(), self._router.state != self._told
-        delay = 0 if is_news else _STATISTICS_INTERVAL if self._told == "ready" else _INTERVAL
-        if self._next_look is None or self._next_look.when() > loop.time() + delay:
-            if self._next_look:
-                self._next_look.cancel()
-            self._next_look = loop.call_later(delay, self._look)
+        loop, has_changed = asyncio.get_running_loop(), self._router.state != self._last_state
+        delay = 0 if has_changed else _STATISTICS_INTERVAL if self._last_state == "ready" else _INTERVAL
+        if self._next_publish is None or self._next_publish.when() > loop.time() + delay:
+            if self._next_publish:
+                self._next_publish.cancel()
+            self._next_publish = loop.call_later(delay, self._publish)
 
-    def _look(self) -> None:
-        told, self._told, self._next_look = self._told, self._router.state, None
-        self._events.publish("statistics" if told == self._told == "ready" else "model")
-        if told != self._told == "ready":
+    def _publish(self) -> None:
+        previous, self._last_state, self._next_publish = self._last_state, self._router.state, None
+        self._events.publish("statistics" if previous == self._last_state == "ready" else "model")
+        if previous != self._last_state == "ready":
             # Settings that the user has not changed follow the model's recommendations.
             self._events.publish("settings")
             self._in_background(asyncio.to_thread(self._remember, self._services.loaded.model))
@@ -217,7 +217,7 @@ class ModelCommands:
             raise BadRequest("Model", "choose one from the list")
         options, fields = await asyncio.to_thread(self._services.options_for, name), LoadOptions.per_model_fields()
         try:
-            return options.changed({key: _plain(typed[key]) or fields[key].default for key in fields if key in typed})
+            return options.changed({key: _digits(typed[key]) or fields[key].default for key in fields if key in typed})
         except BadRequest as error:
             raise BadRequest(str(usage(fields[error.field]).label), error.problem) from None
 
@@ -256,14 +256,14 @@ class ModelCommands:
             while download.model and self._router.is_answering:
                 await asyncio.sleep(_INTERVAL)
             if download.model and self._services.loaded is chosen_before:  # The user may have loaded another since.
-                await self._load_or_tell(download.model)
+                await self._load_or_notify(download.model)
 
         if found := await asyncio.to_thread(find_downloaded, on_hub, self._roots[0]):
-            self._in_background(self._load_or_tell(found.name))
+            self._in_background(self._load_or_notify(found.name))
         else:
             self._in_background(load_when_here(self._start_download(on_hub)))
 
-    async def _load_or_tell(self, name: str) -> None:
+    async def _load_or_notify(self, name: str) -> None:
         try:
             await self._services.switch(await asyncio.to_thread(self._services.options_for, name))
         except TillerError as error:

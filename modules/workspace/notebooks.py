@@ -21,8 +21,8 @@ from modules.text.utf16 import place, units
 from modules.workspace.documents import DocumentCommands
 from modules.workspace.events import Json
 
-_REMEMBERED = 200  # the number of recent edit ids that are kept
-_NOTHING = Version(EMPTY, 0)
+_EDITS_KEPT = 200  # the number of recent edit ids that are kept
+_EMPTY_VERSION = Version(EMPTY, 0)
 
 
 class Edit(BaseModel):
@@ -67,7 +67,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             self.store.mark_blank(notebook)
         return self._changed(notebook)
 
-    async def sync(self, id: int, version: Version = _NOTHING, edits: Sequence[Edit] = ()) -> Json:
+    async def sync(self, id: int, version: Version = _EMPTY_VERSION, edits: Sequence[Edit] = ()) -> Json:
         """Stores a tab's edits if it is up to date. Otherwise returns the changes it missed, to rebase its edits on.
 
         An edit stops any generation in the notebook.
@@ -105,7 +105,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
                     break
                 version, stored = Version(*known[edit.id]), stored + 1
             if stored:
-                self.store.note(notebook, edits=dict(list(known.items())[-max(_REMEMBERED, stored) :]))
+                self.store.note(notebook, edits=dict(list(known.items())[-max(_EDITS_KEPT, stored) :]))
                 self._changed(notebook)
         return version, stored
 

@@ -29,7 +29,7 @@ from modules.story.prompt_parts import Material, Part, gather
 from modules.workspace.jobs import TRUNCATION_STEP, Completion, page_request
 from modules.workspace.settings import SettingsBook
 
-_REMEMBERED = 16  # the number of documents whose latest request is kept
+_REQUESTS_KEPT = 16  # the number of documents whose latest request is kept
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Prompts:
             self._next_seed = secrets.randbelow(2**31)
         if built.task.only_continues:
             self.sent.pop(document, None)
-            self.sent = dict([*self.sent.items(), (document, (built, completion))][-_REMEMBERED:])
+            self.sent = dict([*self.sent.items(), (document, (built, completion))][-_REQUESTS_KEPT:])
         return completion
 
     def _material(

@@ -31,11 +31,11 @@ class Prefetcher:
         with contextlib.suppress(TillerError):  # The real request will report any error.
             for request in requests:
                 with await self._router.start(request) as generation:
-                    [reply], told = generation.replies, 0
+                    [reply], reported = generation.replies, 0
                     while not generation.ended:
                         with contextlib.suppress(TimeoutError):
                             await asyncio.wait_for(generation.whole(), _INTERVAL)
                         is_read = reply.ending is not None and reply.ending.reason == "length"
                         cached = generation.usage.prompt_tokens if is_read else reply.latest.cached_tokens
-                        if request is requests[0] and cached != told:
-                            report(told := cached)
+                        if request is requests[0] and cached != reported:
+                            report(reported := cached)

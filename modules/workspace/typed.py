@@ -61,7 +61,7 @@ class TypedFields:
 
     def _draft(self, chat: int, name: str, is_typed: bool) -> _Field:
         if is_typed:
-            self._bring_back(chat)
+            self._undelete(chat)
             self._chats.get(chat)  # This raises if the chat was erased, since its draft could never be shown again.
         drafts, edited = self._chats.drafts(chat), name.removeprefix("edit-")
         if name in ("message", "lead"):
@@ -80,7 +80,7 @@ class TypedFields:
         if name not in _SETUP:
             raise BadRequest("key", "names no text box")
         if is_typed:
-            self._bring_back(chat)
+            self._undelete(chat)
 
         def store(text: str) -> None:
             self._chats.note(chat, **{name: text})
@@ -94,7 +94,7 @@ class TypedFields:
         if name not in _MEMORY:
             raise BadRequest("key", "names no text box")
         if is_typed:
-            self._bring_back(document)
+            self._undelete(document)
             self._check_exists(document)
 
         def store(text: str) -> None:
@@ -119,7 +119,7 @@ class TypedFields:
             value = base if split_keys(base) == split_keys(join_keys(value)) else join_keys(value)
         return _Field(value, store)
 
-    def _bring_back(self, document: int) -> None:
+    def _undelete(self, document: int) -> None:
         """Restores a document that another tab has deleted, since the user is still typing into it."""
         for store in (self._chats, self._stores.notebooks):
             if store.revive(document):

@@ -17,7 +17,7 @@ _INTERVAL = 3600  # seconds
 _LARGEST_COPIED_AT_STOP = 200 * 10**6  # Copying a database of more bytes than this would delay shutdown by seconds.
 
 
-async def keep_up(services: Services, events: Events) -> None:
+async def run_upkeep(services: Services, events: Events) -> None:
     """Runs the maintenance every hour until it is cancelled."""
     folder, is_start = services.folder, True
 

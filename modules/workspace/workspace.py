@@ -33,7 +33,7 @@ from modules.workspace.prompts import Prompts, Stores
 from modules.workspace.settings import SettingsBook
 from modules.workspace.templates import TemplateCommands
 from modules.workspace.typed import TypedFields
-from modules.workspace.upkeep import keep_up
+from modules.workspace.upkeep import run_upkeep
 from modules.workspace.writing import Writing
 
 
@@ -72,7 +72,7 @@ class Workspace:
         return self.chats.store.all_texts() + self.notebooks.store.all_texts()
 
     def start_upkeep(self) -> None:
-        self._upkeep.append(asyncio.create_task(keep_up(self.services, self.events)))
+        self._upkeep.append(asyncio.create_task(run_upkeep(self.services, self.events)))
 
     async def close(self) -> None:
         for task in self._upkeep:

@@ -22,7 +22,7 @@ from modules.text.decoding import Decoder
 from modules.text.splices import Splice, word_differences
 from modules.text.utf16 import units
 from modules.workspace.events import Events
-from modules.workspace.jobs import Completion, Jobs, Written, check_author, page_request, shaping_settings
+from modules.workspace.jobs import Completion, Jobs, Written, check_same_model, page_request, prompt_settings
 from modules.workspace.notebooks import NotebookCommands
 from modules.workspace.prompts import Prompts
 from modules.workspace.settings import SettingsBook
@@ -30,7 +30,7 @@ from modules.workspace.settings import SettingsBook
 Token = tuple[int, str, float]
 Count = Annotated[int, Field(ge=1, le=8)]
 
-_CHARACTERS_A_TOKEN = 16  # Old runs, stored without an outline, cut their prompts by this estimate.
+_CHARACTERS_PER_TOKEN = 16  # Old runs, stored without an outline, cut their prompts by this estimate.
 
 
 class Proposal(BaseModel):
@@ -92,7 +92,7 @@ class Writing:
             for earlier, _, _ in kept:
                 _, cursor = decoder.step(cursor, earlier)
             forced = [*kept, (token, decoder.step(cursor, token)[0], math.log(max(probability, 1e-40)))]
-            settings = await asyncio.to_thread(self._settings.settings, id, shaping_settings(run))
+            settings = await asyncio.to_thread(self._settings.settings, id, prompt_settings(run))
             await self._write_again(model, id, node, settings, forced)
 
     async def propose(
@@ -172,11 +172,11 @@ class Writing:
     def request_of(self, model: LoadedModel, document: int, number: int, settings: Settings) -> Request:
         """Rebuilds the request that generated a node."""
         node, parent, run = self.span(document, number)
-        check_author(model, run)
+        check_same_model(model, run)
         text, size = self._store.text(document, parent), model.info.context_size
         if run.recipe:
             return page_request(model, notebook.render_prompt(run.recipe, text), settings)
-        step = size * _CHARACTERS_A_TOKEN
+        step = size * _CHARACTERS_PER_TOKEN
         request = page_request(model, text[max(node.start // step - 1, 0) * step : node.start], settings)
         return dataclasses.replace(request, truncation_step=request.prompt_limit(size) // 4 / size, writes_prose=False)
 
