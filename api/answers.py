@@ -1,4 +1,4 @@
-"""A generation as OpenAI's completion or chat completion, whole or streamed."""
+"""Formats a generation as an OpenAI completion or chat completion, whole or streamed."""
 
 import asyncio
 import time
@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 
 from api import schemas
-from api.errors import Refusal
-from api.http import Json, encoded, off_the_loop
+from api.errors import ApiError
+from api.http import Json, encoded, in_thread_if
 from api.message_writer import MessageWriter
 from api.report import report
 from modules.engine.messages import Score
@@ -19,7 +19,7 @@ from modules.services import ParsedSettings
 
 class _Answer(ABC):
     _ID_PREFIX: str
-    _OBJECTS: tuple[str, str]  # whole, streamed
+    _OBJECTS: tuple[str, str]  # the `object` field of a whole answer, and of a streamed chunk
 
     def __init__(self, generation: Generation, parsed: ParsedSettings, fields: schemas.Generating) -> None:
         self._generation, self._parsed = generation, parsed
@@ -60,11 +60,11 @@ class _Answer(ABC):
         try:
             async for buffered in self._generation.pieces():
                 is_large = buffered.is_large or isinstance(self._request.task, Score)
-                yield await off_the_loop(is_large, encoded, events(buffered))
+                yield await in_thread_if(is_large, encoded, events(buffered))
             if self._usage_apart:
                 yield encoded([{**head, "choices": [], "usage": self._usage()}])
         except GenerationFailed as error:
-            yield encoded([Refusal.of(error).for_openai()])
+            yield encoded([ApiError.of(error).for_openai()])
         yield b"data: [DONE]\n\n"
 
     def _full_choice(self, piece: Piece, streamed: bool) -> Json:
@@ -104,7 +104,7 @@ class TextAnswer(_Answer):
         self._offsets: dict[int, int] = {}
 
     def _split(self, piece: Piece) -> Iterator[Piece]:
-        """SillyTavern reads only the first logprob of each event."""
+        """Gives each token its own event if logprobs are wanted, since SillyTavern reads only an event's first."""
         earlier = piece.tokens[:-1] if self._request.reporting.logprobs is not None else []
         for token in earlier:
             yield Piece(piece.choice, token.text, [token], None)
@@ -121,7 +121,8 @@ class TextAnswer(_Answer):
             tokens = self._views.prompt_tokens(prepared.sampler_input.prompt, prepared.prompt.text, records) + tokens
             text = prepared.prompt.text + text
         if self._echo and piece.ending and (end_token := replies[piece.choice].end_token):
-            tokens = [*tokens, end_token]  # harnesses drop the last entry, taking it for the generated token
+            # Evaluation harnesses drop the last entry, which they take for the generated token.
+            tokens = [*tokens, end_token]
         self._offsets[piece.choice] = offset + len(text)
         if self._request.reporting.logprobs is None:
             return {"text": text}

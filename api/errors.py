@@ -1,4 +1,4 @@
-"""An error's status, and its body in the shape that the route's clients read."""
+"""Maps an error to an HTTP status, and to a body in OpenAI's or Anthropic's format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ _ANTHROPIC_KINDS = MappingProxyType(
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ApiError:
     status: int
     message: str
     code: str | None = None
@@ -30,7 +30,7 @@ class Refusal:
     headers: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, BadRequest):
             return cls(400, str(error), error.code, error.field)
         if isinstance(error, HTTPException):
@@ -63,4 +63,4 @@ class Refusal:
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    return Refusal.of(error).response(request.scope["path"])
+    return ApiError.of(error).response(request.scope["path"])

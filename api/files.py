@@ -18,21 +18,21 @@ MOST_DOCUMENTS = 64
 _DATA_URL = re.compile(r"\s{0,200}data:[^,]{0,200};base64,", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _NOT_BASE64 = bytes(set(range(256)) - set(f"{string.ascii_letters}{string.digits}+/-_".encode()))
-_PIECE = 1 << 20
+_CHUNK_SIZE = 1 << 20
 
 
 class RequestFiles:
-    """The files of one request."""
+    """Decodes one request's images and documents, and enforces the limits on their number and size."""
 
     def __init__(self, services: Services) -> None:
         self._image_reader, self._uploads = services.router.images, services.uploads
         self._image_count = self._document_count = self._characters = 0
         self._read: dict[str, Image | str] = {}
-        self.images: dict[str, Image] = {}  # by their marks
+        self.images: dict[str, Image] = {}  # The key is the placeholder that stands for the image in the text.
         self.warnings: list[str] = []
 
     def text_of(self, parts: list[str | ImageUrl | File]) -> str:
-        """A line break goes between two texts, and a document counts as one."""
+        """Joins a message's parts. A line break separates two texts, and a document counts as a text."""
         pieces, follows_text = [], False
         for part in parts:
             content = part if isinstance(part, str) else self._content_of(part)
@@ -40,8 +40,8 @@ class RequestFiles:
             follows_text = isinstance(content, str)
         return "".join(pieces)
 
-    def what_was_read(self, encoded: str) -> Image | str | None:
-        """The image, or the document's text, that came of a part's `url` or `file_data`."""
+    def decoded_content(self, encoded: str) -> Image | str | None:
+        """Returns the image or the document text that was decoded from a part's `url` or `file_data`."""
         return self._read.get(encoded)
 
     def _content_of(self, part: ImageUrl | File) -> Image | str:
@@ -92,11 +92,11 @@ def data_url(image: Image) -> str:
 
 
 def _decoded(encoded: str, name: str, code: str) -> bytes:
-    """Takes a data URL or bare base64. It goes a piece at a time, since decoding holds up every other thread."""
+    """Decodes a data URL or bare base64. It works in chunks, because decoding blocks every other thread."""
     head, pieces, rest = _DATA_URL.match(encoded), [], b""
     try:
-        for start in range(head.end() if head else 0, len(encoded), _PIECE):
-            rest += encoded[start : start + _PIECE].encode("ascii").translate(_FROM_URL_SAFE, _NOT_BASE64)
+        for start in range(head.end() if head else 0, len(encoded), _CHUNK_SIZE):
+            rest += encoded[start : start + _CHUNK_SIZE].encode("ascii").translate(_FROM_URL_SAFE, _NOT_BASE64)
             whole = len(rest) - len(rest) % 4
             pieces.append(binascii.a2b_base64(rest[:whole]))
             rest = rest[whole:]

@@ -1,4 +1,4 @@
-"""Serves an application that can be replaced meanwhile, as it is when extensions change."""
+"""Serves an ASGI application that can be replaced while the server runs, as happens when extensions change."""
 
 import asyncio
 
@@ -7,24 +7,24 @@ from starlette.types import Receive, Scope, Send
 
 
 class Site:
-    """Requests that are under way stay with the application that they began in."""
+    """A request that is in progress finishes in the application that it began in."""
 
     def __init__(self) -> None:
         self._app = FastAPI()
-        self._life: asyncio.Task[None] | None = None
+        self._lifespan: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
 
     async def replace(self, app: FastAPI) -> None:
-        async def live() -> None:
+        async def run_lifespan() -> None:
             async with app.router.lifespan_context(app):
                 started.set_result(None)
                 await asyncio.Future()
 
         started: asyncio.Future[None] = asyncio.Future()
-        life = asyncio.create_task(live())
-        await next(asyncio.as_completed([started, life]))
-        earlier, self._app, self._life = self._life, app, life
+        lifespan = asyncio.create_task(run_lifespan())
+        await next(asyncio.as_completed([started, lifespan]))
+        earlier, self._app, self._lifespan = self._lifespan, app, lifespan
         if earlier is not None:
             earlier.cancel()

@@ -85,7 +85,8 @@ def _workloads(one_layer: str, gguf: str | None) -> dict[str, tuple[list[str], d
         "one-layer": (["--model", one_layer], buffered),
         "distilgpt2": (["--model", "distilbert/distilgpt2"], usual | after_900),
         "t5": (["--model", "google-t5/t5-small"], {name: partial(_translating, name) for name in ("off", "auto")}),
-        **({"gguf": (["--model", gguf, "--loader", "gguf"], usual)} if gguf else {}),
+        **({"gguf": (["--model", gguf], usual)} if gguf else {}),
+        **({"llama.cpp": (["--model", gguf, "--loader", "gguf"], usual)} if gguf else {}),
     }
 
 
@@ -97,7 +98,7 @@ def _logprobs(port: int) -> object:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="the other one, as from `git worktree add`")
-    parser.add_argument("--gguf", help="a GGUF file, to compare llama.cpp's loader too")
+    parser.add_argument("--gguf", help="a GGUF file, to compare on the fused step and on llama.cpp")
     parser.add_argument("--only", nargs="+", help="some of the groups, by the names that are printed")
     parser.add_argument("--rounds", type=int, default=12)
     flags = parser.parse_args()
@@ -108,7 +109,7 @@ def main() -> None:
             with contextlib.ExitStack() as stack:
                 other = stack.enter_context(tiller(*server_flags, root=flags.checkout.absolute()))
                 ports = {flags.checkout.name: other, "this checkout": stack.enter_context(tiller(*server_flags))}
-                if group in ("floats", "int8"):
+                if group in ("floats", "int8", "gguf"):
                     first, second = map(_logprobs, ports.values())
                     print(f"{group}: the logprobs of 200 positions are {'' if first == second else 'NOT '}identical")
                 for port in ports.values():

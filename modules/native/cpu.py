@@ -6,7 +6,7 @@ import sys
 import numba
 from numba.core.registry import cpu_target
 
-from modules.hardware.cores import is_arm
+from modules.hardware.architecture import is_arm
 
 _FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers

@@ -13,28 +13,28 @@ from modules.errors import GenerationFailed, Overloaded, TillerError
 from modules.router.router import MOST_WAITING
 from modules.router.sandbox import Sandbox, SandboxFailed
 
-_TURN_TOKENS = 8192  # after so many, the next request has its turn
+_CHUNK_TOKENS = 8192  # A long job lets other requests run after this many tokens.
 
 
 class Encoder:
-    """The model is loaded at its first use."""
+    """Runs an embedder or a reranker in a child process, which loads the model on first use."""
 
     def __init__(self, calls: EncoderCalls) -> None:
         self.name = calls.name
         self._process: Sandbox[Any] = Sandbox(calls)
-        self._turn, self._requests, self._last_used = asyncio.Lock(), 0, time.monotonic()
+        self._lock, self._requests, self._last_used = asyncio.Lock(), 0, time.monotonic()
 
     async def encode(self, job: Job) -> tuple[NDArray[np.float32], int]:
-        """A vector or a score for each text, and the number of tokens."""
+        """Returns a vector or a score for each text, and the total number of tokens."""
         if self._requests >= MOST_WAITING:
             raise Overloaded(f"The limit of {MOST_WAITING} waiting requests is reached; try again shortly.")
         self._requests += 1
         try:
             texts = await self._call("tokenise", job)
             lengths = np.array([len(text["input_ids"]) for text in texts])
-            order = np.argsort(-lengths, kind="stable")  # so that little is padding
-            turns = np.split(order, np.flatnonzero(np.diff(lengths[order].cumsum() // _TURN_TOKENS)) + 1)
-            parts = [await self._call("run", [texts[index] for index in turn], job.dimensions) for turn in turns]
+            order = np.argsort(-lengths, kind="stable")  # Sorting by length minimises padding.
+            chunks = np.split(order, np.flatnonzero(np.diff(lengths[order].cumsum() // _CHUNK_TOKENS)) + 1)
+            parts = [await self._call("run", [texts[index] for index in chunk], job.dimensions) for chunk in chunks]
             return np.concatenate(parts)[np.argsort(order)], int(lengths.sum())
         finally:
             self._requests, self._last_used = self._requests - 1, time.monotonic()
@@ -47,7 +47,7 @@ class Encoder:
         self._process.close()
 
     async def _call(self, *arguments: Any) -> Any:
-        async with self._turn:
+        async with self._lock:
             try:
                 return await asyncio.to_thread(self._process, *arguments)
             except TillerError:

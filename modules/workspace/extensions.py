@@ -27,7 +27,7 @@ class ExtensionCommands:
         self._changing = asyncio.Lock()
 
     async def start(self, rebuild: Callable[[], Awaitable[None]]) -> None:
-        """`rebuild` makes the routes and the page anew. One that was on last time cannot keep Tiller from starting."""
+        """Turns on the extensions that were on last time, skipping any that fail. `rebuild` remakes routes and page."""
         self._rebuild = rebuild
         await rebuild()
         for name in await asyncio.to_thread(self._remembered):
@@ -36,14 +36,14 @@ class ExtensionCommands:
 
     def listed(self) -> Json:
         extensions = [
-            {"name": name, "about": _about(script), "is_on": name in self._extensions.by_name}
+            {"name": name, "about": _description(script), "is_on": name in self._extensions.by_name}
             | {"problem": self._problems.get(name)}
             for name, script in sorted(installed(self._folders).items())
         ]
         return {"extensions": extensions, "folder": str(self._folders[-1])}
 
     async def turn(self, name: str, is_on: bool) -> bool:
-        """Turning on one that is on reloads it. False if that failed; then all stays as it was."""
+        """Turns an extension on or off, or reloads one that is on. On failure, returns False and changes nothing."""
         async with self._changing:
             script_versions = {each.script.parent.name: each for each in self._extensions.script_versions}
             if is_on:
@@ -58,17 +58,17 @@ class ExtensionCommands:
                 await self._rebuild()
             except TillerError as error:
                 self._services.router.use_extensions(before)
-                self._problems[name] = _told(error)
+                self._problems[name] = _error_report(error)
                 logger.warning("%s", error)
                 return False
             self._problems.pop(name, None)
-            await self._tell_worker()
+            await self._load_in_worker()
             await asyncio.to_thread(self._remember, name, is_on)
         self._events.publish("extensions")
         return True
 
-    async def _tell_worker(self) -> None:
-        """The worker reads a script at the first request that names it. That must happen before the next edit."""
+    async def _load_in_worker(self) -> None:
+        """Sends a dummy request, so that the worker loads the scripts now, before the user edits them again."""
         with contextlib.suppress(TillerError):
             model = self._services.router.require_model()
             request = Request(model, [[0]], settings=self._extensions.settings_model(), task=ReadAhead())
@@ -82,15 +82,15 @@ class ExtensionCommands:
         self._services.preferences.set("extensions", [each for each in names if is_on or each != name])
 
 
-def _about(script: Path) -> str:
-    """It is not run for that."""
+def _description(script: Path) -> str:
+    """Returns the first paragraph of the script's docstring, without running the script."""
     with contextlib.suppress(SyntaxError, ValueError, OSError):
         return (ast.get_docstring(ast.parse(script.read_bytes())) or "").partition("\n\n")[0]
     return ""
 
 
-def _told(error: TillerError) -> str:
-    """With the traceback from where the extension's own code begins."""
+def _error_report(error: TillerError) -> str:
+    """Formats an extension's error, with the traceback from where the extension's own code begins."""
     if error.__cause__ is None:
         return str(error)
     report = traceback.TracebackException.from_exception(error.__cause__)

@@ -1,6 +1,6 @@
-"""Puts the application's parts together.
+"""Wires the page's command objects together.
 
-Their plain methods may use the database, so they are for threads. Their coroutines go to threads themselves.
+Their ordinary methods may use the database, so call them in a thread. Their coroutines run on the event loop.
 """
 
 import asyncio
@@ -33,13 +33,13 @@ from modules.workspace.prompts import Prompts, Stores
 from modules.workspace.settings import SettingsBook
 from modules.workspace.templates import TemplateCommands
 from modules.workspace.typed import TypedFields
-from modules.workspace.upkeep import keep_up
+from modules.workspace.upkeep import run_upkeep
 from modules.workspace.writing import Writing
 
 
 class Workspace:
     def __init__(self, services: Services) -> None:
-        """On the event loop."""
+        """The workspace must be created on the event loop."""
         self.services, self.events = services, Events(services.database)
         self.jobs, self._upkeep = Jobs(self.events), list[asyncio.Task[None]]()
         self.settings = SettingsBook(services, self.events)
@@ -72,7 +72,7 @@ class Workspace:
         return self.chats.store.all_texts() + self.notebooks.store.all_texts()
 
     def start_upkeep(self) -> None:
-        self._upkeep.append(asyncio.create_task(keep_up(self.services, self.events)))
+        self._upkeep.append(asyncio.create_task(run_upkeep(self.services, self.events)))
 
     async def close(self) -> None:
         for task in self._upkeep:
