@@ -49,7 +49,7 @@ class StandIn(Environment):
         return subprocess.CompletedProcess(arguments, *self._answer(line, arguments, variables))
 
     def _answer(self, line, arguments, variables):
-        if "gguf.trial" in line:
+        if "llama_cpp_trial" in line:
             staged = Path(variables["PYTHONPATH"].partition("unpacked")[0], "unpacked/build")
             status, errors = self.trials.get(staged.read_text() if staged.exists() else self.build, (0, ""))
             return status, None, errors
@@ -125,7 +125,7 @@ def test_each_machine_gets_its_builds(environment, machine, builds, torch, told)
     commands = environment.start(machine)
     best = builds.split()[0]
     assert ("-DGGML_CUDA=on" if best == "source-cuda" else f"/whl/{best}/llama-cpp-python/ --only-binary") in commands
-    assert f"gguf.trial {'cpu' if best == 'cpu' else 'gpu'}" in commands
+    assert f"llama_cpp_trial {'cpu' if best == 'cpu' else 'gpu'}" in commands
     assert ("pip wheel" in commands) == (best == "source-cuda")
     assert re.findall(r"--torch-backend (cu\d+)", commands) == [torch] * bool(torch)
     assert ("triton-windows" in commands) == (machine.system == "Windows" and bool(torch))
