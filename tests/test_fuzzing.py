@@ -38,6 +38,7 @@ def mutated(rng, seeds):
 
 
 @pytest.mark.parametrize("target", SEEDS, ids=lambda target: target.__name__)
+@pytest.mark.slow
 def test_a_parser_only_ever_refuses(target):
     rng = random.Random(0)
     for seed in SEEDS[target]:

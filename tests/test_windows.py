@@ -22,6 +22,8 @@ from tests.support.pages import ask
 from tests.support.requirements import lacking
 from tests.support.servers import ROOT, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 SCRIPTED = ("-m", "benchmarks.support.scripted_server")
 
 

@@ -188,6 +188,7 @@ def test_the_key_covers_every_route(tmp_path):
         assert claude(server, "secret").messages.count_tokens(model="", messages=user("x")).input_tokens > 1
 
 
+@pytest.mark.slow
 def test_a_real_model_sees_in_every_dialect(tmp_path, tmp_path_factory):
     folder, question = with_one_tile(tmp_path_factory.mktemp("seeing")), "What colour is the circle?"
     with Server(tmp_path, "--model", folder, "--device", "cpu", command=REAL) as server:
@@ -233,6 +234,7 @@ def test_a_model_without_tokens_for_a_gap_says_so(scripted):
     assert scripted.http.get("/v1/internal/health").json() == {"status": "ok"}
 
 
+@pytest.mark.slow
 def test_models_load_by_name_and_take_turns(tmp_path):
     for name in ("one", "two", "broken"):
         write_folder(tmp_path / "models" / name)
@@ -254,6 +256,7 @@ def test_models_load_by_name_and_take_turns(tmp_path):
         assert message_from(server, False, messages=user(script("a"))).model == "two"
 
 
+@pytest.mark.slow
 def test_an_idle_model_is_unloaded_and_comes_back(tmp_path):
     with Server(tmp_path, "--idle-unload", 1) as server:
         assert server.text(script(*"abcabc", delay=0.4), speculate="off") == "abcabc"

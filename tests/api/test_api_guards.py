@@ -97,6 +97,7 @@ def test_a_body_in_any_encoding_of_json(scripted, encoding):
     "path",
     ["v1/completions", "v1/chat/completions", "v1/responses", "v1/messages", "v1/embeddings", "gradio_api/queue/join"],
 )
+@pytest.mark.slow
 def test_a_body_in_no_encoding_of_json_is_refused(site, path):
     text = '{"prompt": "Crème brûlée à côté"}'
     for body, encoding in (
@@ -188,6 +189,7 @@ def test_the_log_and_metrics_hold_figures_and_no_text(scripted):
     assert "secret" not in scripted.log and scripted.metric('tokens_total{kind="completion"}') == before + 2
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(tmp_path):
     with Server(tmp_path, "--ctx-size", 128) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"]

@@ -20,6 +20,8 @@ from modules.store.attachments import read_attachment
 from tests.support.pages import ask
 from tests.support.servers import Server
 
+pytestmark = pytest.mark.slow
+
 MEGABYTE = 1 << 20
 NO_TEXT = "tides.pdf has no text on pages 1-2, 4-10 of 10."
 

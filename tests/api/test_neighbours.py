@@ -27,6 +27,8 @@ from modules.text.keys import Keys
 from tests.support.pages import ask
 from tests.support.servers import ROOT, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 LONG = {"max_tokens": 60, "ban_eos_token": True}
 PAGE = {"origin": "page"}
 

@@ -37,6 +37,7 @@ def test_ways_to_name_a_template(tmp_path):
             named_template(str(tmp_path / name))
 
 
+@pytest.mark.slow
 def test_the_flag_is_remembered_for_its_model(tmp_path):
     chosen, own = "### Instruction:\nHi\n\n### Response:\n", "<s>[user]Hi</s>[assistant]"
     for flags, expected in (

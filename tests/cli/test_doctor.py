@@ -3,7 +3,11 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.support.servers import REAL
+
+pytestmark = pytest.mark.slow
 
 
 def doctor(tmp_path, **variables):

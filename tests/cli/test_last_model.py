@@ -37,11 +37,13 @@ def test_a_flag_that_names_a_models_files_does_not(folder, flag):
     assert last_model(services_for(folder, flag, "other")) is None
 
 
+@pytest.mark.slow
 def test_a_server_without_a_draft_model_loads_the_last_model(folder):
     with Server(folder, "--draft-model", "none", page=True) as server:
         assert server.http.get("/v1/internal/model/info").json()["model_name"] == "last"
 
 
+@pytest.mark.slow
 def test_the_page_stays_when_the_default_model_cannot_be_had(tmp_path):
     with mock_hub() as hub:  # it has no SmolLM2
         environment = hub.environment | {"HF_HUB_CACHE": str(tmp_path / "cache")}

@@ -13,6 +13,8 @@ from benchmarks.support.scripted import script
 from tests.support.requirements import lacking
 from tests.support.servers import Server, command_line, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

@@ -34,6 +34,7 @@ def backup(tmp_path):
     return tmp_path / "other.zip"
 
 
+@pytest.mark.slow
 def test_a_backup_of_a_running_server_comes_back_identical_in_an_empty_folder(tmp_path):
     folder = small_folder(old_folder(tmp_path / "first"), "heron")
     for name in ("notes/plans é.txt", "models/big/model.gguf", "my models/config.json", "my models/a.safetensors"):
@@ -176,6 +177,7 @@ def test_the_page_restores_nothing_that_runs_and_stops_a_running_reply_first(tmp
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("work", ["backup", "restore", "upgrade"])
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_the_old_state_or_the_new(tmp_path, backup, work):
     old_folder(tmp_path / "before")
     as_released = digest_of(state_of(old_folder(tmp_path / "released")))

@@ -34,6 +34,7 @@ from tests.support.servers import Server, wait_until
 
 @pytest.mark.skipif(os.name == "nt", reason="needs signals; tests/test_windows.py stops a server as Windows does")
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.slow
 def test_after_a_stop_the_database_alone_holds_everything_and_nothing_that_was_erased(tmp_path, stop):
     (folder := tmp_path / "data").mkdir()
     with Server(folder, page=True) as server, closing(sqlite3.connect(folder / "tiller.db")) as another_program:
@@ -55,6 +56,7 @@ def test_after_a_stop_the_database_alone_holds_everything_and_nothing_that_was_e
             assert Notebooks(database).all_texts() == ["And its sequel.", "A whole novel."]
 
 
+@pytest.mark.slow
 def test_a_folder_of_the_last_release_opens_whole(tmp_path):
     """That release wrote both files in tests/formats. Never change them."""
     then = json.loads((FORMATS / "folder-9edca3c.json").read_bytes())
@@ -229,6 +231,7 @@ def test_only_its_owner_can_read_a_folder(tmp_path):
         os.umask(earlier)
 
 
+@pytest.mark.slow
 def test_only_the_first_server_has_the_page_and_the_second_says_where(tmp_path):
     (logs := tmp_path / "second").mkdir()
     with Server(tmp_path, page=True) as first, Server(logs, "--data-dir", tmp_path, page=True) as second:

@@ -16,6 +16,8 @@ from modules.encoders.model import Embedder
 from modules.hub.locating import local_models, locate
 from modules.loaders.options import LoadOptions
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["", "Ünïcode 🌵 and [SEP] stay text.", *(prose()[400 * n :][: 20 + 7 * n] for n in range(70))]
 
 

@@ -145,6 +145,7 @@ def test_a_draft_model_shares_the_budget():
 
 @pytest.mark.parametrize("change", ["none", "regenerated", "stop string", "dropped thinking", "edited question"])
 @pytest.mark.parametrize("kind", ["recurrent", *HYBRID_LOADERS])
+@pytest.mark.slow
 def test_a_model_with_a_state_or_windows_reads_only_what_is_new(kind, change):
     """`seen` is the last prompt and its reply. What the next prompt repeats of that is not new."""
     driver, rng = Driver(LOADERS[kind]()), random.Random(0)

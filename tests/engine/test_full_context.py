@@ -46,6 +46,7 @@ def letters(rng, count):
 
 
 @pytest.mark.parametrize("name", ONE_LAYER)
+@pytest.mark.slow
 def test_moved_keys_are_rotated_to_their_new_place(name, tmp_path, request):
     """A first layer's keys depend only on the token and its place, so with one layer a shift is exact."""
     family, changes, options, way, tolerance = ONE_LAYER[name]

@@ -6,11 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from benchmarks.support.engines import random_settings
 from benchmarks.support.pictures import data_url, plain
 from benchmarks.support.scripted import write_folder
 from tests.support.servers import MODEL, REAL, Server
+
+pytestmark = pytest.mark.slow
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 640))
 CLIENTS = 64

@@ -56,6 +56,7 @@ def test_the_command_names_every_setting_to_rename(tmp_path):
     assert "rename cache_type" in result.stderr and "rename bans" in result.stderr
 
 
+@pytest.mark.slow
 def test_tiller_starts_without_a_remembered_extension_and_takes_it_once_renamed(tmp_path):
     write_extension(tmp_path, "reasoning_budget", "suffix")
     services = services_for(tmp_path)

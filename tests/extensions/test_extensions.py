@@ -70,6 +70,7 @@ def server(tmp_path_factory):
 
 
 @pytest.mark.parametrize("place", ["input", "build", "apply", "accept", "output"])
+@pytest.mark.slow
 def test_a_fault_is_named_and_fails_only_its_request(server, place):
     other = server.events(prompt=script(*"abcabc", delay=0.02))
     first = next(other)
@@ -83,6 +84,7 @@ def test_a_fault_is_named_and_fails_only_its_request(server, place):
     [("accept", "error", 500), ("accept", "end", 200), ("apply", "error", 500), ("feed", "end", 500)],
 )
 @pytest.mark.parametrize("call", [7, 8])
+@pytest.mark.slow
 def test_a_fault_amid_accepted_drafts_spares_the_other_streams(server, place, error, status, call):
     body = {"prompt": script(*"abc", loop=True, delay=0.02), "max_tokens": 30, "speculate": "lookup", "logprobs": 2}
     fault = {"fail_in": place, "fail_at": call, "fail_with": error}

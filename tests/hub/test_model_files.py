@@ -90,6 +90,7 @@ def test_side_files_on_this_machine_are_known_by_name_or_by_header(tmp_path):
     assert local_models(tmp_path) == ["repository"] and locate(str(folder)) == folder / "m-Q8_0.gguf"
 
 
+@pytest.mark.slow
 def test_a_link_names_its_model_and_the_file_recommends_settings(gguf_file, tmp_path):
     (tmp_path / "nice.gguf").symlink_to(gguf_file)
     info = open_model(LoadOptions(model=str(tmp_path / "nice.gguf"), ctx_size=64)).info

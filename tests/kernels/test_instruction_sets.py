@@ -16,6 +16,8 @@ from tests.support.kernel_report import digests
 from tests.support.requirements import lacking
 from tests.support.servers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def arm_python():

@@ -44,6 +44,7 @@ def test_an_8_bit_cache(loaders):
 
 @pytest.mark.parametrize("quantize", ["int8", "none"])
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gemma2", "phi3", "qwen3_5_text"])
+@pytest.mark.slow
 def test_other_families_are_bit_identical_too(tmp_path, family, quantize):
     assert_batch_invariant(opened(write_tiny(tmp_path, family, **CASES[family]), quantize))
 
@@ -94,6 +95,7 @@ for kind in ("rotated_int8", "Q4_K", "Q6_K", "IQ4_NL"):
     [("", NARROWED), (",+avxvnni", COMPILED_ONLY), (",+avx512f,+avx512bw,+avx512vl,+avx512vnni", COMPILED_ONLY)],
     ids=["runs with AVX2 alone", "compiles for AVX-VNNI", "compiles for AVX-512 VNNI"],
 )
+@pytest.mark.slow
 def test_other_x86_processors(features, program):
     from modules.native import cpu
 

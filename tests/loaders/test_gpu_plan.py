@@ -179,6 +179,7 @@ def test_the_caches_of_todays_families(tmp_path):
     ],
 )
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.slow
 def test_the_footprint_is_what_llama_cpp_takes(tmp_path, llama_cpp, family, changes, cache_type):
     path = write_gguf(tmp_path / "tiny.gguf", write_tiny(tmp_path / "tiny", family, num_hidden_layers=6, **changes))
     options = LoadOptions(model=str(path), device="cpu", loader="gguf", cache_type=cache_type, ctx_size=512)
@@ -191,6 +192,7 @@ def test_the_footprint_is_what_llama_cpp_takes(tmp_path, llama_cpp, family, chan
 
 
 @pytest.mark.parametrize("model", ["refuses", "aborts"])
+@pytest.mark.slow
 def test_a_load_that_runs_out_of_gpu_memory_is_tried_again_with_less(tmp_path, model):
     """The scripted GPU seems to have 1,000 MB free, and has 700."""
     with Server(tmp_path, "--model", f"gpu that {model}") as server:

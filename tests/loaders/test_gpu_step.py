@@ -33,6 +33,8 @@ from tests.support.families import CASES, long_rope
 from tests.support.servers import MODEL, ROOT
 from tests.support.steering import assert_steers
 
+pytestmark = pytest.mark.slow
+
 DEVICE = torch.device("cuda" if has_cuda() else "cpu")
 CAPTURE = graphs.CudaCapture(DEVICE) if has_cuda() else Tape
 FEW = ((2, 3, 4), (1, 2, 2))  # the interpreter takes milliseconds for each token of each kernel

@@ -21,6 +21,8 @@ from tests.support.families import TEXT
 from tests.support.servers import MODEL
 from tests.support.steering import assert_steers
 
+pytestmark = pytest.mark.slow
+
 SLIDING = {"sliding_window": 24, "max_position_embeddings": 512}
 ENCODER = {
     "d_model": 64,

@@ -124,6 +124,7 @@ def test_the_encoder_runs_once():
     assert runs == [1]
 
 
+@pytest.mark.slow
 def test_a_gguf_file_chats_over_http(gguf_file, tmp_path):
     with Server(tmp_path, "--model", gguf_file, "--ctx-size", 1024, command=REAL) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]

@@ -23,6 +23,8 @@ from modules.loaders.options import LoadOptions
 from tests.support.families import TOKENS, opened
 from tests.support.servers import MODEL, ROOT
 
+pytestmark = pytest.mark.slow
+
 SECOND_START = """
 import sys
 from modules.loaders.opening import open_model

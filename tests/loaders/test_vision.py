@@ -22,6 +22,8 @@ from modules.models.model_files import projector_for
 from modules.router.prompt_options import PromptOptions
 from modules.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 
 def chat_of(*parts):
     parts = [read_image(part) if isinstance(part, bytes) else part for part in parts]

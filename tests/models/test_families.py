@@ -54,6 +54,7 @@ def test_the_context_size_chooses_longropes_factors(tmp_path):
 
 
 @pytest.mark.parametrize("rope", ROPES)
+@pytest.mark.slow
 def test_scaled_rope(tmp_path, caplog, rope):
     loader = opened(write_tiny(tmp_path, "llama", max_position_embeddings=8192, rope_parameters=dict(ROPES[rope])))
     assert "fused" in loader.info.method and "Trying" not in caplog.text

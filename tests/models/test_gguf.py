@@ -29,6 +29,8 @@ from modules.models.gguf.vocabulary import gguf_vocabulary
 from tests.support.families import CASES, ROPES, TOKENS, assert_batch_invariant, long_rope, opened
 from tests.support.servers import MODEL
 
+pytestmark = pytest.mark.slow
+
 GEMMA = {"query_pre_attn_scalar": 64}
 # A family's usual case serves, unless it has something that a GGUF file cannot say or that llama.cpp leaves out.
 GGUF_CASES = CASES | {

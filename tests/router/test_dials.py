@@ -97,6 +97,7 @@ def test_a_loader_that_cannot_steer_says_so(scripted):
 
 
 @pytest.mark.parametrize("changes", [{}, DYNAMIC_ROPE], ids=["fused", "slots"])
+@pytest.mark.slow
 def test_a_crowd_with_its_own_dials_mixes_nothing_up(tmp_path, changes):
     """Prompts share their starts, some go on with a steered reply, and the cache is too small for all."""
     folder = write_tiny(tmp_path, "llama", **changes)
@@ -143,6 +144,7 @@ def test_llama_cpp_adds_an_exported_vector_at_the_same_layers(tmp_path, as_gguf,
     assert (found - expected).std() < 0.05 * expected.std() < 0.2 * (plain - expected).std()
 
 
+@pytest.mark.slow
 def test_a_dial_is_made_on_llama_cpp_and_each_request_keeps_its_own(tmp_path, gguf_file, llama_cpp):
     with Server(tmp_path, "--model", gguf_file, "--loader", "gguf", "--ctx-size", 1024, command=REAL) as server:
         strengths = (-1, 0, 1)

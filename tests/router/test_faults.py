@@ -11,6 +11,8 @@ import pytest
 from benchmarks.support.scripted import script, write_folder
 from tests.support.servers import ROOT, SCRIPTED, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"prompt": script("a", loop=True, delay=0.02), "speculate": "off"}
 
 

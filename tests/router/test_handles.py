@@ -16,6 +16,7 @@ from modules.router.link import Lost
 from modules.router.request import Request
 from modules.router.router import Router
 from modules.settings import Settings
+from tests.support.coroutines import run_coroutine
 
 LOAD = Load(open_scripted, LoadOptions())
 
@@ -45,7 +46,7 @@ def run(scenario, folder):
         await router.load(LOAD)
         await asyncio.wait_for(scenario(router, workers), 30)
 
-    asyncio.run(with_router())
+    run_coroutine(with_router())
 
 
 def asking_about_an_image(router):

@@ -12,6 +12,8 @@ from modules.setup.record import read_record
 from tests.support.servers import MODEL, ROOT, Server
 from tests.support.wheel_index import borrow_packages, offline_variables, wheel_index
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):

@@ -17,7 +17,7 @@ from modules.setup.record import Failure, read_record
 from tests.support.servers import ROOT
 from tests.support.wheel_index import borrow_packages, offline_variables, wheel_index
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are shell scripts")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are shell scripts")]
 PYTHON = Path(sys.executable).resolve()
 
 

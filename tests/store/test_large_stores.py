@@ -93,6 +93,7 @@ def test_an_event_waits_for_the_commit(database):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_every_state_of_a_long_notebook_is_right_wherever_its_checkpoint_is(database, seed):
     notebooks, rng, checkpoints = Notebooks(database), random.Random(seed), set()
     notebook, node, texts = notebooks.new(), EMPTY, {EMPTY: ""}

@@ -3,6 +3,7 @@ import re
 import shutil
 import time
 
+import pytest
 from filelock import FileLock
 from playwright.sync_api import expect
 
@@ -96,6 +97,7 @@ def test_the_first_screen_downloads_and_loads_the_best_model_with_one_click(new_
         expect(tab.page.locator("#model-summary")).to_have_text(re.compile(r"^m-.*\.gguf"))
 
 
+@pytest.mark.slow
 def test_a_model_that_is_loaded_during_the_download_stays(tmp_path):
     write_folder(tmp_path / "models/opinionated")
     with mock_hub(files=["m.gguf"]) as hub, Server(tmp_path, page=True, env=hub.environment) as server:
