@@ -19,7 +19,7 @@ from modules.chat.image_files import BadImage, as_shown, encoded, open_picture
 from modules.chat.image_metadata import format_of, png_chunks, png_of, without_metadata
 from modules.errors import StorageError
 from modules.formats import files
-from modules.formats.cards import Card, fields_of, in_step, named, read_character
+from modules.formats.cards import Card, fields_of, named, read_character, with_legacy_fields
 
 _LARGEST_SIDE = 1536
 _LARGEST_UNPACKED = 512 << 20
@@ -155,7 +155,11 @@ def new_card(name: str) -> Card:
 
 def _exported(card: Card) -> Card:
     """Returns the card for export. A flat card gains the V1 field names, which are the only ones other apps know."""
-    return card | read_character(card).model_dump(include={*_REQUIRED}) if fields_of(card) is card else in_step(card)
+    return (
+        card | read_character(card).model_dump(include={*_REQUIRED})
+        if fields_of(card) is card
+        else with_legacy_fields(card)
+    )
 
 
 def to_json(card: Card) -> str:

@@ -79,7 +79,7 @@ def unread_fields(card: Card) -> list[str]:
     return [key for key, value in others.items() if key.lower() != "depth_prompt" and has_content(value)]
 
 
-def in_step(card: Card) -> Card:
+def with_legacy_fields(card: Card) -> Card:
     """Updates the top-level copies of the fields that a V2 or V3 card may keep for older apps."""
     fields = fields_of(card)
     own = {name: fields[keys[0]] for name in Character.model_fields if (keys := _keys_for(name, fields))}

@@ -5,7 +5,15 @@ from functools import lru_cache
 from typing import Any
 
 from modules.errors import Stale
-from modules.formats.cards import Card, Character, in_step, join_card, read_character, split_card, with_fields
+from modules.formats.cards import (
+    Card,
+    Character,
+    join_card,
+    read_character,
+    split_card,
+    with_fields,
+    with_legacy_fields,
+)
 from modules.store.database import NEW_UID, UNFINISHED, Database
 from modules.store.erasure import discarded_on_failure
 from modules.store.lore_entries import LoreEntries
@@ -81,7 +89,9 @@ class Characters:
             if (text := self._stored(number)) is None:
                 raise Stale("This character has been deleted.")
             read_character(card := with_fields(json.loads(text), changes))
-            self._database.write("UPDATE characters SET card = ? WHERE id = ?", json.dumps(in_step(card)), number)
+            self._database.write(
+                "UPDATE characters SET card = ? WHERE id = ?", json.dumps(with_legacy_fields(card)), number
+            )
 
     def set_picture(self, number: int, picture: bytes | None) -> None:
         self._database.write("UPDATE characters SET picture = ? WHERE id = ?", picture, number)

@@ -139,7 +139,7 @@ class Documents(ABC):
         statement = "UPDATE documents SET title = ?, is_blank = 0 WHERE id = ? AND kind = ?"
         self.database.write(statement, title, document, self.kind)
 
-    def revive(self, document: int) -> bool:
+    def take_from_bin(self, document: int) -> bool:
         """Takes the document out of the Bin, and returns whether it was there."""
         statement = "UPDATE documents SET deleted = 0 WHERE id = ? AND kind = ? AND deleted = 1 RETURNING id"
         with self.database.transaction():

@@ -11,7 +11,7 @@ from modules.formats.cards import Character
 from modules.store.chats import Message, Setup, Turn, Version
 from modules.story.lore import Scene
 from modules.story.macros import Macros
-from modules.story.prompt_parts import MEMORY, Material, Part
+from modules.story.prompt_parts import MEMORY, Part, PromptParts
 
 _OPENING = "[The conversation begins.]"  # Many templates refuse a chat that the assistant starts.
 
@@ -66,7 +66,7 @@ def scene(history: Sequence[Turn]) -> Scene:
     return Scene([turn.text for turn in history], len(history), woke_at)
 
 
-def _top(setup: Setup, character: Character | None, material: Material, macros: Macros) -> list[Part]:
+def _top(setup: Setup, character: Character | None, material: PromptParts, macros: Macros) -> list[Part]:
     def part(label: str, *texts: str) -> Part:
         return Part(label, "\n\n".join(filter(None, (macros.fill(text).strip() for text in texts))))
 
@@ -97,7 +97,7 @@ def _top(setup: Setup, character: Character | None, material: Material, macros: 
     return [each for each in parts if each.text or each.remark]
 
 
-def _late(character: Character | None, material: Material, macros: Macros, next_role: str) -> list[Part]:
+def _late(character: Character | None, material: PromptParts, macros: Macros, next_role: str) -> list[Part]:
     parts = material.at(lore.AT_DEPTH)
     if character and (own := character.depth_prompt):
         parts.append(Part("The card's note", macros.fill(own.content), lore.AT_DEPTH, own.depth, lore.ROLES[own.role]))
@@ -126,7 +126,7 @@ def conversation(
     setup: Setup,
     character: Character | None,
     history: Sequence[Turn],
-    material: Material,
+    material: PromptParts,
     macros: Macros,
     next_role: str = "assistant",
     lead: str = "",

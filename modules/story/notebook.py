@@ -9,7 +9,7 @@ from modules.errors import BadRequest
 from modules.formats import lore
 from modules.store.documents import PromptOutline
 from modules.story.lore import Count, Scene
-from modules.story.prompt_parts import MEMORY, Material, Part
+from modules.story.prompt_parts import MEMORY, Part, PromptParts
 from modules.text.prose import natural_start, paragraph_starts
 
 _MAX_SCANNED_CHARACTERS = 20_000  # The lore scan reads at most this many characters.
@@ -19,7 +19,7 @@ _MIN_STORY_TOKENS = 8  # The story must get at least this many tokens.
 _TOP = (lore.BEFORE_CHARACTER, MEMORY, lore.AFTER_CHARACTER, lore.BEFORE_EXAMPLES, lore.AFTER_EXAMPLES)
 
 
-class Framed(NamedTuple):
+class NotebookPrompt(NamedTuple):
     outline: PromptOutline
     parts: list[Part]  # These are all the parts but the story, in the prompt's order.
     sight: int  # The prompt's story begins at this offset in the text.
@@ -43,7 +43,7 @@ def scene(text: str, woke_at: Mapping[str, int]) -> Scene:
     return Scene(recent[::-1], text.count("\n\n") or text.count("\n"), woke_at)
 
 
-def sight(text: str, room: int, step: int, count: Count) -> int:
+def context_start(text: str, room: int, step: int, count: Count) -> int:
     """Returns the offset at which a prompt of `room` tokens begins.
 
     As the text grows, the offset stays and then jumps by about `step` tokens, so the prompt cache stays useful.
@@ -63,7 +63,7 @@ def sight(text: str, room: int, step: int, count: Count) -> int:
     return start
 
 
-def framed(text: str, material: Material, room: int, step: int, count: Count) -> Framed:
+def build_prompt(text: str, material: PromptParts, room: int, step: int, count: Count) -> NotebookPrompt:
     """Builds the prompt from the memory, the lore and `text`, which ends at the cursor."""
     top, late = material.at(*_TOP), sorted(material.at(lore.AT_DEPTH), key=lambda part: -max(part.depth, 1))
     head = "".join(f"{part.text}\n\n" for part in top if part.text)
@@ -72,11 +72,11 @@ def framed(text: str, material: Material, room: int, step: int, count: Count) ->
     left = room - count(head) - sum(count(aside) for _, aside in asides) - 2
     if left < _MIN_STORY_TOKENS and (head or asides):
         raise BadRequest("Memory", f"with the lore it leaves no room for the text in {room} tokens; lower a budget")
-    at = first = sight(text, left, step, count)
+    at = first = context_start(text, left, step, count)
     starts = [first + start for start in paragraph_starts(text[first:])]
     pieces: list[str | tuple[int, int]] = [head]
     for depth, aside in asides:
         place = starts[max(len(starts) - max(depth, 1), 0)]  # A note never goes inside the paragraph being written.
         pieces += [(at, place), aside]
         at = place
-    return Framed(PromptOutline(pieces=[*pieces, (at, len(text))]), top + late, first)
+    return NotebookPrompt(PromptOutline(pieces=[*pieces, (at, len(text))]), top + late, first)

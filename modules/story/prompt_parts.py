@@ -28,7 +28,7 @@ class Part:
 
 
 @dataclass
-class Material:
+class PromptParts:
     parts: list[Part] = field(default_factory=list)  # Parts with the same position or depth are in prompt order.
     woken: list[Activation] = field(default_factory=list)
     woke_at: dict[str, int] = field(default_factory=dict)
@@ -52,7 +52,7 @@ def trimmed(text: str, budget: int, count: Count) -> str:
 
 def gather(
     memory: Memory, books: Mapping[str, Lorebook], scene: Scene, macros: Macros, count: Count, room: int
-) -> Material:
+) -> PromptParts:
     """Scans the lore and fits every part to its budget. `room` is the token limit of the whole prompt."""
     limits = budgets(memory, room)
     scan = LoreScan(scene, macros, count, limits["lore"])
@@ -72,7 +72,7 @@ def gather(
     )
     parts = [*own("memory", "Memory"), *own("summary", "Summary", "What has happened so far: "), *others]
     parts += [*above, *own("note", "Author's note", "Author's note: ", lore.AT_DEPTH), *below]
-    return Material(parts, scan.woken, scan.woke_at)
+    return PromptParts(parts, scan.woken, scan.woke_at)
 
 
 def _part(woken: Activation, memory: Memory) -> Part:

@@ -10,7 +10,7 @@ from modules.errors import BadRequest
 from modules.store.documents import PromptOutline, Task
 from modules.story import notebook
 from modules.story.lore import Count
-from modules.story.prompt_parts import Material, trimmed
+from modules.story.prompt_parts import PromptParts, trimmed
 from modules.text.prose import Length, paragraph_starts, word_count
 
 _ORDERS = MappingProxyType(
@@ -56,21 +56,23 @@ def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> 
     return {**healing, "min_tokens": 8} if task.instruction else healing
 
 
-def infilling(infill: Infill, text: str, cursor: int, material: Material, room: int, count: Count) -> PromptOutline:
+def infilling(infill: Infill, text: str, cursor: int, material: PromptParts, room: int, count: Count) -> PromptOutline:
     after = trimmed(text[cursor : cursor + 32 * _NEARBY], min(_NEARBY, room // 4), count)
-    before = notebook.framed(text[:cursor], material, room - count(after) - 3, room // 4, count).outline
+    before = notebook.build_prompt(text[:cursor], material, room - count(after) - 3, room // 4, count).outline
     return PromptOutline(
         pieces=[infill.prefix, *before.pieces, infill.suffix, (cursor, cursor + len(after)), infill.middle]
     )
 
 
-def asking(task: Task, text: str, start: int, end: int, material: Material, room: int, count: Count) -> PromptOutline:
+def task_prompt(
+    task: Task, text: str, start: int, end: int, material: PromptParts, room: int, count: Count
+) -> PromptOutline:
     """Builds the task's prompt as a chat.
 
     The answer is prefilled, so that the model neither thinks nor adds a preamble.
     """
     nearby = min(_NEARBY, room // 6)
-    first = notebook.sight(text[:start], nearby, nearby // 4, count)
+    first = notebook.context_start(text[:start], nearby, nearby // 4, count)
     # Rewrites get few facts, because a small model would retell those instead of the passage.
     told = [
         part for part in material.parts if task.tool not in REWRITES or (part.label, task.tool) == ("Memory", "expand")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from modules.errors import BadRequest, Stale
 from modules.formats import card_files
-from modules.formats.cards import Card, in_step, read_character, unread_fields, with_fields
+from modules.formats.cards import Card, read_character, unread_fields, with_fields, with_legacy_fields
 from modules.formats.lore import Lorebook
 from modules.router.uploads import Uploads
 from modules.store.characters import Characters
@@ -48,7 +48,7 @@ class CharacterCommands:
 
     def duplicate(self, id: int) -> int:
         card = self._card(id)
-        copy = in_step(with_fields(card, {"name": f"{read_character(card).name} (copy)"}))
+        copy = with_legacy_fields(with_fields(card, {"name": f"{read_character(card).name} (copy)"}))
         return self._changed(self.store.add_another(copy, self.store.picture(id), self.store.archive(id)))
 
     def delete(self, id: int) -> None:

@@ -80,7 +80,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
     def _sync(self, notebook: int, version: Version, edits: Sequence[Edit]) -> Json:
         stored = 0
         if edits:
-            self.store.revive(notebook)
+            self.store.take_from_bin(notebook)
             # Rebuilding the text now keeps that slow work out of the write transaction.
             self.store.text(notebook, self.store.current(notebook))
             version, stored = self._store_edits(notebook, version, edits)

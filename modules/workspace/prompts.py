@@ -25,7 +25,7 @@ from modules.store.story_memory import Memories
 from modules.story import chat, notebook, tools
 from modules.story.lore import Scene
 from modules.story.macros import Macros
-from modules.story.prompt_parts import Material, Part, gather
+from modules.story.prompt_parts import Part, PromptParts, gather
 from modules.workspace.jobs import TRUNCATION_STEP, Completion, page_request
 from modules.workspace.settings import SettingsBook
 
@@ -36,7 +36,7 @@ _REQUESTS_KEPT = 16  # the number of documents whose latest request is kept
 class BuiltRequest:
     request: Request
     parts: Sequence[Part]  # everything in the prompt but the story
-    material: Material
+    material: PromptParts
     time: float
     origins: Sequence[int] = ()  # In a chat, these are the stored messages behind those that can be cut.
     outline: PromptOutline | None = None  # Only a notebook has this field and the next two.
@@ -110,26 +110,28 @@ class Prompts:
         material, room = self._material(model, document, scene, macros, settings), self.room(model, settings)
         parts, sight = material.parts, 0
         if task.only_continues:
-            outline, parts, sight = self._framed(model, text[:start], material, room)
+            outline, parts, sight = self._notebook_prompt(model, text[:start], material, room)
             # The model would otherwise imitate the bracketed notes in the prompt.
             if material.at(AT_DEPTH) and "\n[" not in text[sight:start]:
                 settings = settings.model_copy(update={"banned_strings": (*settings.banned_strings, "\n[")})
         elif task.tool == "fill" and not task.instruction and (infill := infill_tokens(model.vocabulary)):
             outline = tools.infilling(infill, text, start, material, room, count)
         else:
-            outline = tools.asking(task, text, start, end, material, room, count)
+            outline = tools.task_prompt(task, text, start, end, material, room, count)
         request = page_request(model, notebook.render_prompt(outline, text), settings)
         return BuiltRequest(request, parts, material, macros.time, (), outline, task, sight)
 
     def with_room_to_spare(self, built: BuiltRequest, text: str, spare: int) -> Request:
         """Returns a notebook's request, truncated as it will be once the text has grown by `spare` tokens."""
         model, settings = built.request.model, built.request.settings
-        outline = self._framed(model, text, built.material, self.room(model, settings) - spare).outline
+        outline = self._notebook_prompt(model, text, built.material, self.room(model, settings) - spare).outline
         return replace(built.request, inputs=[notebook.render_prompt(outline, text)])
 
-    def _framed(self, model: LoadedModel, text: str, material: Material, room: int) -> notebook.Framed:
+    def _notebook_prompt(
+        self, model: LoadedModel, text: str, material: PromptParts, room: int
+    ) -> notebook.NotebookPrompt:
         step = round(TRUNCATION_STEP * model.info.context_size)
-        return notebook.framed(text, material, room, step, model.prompts.count)
+        return notebook.build_prompt(text, material, room, step, model.prompts.count)
 
     async def start(self, document: int, built: BuiltRequest, lead: str = "") -> Completion:
         completion = await Completion.start(self._router, built.request, lead, is_message=built.outline is None)
@@ -150,7 +152,7 @@ class Prompts:
         macros: Macros,
         settings: Settings,
         character: int | None = None,
-    ) -> Material:
+    ) -> PromptParts:
         memory, books = self._stores.memories.get(document), dict[str, Lorebook]()
         with contextlib.suppress(Stale):  # The character may have been erased.
             books |= {"card": self._stores.lorebooks.get("card", character)} if character else {}

@@ -122,7 +122,7 @@ class TypedFields:
     def _undelete(self, document: int) -> None:
         """Restores a document that another tab has deleted, since the user is still typing into it."""
         for store in (self._chats, self._stores.notebooks):
-            if store.revive(document):
+            if store.take_from_bin(document):
                 self._events.publish(store.kind, id=document)
 
     def _check_exists(self, document: int) -> None:

@@ -12,7 +12,7 @@ from modules.chat.infill import Infill, infill_tokens
 from modules.errors import BadRequest, Stale
 from modules.store.documents import Run, Task
 from modules.story import notebook, tools
-from modules.story.prompt_parts import Material
+from modules.story.prompt_parts import PromptParts
 from modules.text.prose import Length
 from modules.text.splices import Splice
 from modules.workspace.notebooks import Edit
@@ -106,7 +106,7 @@ def test_the_sight_fits_and_moves_in_steps(text):
     def count(part):
         return len(part.encode()) // 3
 
-    sights = [notebook.sight(text[:end], 1000, 300, count) for end in range(6000, 24_000, 90)]
+    sights = [notebook.context_start(text[:end], 1000, 300, count) for end in range(6000, 24_000, 90)]
     kept = [count(text[start:end]) for start, end in zip(sights, range(6000, 24_000, 90), strict=True)]
     assert sights == sorted(sights) and min(kept) >= 500 and max(kept) <= 1000
     assert len(set(sights)) <= count(text[6000:24_000]) / 200
@@ -288,7 +288,7 @@ def test_a_models_own_infill_tokens():
 
     assert infill_tokens(vocabulary()) is None
     assert infill_tokens(replace(vocabulary(), tokenizer=Knowing())).middle == "<|fim_middle|>"
-    recipe = tools.infilling(Infill("<P>", "<S>", "<M>"), "one two", 3, Material(), 100, len)
+    recipe = tools.infilling(Infill("<P>", "<S>", "<M>"), "one two", 3, PromptParts(), 100, len)
     assert notebook.render_prompt(recipe, "one two") == "<P>one<S> two<M>"
 
 
