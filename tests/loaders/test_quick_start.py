@@ -168,7 +168,7 @@ def test_kernels_of_versions_that_no_longer_run_are_removed(folder):
     kept += [version(f"{days:016}", days) for days in (0, 1, 2, 3)]
     gone = [version("b" * 16, 30), version("c" * 16, 30, user=ended.pid), version("d" * 16, 4)]
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
-    program = "from modules.native.kernel_cache import clean_kernel_cache\nmend_kernel_cache()"
+    program = "from modules.native.kernel_cache import clean_kernel_cache\nclean_kernel_cache()"
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, env=environment) as worker:
         pass
     assert all(path.exists() for path in kept) and not any(path.exists() for path in gone)
