@@ -113,6 +113,7 @@ def test_an_older_tab_overwrites_neither_a_system_prompt_nor_a_character(new_tab
         newer.field("Persona").fill("A sailor.")
         older.field("Persona").fill("A cook.")
         newer.press("Context", "Show prompt", "Close", "Characters")
+        expect(newer.field("Scenario")).not_to_be_empty()  # Text typed before the character arrives is merged with it.
         newer.field("Scenario").fill("A storm.")
         newer.press("Close", "Show prompt", "Close", "Prompt")
     older.say(script("a"))
