@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from modules.errors import LoadError
+from modules.hardware import architecture
 from modules.hardware.gpus import Card
 from modules.loaders.options import LoadOptions
 from modules.loaders.planning.devices import torch_device
@@ -92,7 +93,7 @@ def _precision(files: ModelFiles, config: Config, device: str, quantize: str, pr
         if not probe.kernels_work():
             raise LoadError("The int8 kernels need AVX2 or ARM, and do not work on this CPU; use --quantize none.")
         return INT8, ""
-    if probe.is_arm():  # The speed of Tiller's kernels has not been measured there.
+    if architecture.is_arm():  # The speed of Tiller's kernels has not been measured there.
         return FLOAT32, ""
     if not probe.kernels_work():
         return FLOAT32, "Tiller's kernels do not work on this CPU, so it uses torch's."

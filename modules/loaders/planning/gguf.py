@@ -2,6 +2,7 @@
 
 import importlib.util
 
+from modules.hardware import architecture
 from modules.loaders.llama_cpp.footprint import Footprint, read_footprint
 from modules.loaders.llama_cpp.placement import GpuPlacement
 from modules.loaders.options import LoadOptions
@@ -14,15 +15,15 @@ from modules.loaders.precision import AS_STORED
 from modules.models.gguf.header import Unsupported
 
 
-def prefers_llama_cpp(files: ModelFiles, options: LoadOptions, probe: Probe) -> bool:
+def prefers_llama_cpp(files: ModelFiles, options: LoadOptions) -> bool:
     """The speed of Tiller's kernels has not been measured on ARM, so there they only stand in for llama.cpp."""
     if options.loader == "gguf" or wants_gpu(files.path, options):
         return True
-    return probe.is_arm() and importlib.util.find_spec("llama_cpp") is not None
+    return architecture.is_arm() and importlib.util.find_spec("llama_cpp") is not None
 
 
 def plan_gguf(files: ModelFiles, options: LoadOptions, probe: Probe) -> GgufPlan:
-    is_fused, description, reason = not prefers_llama_cpp(files, options, probe), None, ""
+    is_fused, description, reason = not prefers_llama_cpp(files, options), None, ""
     try:  # llama.cpp ends the process on some damaged headers, so this also checks the files that it will get.
         description = probe.describe_gguf(files.path, is_fused)
     except Unsupported as what:

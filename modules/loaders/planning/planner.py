@@ -25,7 +25,7 @@ def make_plan(files: ModelFiles, options: LoadOptions, probe: Probe) -> Plan:
 def _plan_saved(files: ModelFiles, options: LoadOptions, probe: Probe) -> SavedPlan | None:
     """An earlier start has made all the checks, so this reads no headers."""
     is_gguf = files.format == "gguf"
-    if files.adapter or (prefers_llama_cpp(files, options, probe) if is_gguf else wants_gpu(files.path, options)):
+    if files.adapter or (prefers_llama_cpp(files, options) if is_gguf else wants_gpu(files.path, options)):
         return None
     if (saved := probe.saved_model(files.path, options.quick_start_key)) is None:
         return None

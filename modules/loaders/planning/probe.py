@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from modules.hardware import architecture
 from modules.hardware.gpus import Card, DriverError, find_cards
 from modules.loaders.llama_cpp.gpus import Gpu
 from modules.loaders.planning.plan import GgufDescription
@@ -30,9 +29,6 @@ class Probe:
         except DriverError:
             return []
         return cards if index is None else cards[index : index + 1]
-
-    def is_arm(self) -> bool:
-        return architecture.is_arm()
 
     def kernels_work(self) -> bool:
         return True
