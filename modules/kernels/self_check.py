@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from modules.kernels.matmul import Floats, multiply
-from modules.kernels.packing import PackedMatrix, PackedWeights
+from modules.kernels.packed_weights import PackedWeights
+from modules.kernels.packing import PackedMatrix
 from modules.kernels.tiles import QUANT_BLOCK
 from modules.models.quants import QUANT_TYPES
 from modules.models.tensors import MemorySource, Tensor

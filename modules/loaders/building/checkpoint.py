@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from modules.errors import LoadError
-from modules.kernels.packing import PackedWeights
+from modules.kernels.packed_weights import PackedWeights
 from modules.loaders.building import fused
 from modules.loaders.building.memory_check import require_memory
 from modules.loaders.building.strategies import gpu_loader, plain_loader, run_by

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from modules.kernels.matmul import Floats
-from modules.kernels.packing import PackedWeights
+from modules.kernels.packed_weights import PackedWeights
 from modules.loaders.contract import ModelInfo
 from modules.loaders.cpu import quick_start
 from modules.loaders.cpu.loader import FusedLoader

@@ -7,7 +7,8 @@ import numpy as np
 from modules import progress
 from modules.kernels import matmul
 from modules.kernels.matmul import Floats
-from modules.kernels.packing import PackedMatrix, PackedWeights, padded
+from modules.kernels.packed_weights import PackedWeights
+from modules.kernels.packing import PackedMatrix, padded
 from modules.kernels.tiles import WIDTH
 from modules.loaders.batch import BLOCK_SIZE
 from modules.loaders.cpu import operations as ops

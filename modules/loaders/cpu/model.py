@@ -3,7 +3,7 @@
 import numpy as np
 
 from modules.kernels.matmul import Floats
-from modules.kernels.packing import PackedWeights
+from modules.kernels.packed_weights import PackedWeights
 from modules.kernels.tile_functions import tile_address
 from modules.kernels.tiles import ELEMENT_BYTES
 from modules.loaders.batch import BLOCK_SIZE, Batch

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modules.kernels.matmul import Floats
-from modules.kernels.packing import PackedWeights
+from modules.kernels.packed_weights import PackedWeights
 from modules.kernels.tile_functions import tile_address
 from modules.loaders.contract import ModelInfo
 from modules.loaders.cpu.loader import FusedLoader

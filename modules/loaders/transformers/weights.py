@@ -8,7 +8,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers.pytorch_utils import Conv1D
 
-from modules.kernels.packing import PackedWeights
+from modules.kernels.packed_weights import PackedWeights
 from modules.loaders.transformers.packed_linear import PackedLinear
 from modules.models.tensors import PLAIN_TYPES, MemorySource, TensorSource
 
