@@ -1,6 +1,7 @@
 """Writes a tiny vision model as a GGUF file and its mmproj file."""
 
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,23 +9,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-from benchmarks.support.models import NamedTensor, model_metadata, qwen35_tensor, vocabulary_metadata, write_raw_gguf
-from benchmarks.support.pictures import ADDED_TOKENS
-from benchmarks.workloads import SMALL
-from modules.hub.locating import locate
-
-
-def _decoder(model: Any, architecture: str) -> Iterator[NamedTensor]:
-    names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 6)
-    for name, tensor in [
-        *model.model.language_model.named_parameters("model"),
-        ("lm_head.weight", model.lm_head.weight),
-    ]:
-        values = tensor.detach().numpy()
-        if architecture == "qwen35":
-            yield qwen35_tensor(names, name, values.squeeze(), model.config.text_config.to_dict())
-        else:
-            yield names.get_name(name, (".weight", ".bias")), values + (architecture == "gemma3" and "norm" in name)
+from benchmarks.support.models import NamedTensor, copy_tokenizer, write_gguf, write_raw_gguf
+from benchmarks.support.pictures import ADDED_TOKENS, PLACEHOLDER
 
 
 def _encoder(model: Any) -> Iterator[NamedTensor]:
@@ -48,13 +34,6 @@ def _encoder(model: Any) -> Iterator[NamedTensor]:
 def write_seeing_gguf(folder: Path, model: Any, processor: Any) -> Path:
     text, vision = model.config.text_config.to_dict(), model.config.vision_config
     architecture = model.config.model_type.replace("_", "")
-    metadata = model_metadata(text, architecture)
-    metadata["rope.dimension_sections"] = None if architecture == "gemma3" else [12, 10, 10, 0]
-    metadata = {f"{architecture}.{key}": value for key, value in metadata.items()} | vocabulary_metadata(locate(SMALL))
-    tokens = metadata["tokenizer.ggml.tokens"]
-    added = [*ADDED_TOKENS, *(f"<unused{n}>" for n in range(text["vocab_size"] - len(tokens) - len(ADDED_TOKENS)))]
-    tokens += added
-    metadata["tokenizer.ggml.token_type"] += [3] * len(added)
     own = {
         "projection_dim": text["hidden_size"],
         "image_size": getattr(vision, "image_size", 672),
@@ -76,4 +55,7 @@ def write_seeing_gguf(folder: Path, model: Any, processor: Any) -> Path:
     write_raw_gguf(
         folder / "mmproj-F32.gguf", "clip", clip | {"clip.use_gelu": architecture != "qwen2vl"}, _encoder(model)
     )
-    return write_raw_gguf(folder / "tiny.gguf", architecture, metadata, _decoder(model, architecture))
+    added = [*ADDED_TOKENS, *(f"<unused{number}>" for number in range(PLACEHOLDER + 1, text["vocab_size"]))]
+    with tempfile.TemporaryDirectory() as source:
+        model.save_pretrained(source)
+        return write_gguf(folder / "tiny.gguf", copy_tokenizer(Path(source), added))

@@ -36,6 +36,8 @@ GEMMA = {"query_pre_attn_scalar": 64}
 GGUF_CASES = CASES | {
     "gemma2": CASES["gemma2"] | GEMMA,
     "gemma3_text": CASES["gemma3_text"] | GEMMA | {"sliding_window_pattern": 6, "num_hidden_layers": 6},
+    "granite": CASES["granite"] | {"hidden_size": 256},  # The converter drops Granite's `head_dim`.
+    "granitemoe": CASES["granitemoe"] | {"hidden_size": 256},
     "phi3": long_rope(),
     "qwen2": {"hidden_size": 256, "max_position_embeddings": 8192, "rope_parameters": ROPES["yarn"]},
     "qwen3": {"head_dim": 128},
@@ -74,27 +76,27 @@ def tiny_file(tiny):
 @pytest.mark.parametrize("name", [*(family.model_type for family in all_families() if family.architecture), "mixtral"])
 def test_an_architecture(tmp_path, llama_cpp, name):
     folder = write_tiny(tmp_path / "tiny", name, **GGUF_CASES[name])
-    amplitude = {"phi3.rope.scaling.attn_factor": (1 + 3 / 8) ** 0.5} if name == "phi3" else {}
-    path = write_gguf(tmp_path / "tiny.gguf", folder, changes=amplitude)
+    path = write_gguf(tmp_path / "tiny.gguf", folder)
     loaders = [opened(folder, ctx_size=512), *(opened(path, loader=each, ctx_size=512) for each in ("auto", "gguf"))]
     assert "fused" in loaders[1].info.method and "llama.cpp" in loaders[2].info.method
     from_safetensors, logits, theirs = (last_logits(loader, TOKENS[:300], 250) for loader in loaders)
     assert spread(logits, from_safetensors) < 0.005 and spread(logits, theirs) < 0.02
 
 
-def test_qwen35_with_joint_tensors_and_a_block_that_predicts_several_tokens(tmp_path):
+def test_qwen35_with_separate_projections_and_a_block_that_predicts_several_tokens(tmp_path):
     """The converter has written the delta net's projections apart, and later in pairs."""
-    apart = write_gguf(tmp_path / "apart.gguf", write_tiny(tmp_path / "tiny", "qwen3_5_text", **CASES["qwen3_5_text"]))
-    metadata, places = read_tensors(apart)
+    joint = write_gguf(tmp_path / "joint.gguf", write_tiny(tmp_path / "tiny", "qwen3_5_text", **CASES["qwen3_5_text"]))
+    metadata, places = read_tensors(joint)
     tensors = {name: place.mapped().floats().reshape(place.shape) for name, place in places.items()}
-    for joint, parts in (("attn_qkv_gate", ("attn_qkv", "attn_gate")), ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"))):
-        tensors[f"blk.0.{joint}.weight"] = np.concatenate([tensors.pop(f"blk.0.{part}.weight") for part in parts])
+    for first, second, cut in (("attn_qkv", "gate", -6 * 64), ("ssm_beta", "alpha", -6)):
+        names = (f"blk.0.{first}.weight", f"blk.0.{first.partition('_')[0]}_{second}.weight")
+        tensors.update(zip(names, np.split(tensors.pop(f"blk.0.{first}_{second}.weight"), [cut]), strict=True))
     tensors["blk.2.nextn.enorm.weight"] = np.ones(128, np.float32)
     del metadata["general.architecture"]
     metadata |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
     metadata |= {"qwen35.attention.recurrent_layers": [True, False, False], "qwen35.attention.head_count_kv": 2}
     loaders = [
-        opened(path) for path in (apart, write_raw_gguf(tmp_path / "joint.gguf", "qwen35", metadata, tensors.items()))
+        opened(path) for path in (joint, write_raw_gguf(tmp_path / "apart.gguf", "qwen35", metadata, tensors.items()))
     ]
     assert all("fused" in loader.info.method for loader in loaders)
     assert np.array_equal(*(last_logits(loader, TOKENS[:70], 5) for loader in loaders))
@@ -102,7 +104,7 @@ def test_qwen35_with_joint_tensors_and_a_block_that_predicts_several_tokens(tmp_
 
 def test_longropes_factors_on_llama_cpp_follow_the_context_and_not_the_cache(tmp_path, llama_cpp):
     folder = write_tiny(tmp_path / "tiny", "phi3", **long_rope())
-    path = write_gguf(tmp_path / "tiny.gguf", folder, changes={"phi3.rope.scaling.attn_factor": (1 + 3 / 8) ** 0.5})
+    path = write_gguf(tmp_path / "tiny.gguf", folder)
     short, long = (last_logits(opened(folder, ctx_size=size), TOKENS[:200], 150) for size in (256, 512))
     theirs = last_logits(opened(path, loader="gguf", ctx_size=256), TOKENS[:200], 150)
     assert spread(theirs, short) < 0.02 and spread(theirs, long) > 0.1
