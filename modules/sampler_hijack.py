@@ -57,9 +57,9 @@ def _is_skipped_in_drafts(kind: stages.StageKind) -> bool:
     return kind not in stages.BUILT_IN or kind.name in stages.STEERING
 
 
-def _banned_tokens(settings: Settings) -> set[int]:
+def _banned_tokens(settings: Settings, vocabulary: Vocabulary) -> set[int]:
     biased = (token for token, bias in settings.logit_bias.items() if bias <= rules.BANNING_BIAS)
-    return {*settings.custom_token_bans, *(token for token in biased if isinstance(token, int))}
+    return {*vocabulary.suppressed, *settings.custom_token_bans, *(token for token in biased if isinstance(token, int))}
 
 
 class Sampler:
@@ -134,7 +134,7 @@ class Sampler:
     ) -> Iterator[tuple[str, LogitsProcessor]]:
         spell = self._grammars.speller(given.marks)
         if given.thinking_budget is not None:
-            banned = _banned_tokens(settings)
+            banned = _banned_tokens(settings, self._vocabulary)
 
             def is_banned(token: int) -> bool:
                 return token in banned or bool(chain.phrase_bans and token in chain.phrase_bans.banned_here)
@@ -158,7 +158,7 @@ class Sampler:
             yield "token_healing", rules.TokenHealing(context, sampler_input.healed, self._vocabulary.special)
         by_id = {token: bias for token, bias in settings.logit_bias.items() if isinstance(token, int)}
         biases = {token: bias for token, bias in by_id.items() if bias > rules.BANNING_BIAS}
-        if banned := _banned_tokens(settings):
+        if banned := _banned_tokens(settings, self._vocabulary):
             yield "token_bans", rules.TokenBans(banned)
         if biases:
             yield "logit_bias", rules.LogitBias(biases)

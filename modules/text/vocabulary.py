@@ -31,6 +31,7 @@ class Vocabulary:
     eos_text: str = ""
     tool_template: str | None = None  # This replaces the chat template when a request has tools.
     response_template: Mapping[str, Any] | None = None
+    suppressed: frozenset[int] = frozenset()  # The model's makers rule these tokens out, so they are never sampled.
 
     def __len__(self) -> int:
         return len(self.token_bytes)

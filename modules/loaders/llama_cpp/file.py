@@ -92,6 +92,8 @@ class GgufFile:
         ]
         hidden = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN | api.LLAMA_TOKEN_ATTR_UNUSED
         bos, eos = api.llama_vocab_bos(vocab), api.llama_vocab_eos(vocab)
+        count = ctypes.c_int32()
+        suppressed = api.llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
         return Vocabulary(
             token_bytes=token_bytes,
             special=frozenset(t for t in tokens if api.llama_vocab_get_attr(vocab, t) & hidden or not token_bytes[t]),
@@ -103,6 +105,7 @@ class GgufFile:
             bos_text=token_bytes[bos].decode(errors="replace") if bos in tokens else "",
             eos_text=token_bytes[eos].decode(errors="replace") if eos in tokens else "",
             tool_template=self._template(b"tool_use"),
+            suppressed=frozenset(suppressed[place] for place in range(count.value)),
         )
 
     def _template(self, name: bytes | None) -> str | None:

@@ -1,5 +1,6 @@
 """What the rest of the app needs to know about a model in transformers' layout."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,12 @@ def describe(
     has_encoder = config.is_encoder_decoder
     start = (tokens("decoder_start_token_id") or tokens("bos_token_id")) + tokens("forced_bos_token_id")
     trained = trained_length(text.to_dict() | {"max_position_embeddings": getattr(text, "max_position_embeddings", 0)})
+    vocabulary = read_vocabulary(folder, text.vocab_size, tokens("eos_token_id"), has_encoder, trust_remote_code)
+    suppressed = frozenset(token for token in tokens("suppress_tokens") if token in range(text.vocab_size))
     return ModelInfo(
         name=name,
         method=method,
-        vocabulary=read_vocabulary(folder, text.vocab_size, tokens("eos_token_id"), has_encoder, trust_remote_code),
+        vocabulary=dataclasses.replace(vocabulary, suppressed=suppressed),
         context_size=min(context_size, trained or context_size),
         decoder_start=tuple(start) if has_encoder else (),
         pad_token=next((token for token in tokens("pad_token_id") if 0 <= token < text.vocab_size), 0),
