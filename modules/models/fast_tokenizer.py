@@ -1,16 +1,13 @@
 """A tokenizer of the `tokenizers` library, and its way of spelling bytes."""
 
-from collections.abc import Mapping
+import codecs
 from functools import cached_property
-from types import MappingProxyType
 
 import tokenizers
 
 _PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
-_BYTE_OF_CHARACTER: Mapping[str, int] = MappingProxyType(
-    {chr(byte): byte for byte in _PRINTABLE}
-    | {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-)
+_STAND_INS = {byte: chr(256 + place) for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_OF_CHARACTER = codecs.charmap_build("".join(_STAND_INS.get(byte, chr(byte)) for byte in range(256)))
 
 
 class FastTokenizer:
@@ -33,6 +30,7 @@ class FastTokenizer:
 
 
 def byte_level(piece: str) -> bytes:
-    if all(character in _BYTE_OF_CHARACTER for character in piece):
-        return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-    return piece.encode()
+    try:
+        return codecs.charmap_encode(piece, "strict", _BYTE_OF_CHARACTER)[0]
+    except UnicodeEncodeError:
+        return piece.encode()
