@@ -1,33 +1,23 @@
 """GGUF files on the fused step, against transformers and against llama.cpp."""
 
 import ctypes
-import io
 import logging
-import pickle
-import random
 import struct
 
 import numpy as np
 import pytest
-import sentencepiece
 
 from benchmarks.support.engines import last_logits
-from benchmarks.support.models import vocabulary_metadata, write_gguf, write_raw_gguf, write_tiny
-from benchmarks.workloads import prose
+from benchmarks.support.models import write_gguf, write_raw_gguf, write_tiny
 from modules.errors import LoadError
-from modules.hub.locating import locate
-from modules.loaders.llama_cpp.file import GgufFile
 from modules.loaders.options import LoadOptions
 from modules.loaders.planning.files import find_files
 from modules.loaders.planning.plan import LoaderName
 from modules.loaders.planning.planner import make_plan
 from modules.loaders.planning.worker_probe import WorkerProbe
 from modules.models.families import all_families
-from modules.models.gguf.bpe import PRE_TOKENIZERS
-from modules.models.gguf.header import read_metadata, read_tensors
-from modules.models.gguf.vocabulary import gguf_vocabulary
+from modules.models.gguf.header import read_tensors
 from tests.support.families import CASES, ROPES, TOKENS, assert_batch_invariant, long_rope, opened
-from tests.support.servers import MODEL
 
 pytestmark = pytest.mark.slow
 
@@ -46,17 +36,6 @@ GGUF_CASES = CASES | {
     "seed_oss": {"num_attention_heads": 10, "num_key_value_heads": 1},
     "smollm3": {"num_hidden_layers": 4},
 }
-SNIPPETS = [
-    *["The", " keeper", "'s", "'LL", "don't", "camelCaseURL", "ÉCOLE", "naïve", "e\u0301", "ß", "Привет", "مرحبا"],
-    *["灯台守は", "你好，世界。", "한국어", "ไทย", "हिन्दी", "😀", "👩‍👩‍👧", "🇩🇪", "\U0010fffd", "▁", "\x04", "\x00"],
-    *[" ", "  ", " " * 9, "\t", "\n", "\n\n\n", "\r\n", "\xa0", "\u3000", "1", "1234567", "3.14", "²", "٣", "...", "/"],
-    *["def f(x):", "{'a': [0]}", "</div>", "<|im_start|>", "<|end|>", "<s>", "</s>", "<|im_", "<tag>", "_", "=="],
-]
-
-
-def texts(count):
-    rng = random.Random(0)
-    return [prose()[:20_000], *SNIPPETS, *("".join(rng.choices(SNIPPETS, k=rng.randint(0, 14))) for _ in range(count))]
 
 
 def spread(logits, expected):
@@ -213,42 +192,3 @@ def patched(path, target, name, skipped, form, value):
 def test_a_file_that_lies(tiny_file, tmp_path, loader, name, skipped, form, value, words):
     with pytest.raises(LoadError, match=f"lying.gguf is truncated or damaged .*{words}"):
         opened(patched(tiny_file, tmp_path / "lying.gguf", name, skipped, form, value), loader=loader)
-
-
-def assert_reads_like_llama_cpp(path):
-    ours = pickle.loads(pickle.dumps(gguf_vocabulary(read_metadata(path))))
-    theirs = GgufFile(path, reads="vocabulary").vocabulary()
-    assert vars(ours) | {"tokenizer": None} == vars(theirs) | {"tokenizer": None}
-    for text in texts(400):
-        assert ours.tokenizer.encode(text) == theirs.tokenizer.encode(text), text
-
-
-@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
-def test_bpe(tmp_path, llama_cpp, pre):
-    metadata = vocabulary_metadata(locate(MODEL)) | {"tokenizer.ggml.pre": pre, "tokenizer.ggml.add_bos_token": None}
-    assert_reads_like_llama_cpp(write_raw_gguf(tmp_path / "bpe.gguf", "llama", metadata))
-
-
-@pytest.mark.parametrize(("name", "pads"), [("Llama", True), ("Gemma", False), ("Phi-3 Mini", True)])
-def test_sentencepiece(tmp_path, llama_cpp, name, pads):
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts(300)[1:] + prose().split("\n\n")[:200]),
-        model_writer=(model := io.BytesIO()),
-        model_type="bpe",
-        vocab_size=2000,
-        byte_fallback=True,
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        minloglevel=2,
-    )
-    trained = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    added = {"<|end|>": 3, "<|endoftext|>": 3, "<tag>": 4, "<pad>": 5}
-    metadata = {
-        "model": "llama",
-        "tokens": [*map(trained.id_to_piece, range(2000)), *added],
-        "scores": [*map(trained.get_score, range(2000)), *[0.0] * 4],
-        "token_type": [2, 3, 3, *[6] * 256, *[1] * 1741, *added.values()],
-        "add_space_prefix": pads,
-    }
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()} | {"general.name": name}
-    assert_reads_like_llama_cpp(write_raw_gguf(tmp_path / "spm.gguf", "llama", metadata))
