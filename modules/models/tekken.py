@@ -28,6 +28,10 @@ def correct_tekken(tokenizer: Any, folder: Path) -> None:
         split = pre_tokenizers.Split(Regex(_PATTERN), "isolated")
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+        if not (folder / "tokenizer.json").is_file():
+            # transformers has converted `tekken.json`, and in doing so leaves out BOS and EOS.
+            tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
+            tokenizer.add_bos_token = True
 
 
 def _has_tekken_vocabulary(tokenizer: Tokenizer) -> bool:

@@ -31,7 +31,8 @@ class SlowTokenizer:
 def open_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    # If mistral-common is installed, transformers prefers it, but it finds no special tokens in a text.
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
     correct_tekken(tokenizer, folder)
     return tokenizer
 
