@@ -1,8 +1,9 @@
 """The tile for GGUF's quantised types, and the inputs that it takes.
 
-A panel holds the file's own values for WIDTH outputs side by side. Each block begins with its `d` and `dmin`. Then,
-for every 32 weights, come their scales, their mins, and each plane of bits. A plane's vectors are [WIDTH, 4] bytes: a
-lane holds four neighbouring weights of one output, and the higher bits of each byte hold the next fours.
+A panel holds the file's own values for WIDTH outputs side by side. Each block begins with its `d` and `dmin`, if it
+has them. Then, for every 32 weights, come their scales, their mins, and each plane of bits. A plane's vectors are
+[WIDTH, 4] bytes: a lane holds four neighbouring weights of one output, and the higher bits of each byte hold the next
+fours.
 
 An input row has 48 bytes for every 32 inputs: their int8 quants, their scale, their sum times that scale, and for each
 16 of them two 16-bit sums, of the first and of the second pair in every four.
@@ -23,6 +24,7 @@ from modules.native.simd import F32, I8, I16, I32, I64, broadcast, call, constan
 
 CHUNK, CHUNK_BYTES = 32, 48
 _SCALE, _SCALED_SUM, _PAIR_SUMS = 32, 36, 40  # offsets in a chunk of inputs
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
 def _scales_per_chunk(kind: QuantType) -> int:
@@ -35,7 +37,7 @@ def chunk_bytes(kind: QuantType) -> int:
 
 
 def block_bytes(kind: QuantType) -> int:
-    return 2 * (1 + kind.has_dmin) + kind.block // CHUNK * chunk_bytes(kind)
+    return 2 * (kind.has_d + kind.has_dmin) + kind.block // CHUNK * chunk_bytes(kind)
 
 
 class QuantProducts:
@@ -68,7 +70,7 @@ class QuantProducts:
                     add_chunk(address_of(builder, I8, start, *step), own, totals)
                 for register in REGISTERS:
                     at = 2 * (part * WIDTH + register * LANES)
-                    factor = builder.fpext(self._load(ir.VectorType(ir.HalfType(), LANES), start, at), FLOATS)
+                    factor = builder.fpext(self._load(_HALVES, start, at), FLOATS)
                     for row_sums, row_totals in zip(sums, totals, strict=True):
                         self._accumulate(row_sums[register], builder.load(row_totals[register]), factor)
 
@@ -77,21 +79,28 @@ class QuantProducts:
         exact = [[constant(INTS, 0) for _ in REGISTERS] for _ in rows]
         for first in range(0, CHUNK, self._span):
             scales = [self._scales(chunk, first, register) for register in REGISTERS]
-            sums = [[self._initial_sums(row, first)] * len(REGISTERS) for row in rows]
-            for quad in range(first // 4, (first + self._span) // 4):
-                weights = [self._weights(chunk, quad, register) for register in REGISTERS]
-                for row, own in zip(rows, sums, strict=True):
-                    four = builder.bitcast(broadcast(builder, self._load(I32, row, 4 * quad), LANES), BYTES)
-                    for register in REGISTERS:
-                        own[register] = self._add_quad(own[register], weights[register], four, scales[register])
-            for own, row_exact in zip(sums, exact, strict=True):
+            for own, row_exact in zip(self._span_sums(chunk, rows, first, scales), exact, strict=True):
+                row_exact[:] = map(builder.add, row_exact, own)
+        self._add_scaled(rows, [[builder.sitofp(each, FLOATS) for each in own] for own in exact], totals)
+
+    def _span_sums(self, chunk: Any, rows: list[Any], first: int, scales: list[Any]) -> list[list[Any]]:
+        """Returns the exact products, times `scales`, of the span that begins at `first`, by row and by register."""
+        builder = self._builder
+        sums = [[self._initial_sums(row, first)] * len(REGISTERS) for row in rows]
+        for quad in range(first // 4, (first + self._span) // 4):
+            weights = [self._weights(chunk, quad, register) for register in REGISTERS]
+            for row, own in zip(rows, sums, strict=True):
+                four = builder.bitcast(broadcast(builder, self._load(I32, row, 4 * quad), LANES), BYTES)
                 for register in REGISTERS:
-                    scaled = self._scaled_sums(own[register], scales[register])
-                    row_exact[register] = builder.add(row_exact[register], scaled)
-        for row, row_exact, row_totals in zip(rows, exact, totals, strict=True):
-            scale = broadcast(builder, self._load(F32, row, _SCALE), LANES)
-            for register in REGISTERS:
-                self._accumulate(row_totals[register], builder.sitofp(row_exact[register], FLOATS), scale)
+                    own[register] = self._add_quad(own[register], weights[register], four, scales[register])
+        return [list(map(self._scaled_sums, own, scales)) for own in sums]
+
+    def _add_scaled(self, rows: list[Any], products: list[list[Any]], totals: list[list[Any]]) -> None:
+        """Adds a chunk's products to the totals, times the scale of each row's inputs."""
+        for row, row_products, row_totals in zip(rows, products, totals, strict=True):
+            scale = broadcast(self._builder, self._load(F32, row, _SCALE), LANES)
+            for product, total in zip(row_products, row_totals, strict=True):
+                self._accumulate(total, product, scale)
 
     def _subtract_mins(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
         builder, count = self._builder, _scales_per_chunk(self._kind)
@@ -121,16 +130,19 @@ class QuantProducts:
             at, low = at + 4 * bits * WIDTH, low + bits
         weights = builder.bitcast(weights, BYTES)
         if kind.levels:
-            return ISA.look_up(builder, [level ^ self._sign_flip for level in kind.levels], weights)
+            return ISA.look_up(builder, [(level + kind.offset) ^ self._sign_flip for level in kind.levels()], weights)
         return builder.xor(weights, constant(BYTES, self._sign_flip)) if self._sign_flip else weights
 
     def _scales(self, chunk: Any, first: int, register: int) -> Any:
         """Loads each output's scale for the inputs from `first` on, into every element of that output's lane."""
         if not self._kind.sub_block:
             return constant(self._scale_type, 1)
-        stored = self._load(ir.VectorType(I8, LANES), chunk, first // self._kind.sub_block * WIDTH + register * LANES)
+        stored = self._stored_scales(chunk, first, register)
         lanes = [element * LANES // self._scale_type.count for element in range(self._scale_type.count)]
         return self._builder.sext(shuffle(self._builder, stored, lanes), self._scale_type)
+
+    def _stored_scales(self, chunk: Any, first: int, register: int) -> Any:
+        return self._load(ir.VectorType(I8, LANES), chunk, first // self._kind.sub_block * WIDTH + register * LANES)
 
     def _initial_sums(self, row: Any, first: int) -> Any:
         """A sum starts at minus the weights' offset times the inputs' sum, which cancels that offset."""
@@ -164,7 +176,7 @@ class PairwiseQuantProducts(QuantProducts):
 
     def __init__(self, kind: QuantType, builder: Any, isa: Avx2) -> None:
         super().__init__(kind, builder)
-        largest = max(kind.offset, (max(kind.levels, default=0) or 2 ** sum(kind.planes) - 1) - kind.offset)
+        largest = max(kind.offset, max(kind.levels()) if kind.levels else 2 ** sum(kind.planes) - 1 - kind.offset)
         fitting = [span for span in (32, 16) if largest * 127 * span // 2 < 2**15]
         self._isa, self._fits_16_bits, self._span = isa, bool(fitting), min([self._span, *fitting[:1]])
 
@@ -187,10 +199,51 @@ class PairwiseQuantProducts(QuantProducts):
         return self._isa.dot_words(self._builder, sums, scales) if self._fits_16_bits else sums
 
 
+class FloatScaleProducts(QuantProducts):
+    """Emits the tile of a type whose scales are 8-bit floats. Its blocks have no header, so it is a run of chunks."""
+
+    def __call__(self, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any) -> None:
+        builder, size = self._builder, chunk_bytes(self._kind) * WIDTH
+        with cgutils.for_range(builder, builder.sdiv(depth, I64(CHUNK))) as chunk:
+            prefetch(builder, address_of(builder, I8, ahead, (chunk.index, size)), size)
+            rows = [address_of(builder, I8, row, (chunk.index, CHUNK_BYTES)) for row in inputs]
+            self._add_products(address_of(builder, I8, panel, (chunk.index, size)), rows, sums)
+
+    def _add_products(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
+        builder = self._builder
+        scaled = [[constant(FLOATS, -0.0) for _ in REGISTERS] for _ in rows]
+        for first in range(0, CHUNK, self._span):
+            sums = self._span_sums(chunk, rows, first, [constant(self._scale_type, 1)] * len(REGISTERS))
+            for register in REGISTERS:
+                scale = self._float_scales(chunk, first, register)
+                for own, row_scaled in zip(sums, scaled, strict=True):
+                    whole = builder.sitofp(own[register], FLOATS)
+                    row_scaled[register] = multiply_add(builder, whole, scale, row_scaled[register])
+        self._add_scaled(rows, scaled, totals)
+
+    def _float_scales(self, chunk: Any, first: int, register: int) -> Any:
+        """Loads half of each output's scale, as `models.quants` computes it."""
+        builder, stored = self._builder, self._stored_scales(chunk, first, register)
+        if self._kind.scale_format == "E4M3":
+            bits = builder.zext(stored, ir.VectorType(I16, LANES))
+            halves = builder.bitcast(builder.shl(bits, constant(bits.type, 7)), _HALVES)
+            return builder.fmul(builder.fpext(halves, FLOATS), constant(FLOATS, 2**7))
+        # The two smallest powers are subnormal, and only for those is the second pattern of bits the larger.
+        normal, subnormal = (
+            builder.shl(builder.add(builder.zext(stored, INTS), constant(INTS, step)), constant(INTS, shift))
+            for step, shift in ((-1, 23), (1, 21))
+        )
+        return builder.bitcast(call(builder, f"llvm.smax.v{LANES}i32", INTS, [normal, subnormal]), FLOATS)
+
+
+class PairwiseFloatScaleProducts(FloatScaleProducts, PairwiseQuantProducts):
+    pass
+
+
 def quant_products(kind: QuantType, builder: Any) -> QuantProducts:
     if isinstance(ISA, Avx2) and not ISA.has_exact_dot:
-        return PairwiseQuantProducts(kind, builder, ISA)
-    return QuantProducts(kind, builder)
+        return (PairwiseQuantProducts if kind.has_d else PairwiseFloatScaleProducts)(kind, builder, ISA)
+    return (QuantProducts if kind.has_d else FloatScaleProducts)(kind, builder)
 
 
 @intrinsic

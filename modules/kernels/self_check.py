@@ -35,6 +35,8 @@ def random_blocks(kind: str, rows: int, inputs: int) -> Tensor:
     for half in (positions.d, positions.dmin):
         if half is not None:
             blocks[:, half[0, 0] :][:, :2] = rng.uniform(-1, 1, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    if quant.scale_format == "E8M0":  # Its largest powers would make the products overflow.
+        blocks[:, 0] = rng.integers(112, 132, len(blocks))
     return Tensor(kind, blocks.reshape(rows, -1))
 
 

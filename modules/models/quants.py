@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ class Fields(NamedTuple):
     """A weight is `d * scale * (quant - offset) - dmin * min`. Each array has a row for each block."""
 
     quants: Bytes
-    d: Bytes  # `d` and `dmin` are 16-bit floats.
+    d: Bytes | None  # `d` and `dmin` are 16-bit floats.
     dmin: Bytes | None = None
     scales: NDArray[Any] | None = None  # `scales` and `mins` have a value for each sub-block. None stands for 1.
     mins: NDArray[Any] | None = None
@@ -30,7 +30,29 @@ class QuantType:
     offset: int = 0
     sub_block: int = 0  # weights that share a scale, if it has scales
     has_dmin: bool = False
-    levels: tuple[int, ...] = ()  # the value of each quant, in types whose quants are indices
+    # In types whose quants are indices, this returns the value that each stands for, with the offset taken off.
+    levels: Callable[[], tuple[int, ...]] | None = None
+    scale_format: Literal["integer", "E8M0", "E4M3"] = "integer"  # Types whose scales are 8-bit floats have no `d`.
+
+    @property
+    def has_d(self) -> bool:
+        return self.scale_format == "integer"
+
+
+def _tables(name: str) -> Any:
+    """Returns the gguf package's class for a type. The import is slow, so it waits until a table is needed."""
+    from gguf import quants
+
+    return getattr(quants, name)
+
+
+def _iq4_levels() -> tuple[int, ...]:
+    return _tables("IQ4_NL").kvalues
+
+
+def _fp4_levels() -> tuple[int, ...]:
+    """Returns twice the values of the 4-bit floats, which makes them whole. The scales are halved to match."""
+    return _tables("MXFP4").kvalues
 
 
 def _bits(packed: Bytes, bits: int, run: int) -> Bytes:
@@ -119,7 +141,14 @@ def _iq4_xs(raw: Bytes) -> Fields:
     return Fields(_bits(raw[:, 8:], 4, 16), raw[:, :2], None, _less(scales, 32))
 
 
-_LEVELS = tuple(128 + level for level in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+def _mxfp4(raw: Bytes) -> Fields:
+    return Fields(_bits(raw[:, 1:], 4, 16), None, None, raw[:, :1])
+
+
+def _nvfp4(raw: Bytes) -> Fields:
+    """The scales have no sign bit, and llama.cpp reads the code for NaN as 0."""
+    return Fields(_bits(raw[:, 4:], 4, 8), None, None, np.where(raw[:, :4] == 0x7F, np.uint8(0), raw[:, :4] & 0x7F))
+
 
 QUANT_TYPES: Mapping[str, QuantType] = MappingProxyType(
     {
@@ -133,19 +162,30 @@ QUANT_TYPES: Mapping[str, QuantType] = MappingProxyType(
         "Q4_K": QuantType(256, 144, (4,), _q4_k, sub_block=32, has_dmin=True),
         "Q5_K": QuantType(256, 176, (4, 1), _q5_k, sub_block=32, has_dmin=True),
         "Q6_K": QuantType(256, 210, (4, 2), _q6_k, offset=32, sub_block=16),
-        "IQ4_NL": QuantType(32, 18, (4,), _q4_0, offset=128, levels=_LEVELS),
-        "IQ4_XS": QuantType(256, 136, (4,), _iq4_xs, offset=128, sub_block=32, levels=_LEVELS),
+        "IQ4_NL": QuantType(32, 18, (4,), _q4_0, offset=128, levels=_iq4_levels),
+        "IQ4_XS": QuantType(256, 136, (4,), _iq4_xs, offset=128, sub_block=32, levels=_iq4_levels),
+        "MXFP4": QuantType(32, 17, (4,), _mxfp4, offset=12, sub_block=32, levels=_fp4_levels, scale_format="E8M0"),
+        "NVFP4": QuantType(64, 36, (4,), _nvfp4, offset=12, sub_block=16, levels=_fp4_levels, scale_format="E4M3"),
     }
 )
+
+
+def _float_scales(kind: QuantType, stored: Bytes) -> NDArray[np.float32]:
+    """Returns half of each 8-bit float. An E4M3 is a 16-bit float with fewer bits and a bias that is less by 8."""
+    if kind.scale_format == "E8M0":
+        return np.ldexp(np.float32(1), stored.astype(np.int32) - 128)
+    return (stored.astype(np.uint16) << 7).view(np.float16).astype(np.float32) * np.float32(2**7)
 
 
 def dequantised(kind: QuantType, rows: Bytes) -> NDArray[np.float32]:
     quants, d, dmin, scales, mins = kind.decode(rows.reshape(-1, kind.block_bytes))
 
-    def factors(half: Bytes, whole: NDArray[Any] | None) -> NDArray[np.float32]:
+    def factors(half: Bytes | None, stored: Any) -> NDArray[np.float32]:
+        if half is None:
+            return _float_scales(kind, stored)[:, :, None]
         floats = np.ascontiguousarray(half).view(np.float16).astype(np.float32)
-        return (floats if whole is None else floats * whole)[:, :, None]
+        return (floats if stored is None else floats * stored)[:, :, None]
 
-    values = np.array(kind.levels, np.float32)[quants] if kind.levels else quants.astype(np.float32)
-    values = (values.reshape(len(quants), -1, kind.sub_block or kind.block) - kind.offset) * factors(d, scales)
+    values = np.array(kind.levels(), np.float32)[quants] if kind.levels else quants.astype(np.float32) - kind.offset
+    values = values.reshape(len(quants), -1, kind.sub_block or kind.block) * factors(d, scales)
     return (values if dmin is None else values - factors(dmin, mins)).reshape(len(rows), -1)

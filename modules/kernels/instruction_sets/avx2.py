@@ -6,12 +6,13 @@ from typing import Any
 from llvmlite import ir
 
 from modules.kernels.instruction_sets.portable import InstructionSet
-from modules.native.simd import I16, I32, call, constant, shuffle
+from modules.native.simd import I16, I32, call, constant
 
 
 class Avx2(InstructionSet):
     has_exact_dot = False
     _pmaddubsw, _pmaddwd = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
+    _pshufb = "llvm.x86.avx2.pshuf.b"
 
     def dot_bytes(self, builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
         pairs = self.dot_pairs(builder, weights, inputs)
@@ -21,11 +22,8 @@ class Avx2(InstructionSet):
         return call(builder, self._pmaddwd, ir.VectorType(I32, self.lanes), [left, right])
 
     def look_up(self, builder: Any, table: Sequence[int], indices: Any) -> Any:
-        repeated, results = ir.Constant(indices.type, list(table) * (self.lanes // 4)), []
-        for start in range(0, 4 * self.lanes, 32):  # AVX-512 takes this 256-bit instruction twice.
-            pieces = [shuffle(builder, vector, range(start, start + 32)) for vector in (repeated, indices)]
-            results.append(call(builder, "llvm.x86.avx2.pshuf.b", pieces[0].type, pieces))
-        return shuffle(builder, results[0], range(4 * self.lanes), results[-1])
+        repeated = ir.Constant(indices.type, list(table) * (self.lanes // 4))
+        return call(builder, self._pshufb, indices.type, [repeated, indices])
 
     def dot_pairs(self, builder: Any, weights: Any, inputs: Any) -> Any:
         """Gives each 16-bit word the saturated sum of its two products of an unsigned weight and a signed input."""
