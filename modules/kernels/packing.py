@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from modules.kernels import matmul, quant_tiles
+from modules.kernels import codebooks, matmul, quant_tiles
 from modules.kernels.quant_tiles import CHUNK
 from modules.kernels.tile_functions import tile_address
 from modules.kernels.tiles import ELEMENT_BYTES, INT8, QUANT_BLOCK, WIDTH
@@ -24,7 +24,7 @@ class PackedMatrix:
         self.kind, self.shape, self._quant = kind, shape, QUANT_TYPES.get(kind)
         outputs, self._depth = padded(shape[0]), shape[1] if self._quant else padded(shape[1])
         if self._quant:
-            row_bytes, form = self._depth // self._quant.block * quant_tiles.block_bytes(self._quant), matmul.CHUNKS
+            row_bytes, form = self._depth // self._quant.block * _block_bytes(self._quant), matmul.CHUNKS
         else:
             row_bytes, form = self._depth * ELEMENT_BYTES[kind], matmul.ROTATED if kind == INT8 else matmul.FLOATS
         self.memory = allocate(outputs * (row_bytes + 4 * (kind == INT8) + 4 * has_bias))
@@ -52,8 +52,14 @@ class PackedMatrix:
         self._panels[first_row:][: len(rows.data) + missing] = panels.reshape(len(rows.data) + missing, -1)
 
 
+def _block_bytes(kind: QuantType) -> int:
+    return codebooks.layout(kind, kind.codebook).end if kind.codebook else quant_tiles.block_bytes(kind)
+
+
 def _quant_panels(kind: QuantType, rows: Bytes) -> Bytes:
-    """Rearranges GGUF blocks into the layout that quant_tiles.py describes."""
+    """Rearranges GGUF blocks into the layout that quant_tiles.py or codebooks.py describes."""
+    if kind.codebook:
+        return codebooks.codebook_panels(kind, kind.codebook, rows)
     fields = kind.decode(rows.reshape(-1, kind.block_bytes))
     panels, blocks, chunks = len(rows) // WIDTH, rows.shape[1] // kind.block_bytes, kind.block // CHUNK
 

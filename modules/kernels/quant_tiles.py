@@ -31,9 +31,20 @@ def _scales_per_chunk(kind: QuantType) -> int:
     return kind.sub_block and CHUNK // kind.sub_block
 
 
+def _planes_start(kind: QuantType) -> int:
+    """An expanded codebook type has room for two scales, which keeps its vectors aligned."""
+    return 2 if kind.planes == (8,) and kind.sub_block else _scales_per_chunk(kind) * (1 + kind.has_dmin)
+
+
+def _longest_16_bit_span(kind: QuantType) -> int:
+    """The most inputs whose products fit into two 16-bit sums, or 0 if not even a sub-block's do."""
+    largest = kind.offset or 2 ** sum(kind.planes) - 1
+    return next((span for span in (32, 16) if largest * 127 * span // 2 < 2**15), 0)
+
+
 def chunk_bytes(kind: QuantType) -> int:
     """The bytes that a chunk of one output's weights takes in a panel."""
-    return _scales_per_chunk(kind) * (1 + kind.has_dmin) + CHUNK * sum(kind.planes) // 8
+    return _planes_start(kind) + CHUNK * sum(kind.planes) // 8
 
 
 def block_bytes(kind: QuantType) -> int:
@@ -55,22 +66,23 @@ class QuantProducts:
         builder, kind = self._builder, self._kind
         chunks, header = kind.block // CHUNK, 2 * (1 + kind.has_dmin) * WIDTH
         with cgutils.for_range(builder, builder.sdiv(depth, I64(kind.block))) as block:
-            start, coming = (
-                address_of(builder, I8, at, (block.index, block_bytes(kind) * WIDTH)) for at in (panel, ahead)
-            )
+            place = block.index, block_bytes(kind) * WIDTH
+            start = address_of(builder, I8, panel, place)
             rows = [address_of(builder, I8, row, (block.index, chunks * CHUNK_BYTES)) for row in inputs]
-            prefetch(builder, coming, header)
+            if ahead is not None:
+                prefetch(builder, address_of(builder, I8, ahead, place), header)
             for part, add_chunk in enumerate([self._add_products, self._subtract_mins][: 1 + kind.has_dmin]):
                 totals = [[cgutils.alloca_once_value(builder, constant(FLOATS, -0.0)) for _ in REGISTERS] for _ in rows]
                 with cgutils.for_range(builder, I64(chunks)) as chunk:
                     step = (I64(header), 1), (chunk.index, chunk_bytes(kind) * WIDTH)
-                    if part == 0:
-                        prefetch(builder, address_of(builder, I8, coming, *step), chunk_bytes(kind) * WIDTH)
+                    if part == 0 and ahead is not None:
+                        prefetch(builder, address_of(builder, I8, ahead, place, *step), chunk_bytes(kind) * WIDTH)
                     own = [address_of(builder, I8, row, (chunk.index, CHUNK_BYTES)) for row in rows]
                     add_chunk(address_of(builder, I8, start, *step), own, totals)
                 for register in REGISTERS:
                     at = 2 * (part * WIDTH + register * LANES)
                     factor = builder.fpext(self._load(_HALVES, start, at), FLOATS)
+                    factor = builder.fmul(factor, constant(FLOATS, kind.d_unit))
                     for row_sums, row_totals in zip(sums, totals, strict=True):
                         self._accumulate(row_sums[register], builder.load(row_totals[register]), factor)
 
@@ -121,7 +133,7 @@ class QuantProducts:
     def _weights(self, chunk: Any, quad: int, register: int) -> Any:
         """Unpacks four weights for each output. They still hold the type's offset, less `_sign_flip`."""
         builder, kind = self._builder, self._kind
-        at, low, weights = _scales_per_chunk(kind) * (1 + kind.has_dmin) * WIDTH, 0, constant(WORDS, 0)
+        at, low, weights = _planes_start(kind) * WIDTH, 0, constant(WORDS, 0)
         for bits in kind.planes:
             vector, place = divmod(quad, 8 // bits)
             words, right = self._load(WORDS, chunk, at + 4 * (vector * WIDTH + register * LANES)), place * bits - low
@@ -176,9 +188,8 @@ class PairwiseQuantProducts(QuantProducts):
 
     def __init__(self, kind: QuantType, builder: Any, isa: Avx2) -> None:
         super().__init__(kind, builder)
-        largest = max(kind.offset, max(kind.levels()) if kind.levels else 2 ** sum(kind.planes) - 1 - kind.offset)
-        fitting = [span for span in (32, 16) if largest * 127 * span // 2 < 2**15]
-        self._isa, self._fits_16_bits, self._span = isa, bool(fitting), min([self._span, *fitting[:1]])
+        longest = _longest_16_bit_span(kind)
+        self._isa, self._fits_16_bits, self._span = isa, bool(longest), min(self._span, longest or CHUNK)
 
     def _initial_sums(self, row: Any, first: int) -> Any:
         """A 16-bit sum may wrap on the way, as long as its final value fits."""
@@ -241,7 +252,8 @@ class PairwiseFloatScaleProducts(FloatScaleProducts, PairwiseQuantProducts):
 
 
 def quant_products(kind: QuantType, builder: Any) -> QuantProducts:
-    if isinstance(ISA, Avx2) and not ISA.has_exact_dot:
+    # Weights below 128 cannot saturate a pair of products, so `dot_bytes` is exact for them everywhere.
+    if isinstance(ISA, Avx2) and not ISA.has_exact_dot and (_longest_16_bit_span(kind) or kind.offset == 128):
         return (PairwiseQuantProducts if kind.has_d else PairwiseFloatScaleProducts)(kind, builder, ISA)
     return (QuantProducts if kind.has_d else FloatScaleProducts)(kind, builder)
 

@@ -31,12 +31,15 @@ def random_blocks(kind: str, rows: int, inputs: int) -> Tensor:
     blocks = rng.integers(0, 256, (rows, inputs // quant.block, quant.block_bytes), np.uint8)
     blocks[0], blocks[1] = 0, 255
     blocks = blocks.reshape(-1, quant.block_bytes)
-    positions = quant.decode(np.arange(quant.block_bytes, dtype=np.uint8)[None])
-    for half in (positions.d, positions.dmin):
-        if half is not None:
-            blocks[:, half[0, 0] :][:, :2] = rng.uniform(-1, 1, (len(blocks), 1)).astype(np.float16).view(np.uint8)
     if quant.scale_format == "E8M0":  # Its largest powers would make the products overflow.
         blocks[:, 0] = rng.integers(112, 132, len(blocks))
+    elif kind == "IQ1_M":  # Its `d` is scattered. Without the top bit of its exponent it is less than 2.
+        blocks[:, -1] &= 0xBF
+    else:
+        positions = quant.decode(np.arange(quant.block_bytes, dtype=np.uint8)[None])
+        for half in (positions.d, positions.dmin):
+            if half is not None:
+                blocks[:, half[0, 0] :][:, :2] = rng.uniform(-1, 1, (len(blocks), 1)).astype(np.float16).view(np.uint8)
     return Tensor(kind, blocks.reshape(rows, -1))
 
 

@@ -9,19 +9,23 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from modules.kernels import tiles
-from modules.kernels.quant_tiles import quant_products
+from modules.kernels import codebooks, quant_tiles, tiles
+from modules.kernels.quant_tiles import CHUNK, CHUNK_BYTES, quant_products
 from modules.kernels.tiles import FLOATS, INT8, ISA, LANES, REGISTERS, ROWS, WIDTH, address_of
 from modules.models.quants import QUANT_TYPES
 from modules.native.compiler import c_function
 from modules.native.simd import I8, I64
 
 _ARGUMENTS = (types.int64,) * 9
+_EXPANDED_BLOCKS = 2  # This many blocks of a codebook type are expanded at once. They must stay in the L1 cache.
 
 
 def _products(kind: str, builder: Any) -> Callable[..., None]:
-    if kind in QUANT_TYPES:
-        return quant_products(QUANT_TYPES[kind], builder)
+    if (quant := QUANT_TYPES.get(kind)) and quant.codebook:
+        products = quant_products(codebooks.expanded_type(quant), builder)
+        return lambda inputs, sums, panel, depth, _: products(inputs, sums, panel, depth, None)  # It is in the cache.
+    if quant:
+        return quant_products(quant, builder)
     if kind == INT8:
         return functools.partial(tiles.int8_products, builder)
     return functools.partial(tiles.float_products, kind, builder)
@@ -57,8 +61,40 @@ def _tile(_: Any, kind: Any, arguments: Any) -> Any:
     return (types.void(kind, arguments), generate) if isinstance(kind, types.StringLiteral) else None
 
 
-@functools.cache
-def _compiled(kind: str) -> Any:
+@intrinsic(prefer_literal=True)
+def _expanded(_: Any, kind: Any, panel: Any, blocks: Any, ahead: Any) -> Any:
+    """Expands blocks of a codebook type onto the caller's stack, and returns their address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        quant = QUANT_TYPES[kind.literal_value]
+        assert quant.codebook
+        size = _EXPANDED_BLOCKS * quant_tiles.block_bytes(codebooks.expanded_type(quant)) * WIDTH
+        with builder.goto_entry_block():
+            room = builder.alloca(I8, size)
+        room.align = 64
+        source, coming = (builder.inttoptr(value, I8.as_pointer()) for value in values[1::2])
+        codebooks.Expansion(quant, quant.codebook, builder)(source, values[2], coming, room)
+        return builder.ptrtoint(room, I64)
+
+    return (types.int64(kind, panel, blocks, ahead), generate) if isinstance(kind, types.StringLiteral) else None
+
+
+def _expanding_multiply(kind: str, block: int, block_bytes: int) -> Callable[..., None]:
+    def multiply(
+        rows: int, inputs: int, stride: int, panel: int, depth: int, ahead: int, out: int, out_stride: int, adds: int
+    ) -> None:
+        for first in range(0, depth // block, _EXPANDED_BLOCKS):
+            blocks, offset = min(_EXPANDED_BLOCKS, depth // block - first), first * block_bytes * WIDTH
+            weights = _expanded(kind, panel + offset, blocks, ahead + offset)
+            for row in range(0, rows, ROWS):
+                source, target = inputs + row * stride + first * block // CHUNK * CHUNK_BYTES, out + row * out_stride
+                count = min(ROWS, rows - row)
+                _tile(kind, (count, source, stride, weights, blocks * block, 0, target, out_stride, adds | first))
+
+    return multiply
+
+
+def _plain_multiply(kind: str) -> Callable[..., None]:
     def multiply(
         rows: int, inputs: int, stride: int, panel: int, depth: int, ahead: int, out: int, out_stride: int, adds: int
     ) -> None:
@@ -66,6 +102,15 @@ def _compiled(kind: str) -> Any:
             source, target = inputs + row * stride, out + row * out_stride
             _tile(kind, (min(ROWS, rows - row), source, stride, panel, depth, ahead, target, out_stride, adds))
 
+    return multiply
+
+
+@functools.cache
+def _compiled(kind: str) -> Any:
+    if (quant := QUANT_TYPES.get(kind)) and quant.codebook:
+        multiply = _expanding_multiply(kind, quant.block, codebooks.layout(quant, quant.codebook).end)
+    else:
+        multiply = _plain_multiply(kind)
     # Numba's cache tells processors apart by LLVM's list of their features, which may be incomplete.
     return c_function(multiply, types.void(*_ARGUMENTS), f"multiply_{kind}_{type(ISA).__name__}")
 

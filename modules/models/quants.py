@@ -1,5 +1,6 @@
 """GGUF's quantised types. Each has a small decoder that takes its blocks apart into one common form."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -14,18 +15,41 @@ Bytes = NDArray[np.uint8]
 class Fields(NamedTuple):
     """A weight is `d * scale * (quant - offset) - dmin * min`. Each array has a row for each block."""
 
-    quants: Bytes
+    quants: NDArray[Any]  # In a type with a codebook, these are its indices.
     d: Bytes | None  # `d` and `dmin` are 16-bit floats.
     dmin: Bytes | None = None
     scales: NDArray[Any] | None = None  # `scales` and `mins` have a value for each sub-block. None stands for 1.
     mins: NDArray[Any] | None = None
+    signs: Bytes | None = None  # A type with a codebook has its quants' top bits here, eight to a byte, lowest first.
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """A table whose entries give the low bits of several quants. A quant's top bit, its sign, is stored apart."""
+
+    name: str  # the type under which the gguf package has it
+    entry: int  # the weights in an entry
+    index_bits: int
+    has_parity: bool = False  # whether an even number of every eight signs is set
+    sign_span: int = 1  # the weights that share a sign
+
+    def entries(self) -> Bytes:
+        return _grid(self.name)
+
+    def levels(self) -> tuple[int, ...]:
+        """In IQ1 a sign does not negate a weight, but says whether an eighth is added to it or taken off."""
+        tables = _tables(self.name)
+        values = tables.grid_map + (0,) * (len(tables.grid_map) % 2)
+        if self.sign_span > 1:
+            return tuple(int(8 * (value + sign * tables.delta)) for sign in (1, -1) for value in values)
+        return tuple(sign * value for sign in (1, -1) for value in values)
 
 
 @dataclass(frozen=True)
 class QuantType:
     block: int  # the number of weights in a block
     block_bytes: int
-    planes: tuple[int, ...]  # a quant's bits, lowest first, in groups that divide a byte
+    planes: tuple[int, ...]  # a quant's bits, lowest first, in the groups that are stored apart
     decode: Callable[[Bytes], Fields]
     offset: int = 0
     sub_block: int = 0  # weights that share a scale, if it has scales
@@ -33,6 +57,8 @@ class QuantType:
     # In types whose quants are indices, this returns the value that each stands for, with the offset taken off.
     levels: Callable[[], tuple[int, ...]] | None = None
     scale_format: Literal["integer", "E8M0", "E4M3"] = "integer"  # Types whose scales are 8-bit floats have no `d`.
+    codebook: Codebook | None = None
+    d_unit: float = 1  # `d` is multiplied by this, so that the scales and the levels can be whole numbers.
 
     @property
     def has_d(self) -> bool:
@@ -44,6 +70,14 @@ def _tables(name: str) -> Any:
     from gguf import quants
 
     return getattr(quants, name)
+
+
+@functools.cache
+def _grid(name: str) -> Bytes:
+    """Returns a codebook, with each value replaced by the number of its level."""
+    tables = _tables(name)
+    tables.init_grid()
+    return np.searchsorted(tables.grid_map, tables.grid[0, 0]).astype(np.uint8)
 
 
 def _iq4_levels() -> tuple[int, ...]:
@@ -141,6 +175,74 @@ def _iq4_xs(raw: Bytes) -> Fields:
     return Fields(_bits(raw[:, 8:], 4, 16), raw[:, :2], None, _less(scales, 32))
 
 
+def _unsigned(raw: Bytes, size: int) -> NDArray[Any]:
+    return np.ascontiguousarray(raw).view(f"u{size}")
+
+
+def _split(words: NDArray[Any], bits: int) -> Bytes:
+    """Returns the four values of `bits` bits with which each word begins."""
+    values = [(words >> place * bits).astype(np.uint8) & (2**bits - 1) for place in range(4)]
+    return np.stack(values, axis=-1).reshape(len(words), -1)
+
+
+def _indices(low: Bytes, high: Bytes) -> NDArray[np.uint16]:
+    return low | high.astype(np.uint16) << 8
+
+
+def _with_parity(signs: Bytes) -> Bytes:
+    """Adds to seven signs the eighth, which makes their parity even."""
+    parity = signs ^ signs >> 4
+    parity ^= parity >> 2
+    return signs | (parity ^ parity >> 1) << 7
+
+
+def _odd(scales: NDArray[Any]) -> Bytes:
+    return scales.astype(np.uint8) * 2 + 1
+
+
+def _iq1_s(raw: Bytes) -> Fields:
+    words = _unsigned(raw[:, 34:], 2)
+    signs = np.packbits(words >> 15, axis=1, bitorder="little")
+    return Fields(_indices(raw[:, 2:34], _split(words, 3)), raw[:, :2], scales=_odd(words >> 12 & 7), signs=signs)
+
+
+def _iq1_m(raw: Bytes) -> Fields:
+    """`d` lies in the top nibbles of the four words that hold the scales."""
+    nibbles, words = _bits(raw[:, 32:48], 4, 1), _unsigned(raw[:, 48:], 2)
+    d, signs = raw[:, 49::4] >> 4 | raw[:, 51::4] & 0xF0, np.packbits(nibbles >> 3, axis=1, bitorder="little")
+    return Fields(_indices(raw[:, :32], nibbles & 7), d, scales=_odd(_split(words, 3)), signs=signs)
+
+
+def _xxs(d: Bytes, indices: Bytes, words: NDArray[Any]) -> Fields:
+    """Each word has the signs and the scale of 32 weights."""
+    return Fields(indices, d, scales=_odd(words >> 28), signs=_with_parity(_split(words, 7)))
+
+
+def _iq2_xxs(raw: Bytes) -> Fields:
+    words = _unsigned(raw[:, 2:], 4)
+    return _xxs(raw[:, :2], words[:, ::2].copy().view(np.uint8), words[:, 1::2])
+
+
+def _iq2_xs(raw: Bytes) -> Fields:
+    words = _unsigned(raw[:, 2:66], 2)
+    signs = _with_parity((words >> 9).astype(np.uint8))
+    return Fields(words & 511, raw[:, :2], scales=_odd(_bits(raw[:, 66:], 4, 1)), signs=signs)
+
+
+def _iq2_s(raw: Bytes) -> Fields:
+    indices = _indices(raw[:, 2:34], _bits(raw[:, 66:74], 2, 1))
+    return Fields(indices, raw[:, :2], scales=_odd(_bits(raw[:, 74:], 4, 1)), signs=raw[:, 34:66])
+
+
+def _iq3_xxs(raw: Bytes) -> Fields:
+    return _xxs(raw[:, :2], raw[:, 2:66], _unsigned(raw[:, 66:], 4))
+
+
+def _iq3_s(raw: Bytes) -> Fields:
+    indices = _indices(raw[:, 2:66], np.unpackbits(raw[:, 66:74], axis=1, bitorder="little"))
+    return Fields(indices, raw[:, :2], scales=_odd(_bits(raw[:, 106:], 4, 1)), signs=raw[:, 74:106])
+
+
 def _mxfp4(raw: Bytes) -> Fields:
     return Fields(_bits(raw[:, 1:], 4, 16), None, None, raw[:, :1])
 
@@ -148,6 +250,11 @@ def _mxfp4(raw: Bytes) -> Fields:
 def _nvfp4(raw: Bytes) -> Fields:
     """The scales have no sign bit, and llama.cpp reads the code for NaN as 0."""
     return Fields(_bits(raw[:, 4:], 4, 8), None, None, np.where(raw[:, :4] == 0x7F, np.uint8(0), raw[:, :4] & 0x7F))
+
+
+def _coded(size: int, decode: Callable[[Bytes], Fields], book: Codebook, sub_block: int, **more: Any) -> QuantType:
+    planes = (2 if book.entry == 8 else 3, 1)
+    return QuantType(256, size, planes, decode, sub_block=sub_block, levels=book.levels, codebook=book, **more)
 
 
 QUANT_TYPES: Mapping[str, QuantType] = MappingProxyType(
@@ -162,6 +269,13 @@ QUANT_TYPES: Mapping[str, QuantType] = MappingProxyType(
         "Q4_K": QuantType(256, 144, (4,), _q4_k, sub_block=32, has_dmin=True),
         "Q5_K": QuantType(256, 176, (4, 1), _q5_k, sub_block=32, has_dmin=True),
         "Q6_K": QuantType(256, 210, (4, 2), _q6_k, offset=32, sub_block=16),
+        "IQ1_S": _coded(50, _iq1_s, Codebook("IQ1_S", 8, 11, sign_span=32), 32, offset=9, d_unit=1 / 8),
+        "IQ1_M": _coded(56, _iq1_m, Codebook("IQ1_M", 8, 11, sign_span=8), 16, offset=9, d_unit=1 / 8),
+        "IQ2_XXS": _coded(66, _iq2_xxs, Codebook("IQ2_XXS", 8, 8, has_parity=True), 32, offset=43, d_unit=1 / 8),
+        "IQ2_XS": _coded(74, _iq2_xs, Codebook("IQ2_XS", 8, 9, has_parity=True), 16, offset=43, d_unit=1 / 8),
+        "IQ2_S": _coded(82, _iq2_s, Codebook("IQ2_S", 8, 10), 16, offset=43, d_unit=1 / 8),
+        "IQ3_XXS": _coded(98, _iq3_xxs, Codebook("IQ3_XXS", 4, 8, has_parity=True), 32, offset=62, d_unit=1 / 4),
+        "IQ3_S": _coded(110, _iq3_s, Codebook("IQ3_S", 4, 9), 32, offset=15),
         "IQ4_NL": QuantType(32, 18, (4,), _q4_0, offset=128, levels=_iq4_levels),
         "IQ4_XS": QuantType(256, 136, (4,), _iq4_xs, offset=128, sub_block=32, levels=_iq4_levels),
         "MXFP4": QuantType(32, 17, (4,), _mxfp4, offset=12, sub_block=32, levels=_fp4_levels, scale_format="E8M0"),
@@ -178,12 +292,15 @@ def _float_scales(kind: QuantType, stored: Bytes) -> NDArray[np.float32]:
 
 
 def dequantised(kind: QuantType, rows: Bytes) -> NDArray[np.float32]:
-    quants, d, dmin, scales, mins = kind.decode(rows.reshape(-1, kind.block_bytes))
+    quants, d, dmin, scales, mins, signs = kind.decode(rows.reshape(-1, kind.block_bytes))
+    if kind.codebook and signs is not None:
+        top_bits = np.unpackbits(signs, axis=1, bitorder="little").repeat(kind.codebook.sign_span, axis=1)
+        quants = _joined(kind.codebook.entries()[quants].reshape(top_bits.shape), top_bits, kind.planes[0])
 
     def factors(half: Bytes | None, stored: Any) -> NDArray[np.float32]:
         if half is None:
             return _float_scales(kind, stored)[:, :, None]
-        floats = np.ascontiguousarray(half).view(np.float16).astype(np.float32)
+        floats = np.ascontiguousarray(half).view(np.float16).astype(np.float32) * np.float32(kind.d_unit)
         return (floats if stored is None else floats * stored)[:, :, None]
 
     values = np.array(kind.levels(), np.float32)[quants] if kind.levels else quants.astype(np.float32) - kind.offset

@@ -4,8 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
-from modules.native.simd import I32, constant, shuffle
+from modules.native.simd import I16, I32, I64, constant, shuffle
+
+
+def constant_array(builder: Any, element: Any, values: Sequence[int]) -> Any:
+    """Returns a pointer to the values, which a module holds only once."""
+    name = f"table.{element}.{hash(tuple(values))}"
+    array = builder.module.globals.get(name) or cgutils.global_constant(
+        builder, name, ir.Constant(ir.ArrayType(element, len(values)), list(values))
+    )
+    return builder.bitcast(array, element.as_pointer())
 
 
 class InstructionSet:
@@ -37,4 +47,12 @@ class InstructionSet:
         for index, entry in enumerate(table):
             is_index = builder.icmp_unsigned("==", indices, constant(indices.type, index))
             found = builder.select(is_index, constant(indices.type, entry), found)
+        return found
+
+    def look_up_words(self, builder: Any, table: Sequence[int], indices: Any) -> Any:
+        """Replaces each 16-bit word by its entry in a table of 256 words or more, whose size is a power of two."""
+        entries, found = constant_array(builder, I16, table), indices
+        for place in range(indices.type.count):
+            index = builder.zext(builder.extract_element(indices, I32(place)), I64)
+            found = builder.insert_element(found, builder.load(builder.gep(entries, [index])), I32(place))
         return found
