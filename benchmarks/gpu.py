@@ -16,7 +16,9 @@ from benchmarks.comparing import in_turns
 from modules.loaders.batch import Batch, Feed, blocks_for
 from modules.loaders.contract import CacheSize, Loader, ModelInfo
 from modules.loaders.precision import HALF
-from modules.models.spec import Attention, FeedForward, LayerSpec, ModelSpec, Rope
+from modules.models.layers.attention import Attention, Rope
+from modules.models.layers.feed_forward import Mlp
+from modules.models.spec import LayerSpec, ModelSpec
 from modules.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ class _Bytes:
 def _llama(is_tiny: bool, layers: int) -> ModelSpec:
     vocabulary, hidden, mlp, heads, key_heads = (256, 64, 96, 2, 1) if is_tiny else (128_256, 4096, 14_336, 32, 8)
     size = hidden // heads
-    layer = LayerSpec(Attention(heads, key_heads, size, size**-0.5, Rope(500_000.0, size)), FeedForward(mlp, "silu"))
+    layer = LayerSpec(Attention(heads, key_heads, size, size**-0.5, Rope(500_000.0, size)), Mlp(mlp, "silu"))
     return ModelSpec(vocabulary, hidden, (layer,) * layers, norm_epsilon=1e-5)
 
 
@@ -43,13 +45,15 @@ def _random_model(spec: ModelSpec, device: str) -> Any:
 
     from modules.loaders.torch_common.base import has_bfloat16
 
+    attention, mlp = spec.layers[0].mixer, spec.layers[0].feed_forward
+    assert isinstance(attention, Attention) and isinstance(mlp, Mlp)
     config = transformers.LlamaConfig(
         vocab_size=spec.vocabulary_size,
         hidden_size=spec.hidden_size,
-        intermediate_size=spec.layers[0].feed_forward.size,
+        intermediate_size=mlp.size,
         num_hidden_layers=len(spec.layers),
-        num_attention_heads=spec.attentions[0].heads,
-        num_key_value_heads=spec.attentions[0].kv_heads,
+        num_attention_heads=attention.heads,
+        num_key_value_heads=attention.kv_heads,
         rms_norm_eps=spec.norm_epsilon,
         rope_parameters={"rope_type": "default", "rope_theta": spec.ropes[0].theta},
         initializer_range=spec.hidden_size**-0.5,

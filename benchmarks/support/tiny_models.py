@@ -30,7 +30,7 @@ def _sizes(layers: int, heads: int, kv_heads: int, **others: int) -> Config:
 _QWEN_EXPERTS = _sizes(4, 8, 1, linear_num_key_heads=2, linear_num_value_heads=4, num_experts=16)
 _QWEN_EXPERTS |= {"num_experts_per_tok": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
 _GEMMA = {"head_dim": 64, "global_head_dim": 128, "sliding_window": 100, "intermediate_size": 192}
-_SMALL_GEMMA = _GEMMA | {"hidden_size_per_layer_input": 32}
+_SMALL_GEMMA = _GEMMA | {"hidden_size_per_layer_input": 64}
 _GEMMA_EXPERTS = {"num_experts": 16, "top_k_experts": 4, "moe_intermediate_size": 64}
 _GLM = {"q_lora_rank": 192, "kv_lora_rank": 128, "n_routed_experts": 16, "moe_intermediate_size": 64}
 _LFM2 = _sizes(6, 4, 2, num_heads=4, block_dim=256, conv_dim=256, block_ff_dim=640)

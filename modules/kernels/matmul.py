@@ -58,6 +58,13 @@ def store_activations(floats: Floats, quants: Bytes, form: int) -> None:
 
 
 @no_alloc_kernel
+def input_offset(inputs: int, form: int) -> int:
+    """The bytes that this many quantised inputs take, in whole blocks."""
+    block_bytes = 0 if form == FLOATS else QUANT_BLOCK_BYTES if form == ROTATED else QUANT_BLOCK // CHUNK * CHUNK_BYTES
+    return inputs // QUANT_BLOCK * block_bytes
+
+
+@no_alloc_kernel
 def _runs(rows: int, threads: int) -> int:
     """The number of runs that the panels are cut into. Long runs stream best, and short ones balance threads best."""
     return threads if rows <= ROWS else 4 * threads

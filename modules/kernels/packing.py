@@ -20,22 +20,34 @@ def padded(size: int) -> int:
 class PackedMatrix:
     """A matrix laid out in panels, either as Hadamard-rotated int8 or in its stored type. Sums are 32-bit in both."""
 
-    def __init__(self, kind: str, shape: tuple[int, int], has_bias: bool, allocate: Callable[[int], Bytes]) -> None:
+    def __init__(
+        self,
+        kind: str,
+        shape: tuple[int, int],
+        has_bias: bool,
+        allocate: Callable[[int], Bytes],
+        has_scale: bool = False,
+    ) -> None:
         self.kind, self.shape, self._quant = kind, shape, QUANT_TYPES.get(kind)
         outputs, self._depth = padded(shape[0]), shape[1] if self._quant else padded(shape[1])
         if self._quant:
             row_bytes, form = self._depth // self._quant.block * _block_bytes(self._quant), matmul.CHUNKS
         else:
             row_bytes, form = self._depth * ELEMENT_BYTES[kind], matmul.ROTATED if kind == INT8 else matmul.FLOATS
-        self.memory = allocate(outputs * (row_bytes + 4 * (kind == INT8) + 4 * has_bias))
+        self._has_scales = has_scale or kind == INT8  # Each output has a factor of its own.
+        self.memory = allocate(outputs * (row_bytes + 4 * self._has_scales + 4 * has_bias))
         self._panels = self.memory[: outputs * row_bytes].reshape(outputs, -1)
         numbers = self.memory[outputs * row_bytes :].view(np.float32)
         self._scales, self.bias = numbers[:outputs], numbers[-outputs:]
-        addresses = self.memory.ctypes.data, self._scales.ctypes.data * (kind == INT8), self.bias.ctypes.data * has_bias
+        addresses = (
+            self.memory.ctypes.data,
+            self._scales.ctypes.data * self._has_scales,
+            self.bias.ctypes.data * has_bias,
+        )
         self.record = np.array([(tile_address(kind), form, outputs, self._depth, row_bytes, *addresses)], matmul.MATRIX)
 
-    def fill(self, first_row: int, rows: Tensor) -> None:
-        """Packs `rows` from `first_row` on, which must begin a panel."""
+    def fill(self, first_row: int, rows: Tensor, scale: float = 1) -> None:
+        """Packs `rows` times `scale` from `first_row` on, which must begin a panel."""
         missing = -len(rows.data) % WIDTH
         if self._quant:
             panels = _quant_panels(self._quant, np.pad(rows.data, ((0, missing), (0, 0))) if missing else rows.data)
@@ -50,6 +62,9 @@ class PackedMatrix:
                 values = (quants.view(np.uint8) ^ np.uint8(128)).view(np.uint32)
             panels = np.ascontiguousarray(values.reshape(-1, WIDTH, values.shape[1]).swapaxes(1, 2)).view(np.uint8)
         self._panels[first_row:][: len(rows.data) + missing] = panels.reshape(len(rows.data) + missing, -1)
+        if self._has_scales:
+            scales = self._scales[first_row:][: len(rows.data)]
+            scales[:] = scales * np.float32(scale) if self.kind == INT8 else scale
 
 
 def _block_bytes(kind: QuantType) -> int:

@@ -9,8 +9,10 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, 
 
 from modules.models.families import all_families
 from modules.models.family import Family
+from modules.models.gguf.header import Unsupported
+from modules.models.layers.attention import Rope
 from modules.models.sizes import Config
-from modules.models.spec import ModelSpec, Rope
+from modules.models.spec import ModelSpec
 
 # These keys change nothing in a forward pass.
 _INERT = re.compile(
@@ -23,7 +25,7 @@ _INERT = re.compile(
 class _RopeConfig(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "su"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "su", "proportional"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat
@@ -44,7 +46,7 @@ class _RopeConfig(BaseModel):
 
 def spec_from_config(stored: Config) -> ModelSpec | None:
     """Returns None for another family, or for values that a spec cannot express."""
-    families = {each.model_type: each for each in all_families()}
+    families = {each.model_type: each for each in all_families() if each.model_type}
     for each in families.values():
         if stored.get("model_type") in each.multimodal_types:
             tied = {"tie_word_embeddings": True} if stored.get("tie_word_embeddings") else {}
@@ -55,15 +57,18 @@ def spec_from_config(stored: Config) -> ModelSpec | None:
     try:
         config = family.model_validate({key: stored[key] for key in known & stored.keys()})
         rope_configs = _rope_configs(config)
-        ropes = tuple(_rope(each, config.head_size, config.max_position_embeddings) for each in rope_configs)
+        sizes = [config.head_size(slides) for slides in (False, True)][: len(rope_configs)]
+        ropes = [
+            _rope(each, size, config.max_position_embeddings) for each, size in zip(rope_configs, sizes, strict=True)
+        ]
         in_rope = {key: value for each in rope_configs for key, value in (each.model_extra or {}).items()}
         stored = {**stored, **in_rope}
         spec = family.model_validate({key: stored[key] for key in known & stored.keys()} | {"ropes": ropes}).spec()
-    except ValueError:  # pydantic's errors are of this class too.
+    except (ValueError, Unsupported):  # pydantic's errors are ValueErrors too.
         return None
-    if not family.rotates_part and any(rope.size != config.head_size for rope in ropes):
+    if not family.rotates_part and [rope.size for rope in ropes] != sizes:
         return None
-    given = [key for key, value in stored.items() if value is not None]
+    given = [key for key, value in stored.items() if value is not None and key not in family.inert_keys]
     return replace(spec, unread=tuple(key for key in given if key not in known and not _INERT.fullmatch(key)))
 
 
@@ -92,14 +97,18 @@ def _rope_config(config: Family, theta: float, parameters: Config) -> _RopeConfi
 def _rope(config: _RopeConfig, head_size: int, context: int) -> Rope:
     kind, original = config.rope_type, config.original_max_position_embeddings
     factor = config.factor or context / original
-    plain = Rope(config.rope_theta, int(head_size * (config.partial_rotary_factor or 1) + 1e-6))
+    rotated = int(head_size * (config.partial_rotary_factor or 1) + 1e-6)
+    plain = Rope(config.rope_theta, rotated, original_context=original)
     if kind == "default":
         return plain
+    if kind == "proportional":
+        still = head_size // 2 - rotated // 2
+        return replace(plain, size=head_size, still_pairs=still, scaling="linear", factor=config.factor or 1)
     if kind in ("longrope", "su") or config.long_factor:  # Early Phi-3 configs call LongRoPE "yarn".
         amplitude = config.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
         short, long = config.short_factor, config.long_factor
-        return replace(plain, original_context=original, amplitude=amplitude, divisors=short, long_divisors=long)
-    scaled = replace(plain, scaling=kind, factor=factor, original_context=original)
+        return replace(plain, amplitude=amplitude, divisors=short, long_divisors=long)
+    scaled = replace(plain, scaling=kind, factor=factor)
     if kind != "yarn":
         return replace(scaled, fast_turns=config.high_freq_factor, slow_turns=config.low_freq_factor)
 

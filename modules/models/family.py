@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
-from modules.models.spec import Attention, FeedForward, LayerSpec, ModelSpec, Rope
+from modules.models.layers.attention import Attention, Rope
+from modules.models.layers.feed_forward import Experts, Mlp
+from modules.models.spec import FeedForward, LayerSpec, ModelSpec, Naming, in_layer
 
 LayerTypes = list[Literal["full_attention", "sliding_attention"]] | None
 
@@ -43,11 +45,14 @@ class Family(UsualKeys):
     model_type: ClassVar[str] = ""  # in config.json
     multimodal_types: ClassVar[tuple[str, ...]] = ()  # These checkpoints keep this family's keys in `text_config`.
     rotates_part: ClassVar[bool] = False  # `partial_rotary_factor` takes effect.
+    inert_keys: ClassVar[tuple[str, ...]] = ()  # Its makers' configs have these, and transformers ignores them.
+    renames: ClassVar[tuple[tuple[str, str], ...]] = ()  # from the spec's names of tensors to its checkpoints'
     architecture: ClassVar[str] = ""  # in GGUF files; empty if they go by another family's name
     gguf_permutes_heads: ClassVar[bool] = False  # The converter reorders queries and keys, so RoPE pairs neighbours.
     gguf_window_pattern: ClassVar[int | None] = None  # Every nth layer has no window. With 0 all have one.
-    gguf_keys: ClassVar[Mapping[str, str]] = MappingProxyType({})  # its own keys, and the fields that they fill
-    gguf_tensors: ClassVar[Mapping[str, str]] = MappingProxyType({})  # its own tensors, and transformers' names
+    # Its own keys, and the fields that they fill. A key has no field if the shapes of the tensors say the same.
+    gguf_keys: ClassVar[Mapping[str, str | None]] = MappingProxyType({})
+    gguf_tensors: ClassVar[Mapping[str, str]] = MappingProxyType({})  # its own tensors, and the spec's names
 
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -61,24 +66,34 @@ class Family(UsualKeys):
     attn_logit_softcapping: PositiveFloat | None = None
     final_logit_softcapping: PositiveFloat | None = None
     rope_local_base_freq: PositiveFloat | None = None
-    num_local_experts: PositiveInt | None = None
+    num_local_experts: NonNegativeInt | None = None
     num_experts_per_tok: int = 0
     moe_intermediate_size: PositiveInt | None = None
+    shared_expert_intermediate_size: NonNegativeInt = 0
 
     # The readers of config.json and GGUF files compute these fields.
     is_gguf: bool = False
     qkv_bias: bool | None = None  # A GGUF file's tensors tell this apart from `attention_bias`.
     ropes: tuple[Rope, ...] = ()  # A second one is for the layers with a window.
+    # A GGUF file gives these for each layer, with 0 for a layer that has no attention or no feed-forward part.
+    kv_heads_by_layer: tuple[NonNegativeInt, ...] = ()
+    mlp_sizes_by_layer: tuple[NonNegativeInt, ...] = ()
+    gguf_names: frozenset[str] = frozenset()  # the tensors that the file has
 
     @classmethod
     def config_keys(cls) -> set[str]:
         owners = [each for each in cls.__mro__ if issubclass(each, Family) and each is not Family]
         declared = {name for each in owners for name in each.__annotations__} & cls.model_fields.keys()
-        return declared | UsualKeys.model_fields.keys()
+        aliases = (field.validation_alias for field in cls.model_fields.values())
+        older = {str(name) for alias in aliases if isinstance(alias, AliasChoices) for name in alias.choices}
+        return declared | older | UsualKeys.model_fields.keys()
 
-    @property
-    def head_size(self) -> int:
+    def head_size(self, slides: bool = False) -> int:
+        """The size of a head in the layers with a sliding window, or in the others."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def gguf_has(self, index: int, tensor: str) -> bool:
+        return in_layer(index, tensor) in self.gguf_names
 
     def spec(self) -> ModelSpec:
         """Returns the model's spec. Raises a `ValueError` if the hyperparameters are inconsistent."""
@@ -94,39 +109,57 @@ class Family(UsualKeys):
             residual_scale=self.residual_multiplier,
             logit_divisor=self.logits_scaling,
             logit_cap=self.final_logit_softcapping,
+            naming=Naming(self.renames),
         )
 
     def layer(self, index: int) -> LayerSpec:
-        return LayerSpec(self.attention(index), self.feed_forward())
+        return LayerSpec(self.attention(index), self.feed_forward(index))
 
     def has_window(self, index: int) -> bool:
         """Whether this layer has a sliding window. This is used only if the model has no `layer_types`."""
         return True
 
-    def attention(self, index: int) -> Attention:
-        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
-        slides = self.layer_types[index] == "sliding_attention" if self.layer_types else self.has_window(index)
-        window = self.sliding_window if slides and self.use_sliding_window else None
-        if heads % kv_heads or not self.head_size:
-            raise ValueError("its heads do not fit together")
-        if not (rope := self.ropes[-1 if window else 0]).fits(self.head_size):
+    def slides(self, index: int) -> bool:
+        return self.layer_types[index] == "sliding_attention" if self.layer_types else self.has_window(index)
+
+    def kv_heads(self, index: int) -> int:
+        if self.kv_heads_by_layer:
+            return self.kv_heads_by_layer[index]
+        return self.num_key_value_heads or self.num_attention_heads
+
+    def rope(self, slides: bool) -> Rope | None:
+        if not (rope := self.ropes[-1 if slides else 0]).fits(self.head_size(slides)):
             raise ValueError("its RoPE does not fit its heads")
+        return rope
+
+    def attention(self, index: int) -> Attention:
+        window = self.sliding_window if self.slides(index) and self.use_sliding_window else None
+        heads, kv_heads, head_size = self.num_attention_heads, self.kv_heads(index), self.head_size(bool(window))
+        if not kv_heads or heads % kv_heads or not head_size:
+            raise ValueError("its heads do not fit together")
         return Attention(
             heads=heads,
             kv_heads=kv_heads,
-            head_size=self.head_size,
-            scale=self.head_size**-0.5 if self.attention_multiplier is None else self.attention_multiplier,
-            rope=rope,
+            head_size=head_size,
+            scale=head_size**-0.5 if self.attention_multiplier is None else self.attention_multiplier,
+            rope=self.rope(bool(window)),
             window=window,
             qkv_bias=self.attention_bias if self.qkv_bias is None else self.qkv_bias,
             output_bias=self.attention_bias,
             score_cap=self.attn_logit_softcapping,
         )
 
-    def feed_forward(self) -> FeedForward:
-        if not (experts := self.num_local_experts):
-            return FeedForward(self.intermediate_size, self.hidden_act, self.mlp_bias)
-        if not 0 < self.num_experts_per_tok <= experts:
-            raise ValueError("it uses experts that it does not have")
-        size = self.moe_intermediate_size or self.intermediate_size
-        return FeedForward(size, self.hidden_act, self.mlp_bias, experts, self.num_experts_per_tok)
+    def feed_forward(self, index: int) -> FeedForward:
+        return self.experts() if self.num_local_experts else self.mlp(self.mlp_size(index))
+
+    def mlp_size(self, index: int) -> int:
+        return self.mlp_sizes_by_layer[index] if self.mlp_sizes_by_layer else self.intermediate_size
+
+    def mlp(self, size: int, name: str = "mlp") -> Mlp:
+        return Mlp(size, self.hidden_act, self.mlp_bias, name=name)
+
+    def experts(self) -> Experts:
+        expert = self.mlp(self.moe_intermediate_size or self.intermediate_size, "mlp.experts")
+        size = self.shared_expert_intermediate_size
+        shared = self.mlp(size, "mlp.shared_expert") if size else None
+        return Experts(expert, self.num_local_experts or 0, self.num_experts_per_tok, shared=shared)

@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modules.models.spec import ModelSpec, Rope
+from modules.models.layers.attention import Rope
+from modules.models.spec import ModelSpec
 
 
 def cos_sin_tables(spec: ModelSpec, context_size: int, library: ModuleType) -> NDArray[np.float32]:
-    """[positions, ropes, the rotated part of a head]: the cosines, then the sines."""
+    """[positions, ropes, twice the most pairs that any of them turns]: the cosines, then the sines."""
+    pairs = max((rope.turning_pairs for rope in spec.ropes), default=0)
     tables, positions = [], library.arange(context_size + 1, dtype=library.float32)
     for rope in spec.ropes:
-        angles = library.outer(positions, _frequencies(rope, rope.size, context_size, library))
+        frequencies = library.zeros(pairs, dtype=library.float32)
+        frequencies[: rope.turning_pairs] = _frequencies(rope, rope.size, context_size, library)[: rope.turning_pairs]
+        angles = library.outer(positions, frequencies)
         tables.append(np.asarray(library.hstack([library.cos(angles), library.sin(angles)]) * rope.amplitude))
     return np.stack(tables, axis=1) if tables else np.ones((context_size + 1, 0, 2), np.float32)
 

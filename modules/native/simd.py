@@ -61,7 +61,7 @@ def _all(value: float) -> Any:
 
 
 def _operation(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
-    """Returns a decorator that turns an emitter of LLVM code on one or two vectors into a Numba intrinsic."""
+    """Returns a decorator that turns an emitter of LLVM code on up to three vectors into a Numba intrinsic."""
 
     def define(build: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -73,7 +73,9 @@ def _operation(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
 
         if arity == 1:
             return intrinsic(lambda _, only: (result(only), generate))
-        return intrinsic(lambda _, left, right: (result(left, right), generate))
+        if arity == 2:
+            return intrinsic(lambda _, left, right: (result(left, right), generate))
+        return intrinsic(lambda _, left, right, third: (result(left, right, third), generate))
 
     return define
 
@@ -98,6 +100,7 @@ def _partner(builder: Any, vector: Any, distance: int) -> Any:
 
 
 splat = _operation(_VECTOR, 1)(lambda builder, vector: vector)
+fused_multiply_add = _operation(_VECTOR, 3)(multiply_add)
 maximum = _operation(_VECTOR, 2)(larger)
 minimum = _operation(_VECTOR, 2)(_smaller)
 absolute = _operation(_VECTOR, 1)(lambda builder, vector: call(builder, "llvm.fabs.v64f32", _FLOATS, [vector]))

@@ -1,23 +1,30 @@
-"""Recurrent states and sliding windows on the fused step, with real kernels and tiny random models."""
+"""Each kind of cache on the fused step, under the engine, with real kernels and tiny random models."""
 
 import numpy as np
 import pytest
 
 from benchmarks.support.engines import Driver
 from benchmarks.support.models import write_tiny
+from benchmarks.support.tiny_models import write_shrunk
 from modules.engine.messages import Steering
 from modules.loaders.batch import BLOCK_SIZE
 from modules.sampling.records import Reporting
-from tests.support.families import CASES, TOKENS, opened
+from tests.support.families import CASES, DISTINCT_CONFIGS, TOKENS, opened
 
 PLAIN = {"ban_eos_token": True, "speculate": "off"}
 TWO_TOKENS = {"logit_bias": {"500": 100, "501": 100}, "temperature": 5}  # Such a text repeats itself by chance.
 LOGPROBS = {"reporting": Reporting(0)}
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_text", "gemma3_text"])
+@pytest.fixture(
+    scope="module",
+    params=["qwen3_5_text", "gemma3_text", *(pytest.param(name, marks=pytest.mark.slow) for name in DISTINCT_CONFIGS)],
+)
 def loader(request, tmp_path_factory):
-    return opened(write_tiny(tmp_path_factory.mktemp("tiny"), request.param, **CASES[request.param]), ctx_size=2048)
+    folder, name = tmp_path_factory.mktemp("tiny"), request.param
+    return opened(
+        write_tiny(folder, name, **CASES[name]) if name in CASES else write_shrunk(folder, name), ctx_size=2048
+    )
 
 
 def logprobs(result):

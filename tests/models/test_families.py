@@ -10,12 +10,13 @@ import transformers
 
 from benchmarks.support.engines import last_logits
 from benchmarks.support.models import write_tiny
+from benchmarks.support.real_configs import NAMES, real_config
 from modules.models.config_json import spec_from_config
 from modules.models.families import all_families
 from modules.models.sizes import KvShape
 from tests.support.families import CASES, ROPES, TOKENS, long_rope, opened
 
-FAMILIES = [family.model_type for family in all_families()]
+FAMILIES = [family.model_type for family in all_families() if family.model_type]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,12 @@ def assert_agrees(loader, folder, length):
     assert np.abs(errors).max() < 1e-3 * expected.std()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_has_a_case_or_a_real_configuration():
+    real = {(config := real_config(name)).get("text_config", config)["model_type"] for name in NAMES}
+    assert set(FAMILIES) == CASES.keys() | real
+
+
+@pytest.mark.parametrize("family", CASES)
 def test_a_family(tmp_path, caplog, family):
     loader = opened(write_tiny(tmp_path, family, max_position_embeddings=8192, **CASES[family]))
     assert "fused" in loader.info.method and "Trying" not in caplog.text

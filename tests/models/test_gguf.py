@@ -15,7 +15,6 @@ from modules.loaders.planning.files import find_files
 from modules.loaders.planning.plan import LoaderName
 from modules.loaders.planning.planner import make_plan
 from modules.loaders.planning.worker_probe import WorkerProbe
-from modules.models.families import all_families
 from modules.models.gguf.header import read_tensors
 from tests.support.families import CASES, ROPES, TOKENS, assert_batch_invariant, long_rope, opened
 
@@ -52,7 +51,7 @@ def tiny_file(tiny):
     return write_gguf(tiny.parent / "tiny.gguf", tiny, "F16")
 
 
-@pytest.mark.parametrize("name", [*(family.model_type for family in all_families() if family.architecture), "mixtral"])
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"mistral"}))
 def test_an_architecture(tmp_path, llama_cpp, name):
     folder = write_tiny(tmp_path / "tiny", name, **GGUF_CASES[name])
     path = write_gguf(tmp_path / "tiny.gguf", folder)

@@ -35,6 +35,11 @@ CASES = {
     "seed_oss": {"attention_bias": False, "attention_out_bias": True, "mlp_bias": True},
     "smollm3": WINDOW | BIASES | {"no_rope_layer_interval": 2},
 }
+# Between them, these real configurations have every kind of layer that no case above has.
+DISTINCT_CONFIGS = (
+    *("qwen3.5-35b-a3b", "gemma-4-e2b", "gemma-4-26b-a4b", "gpt-oss-20b", "glm-4.7-flash", "lfm2-8b-a1b"),
+    *("granite-4.0-h-tiny", "nemotron-3-nano-30b-a3b", "nemotron-3-nano-4b", "ministral-3-3b"),
+)
 SCALED = {"factor": 8.0, "original_max_position_embeddings": 1024}
 ROPES = {
     "linear": {"rope_type": "linear", "factor": 3.0},
@@ -75,8 +80,8 @@ def assert_batch_invariant(loader):
     if loader.can_rollback and not loader.window:  # Otherwise the cache may have to start further back.
         assert [sequence.num_computed for sequence in running] == [0, 70, 5]
     while running := [sequence for sequence in running if sequence.num_computed < len(tokens)]:
-        loader._threads = rng.choice([1, len(loader._scratch.heads)])
+        loader._threads = rng.choice([1, len(loader._memory.scratch.heads)])
         spans = [(s.num_computed, min(s.num_computed + rng.choice([1, 1, 2, 7, 33]), len(tokens))) for s in running]
         logits = feeder.feed(*((s, end, end - start) for s, (start, end) in zip(running, spans, strict=True)))
         assert logits.tobytes() == np.concatenate([expected[start:end] for start, end in spans]).tobytes()
-    loader._threads = len(loader._scratch.heads)
+    loader._threads = len(loader._memory.scratch.heads)

@@ -27,7 +27,7 @@ from modules.models.config_json import spec_from_config
 from modules.models.model_files import read_json
 from modules.models.rope import cos_sin_tables
 from modules.models.spec import ModelSpec
-from modules.models.tensor_names import MissingTensor, find_parts, unused_tensors
+from modules.models.tensor_names import MissingTensor, StoredTensors
 from modules.models.tensors import SafetensorsSource, TensorSource
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def _build(plan: CheckpointPlan, config: Any) -> Loader:
         loader = gpu_loader(module, info, tolerance, spec)
     else:
         loader = plain_loader(_load_module(plan, config), info, tolerance)
-    if isinstance(loader, PagedModuleLoader) and spec is not None and not spec.unread:
+    if isinstance(loader, PagedModuleLoader) and spec is not None and not spec.unread and spec.has_plain_keys:
         loader.allow_shifts(spec)
     return loader
 
@@ -103,7 +103,7 @@ def _on_kernels(plan: CheckpointPlan, config: Any, spec: ModelSpec | None, info:
             weights = PackedWeights(in_memory(_load_for_packing(plan, config)), int8, plan.threads)
         cos_sin = cos_sin_tables(spec, info.context_size, torch)
         fused_loader = fused.assemble(plan, spec, weights, cos_sin, run_by(info, plan.loader))
-        if not (untested := [*spec.unread, *unused_tensors(spec, weights.source)]):
+        if not (untested := [*spec.unread, *fused_loader.fused.program.stored.unused]):
             return fused_loader
         logger.info("Trying the fused step against transformers, since no test covers %s", ", ".join(untested[:5]))
     text = getattr(config, "text_config", None)  # A vision model is built without its image encoder.
@@ -134,7 +134,7 @@ def _load_for_packing(plan: CheckpointPlan, config: Any) -> Any:
 
 def _has_all_tensors(source: TensorSource, spec: ModelSpec) -> bool:
     try:
-        find_parts(spec, source)
+        StoredTensors(spec, source)
     except MissingTensor:
         return False
     return True

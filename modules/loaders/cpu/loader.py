@@ -1,4 +1,4 @@
-"""The loader around the fused step. It keeps the cache's memory and the step's scratch space."""
+"""The loader around the fused step. It keeps the cache's memory, and turns a batch into the step's inputs."""
 
 from collections.abc import Sequence
 
@@ -6,24 +6,17 @@ import numba
 import numpy as np
 
 from modules.hardware.free_memory import default_cpu_cache_bytes
-from modules.kernels.matmul import ROWS_AT_ONCE, Floats
+from modules.kernels.matmul import Floats
 from modules.kernels.packing import padded
 from modules.loaders.batch import BLOCK_SIZE, Batch, Feed, Ints, blocks_for
 from modules.loaders.contract import CacheSize, Logits, ModelInfo, PagedLoader
-from modules.loaders.cpu import step
-from modules.loaders.cpu.arguments import Inputs, Scratch
-from modules.loaders.cpu.attention import move_kv
+from modules.loaders.cpu import scratch, step
+from modules.loaders.cpu.arguments import Inputs, Step
+from modules.loaders.cpu.kv_blocks import move_kv
 from modules.loaders.cpu.model import FusedModel
 from modules.models.quants import Bytes
 from modules.models.rope import cos_sin_at, turn_by
 from modules.native.memory import aligned_bytes
-
-_ATTENTION_ROWS = 24
-_SKEW = 16  # Rows are padded by this many floats, so that they do not all compete for one set of the CPU's cache.
-
-
-def _floats(*shape: int) -> Floats:
-    return aligned_bytes(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
 
 
 class _Buffers:
@@ -52,21 +45,20 @@ class FusedLoader(PagedLoader):
     def __init__(self, fused: FusedModel, cos_sin: Floats, info: ModelInfo, threads: int) -> None:
         self.info, self.fused, self.cos_sin, self._threads = info, fused, cos_sin, threads
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        spec, lowering = fused.spec, fused.lowering
-        self.token_bytes, self.window_token_bytes = (size // BLOCK_SIZE for size in lowering.block_bytes)
-        self.window, self.state_bytes = fused.window, lowering.state_bytes
+        spec, program = fused.spec, fused.program
+        self.token_bytes, self.window_token_bytes = (size // BLOCK_SIZE for size in program.block_bytes)
+        self.window, self.state_bytes = fused.window, program.state_bytes
         self.can_shift = self.can_rollback = not self.state_bytes
         self.hidden_states_shape: tuple[int, int] = len(spec.layers), spec.hidden_size
         self.default_cache_bytes = default_cpu_cache_bytes()
-        self._query_group = max((each.heads // each.kv_heads for each in spec.attentions), default=1)
-        self._group_tokens = max(_ATTENTION_ROWS // self._query_group, 1)
-        self._scratch = self._new_scratch(self.prefill_chunk)
-        self._logits = _floats(0, padded(spec.vocabulary_size))
+        self._group_tokens = scratch.tokens_in_a_group(fused.arguments)
+        self._memory = self._new_memory(self.prefill_chunk)
+        self._logits = scratch.floats(0, padded(spec.vocabulary_size))
         self.allocate(CacheSize(0))
         self.forward(Batch([Feed([0], 0, 1, [0], window_blocks=[0])]))  # No request should wait for the compiler.
 
     def allocate(self, size: CacheSize) -> None:
-        self._blocks = [_Buffers(size) for size in self.fused.lowering.block_bytes]  # full layers, then windows
+        self._blocks = [_Buffers(size) for size in self.fused.program.block_bytes]  # full layers, then windows
         self._states = _Buffers(self.state_bytes)
 
     @property
@@ -76,12 +68,12 @@ class FusedLoader(PagedLoader):
 
     def forward(self, batch: Batch) -> Logits:
         rows, spec = len(batch.logit_rows), self.fused.spec
-        if len(batch.tokens) > len(self._scratch.choices):
-            self._scratch = self._new_scratch(padded(len(batch.tokens)))
+        if len(batch.tokens) > len(self._memory.tokens.floats):
+            self._memory = self._new_memory(padded(len(batch.tokens)))
         if rows > len(self._logits):
-            self._logits = _floats(rows, self._logits.shape[1])
+            self._logits = scratch.floats(rows, self._logits.shape[1])
         inputs = self._inputs(batch)
-        step.forward(self.fused.arguments, inputs, self._scratch, self._threads)
+        step.forward(Step(self.fused.arguments, inputs, *self._memory), self._threads)
         for span, states in batch.hidden_state_spans:
             states[:] = inputs.states[span]
         logits = self._logits[:rows, : len(self.info.vocabulary)]
@@ -104,6 +96,7 @@ class FusedLoader(PagedLoader):
         ]
         return Inputs(
             hidden=self.fused.embed(batch),
+            layer_embeddings=self.fused.embed_for_layers(batch),
             positions=batch.positions,
             last_seen=batch.last_seen,
             cos_sin=cos_sin_at(self.fused.spec, self.cos_sin, batch.rope_positions),
@@ -157,6 +150,7 @@ class FusedLoader(PagedLoader):
         sources, targets = _addresses(saved[1]), _addresses(self._covering(target))
         move_kv(
             self.fused.arguments,
+            self.fused.stores,
             turn,
             sources,
             start % BLOCK_SIZE,
@@ -174,30 +168,8 @@ class FusedLoader(PagedLoader):
             for buffers, table in zip(self._blocks, tables, strict=False)
         ]
 
-    def _new_scratch(self, tokens: int) -> Scratch:
-        spec, hidden = self.fused.spec, self.fused.spec.hidden_size
-        mixers, parts = ({getattr(layer, name) for layer in spec.layers} for name in ("mixer", "feed_forward"))
-        experts, chosen = max(part.experts for part in parts), max(part.experts_per_token for part in parts)
-        rows, group, mlp = (
-            tokens * (1 + chosen),
-            self._group_tokens * self._query_group,
-            max(padded(p.size) for p in parts),
-        )
-        depth = max(hidden, mlp, *(mixer.linears(hidden)[-1].inputs for mixer in mixers))
-        projected = (sum(padded(linear.outputs) for linear in mixer.linears(hidden)[:-1]) for mixer in mixers)
-        return Scratch(
-            floats=_floats(rows, depth + _SKEW),
-            quants=_floats(rows, padded(depth * 3 // 8) + _SKEW).view(np.uint8),
-            wide=_floats(rows, max(2 * mlp, padded(experts), *projected) + _SKEW),
-            delta=_floats(rows, hidden + _SKEW),
-            heads=_floats(self._threads, group, max((each.head_size for each in spec.attentions), default=0)),
-            scores=_floats(self._threads, group, padded(len(self.cos_sin)) + _SKEW),
-            choices=np.zeros((tokens, chosen), np.int64),
-            shares=_floats(tokens, chosen),
-            expert_rows=np.zeros(experts, np.int64),
-            pieces=np.zeros((experts + rows // ROWS_AT_ONCE, 3), np.int64),
-            piece_counts=np.zeros(len(spec.layers), np.int64),
-        )
+    def _new_memory(self, tokens: int) -> scratch.WorkingMemory:
+        return scratch.working_memory(self.fused.arguments, tokens, len(self.cos_sin), self._threads)
 
 
 def _addresses(tables: Sequence[Sequence[Bytes | None]]) -> Ints:

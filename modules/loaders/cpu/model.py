@@ -2,29 +2,18 @@
 
 import numpy as np
 
-from modules.kernels.matmul import Floats
+from modules.kernels.matmul import MATRIX, Floats
 from modules.kernels.packed_weights import PackedWeights
 from modules.kernels.tile_functions import tile_address
 from modules.kernels.tiles import ELEMENT_BYTES
 from modules.loaders.batch import BLOCK_SIZE, Batch
 from modules.loaders.cpu.arguments import Model
-from modules.loaders.cpu.lowering import Lowering
-from modules.models.spec import EMBEDDINGS, Attention, GatedDeltaNet, ModelSpec
-from modules.models.tensor_names import find_parts
-from modules.native.simd import LANES
+from modules.loaders.cpu.lowering import lower
+from modules.loaders.cpu.program import Program, as_records
+from modules.models.layers.attention import Attention
+from modules.models.spec import EMBEDDINGS, LAYER_EMBEDDINGS, ModelSpec
 
-
-def fits_fused_step(spec: ModelSpec) -> bool:
-    """Whether the fused step can run the model. Its kernels need sizes that are whole vectors, and SiLU or GELU."""
-    sizes = [spec.hidden_size, *(size for layer in spec.layers for size in _vector_sizes(layer.mixer))]
-    return all(layer.feed_forward.has_usual_activation for layer in spec.layers) and not any(n % LANES for n in sizes)
-
-
-def _vector_sizes(mixer: Attention | GatedDeltaNet) -> tuple[int, ...]:
-    if isinstance(mixer, GatedDeltaNet):
-        return mixer.key_size, mixer.value_size
-    is_vector = mixer.qk_norm or mixer.has_output_gate  # Otherwise a head may be half a vector.
-    return mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size, mixer.head_size * (1 if is_vector else 2)
+_PADDING = 0  # An image's tokens take the layers' embeddings of this token.
 
 
 class FusedModel:
@@ -32,25 +21,35 @@ class FusedModel:
 
     def __init__(self, spec: ModelSpec, weights: PackedWeights, cache_kind: str, context_size: int) -> None:
         self.spec, self.weights, self.cache_kind = spec, weights, cache_kind
+        windows = [each.window or 0 for each in spec.attentions if isinstance(each, Attention)]
         # A window that is nearly as long as the context would give no block back.
-        windows = [each.window for each in spec.attentions if each.window and each.window + BLOCK_SIZE < context_size]
-        self.window = max(windows, default=0)
+        self.window = max((window for window in windows if window + BLOCK_SIZE < context_size), default=0)
+        self.program = program = Program(spec, weights, ELEMENT_BYTES[cache_kind], self.window)
         # The embeddings stay in their file, of which only some rows are ever read.
-        self._embeddings = weights.source.read(find_parts(spec, weights.source)[EMBEDDINGS].name)
-        self.lowering = Lowering(spec, weights, ELEMENT_BYTES[cache_kind], self.window)
+        stored = program.stored.others
+        self._tables = {
+            name: weights.source.read(stored[name]) for name in (EMBEDDINGS, LAYER_EMBEDDINGS) if name in stored
+        }
+        lower(program)
+        self.stores = as_records(list(program.stores.values()))
         self.arguments = Model(
-            operations=self.lowering.operations,
-            matrices=self.lowering.matrices,
-            epsilon=float(spec.norm_epsilon),
-            residual_scale=float(spec.residual_scale),
-            input_form=int(self.lowering.matrices["input_form"].max()),
+            operations=as_records(program.operations),
+            matrices=np.frombuffer(bytearray().join(record.tobytes() for record in program.matrices), MATRIX),
             cache_element_bytes=ELEMENT_BYTES[cache_kind],
             cache_tile=tile_address(cache_kind),
         )
 
     def embed(self, batch: Batch) -> Floats:
         scale = np.float32(self.spec.embedding_scale)
-        hidden = self._embeddings.floats(batch.tokens) * scale
+        hidden = self._tables[EMBEDDINGS].floats(batch.tokens) * scale
         for rows, features in batch.image_spans:
             hidden[rows] = features * scale if self.spec.scales_images else features
         return hidden
+
+    def embed_for_layers(self, batch: Batch) -> Floats:
+        if LAYER_EMBEDDINGS not in self._tables:
+            return np.empty((0, 0, 0), np.float32)
+        tokens, size = batch.tokens.copy(), self.spec.layer_embedding_size
+        for rows, _ in batch.image_spans:
+            tokens[rows] = _PADDING
+        return self._tables[LAYER_EMBEDDINGS].floats(tokens).reshape(len(tokens), -1, size) * np.float32(size**0.5)

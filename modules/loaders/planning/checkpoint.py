@@ -79,7 +79,7 @@ def in_float32(plan: CheckpointPlan) -> CheckpointPlan:
 
 def _precision(files: ModelFiles, config: Config, device: str, quantize: str, probe: Probe) -> tuple[Precision, str]:
     """Returns the precision, and a reason if it is not the one that the user would expect."""
-    if config.get("quantization_config"):
+    if config.get("quantization_config") and not _has_mxfp4_for_fused_step(files, config, device, probe):
         if quantize not in ("auto", "none"):
             raise LoadError(f"{files.name} is quantised already; leave --quantize out.")
         return AS_STORED, ""
@@ -99,6 +99,14 @@ def _precision(files: ModelFiles, config: Config, device: str, quantize: str, pr
         return FLOAT32, "Tiller's kernels do not work on this CPU, so it uses torch's."
     has_encoder = config.get("is_encoder_decoder", config.get("decoder_start_token_id") is not None)
     return INT8 if quantize == "auto" and not has_encoder else EXACT, ""
+
+
+def _has_mxfp4_for_fused_step(files: ModelFiles, config: Config, device: str, probe: Probe) -> bool:
+    """The fused step keeps gpt-oss's experts in MXFP4, and treats its other weights like those of any model."""
+    if device != "cpu" or files.adapter or architecture.is_arm() or not probe.kernels_work():
+        return False
+    spec = spec_from_config(config) if config["quantization_config"].get("quant_method") == "mxfp4" else None
+    return spec is not None and spec.naming.interleaves_experts and probe.fits_fused_step(spec)
 
 
 def _float_type(config: Config, device: str, cards: Sequence[Card]) -> FloatType:

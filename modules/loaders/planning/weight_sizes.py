@@ -33,7 +33,9 @@ def _bytes_of(shapes: Mapping[str, Shape], precision: Precision, packed: float, 
         # bitsandbytes does not quantise the embeddings or the head.
         is_linear &= not (precision is NF4 and re.search("embed|lm_head|wte", name))
         is_read = not (precision.packed and NOT_TEXT.search(name))
-        total += math.prod(shape) * is_read * (packed if is_linear else unpacked)
+        is_read &= not (is_fused and "embed_tokens_per_layer" in name)  # The step leaves this table in its file.
+        is_mxfp4 = name.endswith(("_blocks", "_scales"))  # These tensors' elements are bytes, which stay as they are.
+        total += math.prod(shape) * is_read * (1 if is_mxfp4 else packed if is_linear else unpacked)
     return total
 
 

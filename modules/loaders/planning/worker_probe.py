@@ -6,7 +6,7 @@ from pathlib import Path
 from modules.errors import LoadError
 from modules.hardware.gpus import Card
 from modules.loaders.cpu import quick_start, support
-from modules.loaders.cpu.model import fits_fused_step
+from modules.loaders.cpu.lowering import fits_fused_step
 from modules.loaders.llama_cpp.gpus import find_gpus
 from modules.loaders.planning.plan import GgufDescription
 from modules.loaders.planning.probe import Probe

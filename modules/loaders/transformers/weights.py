@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from modules.kernels.packed_weights import PackedWeights
 from modules.loaders.transformers.packed_linear import PackedLinear
+from modules.models.slices import TransposedSlice
 from modules.models.tensors import PLAIN_TYPES, MemorySource, TensorSource
 
 _TEXT_PARTS = ("language_model", "text_model")  # A vision model's checkpoint keeps its decoder under one of these.
@@ -75,6 +76,9 @@ def _stored_names(model: Any, source: TensorSource) -> dict[str, str]:
 
 def _pack_linears(model: Any, weights: PackedWeights, stored_as: Mapping[str, str]) -> None:
     for name in [name for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)]:
+        stored = stored_as[f"{name}.weight"]
+        rows, columns = weights.source.shapes[stored]
         is_transposed = isinstance(model.get_submodule(name), Conv1D)
-        matrix = weights.matrix(stored_as[f"{name}.weight"], stored_as.get(f"{name}.bias"), is_transposed)
+        weight = TransposedSlice(stored, columns, rows, columns=columns) if is_transposed else stored
+        matrix = weights.matrix(weight, stored_as.get(f"{name}.bias"))
         model.set_submodule(name, PackedLinear(matrix))

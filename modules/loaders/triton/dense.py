@@ -11,30 +11,42 @@ import triton
 from modules.loaders.torch_common.forward import Attention
 from modules.loaders.torch_common.hidden_state_hook import HiddenStateHook
 from modules.loaders.triton import layer_kernels as kernels
+from modules.models.layers.attention import Attention
+from modules.models.layers.feed_forward import Mlp
 from modules.models.rope import cos_sin_tables
-from modules.models.spec import ModelSpec
+from modules.models.spec import LayerSpec, ModelSpec
 
 _COLUMNS = 2048
 
 
 def fits_dense_forward(spec: ModelSpec) -> bool:
-    parts = [layer.feed_forward for layer in spec.layers]
-    is_plain = len(spec.attentions) == len(spec.layers) and not any(each.has_output_gate for each in spec.attentions)
-    return is_plain and bool(spec.ropes) and all(part.has_usual_activation and not part.experts for part in parts)
+    return spec.has_plain_keys and bool(spec.ropes) and all(map(_is_plain, spec.layers))
+
+
+def _is_plain(layer: LayerSpec) -> bool:
+    attention, mlp = layer.mixer, layer.feed_forward
+    if not isinstance(attention, Attention) or not isinstance(mlp, Mlp) or layer.embedding or layer.has_scale:
+        return False
+    extras = attention.has_output_gate, attention.has_sinks, attention.query_growth, attention.value_norm
+    return mlp.is_gated and mlp.activation in ("silu", "gelu_pytorch_tanh") and not any(extras)
 
 
 class DenseForward:
     def __init__(self, module: Any, spec: ModelSpec, context_size: int) -> None:
-        decoder, self._spec, self._attentions = module.get_decoder(), spec, spec.attentions
+        decoder, self._spec = module.get_decoder(), spec
+        self._attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
+        self._mlps = [layer.feed_forward for layer in spec.layers if isinstance(layer.feed_forward, Mlp)]
         self._embeddings, self._head = module.get_input_embeddings(), module.get_output_embeddings()
         self._layers, self._rope_tables = list(decoder.layers), spec.rope_tables
         self._norms: list[torch.Tensor | None] = []  # These three lists have two entries for each layer.
         self._post_norms: list[torch.Tensor | None] = []
         self._qk_norms: list[torch.Tensor | None] = []
-        for own, layer in zip(self._layers, spec.layers, strict=True):
-            self._norms += map(own.get_parameter, layer.norms)
-            self._post_norms += list(map(own.get_parameter, layer.post_norms)) or [None, None]
-            self._qk_norms += list(map(own.get_parameter, layer.mixer.other_tensors())) or [None, None]
+        for own, layer, attention in zip(self._layers, spec.layers, self._attentions, strict=True):
+            self._norms += (own.get_parameter(each.norm) for each in layer.sublayers)
+            self._post_norms += (
+                own.get_parameter(each.post_norm) if each.post_norm else None for each in layer.sublayers
+            )
+            self._qk_norms += list(map(own.get_parameter, attention.other_tensors(spec.hidden_size))) or [None, None]
         self._norms.append(decoder.norm.weight)
         tables = torch.from_numpy(cos_sin_tables(spec, context_size, torch))
         self._cos_sin = [table.contiguous().to(decoder.norm.weight.device) for table in tables.unbind(1)]
@@ -101,7 +113,7 @@ class DenseForward:
             gate, up = module.gate_up_proj(normed).chunk(2, 1)
         else:
             gate, up = module.gate_proj(normed), module.up_proj(normed)
-        part = self._spec.layers[layer].feed_forward
+        part = self._mlps[layer]
         out, size, is_gelu = gate.new_empty(gate.shape), part.size, part.activation != "silu"
         grid = len(gate), triton.cdiv(size, _COLUMNS)
         kernels.gated_activation[grid](gate, up, gate.stride(0), out, size, is_gelu, _COLUMNS)

@@ -9,4 +9,6 @@ from modules.models.family import Family
 def all_families() -> list[type[Family]]:
     modules = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
     classes = (each for module in modules for each in vars(module).values() if isinstance(each, type))
-    return list(dict.fromkeys(each for each in classes if issubclass(each, Family) and each.model_type))
+    return list(
+        dict.fromkeys(each for each in classes if issubclass(each, Family) and (each.model_type or each.architecture))
+    )

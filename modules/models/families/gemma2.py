@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from modules.models.family import Family, LayerTypes
+from modules.models.layers.feed_forward import Mlp
 from modules.models.spec import LayerSpec, ModelSpec
 
 
@@ -40,10 +41,12 @@ class Gemma(Family):
         scalar = self.query_pre_attn_scalar
         if self.is_gguf:  # The file does not say that the 27B scales its scores otherwise.
             is_27b = self.num_hidden_layers == self.layers_of_27b
-            scalar = self.hidden_size // self.num_attention_heads if is_27b else self.head_size
+            scalar = self.hidden_size // self.num_attention_heads if is_27b else self.head_size()
         attention = replace(self.attention(index), scale=self.attention_multiplier or scalar**-0.5)
-        feed_forward = replace(self.feed_forward(), activation=self.hidden_activation or self.hidden_act)
-        return LayerSpec(attention, feed_forward, has_post_norms=True)
+        return LayerSpec(attention, self.feed_forward(index), has_post_norms=True)
+
+    def mlp(self, size: int, name: str = "mlp") -> Mlp:
+        return replace(super().mlp(size, name), activation=self.hidden_activation or self.hidden_act)
 
 
 class Gemma2(Gemma):

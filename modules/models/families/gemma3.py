@@ -5,7 +5,7 @@ from dataclasses import replace
 from pydantic import PositiveFloat, PositiveInt
 
 from modules.models.families.gemma2 import Gemma
-from modules.models.spec import Attention
+from modules.models.layers.attention import Attention
 
 
 class Gemma3(Gemma):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pydantic import PositiveInt
 
 from modules.models.family import Family, LayerTypes
-from modules.models.spec import Attention
+from modules.models.layers.attention import Attention
 
 
 class QwenWindows(Family):

@@ -7,7 +7,8 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from modules.models.families.qwen2 import QwenWindows
 from modules.models.family import Family
-from modules.models.spec import Attention, FeedForward
+from modules.models.layers.attention import Attention
+from modules.models.layers.feed_forward import Experts
 
 
 class Qwen3(QwenWindows):
@@ -27,7 +28,6 @@ class Qwen3Moe(Family):
     attention_bias: bool = False
     use_sliding_window: bool = False
     sliding_window: PositiveInt | None = 4096
-    num_experts: PositiveInt = 128  # This is the older name of `num_local_experts`.
     num_local_experts: PositiveInt | None = Field(
         128, validation_alias=AliasChoices("num_local_experts", "num_experts")
     )
@@ -40,6 +40,6 @@ class Qwen3Moe(Family):
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), qk_norm=True)
 
-    def feed_forward(self) -> FeedForward:
+    def experts(self) -> Experts:
         """A GGUF file does not say whether the shares are normalised, and llama.cpp always does so."""
-        return replace(super().feed_forward(), normalises_shares=self.norm_topk_prob or self.is_gguf)
+        return replace(super().experts(), normalises_shares=self.norm_topk_prob or self.is_gguf)

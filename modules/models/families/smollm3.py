@@ -1,16 +1,19 @@
 """SmolLM3, in which every fourth layer has no RoPE."""
 
 from dataclasses import replace
+from types import MappingProxyType
 
 from pydantic import PositiveFloat, PositiveInt
 
 from modules.models.family import Family, LayerTypes
-from modules.models.spec import Attention
+from modules.models.layers.attention import Attention
 
 
 class SmolLm3(Family):
     model_type = architecture = "smollm3"
+    inert_keys = ("max_window_layers",)
     gguf_permutes_heads = True
+    gguf_keys = MappingProxyType({"attention.rope_pattern": "no_rope_layers"})
 
     num_key_value_heads: PositiveInt | None = 4
     rope_theta: PositiveFloat = 2e6

@@ -2,14 +2,25 @@
 
 import math
 from dataclasses import replace
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from modules.models.families import all_families
 from modules.models.family import Family
 from modules.models.gguf.header import Metadata, Unsupported
-from modules.models.spec import EMBEDDINGS, HEAD, ModelSpec, Rope
+from modules.models.layers.attention import Rope
+from modules.models.spec import EMBEDDINGS, HEAD, ModelSpec
 from modules.models.tensors import TensorSource
 
 # Any other key outside the architecture's own may change the arithmetic, as `prism.hadamard.*` does.
@@ -19,6 +30,8 @@ _KNOWN_PREFIXES = (
     *("quantize.", "mradermacher.", "unsloth."),  # quantisers' notes
 )
 _ROPE_TENSORS = ({"rope_freqs.weight"}, {"rope_factors_short.weight", "rope_factors_long.weight"})  # either, or none
+_MAY_BE_LISTS = ("feed_forward_length", "attention.head_count_kv", "attention.sliding_window_pattern")
+_STILL = 1e29  # The converter stops a pair of dimensions from turning with a divisor above this.
 
 
 class _Keys(BaseModel):
@@ -30,13 +43,16 @@ class _Keys(BaseModel):
     nextn_predict_layers: NonNegativeInt = 0  # These layers are the last of `block_count`.
     context_length: PositiveInt
     embedding_length: PositiveInt
-    feed_forward_length: NonNegativeInt = 0
+    feed_forward_length: NonNegativeInt | list[NonNegativeInt] = 0
     vocab_size: int = 0
     attention_head_count: PositiveInt
-    attention_head_count_kv: PositiveInt | None = None
+    attention_head_count_kv: PositiveInt | list[NonNegativeInt] | None = None
     attention_key_length: PositiveInt | None = None
     attention_value_length: PositiveInt | None = None
-    attention_layer_norm_rms_epsilon: NonNegativeFloat
+    attention_layer_norm_epsilon: NonNegativeFloat = 0  # Nemotron's RMS norms have their epsilon here.
+    attention_layer_norm_rms_epsilon: NonNegativeFloat = Field(
+        validation_alias=AliasChoices("attention_layer_norm_rms_epsilon", "attention_layer_norm_epsilon")
+    )
     attention_sliding_window: Annotated[int, Field(ge=0, lt=2**32)] = 0
     attention_sliding_window_pattern: NonNegativeInt | list[bool] | None = None
     attention_scale: NonNegativeFloat = 0
@@ -48,7 +64,9 @@ class _Keys(BaseModel):
     expert_count: Annotated[int, Field(ge=0, le=1024)] = 0
     expert_used_count: NonNegativeInt = 0
     expert_feed_forward_length: NonNegativeInt = 0
-    expert_shared_feed_forward_length: int = 0  # The fused step refuses a shared expert by its tensors.
+    expert_shared_feed_forward_length: NonNegativeInt = 0
+    expert_group_count: Literal[0, 1] = 0
+    expert_group_used_count: Literal[0, 1] = 0
     rope_dimension_count: PositiveInt | None = None
     rope_freq_base: Annotated[float, Field(gt=1)] = 10_000
     rope_freq_base_swa: Annotated[float, Field(gt=1)] = 10_000
@@ -57,6 +75,9 @@ class _Keys(BaseModel):
     rope_scaling_attn_factor: PositiveFloat = 1
     rope_scaling_original_context_length: PositiveInt | None = None
     rope_scaling_finetuned: bool = True
+    rope_scaling_yarn_beta_fast: PositiveFloat = 32
+    rope_scaling_yarn_beta_slow: PositiveFloat = 1
+    rope_scaling_yarn_log_multiplier: NonNegativeFloat = 0
 
 
 def family_of(metadata: Metadata) -> type[Family]:
@@ -74,9 +95,10 @@ def _keys(metadata: Metadata, family: type[Family]) -> tuple[_Keys, dict[str, An
         if not key.startswith((prefix, *_KNOWN_PREFIXES)):
             raise Unsupported(f"the setting {key[:80]!r}")
     given = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    own = {field: given.pop(key) for key, field in family.gguf_keys.items() if key in given}
+    own = {field: given[key] for key, field in family.gguf_keys.items() if field and key in given}
+    given = {key: value for key, value in given.items() if key not in family.gguf_keys}
     for key, value in given.items():
-        if isinstance(value, list) and not key.endswith("pattern"):  # The key has a value for each layer.
+        if isinstance(value, list) and key not in _MAY_BE_LISTS:  # The key has a value for each layer.
             given[key] = value[0] if len(set(value)) == 1 else None
         if given[key] is None or key.replace(".", "_") not in _Keys.model_fields:
             raise Unsupported(f"the setting {key[:80]!r}")
@@ -101,16 +123,21 @@ def spec_from_gguf(metadata: Metadata, source: TensorSource) -> ModelSpec:
         ropes.append(Rope(keys.rope_freq_base_swa, head_size))
 
     def has(tensor: str) -> bool:
-        return f"model.layers.0.{tensor}" in source.shapes
+        return any(name.endswith(f".{tensor}") for name in source.shapes)
 
+    layers = keys.block_count - keys.nextn_predict_layers
+    mlp_sizes = _by_layer(keys.feed_forward_length or keys.expert_feed_forward_length, layers)
+    kv_heads = _by_layer(keys.attention_head_count_kv or keys.attention_head_count, layers)
     usual = {
         "is_gguf": True,
         "vocab_size": source.shapes.get(EMBEDDINGS, (1,))[0],
         "hidden_size": keys.embedding_length,
-        "intermediate_size": keys.feed_forward_length or keys.expert_feed_forward_length,
-        "num_hidden_layers": keys.block_count - keys.nextn_predict_layers,
+        "gguf_names": frozenset(source.shapes),
+        "intermediate_size": max(mlp_sizes, default=0),
+        "mlp_sizes_by_layer": mlp_sizes,
+        "num_hidden_layers": layers,
         "num_attention_heads": keys.attention_head_count,
-        "num_key_value_heads": keys.attention_head_count_kv,
+        "kv_heads_by_layer": kv_heads,
         "head_dim": head_size,
         "max_position_embeddings": keys.context_length,
         "rms_norm_eps": keys.attention_layer_norm_rms_epsilon,
@@ -125,18 +152,25 @@ def spec_from_gguf(metadata: Metadata, source: TensorSource) -> ModelSpec:
         "logits_scaling": keys.logit_scale or 1,
         "attn_logit_softcapping": keys.attn_logit_softcapping or None,
         "final_logit_softcapping": keys.final_logit_softcapping or None,
-        "num_local_experts": keys.expert_count or None,
+        "num_local_experts": keys.expert_count,
         "num_experts_per_tok": keys.expert_used_count,
         "moe_intermediate_size": keys.expert_feed_forward_length or None,
+        "shared_expert_intermediate_size": keys.expert_shared_feed_forward_length,
     }
     return family.model_validate(usual | _windows(keys, family) | own).spec()
+
+
+def _by_layer(given: int | list[int], layers: int) -> list[int]:
+    if isinstance(given, list) and len(given) < layers:
+        raise ValueError("a list of sizes is shorter than its layers")
+    return given[:layers] if isinstance(given, list) else [given] * layers
 
 
 def _windows(keys: _Keys, family: type[Family]) -> dict[str, Any]:
     """llama.cpp reads a window only for some families."""
     if family.gguf_window_pattern is None:
         return {"sliding_window": None}
-    layers, given = keys.block_count, keys.attention_sliding_window_pattern
+    layers, given = keys.block_count - keys.nextn_predict_layers, keys.attention_sliding_window_pattern
     pattern = family.gguf_window_pattern if given is None else given
     slides = pattern if isinstance(pattern, list) else [(n + 1) % (pattern or layers + 1) != 0 for n in range(layers)]
     kinds = ["sliding_attention" if each else "full_attention" for each in slides]
@@ -158,8 +192,11 @@ def _rope(keys: _Keys, head_size: int, source: TensorSource) -> Rope:
         amplitude=keys.rope_scaling_attn_factor,
         divisors=divisors("rope_freqs") or divisors("rope_factors_short"),
         long_divisors=divisors("rope_factors_long"),
+        still_pairs=len(list(takewhile(lambda divisor: divisor > _STILL, reversed(divisors("rope_freqs"))))),
     )
     if keys.rope_scaling_type == "yarn":
-        amplitude = rope.amplitude * (1 + 0.1 * math.log(max(factor, 1)))
-        return replace(rope, scaling="yarn", factor=factor, fast_turns=32, slow_turns=1, amplitude=amplitude)
+        gain = 0.1 * math.log(max(factor, 1))
+        amplitude = rope.amplitude * (1 + gain) / (1 + gain * keys.rope_scaling_yarn_log_multiplier)
+        fast, slow = keys.rope_scaling_yarn_beta_fast, keys.rope_scaling_yarn_beta_slow
+        return replace(rope, scaling="yarn", factor=factor, fast_turns=fast, slow_turns=slow, amplitude=amplitude)
     return rope if keys.rope_scaling_type == "none" else replace(rope, scaling="linear", factor=factor)

@@ -1,4 +1,4 @@
-"""A GGUF file's tensors, under the names that transformers gives them."""
+"""A GGUF file's tensors, under the names that a spec gives them."""
 
 import re
 from collections.abc import Mapping
@@ -6,12 +6,16 @@ from types import MappingProxyType
 
 from modules.models.family import Family
 from modules.models.gguf.header import Unsupported
+from modules.models.layers.feed_forward import CHOICE_BIAS
 from modules.models.quants import QUANT_TYPES
 from modules.models.spec import in_layer
 from modules.models.tensors import FileSource, Place
 
 _OUTSIDE_LAYERS: Mapping[str, str] = MappingProxyType(
     {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+    | {"token_embd_norm": "model.norm"}  # LFM2 calls its last norm this.
+    | {"per_layer_token_embd": "model.embed_tokens_per_layer", "per_layer_proj_norm": "model.per_layer_projection_norm"}
+    | {"per_layer_model_proj": "model.per_layer_model_projection"}
     | {name: name for name in ("rope_freqs", "rope_factors_short", "rope_factors_long")}
 )
 _IN_A_LAYER: Mapping[str, str] = MappingProxyType(
@@ -19,24 +23,15 @@ _IN_A_LAYER: Mapping[str, str] = MappingProxyType(
         **{f"attn_{role}": f"self_attn.{role}_proj" for role in ("q", "k", "v", "qkv")},
         **{f"attn_{role}_norm": f"self_attn.{role}_norm" for role in ("q", "k")},
         **{f"ffn_{role}": f"mlp.{role}_proj" for role in ("gate", "up", "down")},
-        **{f"ffn_{role}_exps": f"mlp.experts.{role}_proj" for role in ("gate", "up", "down")},
+        **{f"ffn_{role}_exps": f"mlp.experts.{role}_proj" for role in ("gate", "up", "gate_up", "down")},
+        **{f"ffn_{role}_shexp": f"mlp.shared_expert.{role}_proj" for role in ("gate", "up", "down")},
+        "exp_probs_b.bias": CHOICE_BIAS,
         "attn_output": "self_attn.o_proj",
         "attn_norm": "input_layernorm",
         "ffn_norm": "post_attention_layernorm",
         "ffn_gate_inp": "mlp.gate",
         "post_attention_norm": "post_attention_layernorm",
         "post_ffw_norm": "post_feedforward_layernorm",
-        # The rest belong to a gated delta net.
-        "attn_gate": "linear_attn.in_proj_z",
-        "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
-        "ssm_beta": "linear_attn.in_proj_b",
-        "ssm_alpha": "linear_attn.in_proj_a",
-        "ssm_beta_alpha": "linear_attn.in_proj_b_a",
-        "ssm_conv1d": "linear_attn.conv1d",
-        "ssm_a": "linear_attn.A_log",
-        "ssm_dt.bias": "linear_attn.dt_bias",
-        "ssm_norm": "linear_attn.norm",
-        "ssm_out": "linear_attn.out_proj",
     }
 )
 
@@ -45,7 +40,7 @@ def gguf_source(places: Mapping[str, Place], family: type[Family], left_out: ran
     """`left_out` are the numbers of the blocks that only predict several tokens at once."""
     in_a_layer, renamed = {**_IN_A_LAYER, **family.gguf_tensors}, {}
     for name, place in places.items():
-        found = re.fullmatch(r"(?:blk\.(\d{1,5})\.)?([\w.]+?)(\.weight|\.bias|)", name)
+        found = re.fullmatch(r"(?:blk\.(\d{1,5})\.)?([\w.]+?)(\.weight|\.bias|\.scale|\.input_scale|)", name)
         if found and found[1] and int(found[1]) in left_out:
             continue
         table = in_a_layer if found and found[1] else _OUTSIDE_LAYERS
@@ -55,7 +50,7 @@ def gguf_source(places: Mapping[str, Place], family: type[Family], left_out: ran
             raise Unsupported(f"the tensor {name[:80]!r}")
         if place.kind not in (*QUANT_TYPES, "F32", "F16", "BF16"):
             raise Unsupported(f"weights in {place.kind}")
-        if found[2] == "attn_qkv" and f"blk.{found[1]}.ssm_out.weight" in places:  # Two mixers use this name.
+        if found[2] == "attn_qkv" and f"blk.{found[1]}.ssm_out.weight" in places:  # A gated delta net has one too.
             own = f"linear_attn.in_proj_qkv{found[3]}"
         renamed[in_layer(int(found[1]), own) if found[1] else own] = place
     return FileSource(renamed)

@@ -1,0 +1,36 @@
+"""Each operation's kernel is compiled on its own and called by its address, so a model compiles only those it uses."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numba
+from numba import types
+from numba.extending import intrinsic
+
+from modules.loaders.cpu.arguments import Step, Work, numba_type
+from modules.loaders.cpu.operations import OPERATION, Operation
+
+Kernel = Callable[[Step, Operation, Work], None]
+
+_ARGUMENTS = (numba_type(Step), numba.from_dtype(OPERATION), numba_type(Work))
+
+
+def operation_kernel(function: Kernel) -> Kernel:
+    """Like `no_alloc_kernel`, but the result is cached."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(Kernel, numba.njit(cache=True, error_model="numpy", **options)(function))
+
+
+def kernel_address(kernel: Any) -> int:
+    compiled = kernel.get_compile_result(types.void(*_ARGUMENTS))
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+@intrinsic
+def call_kernel(_: Any, address: Any, step: Any, op: Any, work: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        convention = context.call_conv
+        function = builder.inttoptr(values[0], convention.get_function_type(types.void, _ARGUMENTS).as_pointer())
+        convention.call_function(builder, function, types.void, _ARGUMENTS, values[1:])
+
+    return types.void(types.int64, *_ARGUMENTS), generate
