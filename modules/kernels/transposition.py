@@ -13,7 +13,7 @@ _HALF = WIDTH // 2
 
 
 def _transpose(builder: Any, source: Any, target: Any, element_bytes: int) -> None:
-    """Each round interleaves the rows of the upper half with those of the lower. After log2(WIDTH) rounds it is done."""
+    """Each round interleaves the rows of the upper half with those of the lower. It takes log2(WIDTH) rounds."""
     pointer = ir.VectorType(ir.IntType(8 * element_bytes), WIDTH).as_pointer()
     source, target = builder.inttoptr(source, pointer), builder.inttoptr(target, pointer)
     rows = [builder.load(builder.gep(source, [I64(row)]), align=1) for row in range(WIDTH)]

@@ -100,7 +100,7 @@ class ModelSpec:
 
     @property
     def has_plain_keys(self) -> bool:
-        """Whether every layer caches keys of its own, in which RoPE pairs the first half of its part with the second."""
+        """Whether every layer caches keys of its own, and RoPE turns the same dimensions in all that have it."""
         is_plain = all(isinstance(layer.mixer, Attention) and layer.mixer.kv_source is None for layer in self.layers)
         return is_plain and len({(rope.size, rope.still_pairs) for rope in self.ropes}) <= 1
 

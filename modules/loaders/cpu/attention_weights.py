@@ -1,6 +1,6 @@
 """The weights that a group of tokens gives to each cached position. Both kinds of attention compute them this way."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def token_and_head(group: Group, row: int) -> tuple[int, int]:
 
 @no_alloc_kernel
 def weigh_positions(step: Step, op: Operation, group: Group, heads: Floats, scores: Floats) -> None:
-    """From the queries in `heads`, fills `scores` with the softmax's numerators, and its last column with their sums."""
+    """Fills `scores` with the softmax's numerators, and its last column with their sums. `heads` holds the queries."""
     model, positions, size, blocks = (
         step.model,
         step.inputs.positions,
@@ -117,7 +117,7 @@ def _soft_cap(scores: Floats, start: int, end: int, cap: float) -> None:
 
 
 @no_alloc_kernel
-def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_seen: int, sink: float) -> None:
+def _masked_softmax(scores: Floats, start: int, end: int, first_seen: int, last_seen: int, sink: Any) -> None:
     """Masked positions get a weight of exactly 0, so a result does not depend on the other tokens in its group."""
     for position in range(start, first_seen):
         scores[position] = -np.inf

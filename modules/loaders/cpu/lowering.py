@@ -39,7 +39,7 @@ _LOWERINGS: Mapping[type, Callable[[Program, Any, Fields], None]] = MappingProxy
 
 
 def fits_fused_step(spec: ModelSpec) -> bool:
-    """Whether the fused step can run the model. Its kernels need sizes that are whole vectors, and known activations."""
+    """Whether the fused step can run the model. Its kernels need sizes of whole vectors, and known activations."""
     parts = {sublayer.part for layer in spec.layers for sublayer in layer.sublayers}
     return _are_vectors(spec.hidden_size) and all(map(_fits, parts))
 

@@ -56,7 +56,8 @@ class Program:
         first, stacks = len(self.matrices), [self.stored.linears[self._full_name(linear.name)] for linear in linears]
         for members in zip(*stacks, strict=True):
             for linear, stored in zip(linears, members, strict=True):
-                self.matrices.append(self._weights.matrix(*stored, is_exact=linear.is_sensitive).record.copy())
+                matrix = self._weights.matrix(stored.weight, stored.bias, stored.scale, is_exact=linear.is_sensitive)
+                self.matrices.append(matrix.record.copy())
         return range(first, len(self.matrices))
 
     def input_forms(self, matrices: range) -> set[int]:

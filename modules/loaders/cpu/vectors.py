@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from modules.kernels.matmul import Floats
 from modules.native import simd
@@ -12,7 +13,7 @@ from modules.native.simd import LANES
 
 
 @no_alloc_kernel
-def copy(values: Floats, out: Floats) -> None:
+def copy(values: NDArray[Any], out: NDArray[Any]) -> None:
     """Numba's own assignment to a slice may allocate."""
     for index in range(len(values)):
         out[index] = values[index]

@@ -11,7 +11,7 @@ import triton
 from modules.loaders.torch_common.forward import Attention
 from modules.loaders.torch_common.hidden_state_hook import HiddenStateHook
 from modules.loaders.triton import layer_kernels as kernels
-from modules.models.layers.attention import Attention
+from modules.models.layers.attention import Attention as AttentionSpec
 from modules.models.layers.feed_forward import Mlp
 from modules.models.rope import cos_sin_tables
 from modules.models.spec import LayerSpec, ModelSpec
@@ -25,7 +25,7 @@ def fits_dense_forward(spec: ModelSpec) -> bool:
 
 def _is_plain(layer: LayerSpec) -> bool:
     attention, mlp = layer.mixer, layer.feed_forward
-    if not isinstance(attention, Attention) or not isinstance(mlp, Mlp) or layer.embedding or layer.has_scale:
+    if not isinstance(attention, AttentionSpec) or not isinstance(mlp, Mlp) or layer.embedding or layer.has_scale:
         return False
     extras = attention.has_output_gate, attention.has_sinks, attention.query_growth, attention.value_norm
     return mlp.is_gated and mlp.activation in ("silu", "gelu_pytorch_tanh") and not any(extras)
@@ -34,7 +34,7 @@ def _is_plain(layer: LayerSpec) -> bool:
 class DenseForward:
     def __init__(self, module: Any, spec: ModelSpec, context_size: int) -> None:
         decoder, self._spec = module.get_decoder(), spec
-        self._attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
+        self._attentions = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, AttentionSpec)]
         self._mlps = [layer.feed_forward for layer in spec.layers if isinstance(layer.feed_forward, Mlp)]
         self._embeddings, self._head = module.get_input_embeddings(), module.get_output_embeddings()
         self._layers, self._rope_tables = list(decoder.layers), spec.rope_tables

@@ -1,4 +1,4 @@
-"""GLM-4.7-Flash, which has latent attention, and experts with a sigmoid router. In GGUF files it goes by DeepSeek's name."""
+"""GLM-4.7-Flash, which has latent attention and a sigmoid router. In GGUF files it goes by DeepSeek's name."""
 
 from dataclasses import replace
 from types import MappingProxyType

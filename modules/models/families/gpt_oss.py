@@ -1,4 +1,4 @@
-"""gpt-oss, which has attention sinks, a short window in every other layer, and experts with biases and a clamped gate."""
+"""gpt-oss, which has attention sinks, a window in every other layer, and experts with biases and a clamped gate."""
 
 from dataclasses import replace
 from types import MappingProxyType

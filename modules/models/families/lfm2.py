@@ -36,7 +36,7 @@ class _Lfm(Family):
     tie_word_embeddings: bool = Field(True, validation_alias=AliasChoices("tie_embedding", "tie_word_embeddings"))
     layer_types: list[Literal["full_attention", "conv"]] | None = None  # type: ignore[assignment]
     full_attn_idxs: list[int] | None = None  # This is the older form of `layer_types`.
-    conv_L_cache: PositiveInt = 3
+    conv_L_cache: PositiveInt = 3  # noqa: N815
     conv_bias: Literal[False] = False
 
     def layer(self, index: int) -> LayerSpec:
