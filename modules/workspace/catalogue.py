@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 import huggingface_hub as hub
-import psutil
 from huggingface_hub.utils import build_hf_headers
 
 from modules.errors import BadRequest, LoadError
+from modules.hardware.free_memory import total_bytes
 from modules.hardware.gpus import DriverError, find_cards
 from modules.hub import locating
 from modules.hub.repositories import HubName, explaining_hub_errors, gguf_files, remote_files
@@ -34,7 +34,7 @@ class Catalogue:
         gpus = [] if options.device == "cpu" or options.gpu_layers == 0 else find_gpus_in_child()
         if (index := options.device_index) is not None:
             gpus = gpus[index : index + 1]
-        return Capacity.with_gpus(psutil.virtual_memory().total, options.thread_count, gpus)
+        return Capacity.with_gpus(total_bytes(), options.thread_count, gpus)
 
     @cached_property
     def _for_safetensors(self) -> Capacity:

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-import psutil
-
+from modules.hardware.free_memory import total_bytes
 from modules.loaders.options import LoadOptions
 from modules.loaders.planning.devices import torch_device
 from modules.loaders.planning.gpu_placement import draft_bytes
@@ -27,9 +26,7 @@ _WORKING_BYTES = 0.4e9  # Activations, logits and cuBLAS take this on a card.
 def with_default_model(options: LoadOptions) -> LoadOptions:
     """Chooses the larger model if it fits. If neither fits the card, the smaller one runs on the CPU."""
     if (free := _free_on_card(options)) is None:
-        return options.changed(
-            {"model": (_LARGE if psutil.virtual_memory().total >= _MEMORY_FOR_LARGE else _SMALL).name}
-        )
+        return options.changed({"model": (_LARGE if total_bytes() >= _MEMORY_FOR_LARGE else _SMALL).name})
     for model in (_LARGE, _SMALL):
         if _bytes_on_card(model, options) <= free:
             return options.changed({"model": model.name})
