@@ -27,6 +27,7 @@ class GgufFile:
         placement: GpuPlacement | None = None,
         overrides: dict[str, int] | None = None,
         reads: Literal["vocabulary", "metadata", "weights"] = "weights",
+        is_paged: bool = False,
     ) -> None:
         """Without a placement the model is on the CPU. `overrides` replace integers in the file's metadata.
 
@@ -36,6 +37,8 @@ class GgufFile:
         self._path = path
         parameters = self.api.llama_model_default_params()
         parameters.vocab_only = reads == "vocabulary"
+        if is_paged:  # llama.cpp would repack many types into memory that the system cannot drop.
+            parameters.use_extra_bufts = False
         if reads == "metadata":
             parameters.no_alloc, parameters.load_mode = True, self.api.LLAMA_LOAD_MODE_NONE
         # llama.cpp keeps pointers into these arrays.

@@ -15,6 +15,7 @@ from modules.models.tensors import Place
 
 BATCH = 512  # llama.cpp aborts the process if a pass has more tokens than this.
 EXPERT_TENSORS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
+_TABLES = ("token_embd.weight", "per_layer_token_embd.weight")
 _CELL_PADDING = 256  # llama.cpp rounds a cache's length up to a multiple of this.
 _MIN_LOGIT_ROWS = 128
 # Where a file does not say which layers have a sliding window, all but each nth have one.
@@ -67,6 +68,7 @@ class Footprint:
     head_bytes: int
     has_own_head: bool  # Without a head of its own, the model has a copy of its embeddings on the GPU.
     total_bytes: int  # the size of all loaded tensors, including the embeddings, which always stay on the CPU
+    table_bytes: int  # the embeddings that are only looked up, and so are hardly read from their file
     vocabulary_size: int
     hidden_size: int
     head_size: int
@@ -133,6 +135,7 @@ def read_footprint(path: Path, element_bytes: float = 2) -> Footprint:
         head_bytes=head.size if head else 0,
         has_own_head="output.weight" in outside,
         total_bytes=sum(place.size for index in (None, *range(count)) for place in by_layer[index].values()),
+        table_bytes=sum(place.size for name, place in outside.items() if name in _TABLES and place is not head),
         vocabulary_size=head.shape[0] if head else 0,
         hidden_size=keys.number("embedding_length"),
         head_size=_head_size(keys, "key", 0, has_window=False),
