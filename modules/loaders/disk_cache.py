@@ -1,27 +1,34 @@
 """Keeps what is slow to make from a model's files in the user's cache folder. Losing it only costs time.
 
-An entry is a line of JSON, a pickle, and the pickle's arrays. They are read into huge pages: from a mapped file's small
-ones a step took 1.1 to 1.5 times as long.
+An entry is a line of JSON, a pickle's arrays, the pickle, and a last line with the sizes and checksums of those parts.
+The arrays are read into huge pages unless memory is short: from a mapped file's small ones a step took 1.1 to 1.5 times
+as long.
 """
 
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
+import mmap
 import os
 import pickle
+import platform
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
+from io import BufferedReader, BufferedWriter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import platformdirs
+import psutil
 
-from modules.native.memory import aligned_bytes
+from modules.models.model_files import weight_files
+from modules.models.quants import Bytes
 
 logger = logging.getLogger(__name__)
 
@@ -68,19 +75,23 @@ class Entry:
         self._path = folder() / f"{key}.{code}"
         self._stamp = [code, *_file_stamps(self._files)]
 
-    def load(self) -> Any:
-        """Returns the stored value, or None if the entry is missing, stale or damaged."""
+    def exists(self) -> bool:
+        """Whether the entry is there and up to date. Only `load` finds damage to its contents."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), self._path.open("rb") as file:
+            return bool(json.loads(file.readline())["stamp"] == self._stamp)
+        return False
+
+    def load(self, is_mapped: bool = False) -> Any:
+        """Returns the stored value, or None if the entry is missing, stale or damaged.
+
+        Mapped arrays are read-only, and the system reads them from the disk whenever it has had to drop them.
+        """
         try:
             with self._path.open("rb") as file:
-                header = json.loads(file.readline())
-                if header["stamp"] != self._stamp:
+                if json.loads(file.readline())["stamp"] != self._stamp:
                     return None
-                data, parts = aligned_bytes(os.fstat(file.fileno()).st_size), []
-                for size, checksum in header["parts"]:
-                    parts.append(data[file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR) :][:size].data)
-                    if file.readinto(parts[-1]) != size or _checksum(parts[-1]) != checksum:
-                        raise ValueError
-            value = pickle.loads(parts[0], buffers=parts[1:])
+                *arrays, pickled = _read_parts(file, is_mapped)
+            value = pickle.loads(pickled.data, buffers=arrays)
         except OSError:
             return None
         except Exception:
@@ -92,19 +103,57 @@ class Entry:
 
     def store(self, value: object) -> None:
         buffers: list[pickle.PickleBuffer] = []
-        parts = [memoryview(pickle.dumps(value, 5, buffer_callback=buffers.append)), *(each.raw() for each in buffers)]
-        header = {"files": self._files, "stamp": self._stamp, "parts": [(len(p), _checksum(p)) for p in parts]}
+        pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
+        arrays = [np.frombuffer(each.raw(), np.uint8) for each in buffers]
+        self._write(pickled, arrays, map(len, arrays))
+
+    def store_arrays(self, sizes: Mapping[str, int], arrays: Iterable[Bytes]) -> None:
+        """Stores a dictionary of arrays with these keys. Each array is written as it comes, and is not kept."""
+        # A pickle only marks the places of its buffers, so empty ones can stand in for the arrays.
+        places = {key: pickle.PickleBuffer(bytearray()) for key in sizes}
+        self._write(pickle.dumps(places, 5, buffer_callback=lambda _: None), arrays, sizes.values())
+
+    def _write(self, pickled: bytes, arrays: Iterable[Bytes], sizes: Iterable[int]) -> None:
         try:
-            _make_room(sum(len(part) + _ALIGNMENT for part in parts), self._path)
-            with tempfile.TemporaryDirectory(dir=folder()) as unfinished:
+            _make_room(len(pickled) + sum(size + _ALIGNMENT for size in sizes), self._path)
+            with tempfile.TemporaryDirectory(prefix=f"{os.getpid()}@{platform.node()}@", dir=folder()) as unfinished:
                 with (written := Path(unfinished, "entry")).open("wb") as file:
-                    file.write(json.dumps(header).encode() + b"\n")
-                    for part in parts:
-                        file.write(bytes(-file.tell() % _ALIGNMENT))
-                        file.write(part)
+                    file.write(json.dumps({"files": self._files, "stamp": self._stamp}).encode() + b"\n")
+                    _write_parts(file, itertools.chain(arrays, [np.frombuffer(pickled, np.uint8)]))
                 written.replace(self._path)
         except OSError as error:
             logger.warning("Nothing is kept in %s for a quicker start: %s", folder(), error.strerror or error)
+
+
+def _write_parts(file: BufferedWriter, parts: Iterable[Bytes]) -> None:
+    table = []
+    for part in parts:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        table.append((file.tell(), len(part), _checksum(part)))
+        file.write(part.data)
+    file.write(b"\n" + json.dumps(table).encode())
+
+
+def _read_parts(file: BufferedReader, is_mapped: bool) -> list[Bytes]:
+    """Raises `ValueError` if a part is damaged."""
+    from modules.native.memory import aligned_bytes  # That imports Numba, which a plan's estimate must do without.
+
+    # A read-only map is not counted against the memory that the system is willing to promise.
+    mapped, parts = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), []
+    data = np.frombuffer(mapped, np.uint8) if is_mapped else aligned_bytes(len(mapped))
+    for offset, size, checksum in json.loads(mapped[mapped.rfind(b"\n") :]):
+        parts.append(part := data[offset : offset + size])
+        if not is_mapped:
+            file.seek(offset)
+            file.readinto(part.data)
+        if len(part) != size or _checksum(part) != checksum:
+            raise ValueError
+    return parts
+
+
+def weights_entry(model: Path, int8: bool, for_avx512: bool) -> Entry:
+    """The entry for a model's packed weights, whose panels are wider with AVX-512."""
+    return Entry(weight_files(model), "weights", int8, for_avx512)
 
 
 def remove_stale_entries(replaced: Path | None = None) -> None:
@@ -113,13 +162,21 @@ def remove_stale_entries(replaced: Path | None = None) -> None:
     for path in folder().glob("*"):
         with contextlib.suppress(OSError):  # Another process may be cleaning up too.
             if path.is_dir():
-                if time.time() - max(map(os.path.getmtime, [path, *path.iterdir()])) > _ABANDONED_AFTER:
+                if _is_abandoned(path):
                     shutil.rmtree(path)
                 continue
             is_own, is_superseded = path.suffix == f".{code}", replaced and path.stem == replaced.stem
             kept_for = _KEPT_FOR if is_own else _SUPERSEDED_AFTER if is_superseded else _OTHERS_KEPT_FOR
             if path == replaced or time.time() - path.stat().st_mtime > kept_for or _has_lost_its_model(path):
                 path.unlink()
+
+
+def _is_abandoned(unfinished: Path) -> bool:
+    """The folder's name has its writer's process id and host. Only on that host does the id mean anything."""
+    writer = unfinished.name.partition(f"@{platform.node()}@")[0]
+    if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+        return True
+    return time.time() - max(map(os.path.getmtime, [unfinished, *unfinished.iterdir()])) > _ABANDONED_AFTER
 
 
 def _has_lost_its_model(entry: Path) -> bool:
@@ -130,18 +187,37 @@ def _has_lost_its_model(entry: Path) -> bool:
     return False
 
 
+def why_no_room(size: int) -> str:
+    """Says why an entry of this size could not be stored, or returns "" if it could. Only stale entries are deleted."""
+    try:
+        _entries_to_evict(size)
+    except OSError as error:
+        return error.strerror or str(error)
+    return ""
+
+
 def _make_room(size: int, replaced: Path) -> None:
-    """Stale entries go first, then the least recently used."""
+    for path in _entries_to_evict(size, replaced):
+        path.unlink(missing_ok=True)
+
+
+def _entries_to_evict(size: int, replaced: Path | None = None) -> list[Path]:
+    """Stale entries go at once, and the least recently used are returned. Raises `OSError` if that would not do."""
     if size > MAX_BYTES:
         raise OSError(f"it holds at most {MAX_BYTES >> 30} GB")
     folder().mkdir(parents=True, exist_ok=True)
+    if not os.access(folder(), os.W_OK):
+        raise OSError("it is read-only")
     remove_stale_entries(replaced)
     entries = []
     for path in filter(Path.is_file, folder().iterdir()):
         with contextlib.suppress(FileNotFoundError):
             entries.append((path.stat().st_mtime, path.stat().st_size, path))
-    entries.sort()
-    while size + sum(entry_size for _, entry_size, _ in entries) > MAX_BYTES:
-        entries.pop(0)[2].unlink(missing_ok=True)
-    if shutil.disk_usage(folder()).free < size + _SPARE_BYTES:
+    excess, freed, evicted = size + sum(entry_size for _, entry_size, _ in entries) - MAX_BYTES, 0, []
+    for _, entry_size, path in sorted(entries):
+        if freed < excess:
+            freed += entry_size
+            evicted.append(path)
+    if shutil.disk_usage(folder()).free + freed < size + _SPARE_BYTES:
         raise OSError("the disk is nearly full")
+    return evicted

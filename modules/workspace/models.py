@@ -17,7 +17,8 @@ from modules.loaders.contract import ModelInfo
 from modules.loaders.llama_cpp.gpus import Gpu
 from modules.loaders.options import LoadOptions, usage
 from modules.loaders.planning.default_model import DEFAULT_MODELS
-from modules.loaders.planning.estimate import TOO_LARGE, memory_estimate
+from modules.loaders.planning.estimate import memory_estimate
+from modules.loaders.planning.plan import TOO_LARGE
 from modules.router.gpus import find_gpus_in_child
 from modules.services import Services
 from modules.settings import choices

@@ -15,8 +15,9 @@ from modules.loaders.llama_cpp.footprint import CacheShape, read_footprint
 from modules.loaders.llama_cpp.gpus import Gpu
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
-from modules.loaders.planning.estimate import TOO_LARGE, memory_estimate
+from modules.loaders.planning.estimate import memory_estimate
 from modules.loaders.planning.gpu_placement import place_on_gpus
+from modules.loaders.planning.plan import TOO_LARGE
 from modules.models.model_files import projector_of
 from tests.support.servers import Server
 
@@ -146,8 +147,8 @@ def test_the_estimate_says_what_does_not_fit(gemma_12b, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=5e9))
     options = LoadOptions(model=str(gemma_12b), device="cuda")
     roomy, tight, none = (memory_estimate(options, lambda free=free: cards(free)) for free in (24, 2, 0.6))
-    assert roomy.startswith("The plan") and tight.startswith(f"{TOO_LARGE} The plan")
-    assert none.startswith(f"{TOO_LARGE} No layer fits")
+    assert roomy.startswith("The plan") and tight.startswith(TOO_LARGE) and "slower. The plan" in tight
+    assert none.startswith(TOO_LARGE) and "slower. No layer fits" in none
 
 
 def test_the_caches_of_todays_families(tmp_path):

@@ -1,5 +1,6 @@
 """What a first start leaves in the cache folder, and what becomes of it."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -31,6 +32,11 @@ from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 print(open_model(LoadOptions(model=sys.argv[1], device="cpu")).info.method)
 print(*{"torch", "transformers", "llama_cpp", "gguf"} & sys.modules.keys())
+"""
+KILLED_WRITER = """
+import os
+from modules.loaders.disk_cache import Entry
+Entry([]).store_arrays({"a": 1}, map(os._exit, [0]))
 """
 
 
@@ -117,6 +123,39 @@ def test_the_least_recently_used_go_first(folder, origin, monkeypatch):
     Entry([origin], "a").load()
     Entry([origin], "c").store(np.ones(100_000, np.uint8))
     assert [name for name in "abc" if Entry([origin], name).load() is not None] == ["a", "c"]
+
+
+def test_nothing_is_evicted_for_an_entry_that_the_disk_cannot_take(folder, origin, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 150_000)
+    Entry([origin], "a").store(np.ones(100_000, np.uint8))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    Entry([origin], "b").store(np.ones(100_000, np.uint8))
+    assert Entry([origin], "a").exists() and len(written(folder)) == 1
+
+
+def test_a_write_that_fails_midway_leaves_nothing(folder, origin, caplog):
+    def arrays():
+        yield np.ones(100_000, np.uint8)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Entry([origin]).store_arrays({"a": 100_000, "b": 100_000}, arrays())
+    assert not written(folder) and "No space left" in caplog.text
+
+
+def test_what_a_killed_writer_left_goes_at_once(folder):
+    subprocess.run([sys.executable, "-c", KILLED_WRITER], cwd=ROOT, check=True)
+    assert written(folder) and not Entry([]).exists()
+    disk_cache.remove_stale_entries()
+    assert not written(folder)
+
+
+def test_an_entry_with_the_matrices_of_a_large_mixture_goes_with_its_model(folder, origin):
+    arrays = {str(number): np.full(64, number % 255, np.uint8) for number in range(60_000)}
+    Entry([origin]).store_arrays(dict.fromkeys(arrays, 64), arrays.values())
+    assert np.array_equal(Entry([origin]).load()["59999"], arrays["59999"])
+    origin.unlink()
+    disk_cache.remove_stale_entries()
+    assert not written(folder)
 
 
 def test_an_entry_goes_with_its_model(folder, origin):

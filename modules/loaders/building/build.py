@@ -15,6 +15,9 @@ from modules.models.recommended import recommended_settings
 
 logger = logging.getLogger(__name__)
 
+# A step with a prompt in it reads nearly all weights from the disk, however few tokens it has.
+_PAGED_PREFILL_CHUNK = 512
+
 
 def build(plan: Plan) -> Loader:
     require_memory(plan)
@@ -22,9 +25,12 @@ def build(plan: Plan) -> Loader:
     if not is_saved:
         loader.info = replace(loader.info, recommended=recommended_settings(files.path))
     if isinstance(loader, FusedLoader):
-        quick_start.save(loader, files.path, None if is_saved else plan.quick_start_key)
+        quick_start.save(loader, files.path, None if is_saved else plan.quick_start_key, plan.memory.total)
     elif files.format != "gguf" and plan.cache_type != "auto":
         logger.warning("--cache-type has no effect here; it is for the fused step and llama.cpp")
+    if plan.is_paged:
+        loader.prefill_chunk = loader.mixed_prefill_chunk = _PAGED_PREFILL_CHUNK
+        loader.default_cache_bytes = 0  # The cache keeps to its least size, since more would push weights out.
     loader.vision = vision_for(loader, plan)
     adapter = str(files.adapter) if files.adapter else None
     loader.info = replace(loader.info, path=files.path, adapter=adapter, sees=loader.vision is not None)
@@ -50,4 +56,5 @@ def _loader(plan: Plan) -> Loader:
         slots=plan.slots,
         cache_type=plan.cache_type,
         threads=plan.threads,
+        is_paged=plan.is_paged,
     )

@@ -19,11 +19,13 @@ from modules.models.tensors import FileSource
 
 
 def assemble(plan: Plan, spec: ModelSpec, weights: PackedWeights, cos_sin: Floats, info: ModelInfo) -> FusedLoader:
-    return FusedLoader(FusedModel(spec, weights, plan.cache_kind, info.context_size), cos_sin, info, plan.threads)
+    with weights.packing():
+        model = FusedModel(spec, weights, plan.cache_kind, info.context_size)
+    return FusedLoader(model, cos_sin, info, plan.threads)
 
 
 def packed_weights(plan: Plan, source: FileSource) -> PackedWeights:
-    return quick_start.packed_weights(source, plan.precision is INT8, plan.threads, plan.cache_kind)
+    return quick_start.packed_weights(plan.files.path, source, plan.precision is INT8, plan.threads, plan.cache_kind)
 
 
 def from_saved(plan: SavedPlan) -> FusedLoader:
@@ -39,4 +41,13 @@ def from_gguf(plan: Plan, description: GgufDescription) -> FusedLoader:
         sizes[place.kind] += place.size
     method = f"GGUF, mostly {sizes.most_common(1)[0][0]}, on the CPU, {plan.loader}"
     info = ModelInfo(plan.files.name, method, vocabulary, plan.context_size)
-    return assemble(plan, spec, packed_weights(plan, source), cos_sin_tables(spec, plan.context_size, np), info)
+    if plan.is_paged:
+        weights = quick_start.paged_weights(
+            plan.files.path,
+            source,
+            plan.threads,
+            lambda each: FusedModel(spec, each, plan.cache_kind, plan.context_size),
+        )
+    else:
+        weights = packed_weights(plan, source)
+    return assemble(plan, spec, weights, cos_sin_tables(spec, plan.context_size, np), info)

@@ -44,6 +44,7 @@ class GgufLoader(SlotLoader):
         slots: int,
         cache_type: str,
         threads: int,
+        is_paged: bool,
     ) -> None:
         """Without a placement, all of the model is on the CPU."""
         self.placement = placement
@@ -52,7 +53,7 @@ class GgufLoader(SlotLoader):
             self.mixed_prefill_chunk = self.prefill_chunk = BATCH
             self.planned_cache = CacheSize(placement.cache.tokens // BLOCK_SIZE, placement.cache.slots)
         self.is_encoder_on_gpu = bool(placement and placement.is_encoder_on_gpu)
-        self.file = file = GgufFile(path, placement, _long_rope_overrides(path, context_size))
+        self.file = file = GgufFile(path, placement, _long_rope_overrides(path, context_size), is_paged=is_paged)
         self._api = api = file.api
         if api.llama_model_has_encoder(file.model):
             raise LoadError(f"{path.name} is an encoder-decoder model; load its safetensors version instead.")

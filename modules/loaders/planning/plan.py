@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 GgufDescription = tuple[ModelSpec, FileSource, Vocabulary, int | None]
 FloatType = Literal["float32", "bfloat16", "float16"]
 
+RUNTIME_BYTES = 0.6e9  # Python, the libraries and a step's working memory
+TOO_LARGE = "It does not fit in the memory that is free now."
+
 
 class LoaderName(StrEnum):
     FUSED_STEP = "the fused step"
@@ -36,6 +39,11 @@ class MemoryNeeds(NamedTuple):
     draft_model: int = 0
     image_encoder: int = 0
 
+    @property
+    def total(self) -> float:
+        """What the model needs to fill one context."""
+        return sum(self) + RUNTIME_BYTES
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -51,6 +59,7 @@ class Plan:
     cards: tuple[Card, ...] = ()  # the CUDA devices that torch will use
     reason: str = ""  # a sentence on why the model does not run in the usual way
     is_fallback: bool = False  # whether that reason deserves a warning
+    is_paged: bool = False  # The weights are mapped from a file, and the system drops and reads them as it must.
 
     @property
     def cache_kind(self) -> str:
@@ -60,12 +69,8 @@ class Plan:
     @property
     def form(self) -> str:
         """Describes the precision and the device, as in "int8 on the CPU"."""
-        return f"{self.precision.name} on {'the CPU' if self.device == 'cpu' else self.device}"
-
-    @property
-    def required_bytes(self) -> float:
-        """What must be free for the load to begin: on the cards if there are any, or else in main memory."""
-        return self.memory.weights
+        name = "GGUF" if self.files.format == "gguf" else self.precision.name
+        return f"{name} on {'the CPU' if self.device == 'cpu' else self.device}"
 
     @property
     def summary(self) -> str:
@@ -88,11 +93,7 @@ class GgufPlan(Plan):
 
     @property
     def form(self) -> str:
-        return f"GGUF with {self.placement.summary}" if self.placement else "GGUF on the CPU"
-
-    @property
-    def required_bytes(self) -> float:
-        return self.placement.cpu_bytes if self.placement else self.memory.weights
+        return f"GGUF with {self.placement.summary}" if self.placement else super().form
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from modules import progress
+from modules.hardware.free_memory import free_bytes
 from modules.loaders.options import LoadOptions
 from modules.loaders.planning.checkpoint import plan_checkpoint
 from modules.loaders.planning.devices import wants_gpu
@@ -28,6 +29,8 @@ def _plan_saved(files: ModelFiles, options: LoadOptions, probe: Probe) -> SavedP
     if files.adapter or (prefers_llama_cpp(files, options) if is_gguf else wants_gpu(files.path, options)):
         return None
     if (saved := probe.saved_model(files.path, options.quick_start_key)) is None:
+        return None
+    if is_gguf and saved.needed_bytes > free_bytes():  # The full plan decides whether to page the weights.
         return None
     return SavedPlan(
         files=files,

@@ -40,5 +40,9 @@ class Probe:
         """Raises `Unsupported` if the fused step cannot run the file."""
         return None
 
+    def packed_bytes(self, description: GgufDescription | None, stored_bytes: int) -> int:
+        """The size of a GGUF file's tensors once they are packed, which for most types is near their stored size."""
+        return stored_bytes
+
     def saved_model(self, path: Path, key: str) -> "SavedModel | None":
         return None

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from modules.errors import LoadError
 from modules.hardware.gpus import Card
+from modules.kernels.packed_weights import packed_bytes
 from modules.loaders.cpu import quick_start, support
 from modules.loaders.cpu.lowering import fits_fused_step
 from modules.loaders.llama_cpp.gpus import find_gpus
@@ -52,6 +53,9 @@ class WorkerProbe(Probe):
         if for_fused_step and not support.kernels_work(source.kinds.values()):
             raise Unsupported("this processor")
         return description
+
+    def packed_bytes(self, description: GgufDescription | None, stored_bytes: int) -> int:
+        return packed_bytes(description[1]) if description else stored_bytes
 
     def saved_model(self, path: Path, key: str) -> quick_start.SavedModel | None:
         return quick_start.saved_model(path, key)
