@@ -5,12 +5,12 @@ stretch of it is expanded into the L1 cache, once for all input rows. The tile o
 
 A block has the parts that `Layout` names. Each is a series of values for WIDTH outputs side by side.
 
-- `d` is the file's.
-- `high_bits` has a plane for each bit of the indices above the eighth. A 16-bit word holds that bit of 16 pairs' first
-  indices, and the next word holds it of their second indices.
+- `d` is the file's 16-bit float.
+- `high_bits` has a plane for each bit of the indices above the eighth. The indices go in pairs. A 16-bit word has that
+  bit from the first indices of 16 pairs, and the next word has it from their second indices.
 - `low_bytes` has the low bytes of each pair of indices.
-- `signs` has two 32-bit values for each quarter of the block, in which bit `g` of byte `j` belongs to weight `j` of the
-  `g`th eight weights. Where weights share a sign, it is a plain series of bits.
+- `signs` has two 32-bit values for each quarter of the block, in which bit `g` of byte `j` (0 to 7) belongs to
+  weight `8 * g + j`. Where weights share a sign, it is a plain series of bits.
 - `scales` has each sub-block's `(scale - 1) / 2` in four bits.
 
 If every eight signs have an even parity, the first byte of each quarter's scales takes no room. It is XORed into the
@@ -25,9 +25,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from modules.kernels import quant_tiles
-from modules.kernels.quant_tiles import CHUNK
-from modules.kernels.tiles import BYTES, INTS, ISA, LANES, REGISTERS, WIDTH, WORDS, address_of, prefetch
+from modules.kernels.quant_tiles import CHUNK, chunk_bytes, unpacked_offset
+from modules.kernels.tiles import BYTES, FLOATS, HALVES, INTS, ISA, LANES, REGISTERS, WIDTH, WORDS, address_of, prefetch
 from modules.models.quants import Bytes, Codebook, QuantType
 from modules.native.simd import I8, I16, I64, broadcast, constant
 
@@ -52,7 +51,9 @@ def layout(kind: QuantType, book: Codebook) -> Layout:
 
 
 def expanded_type(kind: QuantType) -> QuantType:
-    return dataclasses.replace(kind, planes=(8,), levels=None, codebook=None)
+    """Returns the form in which the tile gets a type: a byte for each weight, and a float for each sub-block."""
+    offset = unpacked_offset(kind)
+    return dataclasses.replace(kind, planes=(8,), offset=offset, levels=None, codebook=None, scale_format="F32")
 
 
 def codebook_panels(kind: QuantType, book: Codebook, rows: Bytes) -> Bytes:
@@ -81,7 +82,7 @@ def codebook_panels(kind: QuantType, book: Codebook, rows: Bytes) -> Bytes:
 
 def _transposed_bits(values: Bytes) -> Bytes:
     """Transposes every eight bytes as a square of bits, by swapping ever larger squares across its diagonal."""
-    squares = np.ascontiguousarray(values).view(np.uint64)
+    squares: Any = np.ascontiguousarray(values).view(np.uint64)
     for distance, mask in ((7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0x00000000F0F0F0F0)):
         differences = (squares ^ squares >> np.uint64(distance)) & np.uint64(mask)
         squares = squares ^ differences ^ differences << np.uint64(distance)
@@ -95,49 +96,46 @@ class Expansion:
         assert kind.levels
         self._kind, self._book, self._builder = kind, book, builder
         self._layout, self._expanded = layout(kind, book), expanded_type(kind)
-        self._levels = [level + kind.offset for level in kind.levels()] * (16 // len(kind.levels()))
+        self._pairs = QUARTER // book.entry // 2  # the pairs of indices in a quarter
+        self._sub_blocks = CHUNK // kind.sub_block  # the scales in a chunk
+        self._levels = [level + self._expanded.offset for level in kind.levels()] * (16 // len(kind.levels()))
         # Each entry is a 16-bit word with a nibble for each byte of a lane. In an entry of eight weights, a nibble
-        # holds a weight of each four. The nibbles are in the order that takes `_entries` the fewest instructions.
+        # holds a weight of each four. The nibbles are in the order that is quickest for `_interleaved`.
         quants = book.entries().astype(np.int64)
         nibbles = quants if book.entry == 4 else quants[:, :4] | quants[:, 4:] << 2
         self._table = (nibbles << [0, 8, 4, 12]).sum(axis=1).tolist()
 
     def __call__(self, panel: Any, blocks: Any, ahead: Any, expanded: Any) -> None:
-        builder, size = self._builder, self._layout.end * WIDTH
-        chunk_size = quant_tiles.chunk_bytes(self._expanded) * WIDTH
-        with cgutils.for_range(builder, blocks) as block:
-            source = address_of(builder, I8, panel, (block.index, size))
-            target = address_of(builder, I8, expanded, (block.index, quant_tiles.block_bytes(self._expanded) * WIDTH))
-            self._store(builder.load(address_of(builder, ir.VectorType(I16, WIDTH), source), align=1), target, 0)
-            with cgutils.for_range(builder, I64(4)) as quarter:
-                coming = address_of(builder, I8, ahead, (block.index, size), (quarter.index, size // 4))
-                prefetch(builder, coming, size // 4)
-                first = address_of(builder, I8, target, (I64(2 * WIDTH), 1), (quarter.index, 2 * chunk_size))
-                chunks = first, address_of(builder, I8, first, (I64(chunk_size), 1))
-                for register in REGISTERS:
-                    self._expand_quarter(source, quarter.index, register, chunks)
+        builder, size = self._builder, self._layout.end * WIDTH // 4
+        with cgutils.for_range(builder, builder.mul(blocks, I64(4))) as loop:
+            prefetch(builder, address_of(builder, I8, ahead, (loop.index, size)), size)
+            block = address_of(builder, I8, panel, (builder.lshr(loop.index, I64(2)), 4 * size))
+            quarter = builder.and_(loop.index, I64(3))
+            target = address_of(builder, I8, expanded, (loop.index, 2 * chunk_bytes(self._expanded) * WIDTH))
+            pairs = range(self._pairs)
+            indices = [[self._indices(block, quarter, register, pair) for pair in pairs] for register in REGISTERS]
+            for register in REGISTERS:
+                signs, hidden = self._signs(block, quarter, register)
+                for number, scales in enumerate(self._scales(block, quarter, register, hidden)):
+                    self._store(scales, target, *divmod(number, self._sub_blocks), register)
+                for pair in pairs:
+                    entries = ISA.look_up_words(builder, self._table, indices[register][pair])
+                    self._store_weights(entries, signs, target, register, pair)
 
-    def _expand_quarter(self, block: Any, quarter: Any, register: int, chunks: tuple[Any, Any]) -> None:
+    def _store_weights(self, entries: Any, signs: list[Any], target: Any, register: int, pair: int) -> None:
         builder, book, bits = self._builder, self._book, self._kind.planes[0]
-        signs, hidden = self._signs(block, quarter, register)
-        for number, scales in enumerate(self._scales(block, quarter, register, hidden)):
-            chunk, place = divmod(number, CHUNK // self._kind.sub_block)
-            self._store(scales, chunks[chunk], place * WIDTH + register * LANES)
-        quads_in_a_pair = book.entry // 2
-        for pair in range(QUARTER // 4 // quads_in_a_pair):
-            entries = self._entries(self._indices(block, quarter, register, pair))
-            for place in range(quads_in_a_pair):
-                quad = pair * quads_in_a_pair + place
-                quants = builder.or_(
-                    self._field(entries, place * 8 // quads_in_a_pair, bits, 0),
-                    self._field(signs[quad % 2], 4 * quad // max(book.sign_span, 8), 1, bits),
-                )
-                weights = ISA.look_up(builder, self._levels, builder.bitcast(quants, BYTES))
-                self._store(weights, chunks[quad // 8], (2 + 4 * (quad % 8)) * WIDTH + 4 * register * LANES)
+        entries, quads = self._interleaved(entries), book.entry // 2
+        for place in range(quads):
+            quad = pair * quads + place
+            quants = builder.or_(
+                self._field(entries, place * 8 // quads, bits, 0),
+                self._field(signs[quad % 2], 4 * quad // max(book.sign_span, 8), 1, bits),
+            )
+            weights = ISA.look_up(builder, self._levels, builder.bitcast(quants, BYTES))
+            self._store(weights, target, quad // 8, self._sub_blocks + quad % 8, register)
 
     def _indices(self, block: Any, quarter: Any, register: int, pair: int) -> Any:
-        builder, book = self._builder, self._book
-        pairs = QUARTER // book.entry // 2  # in a quarter
+        builder, book, pairs = self._builder, self._book, self._pairs
         first = builder.mul(quarter, I64(pairs))
         low = self._load(block, self._layout.low_bytes + 2 * pair, first, 2, register)
         indices = builder.zext(low, WORDS)
@@ -149,10 +147,10 @@ class Expansion:
             indices = builder.or_(indices, builder.and_(high, constant(WORDS, 256 << bit)))
         return indices
 
-    def _entries(self, indices: Any) -> Any:
-        """Looks up each lane's two entries, and puts the first into its low nibbles and the second into its high."""
+    def _interleaved(self, entries: Any) -> Any:
+        """Puts the first of each lane's two entries into its low nibbles, and the second into its high nibbles."""
         builder = self._builder
-        words = builder.bitcast(ISA.look_up_words(builder, self._table, indices), INTS)
+        words = builder.bitcast(entries, INTS)
         differences = builder.and_(builder.xor(words, builder.lshr(words, constant(INTS, 12))), constant(INTS, 0xF0F0))
         return builder.xor(builder.xor(words, differences), builder.shl(differences, constant(INTS, 12)))
 
@@ -173,18 +171,21 @@ class Expansion:
         for distance in (16, 8):
             parities = builder.xor(parities, builder.shl(parities, constant(INTS, distance)))
         odd = builder.xor(odd, builder.and_(parities, constant(INTS, 0xFF000000)))
-        return [even, odd], builder.trunc(builder.lshr(parities, constant(INTS, 24)), ir.VectorType(I8, LANES))
+        return [even, odd], builder.lshr(parities, constant(INTS, 24))
 
     def _scales(self, block: Any, quarter: Any, register: int, hidden: Any) -> list[Any]:
+        """Returns the factor of each sub-block. `hidden` is the byte of scales that the signs held."""
         builder, count = self._builder, QUARTER // self._kind.sub_block // 2 - self._book.has_parity
         first = builder.mul(quarter, I64(count))
         stored = [self._load(block, self._layout.scales + at, first, 1, register) for at in range(count)]
-        doubled = [
-            shift(both, constant(both.type, distance))
-            for both in [hidden] * self._book.has_parity + stored
-            for shift, distance in ((builder.shl, 1), (builder.lshr, 3))
+        d = builder.fpext(builder.bitcast(self._load(block, self._layout.d, I64(0), 2, register), HALVES), FLOATS)
+        d = builder.fmul(d, constant(FLOATS, self._kind.d_unit))
+        wholes = [
+            builder.or_(self._field(both, first_bit, 4, 1), constant(INTS, 1))
+            for both in [hidden] * self._book.has_parity + [builder.zext(each, INTS) for each in stored]
+            for first_bit in (0, 4)
         ]
-        return [builder.or_(builder.and_(each, constant(each.type, 30)), constant(each.type, 1)) for each in doubled]
+        return [builder.fmul(builder.sitofp(whole, FLOATS), d) for whole in wholes]
 
     def _field(self, lanes: Any, first_bit: int, bits: int, to_bit: int) -> Any:
         """Moves some bits of each byte, and clears the others."""
@@ -197,5 +198,6 @@ class Expansion:
         terms = (I64(start * WIDTH + register * LANES * size), 1), (number, size * WIDTH)
         return self._builder.load(address_of(self._builder, ir.VectorType(I8, size * LANES), block, *terms), align=1)
 
-    def _store(self, value: Any, base: Any, offset: int) -> None:
-        self._builder.store(value, address_of(self._builder, value.type, base, (I64(offset), 1)), align=1)
+    def _store(self, value: Any, quarter: Any, chunk: int, vector: int, register: int) -> None:
+        place = I64((chunk * (self._sub_blocks + CHUNK // 4) + vector) * WIDTH + register * LANES), 4
+        self._builder.store(value, address_of(self._builder, value.type, quarter, place), align=1)

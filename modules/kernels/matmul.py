@@ -18,14 +18,17 @@ from modules.native.work_queue import WorkQueue, new_work_queue, next_item
 
 Floats = NDArray[np.float32]
 
-FLOATS, ROTATED, CHUNKS = range(3)  # the forms in which a matrix may take its inputs
+# The forms in which a matrix may take its inputs. POWER_CHUNKS are CHUNKS whose scales are powers of two, so a matrix
+# that takes CHUNKS can take those too. The types with a codebook need them.
+FLOATS, ROTATED, CHUNKS, POWER_CHUNKS = range(4)
 
 # `outputs` is padded. `tile` and the last three are addresses; `scales` and `bias` may be 0.
 _FIELDS = ("tile", "input_form", "outputs", "depth", "row_bytes", "panels", "scales", "bias")
 MATRIX = np.dtype([(name, np.int64) for name in _FIELDS])
 
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 4096  # how far ahead weights are prefetched; tiles of more than two rows do best with twice that
 ROWS_AT_ONCE = 64  # This many input rows stay in the L2 cache while the weights stream past.
+_JOINED_INPUTS = 1 << 19  # So do this many inputs, if the rows are short.
 
 
 @no_alloc_kernel
@@ -54,7 +57,9 @@ def store_activations(floats: Floats, quants: Bytes, form: int) -> None:
         if form == ROTATED:
             _store_rotated(row_address(quants, block * QUANT_BLOCK_BYTES), values)
         else:
-            store_chunks(row_address(quants, block * (QUANT_BLOCK // CHUNK) * CHUNK_BYTES), values)
+            store_chunks(
+                row_address(quants, block * (QUANT_BLOCK // CHUNK) * CHUNK_BYTES), values, form == POWER_CHUNKS
+            )
 
 
 @no_alloc_kernel
@@ -80,9 +85,14 @@ def matmul_item(
     matrices: Any, floats: Floats, quants: Bytes, start: int, end: int, out: Floats, threads: int, item: int
 ) -> None:
     """Computes one work item of `out = inputs @ matrices`, for the rows from `start` to `end`."""
+    # Looking up a codebook costs as much as several rows, so items take more rows and as many times fewer panels.
+    joined = 1
+    if matrices[0].input_form == POWER_CHUNKS:
+        joined = max(_JOINED_INPUTS // (ROWS_AT_ONCE * matrices[0].depth), 1)
     runs = _runs(end - start, threads)
-    first_row = start + item // runs * ROWS_AT_ONCE
-    matmul_run(matrices, floats, quants, first_row, min(ROWS_AT_ONCE, end - first_row), out, runs, item % runs)
+    first_row = start + item // (joined * runs) * joined * ROWS_AT_ONCE
+    rows = min(joined * ROWS_AT_ONCE, end - first_row)
+    matmul_run(matrices, floats, quants, first_row, rows, out, runs * -(-rows // ROWS_AT_ONCE), item % (joined * runs))
 
 
 @no_alloc_kernel
@@ -102,7 +112,7 @@ def matmul_run(
             inputs, stride = row_address(quants, first_row), quants.strides[0]
         for index in range(max(-(-start // panel_bytes), 0), min(-(-end // panel_bytes), panels)):
             panel, offset = matrix.panels + index * panel_bytes, 4 * WIDTH * index
-            ahead, out_stride = panel + _PREFETCH_BYTES, out.strides[0]
+            ahead, out_stride = panel + _PREFETCH_BYTES * (2 if rows > 2 else 1), out.strides[0]
             multiply_panel(
                 matrix.tile, (rows, inputs, stride, panel, matrix.depth, ahead, target + offset, out_stride, 0)
             )

@@ -31,7 +31,8 @@ class PackedMatrix:
         self.kind, self.shape, self._quant = kind, shape, QUANT_TYPES.get(kind)
         outputs, self._depth = padded(shape[0]), shape[1] if self._quant else padded(shape[1])
         if self._quant:
-            row_bytes, form = self._depth // self._quant.block * _block_bytes(self._quant), matmul.CHUNKS
+            row_bytes = self._depth // self._quant.block * _block_bytes(self._quant)
+            form = matmul.POWER_CHUNKS if self._quant.codebook else matmul.CHUNKS
         else:
             row_bytes, form = self._depth * ELEMENT_BYTES[kind], matmul.ROTATED if kind == INT8 else matmul.FLOATS
         self._has_scales = has_scale or kind == INT8  # Each output has a factor of its own.

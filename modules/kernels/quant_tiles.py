@@ -5,8 +5,9 @@ has them. Then, for every 32 weights, come their scales, their mins, and each pl
 [WIDTH, 4] bytes: a lane holds four neighbouring weights of one output, and the higher bits of each byte hold the next
 fours.
 
-An input row has 48 bytes for every 32 inputs: their int8 quants, their scale, their sum times that scale, and for each
-16 of them two 16-bit sums, of the first and of the second pair in every four.
+An input row has 48 bytes for every 32 inputs: their int8 quants, their scale, their sum times that scale, and four
+bytes for each 16 of them. Where the instruction set has an exact dot product, those hold -128 times their sum.
+Elsewhere they hold two 16-bit sums, of the first and of the second pair in every four.
 """
 
 from typing import Any
@@ -17,14 +18,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from modules.kernels.instruction_sets.avx2 import Avx2
-from modules.kernels.tiles import BYTES, FLOATS, INTS, ISA, LANES, REGISTERS, WIDTH, WORDS, address_of, prefetch
+from modules.kernels.tiles import BYTES, FLOATS, HALVES, INTS, ISA, LANES, REGISTERS, WIDTH, WORDS, address_of, prefetch
 from modules.models.quants import QuantType
 from modules.native import simd
 from modules.native.simd import F32, I8, I16, I32, I64, broadcast, call, constant, multiply_add, shuffle
 
 CHUNK, CHUNK_BYTES = 32, 48
-_SCALE, _SCALED_SUM, _PAIR_SUMS = 32, 36, 40  # offsets in a chunk of inputs
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_SCALE, _SCALED_SUM, _SUMS = 32, 36, 40  # offsets in a chunk of inputs
 
 
 def _scales_per_chunk(kind: QuantType) -> int:
@@ -32,12 +32,16 @@ def _scales_per_chunk(kind: QuantType) -> int:
 
 
 def _planes_start(kind: QuantType) -> int:
-    """An expanded codebook type has room for two scales, which keeps its vectors aligned."""
-    return 2 if kind.planes == (8,) and kind.sub_block else _scales_per_chunk(kind) * (1 + kind.has_dmin)
+    return _scales_per_chunk(kind) * (4 if kind.scale_format == "F32" else 1 + kind.has_dmin)
+
+
+def unpacked_offset(kind: QuantType) -> int:
+    """What is added to a weight to make it an unsigned byte. Levels can take any offset, and 128 is cancelled best."""
+    return 128 if kind.levels and ISA.has_exact_dot else kind.offset
 
 
 def _longest_16_bit_span(kind: QuantType) -> int:
-    """The most inputs whose products fit into two 16-bit sums, or 0 if not even a sub-block's do."""
+    """The most inputs whose products fit into two 16-bit sums, or 0 if not even 16 do."""
     largest = kind.offset or 2 ** sum(kind.planes) - 1
     return next((span for span in (32, 16) if largest * 127 * span // 2 < 2**15), 0)
 
@@ -56,35 +60,40 @@ class QuantProducts:
 
     _scale_type = INTS
 
-    def __init__(self, kind: QuantType, builder: Any) -> None:
+    def __init__(self, kind: QuantType, builder: Any, passes: Any) -> None:
+        """`passes` is the number of tiles that share the prefetching, which slows it by that factor."""
         self._kind, self._builder = kind, builder
+        self._chunk_share = block_bytes(kind) * WIDTH * CHUNK // kind.block  # a chunk's bytes, with some of the header
+        self._chunk_pace = builder.udiv(I64(self._chunk_share), passes)
         self._span = kind.sub_block or CHUNK  # the inputs in one integer sum
+        self._offset = unpacked_offset(kind)
         # Weights below 128 read the same when signed. Larger ones have an offset of 128, which a sign flip removes.
-        self._sign_flip = 128 if ISA.has_signed_weights and kind.offset == 128 else 0
+        self._sign_flip = 128 if ISA.has_signed_weights and self._offset == 128 else 0
 
     def __call__(self, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any) -> None:
         builder, kind = self._builder, self._kind
         chunks, header = kind.block // CHUNK, 2 * (1 + kind.has_dmin) * WIDTH
         with cgutils.for_range(builder, builder.sdiv(depth, I64(kind.block))) as block:
-            place = block.index, block_bytes(kind) * WIDTH
-            start = address_of(builder, I8, panel, place)
+            start = address_of(builder, I8, panel, (block.index, block_bytes(kind) * WIDTH))
             rows = [address_of(builder, I8, row, (block.index, chunks * CHUNK_BYTES)) for row in inputs]
-            if ahead is not None:
-                prefetch(builder, address_of(builder, I8, ahead, place), header)
             for part, add_chunk in enumerate([self._add_products, self._subtract_mins][: 1 + kind.has_dmin]):
                 totals = [[cgutils.alloca_once_value(builder, constant(FLOATS, -0.0)) for _ in REGISTERS] for _ in rows]
                 with cgutils.for_range(builder, I64(chunks)) as chunk:
                     step = (I64(header), 1), (chunk.index, chunk_bytes(kind) * WIDTH)
-                    if part == 0 and ahead is not None:
-                        prefetch(builder, address_of(builder, I8, ahead, place, *step), chunk_bytes(kind) * WIDTH)
+                    if part == 0:
+                        self._prefetch(ahead, builder.add(builder.mul(block.index, I64(chunks)), chunk.index))
                     own = [address_of(builder, I8, row, (chunk.index, CHUNK_BYTES)) for row in rows]
                     add_chunk(address_of(builder, I8, start, *step), own, totals)
                 for register in REGISTERS:
                     at = 2 * (part * WIDTH + register * LANES)
-                    factor = builder.fpext(self._load(_HALVES, start, at), FLOATS)
-                    factor = builder.fmul(factor, constant(FLOATS, kind.d_unit))
+                    factor = builder.fpext(self._load(HALVES, start, at), FLOATS)
                     for row_sums, row_totals in zip(sums, totals, strict=True):
                         self._accumulate(row_sums[register], builder.load(row_totals[register]), factor)
+
+    def _prefetch(self, ahead: Any, chunk: Any) -> None:
+        builder = self._builder
+        start = address_of(builder, I8, ahead, (builder.mul(chunk, self._chunk_pace), 1))
+        prefetch(builder, start, self._chunk_share, level=1)
 
     def _add_products(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
         builder = self._builder
@@ -98,7 +107,7 @@ class QuantProducts:
     def _span_sums(self, chunk: Any, rows: list[Any], first: int, scales: list[Any]) -> list[list[Any]]:
         """Returns the exact products, times `scales`, of the span that begins at `first`, by row and by register."""
         builder = self._builder
-        sums = [[self._initial_sums(row, first)] * len(REGISTERS) for row in rows]
+        sums = [[self._initial_sums(row, first, each) for each in scales] for row in rows]
         for quad in range(first // 4, (first + self._span) // 4):
             weights = [self._weights(chunk, quad, register) for register in REGISTERS]
             for row, own in zip(rows, sums, strict=True):
@@ -125,7 +134,7 @@ class QuantProducts:
             for row, row_totals in zip(rows, totals, strict=True):
                 total = broadcast(builder, self._load(F32, row, _SCALED_SUM if count < 2 else _SCALE), LANES)
                 if count == 2:
-                    whole = ISA.dot_words(builder, self._pair_sums(row, 16 * number, 16), constant(WORDS, 1))
+                    whole = builder.neg(self._negated_sum(row, 16 * number, 16, 1))
                     total = builder.fmul(total, builder.sitofp(whole, FLOATS))
                 for register in REGISTERS:
                     self._accumulate(row_totals[register], builder.fneg(mins[register]), total)
@@ -142,7 +151,7 @@ class QuantProducts:
             at, low = at + 4 * bits * WIDTH, low + bits
         weights = builder.bitcast(weights, BYTES)
         if kind.levels:
-            return ISA.look_up(builder, [(level + kind.offset) ^ self._sign_flip for level in kind.levels()], weights)
+            return ISA.look_up(builder, [(level + self._offset) ^ self._sign_flip for level in kind.levels()], weights)
         return builder.xor(weights, constant(BYTES, self._sign_flip)) if self._sign_flip else weights
 
     def _scales(self, chunk: Any, first: int, register: int) -> Any:
@@ -156,11 +165,14 @@ class QuantProducts:
     def _stored_scales(self, chunk: Any, first: int, register: int) -> Any:
         return self._load(ir.VectorType(I8, LANES), chunk, first // self._kind.sub_block * WIDTH + register * LANES)
 
-    def _initial_sums(self, row: Any, first: int) -> Any:
+    def _initial_sums(self, row: Any, first: int, scales: Any) -> Any:
         """A sum starts at minus the weights' offset times the inputs' sum, which cancels that offset."""
-        if not (offset := self._kind.offset - self._sign_flip):
-            return constant(INTS, 0)
-        return ISA.dot_words(self._builder, self._pair_sums(row, first, self._span), constant(WORDS, -offset))
+        offset = self._offset - self._sign_flip
+        return self._negated_sum(row, first, self._span, offset) if offset else constant(INTS, 0)
+
+    def _negated_sum(self, row: Any, first: int, count: int, factor: int) -> Any:
+        """Returns minus the sum of some inputs, times a power of two. A shift leaves the multipliers to the weights."""
+        return self._builder.ashr(self._input_sums(row, first, count, INTS), constant(INTS, 8 - factor.bit_length()))
 
     def _add_quad(self, sums: Any, weights: Any, inputs: Any, scales: Any) -> Any:
         return ISA.dot_bytes(self._builder, sums, weights, inputs)
@@ -168,10 +180,10 @@ class QuantProducts:
     def _scaled_sums(self, sums: Any, scales: Any) -> Any:
         return self._builder.mul(sums, scales)
 
-    def _pair_sums(self, row: Any, first: int, count: int) -> Any:
+    def _input_sums(self, row: Any, first: int, count: int, kind: Any) -> Any:
         builder = self._builder
-        stored = (self._load(I32, row, _PAIR_SUMS + at // 4) for at in range(first, first + count, 16))
-        one, *other = (builder.bitcast(broadcast(builder, each, LANES), WORDS) for each in stored)
+        stored = (self._load(I32, row, _SUMS + at // 4) for at in range(first, first + count, 16))
+        one, *other = (builder.bitcast(broadcast(builder, each, LANES), kind) for each in stored)
         return builder.add(one, other[0]) if other else one
 
     def _accumulate(self, total: Any, left: Any, right: Any) -> None:
@@ -186,81 +198,111 @@ class PairwiseQuantProducts(QuantProducts):
 
     _scale_type = WORDS
 
-    def __init__(self, kind: QuantType, builder: Any, isa: Avx2) -> None:
-        super().__init__(kind, builder)
+    def __init__(self, kind: QuantType, builder: Any, passes: Any, isa: Avx2) -> None:
+        super().__init__(kind, builder, passes)
         longest = _longest_16_bit_span(kind)
         self._isa, self._fits_16_bits, self._span = isa, bool(longest), min(self._span, longest or CHUNK)
 
-    def _initial_sums(self, row: Any, first: int) -> Any:
+    def _initial_sums(self, row: Any, first: int, scales: Any) -> Any:
         """A 16-bit sum may wrap on the way, as long as its final value fits."""
-        if not (self._fits_16_bits and self._kind.offset):
-            return constant(WORDS if self._fits_16_bits else INTS, 0)
-        return self._builder.mul(self._pair_sums(row, first, self._span), constant(WORDS, -self._kind.offset))
+        builder, pair_sums = self._builder, self._input_sums(row, first, self._span, WORDS)
+        if self._fits_16_bits:
+            return builder.mul(pair_sums, constant(WORDS, -self._offset))
+        if self._offset == 128:
+            return constant(INTS, 0)
+        return self._isa.dot_words(builder, pair_sums, builder.mul(scales, constant(WORDS, -self._offset)))
+
+    def _negated_sum(self, row: Any, first: int, count: int, factor: int) -> Any:
+        return self._isa.dot_words(self._builder, self._input_sums(row, first, count, WORDS), constant(WORDS, -factor))
 
     def _add_quad(self, sums: Any, weights: Any, inputs: Any, scales: Any) -> Any:
         builder, isa = self._builder, self._isa
-        if self._fits_16_bits:
-            return isa.pin(builder, builder.add(sums, isa.dot_pairs(builder, weights, inputs)))
-        # The weights' signs move to the inputs, so that a pair of products cannot saturate.
-        signed = builder.xor(weights, constant(BYTES, 128))
-        pairs = isa.dot_pairs(builder, *(isa.apply_signs(builder, signed, each) for each in (signed, inputs)))
-        return isa.pin(builder, builder.add(sums, isa.dot_words(builder, pairs, scales)))
+        if self._offset == 128:  # The weights' signs move to the inputs, so that a pair of products cannot saturate.
+            signed = builder.xor(weights, constant(BYTES, 128))
+            weights, inputs = (isa.apply_signs(builder, signed, each) for each in (signed, inputs))
+        pairs = isa.dot_pairs(builder, weights, inputs)
+        return isa.pin(
+            builder, builder.add(sums, pairs if self._fits_16_bits else isa.dot_words(builder, pairs, scales))
+        )
 
     def _scaled_sums(self, sums: Any, scales: Any) -> Any:
         return self._isa.dot_words(self._builder, sums, scales) if self._fits_16_bits else sums
 
 
 class FloatScaleProducts(QuantProducts):
-    """Emits the tile of a type whose scales are 8-bit floats. Its blocks have no header, so it is a run of chunks."""
+    """Emits the tile of a type whose scales are floats. Its blocks have no header, so it is a run of chunks."""
 
     def __call__(self, inputs: list[Any], sums: list[Any], panel: Any, depth: Any, ahead: Any) -> None:
         builder, size = self._builder, chunk_bytes(self._kind) * WIDTH
         with cgutils.for_range(builder, builder.sdiv(depth, I64(CHUNK))) as chunk:
-            prefetch(builder, address_of(builder, I8, ahead, (chunk.index, size)), size)
             rows = [address_of(builder, I8, row, (chunk.index, CHUNK_BYTES)) for row in inputs]
-            self._add_products(address_of(builder, I8, panel, (chunk.index, size)), rows, sums)
+            if self._kind.scale_format != "F32":  # An expanded panel is in the cache already.
+                self._prefetch(ahead, chunk.index)
+            add = {"E8M0": self._add_e8m0, "E4M3": self._add_e4m3, "F32": self._add_f32}[self._kind.scale_format]
+            add(address_of(builder, I8, panel, (chunk.index, size)), rows, sums)
 
-    def _add_products(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
-        builder = self._builder
-        scaled = [[constant(FLOATS, -0.0) for _ in REGISTERS] for _ in rows]
-        for first in range(0, CHUNK, self._span):
-            sums = self._span_sums(chunk, rows, first, [constant(self._scale_type, 1)] * len(REGISTERS))
-            for register in REGISTERS:
-                scale = self._float_scales(chunk, first, register)
-                for own, row_scaled in zip(sums, scaled, strict=True):
-                    whole = builder.sitofp(own[register], FLOATS)
-                    row_scaled[register] = multiply_add(builder, whole, scale, row_scaled[register])
+    def _add_e8m0(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
+        """Scales above 2**105 give NaN."""
+        builder, bases = self._builder, []
+        for register in REGISTERS:
+            stored = self._stored_scales(chunk, 0, register)
+            exponents = call(builder, f"llvm.uadd.sat.v{LANES}i8", stored.type, [stored, constant(stored.type, 22)])
+            bits = builder.shl(builder.zext(exponents, INTS), constant(INTS, 23))
+            bases.append(builder.or_(bits, constant(INTS, 1 << 22)))
+        scaled = [list(map(self._times_power, own, bases)) for own in self._unscaled_sums(chunk, rows, 0)]
         self._add_scaled(rows, scaled, totals)
 
-    def _float_scales(self, chunk: Any, first: int, register: int) -> Any:
-        """Loads half of each output's scale, as `models.quants` computes it."""
-        builder, stored = self._builder, self._stored_scales(chunk, first, register)
-        if self._kind.scale_format == "E4M3":
-            bits = builder.zext(stored, ir.VectorType(I16, LANES))
-            halves = builder.bitcast(builder.shl(bits, constant(bits.type, 7)), _HALVES)
-            return builder.fmul(builder.fpext(halves, FLOATS), constant(FLOATS, 2**7))
-        # The two smallest powers are subnormal, and only for those is the second pattern of bits the larger.
-        normal, subnormal = (
-            builder.shl(builder.add(builder.zext(stored, INTS), constant(INTS, step)), constant(INTS, shift))
-            for step, shift in ((-1, 23), (1, 21))
-        )
-        return builder.bitcast(call(builder, f"llvm.smax.v{LANES}i32", INTS, [normal, subnormal]), FLOATS)
+    def _add_e4m3(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
+        builder, scaled = self._builder, [[constant(FLOATS, -0.0) for _ in REGISTERS] for _ in rows]
+        for first in range(0, CHUNK, self._span):
+            sums = self._unscaled_sums(chunk, rows, first)
+            for register in REGISTERS:  # The scales are converted as in `models.quants`.
+                bits = builder.zext(self._stored_scales(chunk, first, register), ir.VectorType(I16, LANES))
+                halves = builder.bitcast(builder.shl(bits, constant(bits.type, 7)), HALVES)
+                scales = builder.fmul(builder.fpext(halves, FLOATS), constant(FLOATS, 2**7))
+                for own, row_scaled in zip(sums, scaled, strict=True):
+                    whole = builder.sitofp(own[register], FLOATS)
+                    row_scaled[register] = multiply_add(builder, whole, scales, row_scaled[register])
+        self._add_scaled(rows, scaled, totals)
+
+    def _add_f32(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
+        """The inputs' scales must be powers of two."""
+        builder = self._builder
+        step = builder.bitcast(constant(INTS, 23 << 23 | 1 << 22), WORDS)
+        for first in range(0, CHUNK, self._span):
+            at = first // self._span * WIDTH
+            scales = [self._load(FLOATS, chunk, 4 * (at + register * LANES)) for register in REGISTERS]
+            for row, own, row_totals in zip(rows, self._unscaled_sums(chunk, rows, first), totals, strict=True):
+                power = builder.bitcast(broadcast(builder, self._load(I32, row, _SCALE), LANES), WORDS)
+                base = call(builder, f"llvm.sadd.sat.v{2 * LANES}i16", WORDS, [power, step])  # A NaN stays one.
+                for whole, scale, total in zip(own, scales, row_totals, strict=True):
+                    self._accumulate(total, self._times_power(whole, builder.bitcast(base, INTS)), scale)
+
+    def _unscaled_sums(self, chunk: Any, rows: list[Any], first: int) -> list[list[Any]]:
+        return self._span_sums(chunk, rows, first, [constant(self._scale_type, 1)] * len(REGISTERS))
+
+    def _times_power(self, whole: Any, base: Any) -> Any:
+        """Returns whole numbers times 2**n as floats, given the bits of 1.5 * 2**(23 + n), whose last is worth 2**n.
+
+        It is exact, and leaves the processor's multipliers to the dot products.
+        """
+        builder = self._builder
+        return builder.fsub(builder.bitcast(builder.add(whole, base), FLOATS), builder.bitcast(base, FLOATS))
 
 
 class PairwiseFloatScaleProducts(FloatScaleProducts, PairwiseQuantProducts):
     pass
 
 
-def quant_products(kind: QuantType, builder: Any) -> QuantProducts:
-    # Weights below 128 cannot saturate a pair of products, so `dot_bytes` is exact for them everywhere.
-    if isinstance(ISA, Avx2) and not ISA.has_exact_dot and (_longest_16_bit_span(kind) or kind.offset == 128):
-        return (PairwiseQuantProducts if kind.has_d else PairwiseFloatScaleProducts)(kind, builder, ISA)
-    return (QuantProducts if kind.has_d else FloatScaleProducts)(kind, builder)
+def quant_products(kind: QuantType, builder: Any, passes: Any) -> QuantProducts:
+    if isinstance(ISA, Avx2) and not ISA.has_exact_dot:
+        return (PairwiseQuantProducts if kind.has_d else PairwiseFloatScaleProducts)(kind, builder, passes, ISA)
+    return (QuantProducts if kind.has_d else FloatScaleProducts)(kind, builder, passes)
 
 
 @intrinsic
-def store_chunks(_: Any, address: Any, values: Any) -> Any:
-    """Quantises a vector of inputs, and stores it as the chunks that the tile reads."""
+def store_chunks(_: Any, address: Any, values: Any, in_powers: Any) -> Any:
+    """Quantises a vector of inputs into chunks. With `in_powers`, their scales are rounded up to powers of two."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         base = builder.inttoptr(arguments[0], I8.as_pointer())
@@ -275,16 +317,23 @@ def store_chunks(_: Any, address: Any, values: Any) -> Any:
             )
             largest = simd.reduced(builder, call(builder, "llvm.fabs.v32f32", chunk.type, [chunk]), simd.larger)
             scale = builder.fdiv(simd.larger(builder, largest, F32(1e-30)), F32(127))
+            power = builder.and_(builder.add(builder.bitcast(scale, I32), I32(2**23 - 1)), I32(0xFF << 23))
+            scale = builder.select(arguments[2], builder.bitcast(power, F32), scale)
             scaled = builder.fmul(chunk, broadcast(builder, builder.fdiv(F32(1), scale), CHUNK))
             quants = call(builder, "llvm.rint.v32f32", chunk.type, [scaled])
             whole = builder.fptosi(quants, ir.VectorType(I32, CHUNK))
             store(builder.trunc(whole, ir.VectorType(I8, CHUNK)), at)
             total = simd.reduced(builder, quants, ir.IRBuilder.fadd)
-            # Adding 0 times the sum carries a NaN into the scale.
-            store(builder.fadd(scale, builder.fmul(total, F32(0))), at + _SCALE)
+            # Adding 0 times the sum carries a NaN into the scale. Its sign is cleared for `_add_f32`.
+            carried = builder.fadd(scale, builder.fmul(total, F32(0)))
+            store(call(builder, "llvm.fabs.f32", F32, [carried]), at + _SCALE)
             store(builder.fmul(scale, total), at + _SCALED_SUM)
             for distance in (8, 4, 1):
                 whole = builder.add(whole, shuffle(builder, whole, [lane ^ distance for lane in range(CHUNK)]))
-            store(builder.trunc(shuffle(builder, whole, (0, 2, 16, 18)), ir.VectorType(I16, 4)), at + _PAIR_SUMS)
+            if ISA.has_exact_dot:
+                sums = builder.add(shuffle(builder, whole, (0, 16)), shuffle(builder, whole, (2, 18)))
+                store(builder.mul(sums, constant(sums.type, -128)), at + _SUMS)
+            else:
+                store(builder.trunc(shuffle(builder, whole, (0, 2, 16, 18)), ir.VectorType(I16, 4)), at + _SUMS)
 
-    return types.void(types.intp, values), generate
+    return types.void(types.intp, values, types.boolean), generate

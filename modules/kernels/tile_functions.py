@@ -20,12 +20,14 @@ _ARGUMENTS = (types.int64,) * 9
 _EXPANDED_BLOCKS = 2  # This many blocks of a codebook type are expanded at once. They must stay in the L1 cache.
 
 
-def _products(kind: str, builder: Any) -> Callable[..., None]:
-    if (quant := QUANT_TYPES.get(kind)) and quant.codebook:
-        products = quant_products(codebooks.expanded_type(quant), builder)
-        return lambda inputs, sums, panel, depth, _: products(inputs, sums, panel, depth, None)  # It is in the cache.
-    if quant:
-        return quant_products(quant, builder)
+def _tile_rows(kind: str) -> int:
+    quant = QUANT_TYPES.get(kind)
+    return ISA.float_scale_rows if quant and (quant.codebook or not quant.has_d) else ROWS
+
+
+def _products(kind: str, builder: Any, passes: Any) -> Callable[..., None]:
+    if quant := QUANT_TYPES.get(kind):
+        return quant_products(codebooks.expanded_type(quant) if quant.codebook else quant, builder, passes)
     if kind == INT8:
         return functools.partial(tiles.int8_products, builder)
     return functools.partial(tiles.float_products, kind, builder)
@@ -34,13 +36,13 @@ def _products(kind: str, builder: Any) -> Callable[..., None]:
 @intrinsic(prefer_literal=True)
 def _tile(_: Any, kind: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        rows, inputs, input_stride, panel, depth, ahead, out, out_stride, adds = cgutils.unpack_tuple(
+        rows, inputs, input_stride, panel, depth, ahead, out, out_stride, adds, passes = cgutils.unpack_tuple(
             builder, values[1]
         )
         inputs, panel, ahead, out = (builder.inttoptr(value, I8.as_pointer()) for value in (inputs, panel, ahead, out))
         done = builder.append_basic_block()
         switch = builder.switch(rows, done)
-        for count in range(1, ROWS + 1):
+        for count in range(1, _tile_rows(kind.literal_value) + 1):
             case = builder.append_basic_block()
             switch.add_case(I64(count), case)
             builder.position_at_end(case)
@@ -52,7 +54,7 @@ def _tile(_: Any, kind: Any, arguments: Any) -> Any:
                     builder.store(builder.load(target, align=4), total)
             sources = [address_of(builder, I8, inputs, (input_stride, row)) for row in range(count)]
             by_row = [sums[row * len(REGISTERS) :][: len(REGISTERS)] for row in range(count)]
-            _products(kind.literal_value, builder)(sources, by_row, panel, depth, ahead)
+            _products(kind.literal_value, builder, passes)(sources, by_row, panel, depth, ahead)
             for target, total in zip(targets, sums, strict=True):
                 builder.store(builder.load(total), target, align=4)
             builder.branch(done)
@@ -79,28 +81,36 @@ def _expanded(_: Any, kind: Any, panel: Any, blocks: Any, ahead: Any) -> Any:
     return (types.int64(kind, panel, blocks, ahead), generate) if isinstance(kind, types.StringLiteral) else None
 
 
-def _expanding_multiply(kind: str, block: int, block_bytes: int) -> Callable[..., None]:
+def _expanding_multiply(kind: str, at_once: int, block: int, block_bytes: int) -> Callable[..., None]:
     def multiply(
         rows: int, inputs: int, stride: int, panel: int, depth: int, ahead: int, out: int, out_stride: int, adds: int
     ) -> None:
         for first in range(0, depth // block, _EXPANDED_BLOCKS):
             blocks, offset = min(_EXPANDED_BLOCKS, depth // block - first), first * block_bytes * WIDTH
             weights = _expanded(kind, panel + offset, blocks, ahead + offset)
-            for row in range(0, rows, ROWS):
+            for row in range(0, rows, at_once):
                 source, target = inputs + row * stride + first * block // CHUNK * CHUNK_BYTES, out + row * out_stride
-                count = min(ROWS, rows - row)
-                _tile(kind, (count, source, stride, weights, blocks * block, 0, target, out_stride, adds | first))
+                count = min(at_once, rows - row)
+                _tile(kind, (count, source, stride, weights, blocks * block, 0, target, out_stride, adds | first, 1))
 
     return multiply
 
 
-def _plain_multiply(kind: str) -> Callable[..., None]:
+def _plain_multiply(kind: str, at_once: int, block: int, block_bytes: int) -> Callable[..., None]:
+    """`block_bytes` is 0 unless the kind is one of GGUF's quantised types."""
+
     def multiply(
         rows: int, inputs: int, stride: int, panel: int, depth: int, ahead: int, out: int, out_stride: int, adds: int
     ) -> None:
-        for row in range(0, rows, ROWS):
-            source, target = inputs + row * stride, out + row * out_stride
-            _tile(kind, (min(ROWS, rows - row), source, stride, panel, depth, ahead, target, out_stride, adds))
+        # Several passes over a quantised panel prefetch the next panel between them, so that memory never stands idle.
+        passes, share = 1, 0
+        if block_bytes and rows > ROWS:
+            passes, panel_bytes = -(-rows // at_once), depth // block * block_bytes * WIDTH
+            ahead, share = panel + panel_bytes, panel_bytes // passes
+        for row in range(0, rows, at_once):
+            source, target, count = inputs + row * stride, out + row * out_stride, min(at_once, rows - row)
+            _tile(kind, (count, source, stride, panel, depth, ahead, target, out_stride, adds, passes))
+            ahead += share
 
     return multiply
 
@@ -108,9 +118,10 @@ def _plain_multiply(kind: str) -> Callable[..., None]:
 @functools.cache
 def _compiled(kind: str) -> Any:
     if (quant := QUANT_TYPES.get(kind)) and quant.codebook:
-        multiply = _expanding_multiply(kind, quant.block, codebooks.layout(quant, quant.codebook).end)
+        multiply = _expanding_multiply(kind, _tile_rows(kind), quant.block, codebooks.layout(quant, quant.codebook).end)
     else:
-        multiply = _plain_multiply(kind)
+        sizes = (quant.block, quant_tiles.block_bytes(quant)) if quant else (1, 0)
+        multiply = _plain_multiply(kind, _tile_rows(kind), *sizes)
     # Numba's cache tells processors apart by LLVM's list of their features, which may be incomplete.
     return c_function(multiply, types.void(*_ARGUMENTS), f"multiply_{kind}_{type(ISA).__name__}")
 
@@ -123,7 +134,8 @@ def tile_address(kind: str) -> int:
 def multiply_panel(_: Any, tile: Any, arguments: Any) -> Any:
     """Calls the function at the address `tile`, with the arguments of `multiply` above. Strides are in bytes.
 
-    Memory from `ahead` on is prefetched at the pace at which the panel is read.
+    Memory from `ahead` on is prefetched at the pace at which the panel is read. With a quantised panel and more rows
+    than a tile has, the next panel is prefetched instead.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:

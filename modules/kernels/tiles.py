@@ -27,7 +27,7 @@ QUANT_BLOCK, QUANT_BLOCK_BYTES = 64, 72
 INT8 = "rotated_int8"
 ELEMENT_BYTES: Mapping[str, int] = MappingProxyType({"F32": 4, "BF16": 2, "F16": 2, "I8": 1, INT8: 1})
 
-FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+FLOATS, HALVES, INTS = (ir.VectorType(element, LANES) for element in (F32, ir.HalfType(), I32))
 BYTES, WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 
 
@@ -38,10 +38,11 @@ def address_of(builder: Any, kind: Any, base: Any, *terms: tuple[Any, int]) -> A
     return builder.bitcast(base, kind.as_pointer())
 
 
-def prefetch(builder: Any, start: Any, count: int) -> None:
+def prefetch(builder: Any, start: Any, count: int, level: int = 2) -> None:
+    """Asks for `count` bytes in the cache of that level."""
     for line in range(0, count, 64):
         address = address_of(builder, I8, start, (I64(line), 1))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(2), I32(1)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(4 - level), I32(1)])
 
 
 def _load_as_floats(builder: Any, kind: str, panel: Any, step: Any, register: int) -> Any:

@@ -56,7 +56,8 @@ class QuantType:
     has_dmin: bool = False
     # In types whose quants are indices, this returns the value that each stands for, with the offset taken off.
     levels: Callable[[], tuple[int, ...]] | None = None
-    scale_format: Literal["integer", "E8M0", "E4M3"] = "integer"  # Types whose scales are 8-bit floats have no `d`.
+    # Types whose scales are floats have no `d`. F32 occurs only in the kernels, after a codebook was looked up.
+    scale_format: Literal["integer", "E8M0", "E4M3", "F32"] = "integer"
     codebook: Codebook | None = None
     d_unit: float = 1  # `d` is multiplied by this, so that the scales and the levels can be whole numbers.
 
@@ -185,13 +186,13 @@ def _split(words: NDArray[Any], bits: int) -> Bytes:
     return np.stack(values, axis=-1).reshape(len(words), -1)
 
 
-def _indices(low: Bytes, high: Bytes) -> NDArray[np.uint16]:
+def _indices(low: Bytes, high: NDArray[Any]) -> NDArray[Any]:
     return low | high.astype(np.uint16) << 8
 
 
-def _with_parity(signs: Bytes) -> Bytes:
+def _with_parity(signs: NDArray[Any]) -> Bytes:
     """Adds to seven signs the eighth, which makes their parity even."""
-    parity = signs ^ signs >> 4
+    parity: NDArray[Any] = signs ^ signs >> 4
     parity ^= parity >> 2
     return signs | (parity ^ parity >> 1) << 7
 
@@ -209,7 +210,8 @@ def _iq1_s(raw: Bytes) -> Fields:
 def _iq1_m(raw: Bytes) -> Fields:
     """`d` lies in the top nibbles of the four words that hold the scales."""
     nibbles, words = _bits(raw[:, 32:48], 4, 1), _unsigned(raw[:, 48:], 2)
-    d, signs = raw[:, 49::4] >> 4 | raw[:, 51::4] & 0xF0, np.packbits(nibbles >> 3, axis=1, bitorder="little")
+    d = _joined(raw[:, 49::4] >> 4, raw[:, 51::4] >> 4, 4)
+    signs = np.packbits(nibbles >> 3, axis=1, bitorder="little")
     return Fields(_indices(raw[:, :32], nibbles & 7), d, scales=_odd(_split(words, 3)), signs=signs)
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from llvmlite import binding
 
 from modules.kernels.tiles import ELEMENT_BYTES, INT8
 from modules.models.quants import QUANT_TYPES
@@ -56,10 +57,24 @@ def test_arm_without_sdot_gets_the_portable_code(arm_python, variables):
     assert run(arm_python, "-c", program, **variables) == "InstructionSet\n"
 
 
-def test_the_portable_code(tmp_path):
-    """It has VNNI's form of the tiles, so that form is run even where the processor lacks VNNI."""
+def runnable_x86():
+    """Returns the instruction sets below AVX-512 VNNI that this processor can run, with their features."""
+    host = binding.get_host_cpu_features() if cpu.AVX2 else {}
+    needs = {
+        "InstructionSet": "",
+        "Avx2": "avx2",
+        "AvxVnni": "avx2 avxvnni",
+        "Avx512": "avx2 avx512f avx512bw avx512vl",
+    }
+    return [(name, features) for name, features in needs.items() if all(map(host.get, features.split()))]
+
+
+@pytest.mark.parametrize(("name", "features"), runnable_x86())
+def test_narrower_x86(tmp_path, name, features):
+    """The portable code has VNNI's form of the tiles, so that form is run even where the processor lacks VNNI."""
     if not cpu.AVX2:
         pytest.skip("needs an x86 processor with AVX2")
-    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
-    report = checked_report(sys.executable, [INT8, "Q4_0", "Q4_K", "Q6_K", "IQ4_XS"], **target)
-    assert report["instruction set"] == "InstructionSet"
+    wanted = ",".join(f"+{feature}" for feature in f"avx fma f16c {features}".split())
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": wanted, "NUMBA_CACHE_DIR": str(tmp_path)}
+    kinds = [INT8, "Q4_0", "Q2_K", "Q4_K", "Q6_K", "IQ1_M", "IQ2_XS", "IQ3_XXS", "IQ4_XS", "MXFP4", "NVFP4"]
+    assert checked_report(sys.executable, kinds, **target)["instruction set"] == name

@@ -85,7 +85,7 @@ COMPILED_ONLY = """
 import numba
 from modules.kernels.tile_functions import _tile
 for kind in ("rotated_int8", "Q4_K", "Q6_K", "IQ4_NL"):
-    product = numba.njit((numba.types.UniTuple(numba.int64, 9),))(lambda arguments: _tile(kind, arguments))
+    product = numba.njit((numba.types.UniTuple(numba.int64, 10),))(lambda arguments: _tile(kind, arguments))
     assert "vpdpbusd" in product.inspect_asm(product.signatures[0])
 """
 

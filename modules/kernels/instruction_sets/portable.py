@@ -9,21 +9,13 @@ from numba.core import cgutils
 from modules.native.simd import I16, I32, I64, constant, shuffle
 
 
-def constant_array(builder: Any, element: Any, values: Sequence[int]) -> Any:
-    """Returns a pointer to the values, which a module holds only once."""
-    name = f"table.{element}.{hash(tuple(values))}"
-    array = builder.module.globals.get(name) or cgutils.global_constant(
-        builder, name, ir.Constant(ir.ArrayType(element, len(values)), list(values))
-    )
-    return builder.bitcast(array, element.as_pointer())
-
-
 class InstructionSet:
     """Each operation emits LLVM code on vectors of one register. A subclass overrides what it has instructions for."""
 
     lanes = 8  # the 32-bit values in a register
     panel_width = 16  # the outputs of a tile
     tile_rows = 4  # the input rows of a tile; its sums should fill half of the registers
+    float_scale_rows = 4  # the same for weights with float scales, whose tile holds a float beside each sum
     has_signed_weights = False  # whether `dot_bytes` reads weights as signed bytes
     has_exact_dot = True  # whether `dot_bytes` is exact for all inputs
 
@@ -51,8 +43,16 @@ class InstructionSet:
 
     def look_up_words(self, builder: Any, table: Sequence[int], indices: Any) -> Any:
         """Replaces each 16-bit word by its entry in a table of 256 words or more, whose size is a power of two."""
-        entries, found = constant_array(builder, I16, table), indices
-        for place in range(indices.type.count):
-            index = builder.zext(builder.extract_element(indices, I32(place)), I64)
-            found = builder.insert_element(found, builder.load(builder.gep(entries, [index])), I32(place))
+        name, array = f"table.{hash(tuple(table))}", ir.Constant(ir.ArrayType(I16, len(table)), list(table))
+        entries = builder.module.globals.get(name) or cgutils.global_constant(builder, name, array)
+        # The indices are read back from memory, which is faster than taking them out of a register, and than AMD's
+        # gathers. The loads are atomic only so that LLVM keeps them.
+        room, found = cgutils.alloca_once(builder, indices.type), indices
+        builder.store(indices, room)
+        for lane in range(self.lanes):
+            place = builder.gep(builder.bitcast(room, I32.as_pointer()), [I64(lane)])
+            pair = builder.zext(builder.load_atomic(place, "monotonic", 4), I64)
+            for half, index in enumerate((builder.and_(pair, I64(0xFFFF)), builder.lshr(pair, I64(16)))):
+                entry = builder.load(builder.gep(entries, [I64(0), index]))
+                found = builder.insert_element(found, entry, I32(2 * lane + half))
         return found
