@@ -64,15 +64,16 @@ def _process() -> subprocess.Popen[str]:
     return process
 
 
-def convert(path: Path, folder: Path, kind: str, metadata: Mapping[str, Any]) -> Path:
+def convert(path: Path, folder: Path, kind: str, metadata: Mapping[str, Any], hollow: Mapping[str, str] | None) -> Path:
     """Converts the folder to a GGUF file whose matrices are of the type `kind`.
 
     The metadata must hold the vocabulary. It replaces what the converter writes, and a value of None removes a key.
+    With `hollow`, which gives other types to tensors by name, only the values of the tensors in F32 are written.
     """
     process = _process()
     assert process.stdin and process.stdout
     request = {"folder": str(folder.resolve()), "path": str(path.resolve()), "kind": kind, "metadata": metadata}
-    print(json.dumps(request), file=process.stdin, flush=True)
+    print(json.dumps(request | {"hollow": hollow}), file=process.stdin, flush=True)
     if not (answer := process.stdout.readline()):
         _process.cache_clear()
         raise RuntimeError(f"llama.cpp's converter ended with status {process.wait()} on {folder}")

@@ -39,7 +39,26 @@ def _has_prediction_block(folder: Path, layer_count: int | None) -> bool:
     return False
 
 
-def convert(folder: Path, path: Path, kind: str, metadata: dict[str, Any]) -> None:
+def _write_hollow(converter: Any) -> None:
+    """Writes the tensors in F32, and leaves holes for the others, which the lazy converter then never reads."""
+    converter.prepare_tensors()
+    converter.prepare_metadata(vocab_only=False)
+    writer = converter.gguf_writer
+    writer.write_header_to_file(converter.fname_out)
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    [file], [tensors] = writer.fout, writer.tensors
+    end = writer.ggml_pad(file.tell(), writer.data_alignment)
+    for each in tensors.values():
+        if each.dtype == gguf.GGMLQuantizationType.F32:
+            file.seek(end)
+            each.tensor.tofile(file)
+        end += writer.ggml_pad(each.nbytes, writer.data_alignment)
+    file.truncate(end)
+    writer.close()
+
+
+def convert(folder: Path, path: Path, kind: str, metadata: dict[str, Any], hollow: dict[str, str] | None) -> None:
     conversion = importlib.import_module("conversion")
     hyperparameters = _hyperparameters(conversion, folder)
     family: Any = conversion.get_model_class(
@@ -63,12 +82,18 @@ def convert(folder: Path, path: Path, kind: str, metadata: dict[str, Any]) -> No
 
         def tensor_force_quant(self, name: str, new_name: str, layer: int | None, dimensions: int) -> Any:
             """Allows every type that the `gguf` package can quantise, where the converter offers only a few."""
+            if hollow and new_name in hollow:
+                return gguf.GGMLQuantizationType[hollow[new_name]]
             if forced := super().tensor_force_quant(name, new_name, layer, dimensions):
                 return forced
             return not self._tensor_requires_f32(new_name, layer, dimensions) and gguf.GGMLQuantizationType[kind]
 
     file_type = gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
-    Converter(folder, file_type, path, hparams=hyperparameters, eager=True).write()
+    converter = Converter(folder, file_type, path, hparams=hyperparameters, eager=hollow is None)
+    if hollow is None:
+        converter.write()
+    else:
+        _write_hollow(converter)
 
 
 def main() -> None:

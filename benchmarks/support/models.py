@@ -57,13 +57,20 @@ def write_raw_gguf(
     return path
 
 
-def write_gguf(path: Path, folder: Path, kind: str = "F32", changes: Mapping[str, Any] | tuple[()] = ()) -> Path:
+def write_gguf(
+    path: Path,
+    folder: Path,
+    kind: str = "F32",
+    changes: Mapping[str, Any] | tuple[()] = (),
+    *,
+    hollow: Mapping[str, str] | None = None,
+) -> Path:
     """Converts a model that has SmolLM2's tokenizer with llama.cpp's converter, and makes changes to its metadata."""
     metadata = {"general.sampling.temp": 0.7, "general.sampling.penalty_repeat": 1.05}
     if json.loads((folder / "config.json").read_text(encoding="utf-8"))["model_type"] == "glm4_moe_lite":
         # The converter leaves this key out, and llama.cpp infers it from the real model's depth and vocabulary.
         metadata["deepseek2.expert_gating_func"] = gguf.ExpertGatingFuncType.SIGMOID.value
-    return convert(path, folder, kind, metadata | vocabulary_metadata(folder) | dict(changes))
+    return convert(path, folder, kind, metadata | vocabulary_metadata(folder) | dict(changes), hollow)
 
 
 def write_tiny(folder: Path, model_type: str, **changes: Any) -> Path:
@@ -81,15 +88,16 @@ def write_tiny(folder: Path, model_type: str, **changes: Any) -> Path:
     return copy_tokenizer(folder)
 
 
-def copy_tokenizer(folder: Path, more_tokens: Sequence[str] = ()) -> Path:
-    """Gives the folder SmolLM2's tokenizer, with more special tokens after its own."""
+def copy_tokenizer(folder: Path, size: int = 0, special_tokens: Sequence[str] = ()) -> Path:
+    """Gives the folder SmolLM2's tokenizer. The special tokens follow its own, and then made-up words up to `size`."""
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(locate(SMALL) / name, folder / name)
-    if more_tokens:
+    if size:
         tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
         pieces, special = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
-        for number, token in enumerate(more_tokens, len(pieces)):
+        for number, token in enumerate(special_tokens, len(pieces)):
             pieces[token] = number
             special.append(special[0] | {"id": number, "content": token})
+        pieces |= {f"Ġw{number}": number for number in range(len(pieces), size)}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
     return folder

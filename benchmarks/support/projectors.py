@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 
 from benchmarks.support.models import NamedTensor, copy_tokenizer, write_gguf, write_raw_gguf
-from benchmarks.support.pictures import ADDED_TOKENS, PLACEHOLDER
+from benchmarks.support.pictures import ADDED_TOKENS
 
 
 def _encoder(model: Any) -> Iterator[NamedTensor]:
@@ -55,7 +55,6 @@ def write_seeing_gguf(folder: Path, model: Any, processor: Any) -> Path:
     write_raw_gguf(
         folder / "mmproj-F32.gguf", "clip", clip | {"clip.use_gelu": architecture != "qwen2vl"}, _encoder(model)
     )
-    added = [*ADDED_TOKENS, *(f"<unused{number}>" for number in range(PLACEHOLDER + 1, text["vocab_size"]))]
     with tempfile.TemporaryDirectory() as source:
         model.save_pretrained(source)
-        return write_gguf(folder / "tiny.gguf", copy_tokenizer(Path(source), added))
+        return write_gguf(folder / "tiny.gguf", copy_tokenizer(Path(source), text["vocab_size"], ADDED_TOKENS))

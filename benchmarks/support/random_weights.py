@@ -78,16 +78,17 @@ def _embedding_spread(text: Config) -> float:
 
 
 def matrix_spread(config: Config, name: str, shape: tuple[int, ...]) -> float:
-    """Returns the standard deviation of a matrix's weights that keeps activations near 1."""
+    """Returns the standard deviation that keeps activations near 1, for a matrix of a checkpoint or of a GGUF file."""
     text = text_part(config)
-    if "embed_tokens_per_layer" in name:
+    if re.search("embed_tokens_per_layer|per_layer_token_embd", name):
         return text["hidden_size_per_layer_input"] ** -0.5
-    if re.search(r"embed_tokens|embeddings?\.|lm_head", name):
+    if re.search(r"embed_tokens|embeddings\.|lm_head|^token_embd|^output\.", name):
         return _embedding_spread(text)
-    if text["model_type"] == "gpt_oss" and ".experts." in name:
-        # These matrices are stored transposed. The gate's inputs are wide, so that some reach the clamp at 7.
-        return (4 if "gate_up" in name else 1 / 8) * shape[-2] ** -0.5
-    if "q_proj" in name and (scale := text.get("attention_multiplier")):  # Attention would be nearly uniform.
+    if text["model_type"] == "gpt_oss" and re.search(r"\.experts\.|_exps\.", name):
+        # The gate's inputs are widely spread, so that some reach the clamp at 7.
+        return text["intermediate_size"] ** -0.5 / 8 if "down" in name else 4 * text["hidden_size"] ** -0.5
+    if re.search(r"q_proj|attn_q\.", name) and (scale := text.get("attention_multiplier")):
+        # Granite's scale is so small that its attention would otherwise be nearly uniform.
         return (shape[0] / text["num_attention_heads"] * shape[1]) ** -0.5 / scale
     return shape[-1] ** -0.5
 
