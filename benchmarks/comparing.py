@@ -15,8 +15,11 @@ def in_turns(sides: Mapping[str, Callable[[int], float]], rounds: int) -> dict[s
 
 
 def compare(title: str, sides: Mapping[str, Callable[[int], float]], rounds: int, unit: str = "tokens/s") -> None:
+    show(title, in_turns(sides, rounds), unit)
+
+
+def show(title: str, results: Mapping[str, list[float]], unit: str) -> None:
     """Prints each side's median, and the median and range of its ratio to the first side, round by round."""
-    results = in_turns(sides, rounds)
     baseline = next(iter(results.values()))
     print(title)
     for name, values in results.items():

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 ROOT = Path(__file__).parents[1]
 Body = dict[str, Any]
@@ -40,6 +41,10 @@ def serving(command: Sequence[object], port_flag: str) -> Iterator[int]:
         finally:
             process.terminate()
             process.wait()
+
+
+def server_process(port: int) -> psutil.Process:
+    return next(each for each in psutil.Process().children() if str(port) in each.cmdline())
 
 
 def is_ready(port: int) -> bool:

@@ -1,12 +1,15 @@
 """Tiller against llama-server, both over HTTP and with the same threads."""
 
 import argparse
+import re
 import shlex
+import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
-from benchmarks.comparing import compare
-from benchmarks.harness import post, serving, tiller, tokens_a_second
+from benchmarks.comparing import compare, show
+from benchmarks.harness import post, server_process, serving, tiller, tokens_a_second
 from benchmarks.workloads import NO_DRAFTS, SAMPLERS, completions, prose
 from modules.loaders.options import LoadOptions
 
@@ -22,6 +25,20 @@ def reading_rate(port: int, prompt: list[int]) -> float:
     started = time.perf_counter()
     post(port, "/v1/completions", SAMPLERS | {"prompt": prompt, "max_tokens": 1})
     return len(prompt) / (time.perf_counter() - started)
+
+
+def resident_bytes(port: int, field: str) -> int:
+    """Sums a field of Linux's process status over a server and all its children."""
+    server = server_process(port)
+    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in (server, *server.children(recursive=True)))
+    return 1024 * sum(int(size) for status in statuses for size in re.findall(rf"{field}:\s+(\d+)", status))
+
+
+def compare_memory(ports: Mapping[str, int]) -> None:
+    """The kernel keeps each process's peak, so nothing has to watch the servers while they are timed."""
+    if sys.platform == "linux":
+        for title, field in (("Peak memory, with mapped files", "VmHWM"), ("Memory now, without them", "RssAnon")):
+            show(title, {name: [resident_bytes(port, field) / 1e6] for name, port in ports.items()}, "MB")
 
 
 def main() -> None:
@@ -54,6 +71,7 @@ def main() -> None:
                 lambda port, n: tokens_a_second(port, completions(1, tokens, n, long)),
                 rounds,
             )
+            compare_memory(ports)
             return
         compare_servers(
             "One stream, samplers",
@@ -70,6 +88,7 @@ def main() -> None:
         compare_servers(
             "Prompt of 512", ports, lambda port, n: reading_rate(port, text[512 * n : 512 * (n + 1)]), rounds
         )
+        compare_memory(ports)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import psutil
 from PIL.PngImagePlugin import PngInfo
 
 from benchmarks.comparing import compare
-from benchmarks.harness import Body, imported, post, tiller_with_page
+from benchmarks.harness import Body, imported, post, server_process, tiller_with_page
 from benchmarks.support.pictures import claiming_size
 from benchmarks.workloads import NO_DRAFTS, SMALL, prose
 
@@ -102,10 +102,6 @@ def _unusual(port: int) -> dict[str, tuple[str, Body | bytes]]:
     }
 
 
-def _server(port: int) -> psutil.Process:
-    return next(each for each in psutil.Process().children() if str(port) in each.cmdline())
-
-
 def _cost(server: psutil.Process, send: Callable[[], int]) -> tuple[int, float, float]:
     """The status; then the CPU seconds and the most megabytes that the server and its children spent on it."""
     first: dict[int, tuple[float, int]] = {}
@@ -130,7 +126,7 @@ def _cost(server: psutil.Process, send: Callable[[], int]) -> tuple[int, float, 
 
 
 def unusual_requests(port: int) -> None:
-    server, client = _server(port), httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None)
+    server, client = server_process(port), httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None)
     for name, (path, body) in _unusual(port).items():
         content = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
 
