@@ -29,12 +29,17 @@ LOADERS = {
     "few slots": partial(ScriptedSlotLoader, shares_prefixes=False, max_slots=2),
 }
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "attention_factor": 1.5}
+GEMMA_4 = {"layer_types": ["full_attention"], "global_head_dim": 128, "hidden_size_per_layer_input": 0}
+LATENT = {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 128}
 ONE_LAYER = {
     "floats": ("llama", {"rope_parameters": YARN}, {}, "fused", 1e-3),
     "f16": ("qwen3", {}, {"cache_type": "f16"}, "fused", 0.01),
     "q8_0": ("llama", {}, {"cache_type": "q8_0"}, "fused", 0.05),
     "no rope": ("smollm3", {"no_rope_layers": [0]}, {}, "fused", 1e-3),
     "window": ("gemma3_text", {"sliding_window": 150, "layer_types": ["sliding_attention"]}, {}, "fused", 1e-3),
+    "proportional": ("gemma4_text", GEMMA_4, {}, "fused", 1e-3),
+    "latent": ("glm4_moe_lite", LATENT, {}, "fused", 1e-3),
+    "latent, q8_0": ("glm4_moe_lite", LATENT, {"cache_type": "q8_0"}, "fused", 0.05),
     "part of a head": ("phi3", {"head_dim": 48, "hidden_size": 192, "partial_rotary_factor": 0.5}, {}, "packed", 1e-3),
     "gguf": ("llama", {}, {"quantize": "auto"}, "fused", 0.01),
     "gguf, llama.cpp": ("llama", {}, {"quantize": "auto", "loader": "gguf"}, "llama.cpp", 0.01),

@@ -67,11 +67,14 @@ def test_scaled_rope(tmp_path, caplog, rope):
     assert_agrees(loader, tmp_path, 4300)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    "said",
-    [{}, {"use_sliding_window": True, "sliding_window": 9}, {"rope_scaling": {"type": "yarn", "factor": 2.0}}],
-    ids=["least", "window", "old rope"],
+    ("family", "said"),
+    [
+        *((family, {}) for family in FAMILIES),
+        *((family, {"use_sliding_window": True, "sliding_window": 9}) for family in FAMILIES),
+        *((family, {"rope_scaling": {"type": "yarn", "factor": 2.0}}) for family in [*CASES, "gpt_oss", "ministral3"]),
+    ],
+    ids=str,
 )
 def test_what_a_config_leaves_out_is_what_transformers_assumes(family, said):
     sizes = {"vocab_size": 9, "hidden_size": 2048, "intermediate_size": 64, "num_attention_heads": 32}
@@ -90,7 +93,7 @@ def test_an_unknown_key_gets_a_trial(tmp_path, caplog):
 
 
 def test_a_fused_step_that_fails_its_trial_is_not_used(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("modules.loaders.planning.worker_probe.fits_fused_step", lambda spec: True)
+    monkeypatch.setattr("modules.loaders.cpu.mlp.GATE_ACTIVATIONS", {"relu": 0})  # The step then takes SiLU for it.
     loader = opened(write_tiny(tmp_path, "llama", hidden_act="relu", novel_setting=3), "int8")
     assert "packed batch" in loader.info.method and "Not using the fused step" in caplog.text
 

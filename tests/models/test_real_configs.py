@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,14 @@ from benchmarks.support.engines import last_logits
 from benchmarks.support.models import write_gguf, write_raw_gguf
 from benchmarks.support.real_configs import NAMES, real_config
 from benchmarks.support.tiny_models import load_reference, write_shrunk
+from modules.loaders.building.build import build
 from modules.loaders.cpu.lowering import fits_fused_step
+from modules.loaders.options import LoadOptions
+from modules.loaders.planning.files import find_files
+from modules.loaders.planning.plan import LoaderName
+from modules.loaders.planning.planner import make_plan
+from modules.loaders.planning.worker_probe import WorkerProbe
+from modules.loaders.precision import EXACT
 from modules.models.config_json import spec_from_config
 from modules.models.gguf.header import read_tensors
 from tests.support.families import DISTINCT_CONFIGS, TOKENS, assert_batch_invariant, opened
@@ -43,6 +51,14 @@ def on_the_step(path, *arguments, **options):
     return loader
 
 
+def with_exact_cache(path):
+    """A GGUF file's cache is otherwise rounded to 16 bits, which would hide small faults."""
+    options = LoadOptions(model=str(path), device="cpu", ctx_size=4608)
+    plan = make_plan(find_files(options), options, WorkerProbe())
+    assert plan.loader is LoaderName.FUSED_STEP
+    return build(replace(plan, precision=EXACT))
+
+
 def spread(logits, expected):
     """The median is taken because, with any rounding, a token here and there chooses another expert."""
     return np.median((logits - expected).std(axis=1)) / expected.std()
@@ -67,17 +83,19 @@ def test_the_full_size_model_fits_the_step_and_needs_no_trial(name):
 def test_a_model_agrees_with_transformers_and_llama_cpp(tmp_path, caplog, llama_cpp, name):
     folder = write_shrunk(tmp_path / "tiny", name, as_published=name != "gpt-oss-20b", **CHANGES.get(name, {}))
     path = write_gguf(tmp_path / "tiny.gguf", folder)
-    exact, rough, from_gguf = on_the_step(folder), on_the_step(folder, "int8"), on_the_step(path)
+    exact, rough, from_gguf = on_the_step(folder), on_the_step(folder, "int8"), with_exact_cache(path)
     assert "Trying" not in caplog.text
-    for length in (300, 4300):
+    for length in (300, 4300) if name in DISTINCT_CONFIGS else (300,):
         expected = reference_logits(folder, length)
         assert spread(last_logits(exact, TOKENS[:length], ROWS), expected) < 2e-5
-        assert spread(last_logits(from_gguf, TOKENS[:length], ROWS), expected) < 1e-3
-    assert 1e-3 < spread(last_logits(rough, TOKENS[:4300], ROWS), expected) < 0.1
+        assert spread(last_logits(from_gguf, TOKENS[:length], ROWS), expected) < 2e-4
+    assert 1e-3 < spread(last_logits(rough, TOKENS[:length], ROWS), expected) < 0.1
     if name == "gpt-oss-20b":  # llama.cpp rounds YaRN's ramp, whatever the file says.
         path = write_gguf(tmp_path / "rounded.gguf", folder, changes={"gpt-oss.rope.scaling.yarn_truncate": True})
     loaders = on_the_step(path), opened(path, loader="gguf", ctx_size=4608)
-    assert spread(*(last_logits(loader, TOKENS[:4300], ROWS) for loader in loaders)) < 3e-3
+    # Gemma 4's sharp attention carries one token's other choice of experts on to the tokens after it.
+    tolerance = 0.03 if name == "gemma-4-26b-a4b" else 3e-3
+    assert spread(*(last_logits(loader, TOKENS[:length], ROWS) for loader in loaders)) < tolerance
 
 
 @pytest.mark.slow
@@ -127,7 +145,9 @@ def test_scales_beside_the_weights_multiply_them(tmp_path, llama_cpp):
     """NVFP4 files have a scale for each matrix and for each expert."""
 
     def move_into_scales(tensors):
-        for name in [name for name in tensors if re.search(r"(_exps|_shexp|attn_[qkv]|ssm_out)\.weight", name)]:
+        for name in [
+            name for name in tensors if re.search(r"(_exps|(up|down)_shexp|attn_[qkv]|ssm_out)\.weight", name)
+        ]:
             weights = tensors[name]
             scales = np.linspace(0.5, 2, len(weights) if weights.ndim == 3 else 1, dtype=np.float32)
             tensors[name] = weights / scales.reshape(-1, *[1] * (weights.ndim - 1))

@@ -20,7 +20,7 @@ from modules.models.families import all_families
 from modules.models.family import Family
 from modules.models.gguf.header import Metadata, Unsupported
 from modules.models.layers.attention import Rope
-from modules.models.spec import EMBEDDINGS, HEAD, ModelSpec
+from modules.models.spec import EMBEDDINGS, HEAD, ModelSpec, in_layer
 from modules.models.tensors import TensorSource
 
 # Any other key outside the architecture's own may change the arithmetic, as `prism.hadamard.*` does.
@@ -122,8 +122,10 @@ def spec_from_gguf(metadata: Metadata, source: TensorSource) -> ModelSpec:
     if family.model_fields["rope_local_base_freq"].default:
         ropes.append(Rope(keys.rope_freq_base_swa, head_size))
 
-    def has(tensor: str) -> bool:
-        return any(name.endswith(f".{tensor}") for name in source.shapes)
+    def has_bias(linear: str) -> bool:
+        """Whether the first layer that has this linear map gives it a bias."""
+        names = (in_layer(index, linear) for index in range(keys.block_count))
+        return next((f"{name}.bias" in source.shapes for name in names if f"{name}.weight" in source.shapes), False)
 
     layers = keys.block_count - keys.nextn_predict_layers
     mlp_sizes = _by_layer(keys.feed_forward_length or keys.expert_feed_forward_length, layers)
@@ -143,9 +145,9 @@ def spec_from_gguf(metadata: Metadata, source: TensorSource) -> ModelSpec:
         "rms_norm_eps": keys.attention_layer_norm_rms_epsilon,
         "ropes": [replace(rope, pairs_neighbours=family.gguf_permutes_heads) for rope in ropes],
         "tie_word_embeddings": f"{HEAD}.weight" not in source.shapes,
-        "qkv_bias": has("self_attn.q_proj.bias"),
-        "attention_bias": has("self_attn.o_proj.bias"),
-        "mlp_bias": has("mlp.up_proj.bias"),
+        "qkv_bias": has_bias("self_attn.q_proj"),
+        "attention_bias": has_bias("self_attn.o_proj"),
+        "mlp_bias": has_bias("mlp.up_proj"),
         "attention_multiplier": keys.attention_scale or None,
         "embedding_multiplier": keys.embedding_scale or 1,
         "residual_multiplier": keys.residual_scale or 1,
