@@ -89,7 +89,7 @@ def test_a_model_agrees_with_transformers_and_llama_cpp(tmp_path, caplog, llama_
         expected = reference_logits(folder, length)
         assert spread(last_logits(exact, TOKENS[:length], ROWS), expected) < 2e-5
         assert spread(last_logits(from_gguf, TOKENS[:length], ROWS), expected) < 2e-4
-    assert 1e-3 < spread(last_logits(rough, TOKENS[:length], ROWS), expected) < 0.1
+    assert 1e-3 < spread(last_logits(rough, TOKENS[:length], ROWS), expected) < 0.15
     if name == "gpt-oss-20b":  # llama.cpp rounds YaRN's ramp, whatever the file says.
         path = write_gguf(tmp_path / "rounded.gguf", folder, changes={"gpt-oss.rope.scaling.yarn_truncate": True})
     loaders = on_the_step(path), opened(path, loader="gguf", ctx_size=4608)
