@@ -28,7 +28,9 @@ MATRIX = np.dtype([(name, np.int64) for name in _FIELDS])
 
 _PREFETCH_BYTES = 4096  # how far ahead weights are prefetched; tiles of more than two rows do best with twice that
 ROWS_AT_ONCE = 64  # This many input rows stay in the L2 cache while the weights stream past.
-_JOINED_INPUTS = 1 << 19  # So do this many inputs, if the rows are short.
+# Looking up a codebook costs as much as several rows do. So its work items take `_JOINED` times as many rows, and go
+# through the depth in slices, which keeps their inputs in the L2 cache all the same.
+_JOINED, _SLICE = 4, 1024
 
 
 @no_alloc_kernel
@@ -85,14 +87,34 @@ def matmul_item(
     matrices: Any, floats: Floats, quants: Bytes, start: int, end: int, out: Floats, threads: int, item: int
 ) -> None:
     """Computes one work item of `out = inputs @ matrices`, for the rows from `start` to `end`."""
-    # Looking up a codebook costs as much as several rows, so items take more rows and as many times fewer panels.
-    joined = 1
-    if matrices[0].input_form == POWER_CHUNKS:
-        joined = max(_JOINED_INPUTS // (ROWS_AT_ONCE * matrices[0].depth), 1)
+    joined = _JOINED if matrices[0].input_form == POWER_CHUNKS else 1
     runs = _runs(end - start, threads)
     first_row = start + item // (joined * runs) * joined * ROWS_AT_ONCE
     rows = min(joined * ROWS_AT_ONCE, end - first_row)
     matmul_run(matrices, floats, quants, first_row, rows, out, runs * -(-rows // ROWS_AT_ONCE), item % (joined * runs))
+
+
+@no_alloc_kernel
+def _multiply_panels(
+    matrix: Any, panels: tuple[int, int], rows: int, inputs: int, stride: int, out: int, out_stride: int
+) -> None:
+    """Multiplies a range of one matrix's panels. `inputs` and `out` are addresses."""
+    panel_bytes, step = (
+        WIDTH * matrix.row_bytes,
+        _SLICE if rows > ROWS_AT_ONCE and matrix.input_form == POWER_CHUNKS else matrix.depth,
+    )
+    for first in range(0, matrix.depth, step):
+        depth, source = min(step, matrix.depth - first), inputs + input_offset(first, matrix.input_form)
+        is_finished, weights = first + depth == matrix.depth, matrix.panels + first * panel_bytes // matrix.depth
+        for index in range(panels[0], panels[1]):
+            panel, offset = weights + index * panel_bytes, 4 * WIDTH * index
+            ahead = panel + _PREFETCH_BYTES * (2 if rows > 2 else 1)
+            multiply_panel(matrix.tile, (rows, source, stride, panel, depth, ahead, out + offset, out_stride, first))
+            for row in range(rows if is_finished and (matrix.scales or matrix.bias) else 0):
+                if matrix.scales:
+                    tiles.scale_outputs(out + offset + row * out_stride, matrix.scales + offset)
+                if matrix.bias:
+                    tiles.shift_outputs(out + offset + row * out_stride, matrix.bias + offset)
 
 
 @no_alloc_kernel
@@ -110,17 +132,8 @@ def matmul_run(
             inputs, stride = row_address(floats, first_row), floats.strides[0]
         else:
             inputs, stride = row_address(quants, first_row), quants.strides[0]
-        for index in range(max(-(-start // panel_bytes), 0), min(-(-end // panel_bytes), panels)):
-            panel, offset = matrix.panels + index * panel_bytes, 4 * WIDTH * index
-            ahead, out_stride = panel + _PREFETCH_BYTES * (2 if rows > 2 else 1), out.strides[0]
-            multiply_panel(
-                matrix.tile, (rows, inputs, stride, panel, matrix.depth, ahead, target + offset, out_stride, 0)
-            )
-            for row in range(rows if matrix.scales or matrix.bias else 0):
-                if matrix.scales:
-                    tiles.scale_outputs(target + offset + row * out_stride, matrix.scales + offset)
-                if matrix.bias:
-                    tiles.shift_outputs(target + offset + row * out_stride, matrix.bias + offset)
+        own = max(-(-start // panel_bytes), 0), min(-(-end // panel_bytes), panels)
+        _multiply_panels(matrix, own, rows, inputs, stride, target, out.strides[0])
         start, end, target = start - panels * panel_bytes, end - panels * panel_bytes, target + 4 * matrix.outputs
 
 

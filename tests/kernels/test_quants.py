@@ -101,12 +101,14 @@ def test_an_input_that_is_no_number_reaches_its_own_outputs(kind, value):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_work_items_that_join_rows_cover_every_product(threads):
-    """At this depth an item has 128 rows, and the last has what is left."""
-    weights = random_blocks("IQ2_XS", 600, 4096)
-    assert_right_products(weights, whole_inputs(129, 4096))
-    matrix, inputs = packed(weights), whole_inputs(330, 4096)
+    """The rows fill no whole number of items, nor the depth of slices. The bias and the scale must apply only once."""
+    weights, inputs = random_blocks("IQ2_XS", 600, 2304), whole_inputs(330, 2304)
+    assert_right_products(weights, inputs[:129])
+    matrix = PackedMatrix("IQ2_XS", (600, 2304), True, aligned_bytes, has_scale=True)
+    matrix.fill(0, weights, 3)
+    matrix.bias[:] = 1e6
     apart = np.concatenate([multiply(matrix.record, rows, 1) for rows in np.split(inputs, 6)])
-    assert multiply(matrix.record, inputs, threads).tobytes() == apart.tobytes()
+    assert multiply(matrix.record, inputs, threads)[:, :600].tobytes() == apart[:, :600].tobytes()
 
 
 def test_the_gguf_package_is_imported_only_for_its_tables():
