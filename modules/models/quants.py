@@ -305,6 +305,12 @@ def dequantised(kind: QuantType, rows: Bytes) -> NDArray[np.float32]:
         floats = np.ascontiguousarray(half).view(np.float16).astype(np.float32) * np.float32(kind.d_unit)
         return (floats if stored is None else floats * stored)[:, :, None]
 
-    values = np.array(kind.levels(), np.float32)[quants] if kind.levels else quants.astype(np.float32) - kind.offset
-    values = values.reshape(len(quants), -1, kind.sub_block or kind.block) * factors(d, scales)
-    return (values if dmin is None else values - factors(dmin, mins)).reshape(len(rows), -1)
+    if kind.levels:
+        values = np.array(kind.levels(), np.float32)[quants]
+    else:
+        values = np.subtract(quants, kind.offset, dtype=np.float32)
+    values = values.reshape(len(quants), -1, kind.sub_block or kind.block)
+    values *= factors(d, scales)
+    if dmin is not None:
+        values -= factors(dmin, mins)
+    return values.reshape(len(rows), -1)

@@ -152,3 +152,13 @@ def test_a_chat_on_the_fused_step_is_the_same_from_the_cache_as_without_it(famil
         history, repeated = prompt[:-3] + first.tokens[-10:], len(prompt) - 3
     cached = driver.run(prompt, {"logits_after": first.tokens}, max_tokens=1).last
     assert cached.cached_tokens > 1000 and (cached.logits == last_logits(loader, prompt + first.tokens, 1)[0]).all()
+
+
+def test_older_chats_keep_only_the_states_that_spare_much_reading():
+    rng, driver = random.Random(0), Driver(HYBRID_LOADERS["state"](cache_tokens=10**6))
+    chats = [text(rng, length) for length in (700, *[30] * 20)]
+    chats = [prompt + reply(driver, prompt, 70).tokens for prompt in chats]
+    kept = [len(entry.checkpoints) for entry in driver.engine.cache._idle]
+    assert not any(kept[1:-8]) and all(kept[-8:])
+    assert reply(driver, [*chats[-8], 65], 1).last.cached_tokens == 99
+    assert reply(driver, [*chats[0], 65], 1).last.cached_tokens > 770 - 128

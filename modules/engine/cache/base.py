@@ -110,6 +110,7 @@ class BaseCache(ABC, Generic[E]):
         """Ends the sequence's use of the cache. With `keep`, its tokens stay cached until their room is needed."""
         self._moves.pop(sequence, None)
         self._detach(sequence, keep)
+        self._checkpoints.thin_out_idle()
         sequence.num_computed, sequence.exact_length = 0, EXACT
 
     def evict_all(self) -> bool:

@@ -13,6 +13,9 @@ MAX_CHECKPOINTS = 6  # for each sequence
 _ESSENTIAL = 3  # When the budget is spent, every sequence is thinned to this many before any loses more.
 INTERVAL = 32  # A reply that loses its end to a stop string or a ban finds a checkpoint within this many tokens.
 BEFORE_PROMPT_END = 16  # The next turn may not repeat the prompt's last tokens, such as those that open the thinking.
+# A state takes as much memory as thousands of tokens' keys and values. So all but the latest idle sequences keep only
+# the checkpoints that spare them this many tokens of reading.
+_LATEST_IDLE, _SPARED_TOKENS = 8, 128
 
 
 class Checkpoints:
@@ -63,6 +66,16 @@ class Checkpoints:
         with contextlib.suppress(MemoryError):  # A checkpoint only saves time.
             state = self._loader.save_state(entry.slot)
             saved.append(Checkpoint(length, state, is_boundary, self._pool.allocate()))
+
+    def thin_out_idle(self) -> None:
+        for entry in self._idle[:-_LATEST_IDLE]:
+            kept: list[Checkpoint] = []
+            for each in entry.checkpoints:
+                if each.length - (kept[-1].length if kept else 0) >= _SPARED_TOKENS:
+                    kept.append(each)
+                else:
+                    self._pool.release([each.block])
+            entry.checkpoints[:] = kept
 
     def latest(self, entry: Entry, limit: int) -> tuple[int, object]:
         """The greatest length up to `limit` that the entry's state can go back to, and the state saved there."""

@@ -1,5 +1,7 @@
 """The loader around the fused step. It keeps the cache's memory, and turns a batch into the step's inputs."""
 
+import weakref
+from collections import deque
 from collections.abc import Sequence
 
 import numba
@@ -17,6 +19,8 @@ from modules.loaders.cpu.model import FusedModel
 from modules.models.quants import Bytes
 from modules.models.rope import cos_sin_at, turn_by
 from modules.native.memory import aligned_bytes
+
+_MOST_DROPPED_STATES = 24
 
 
 class _Buffers:
@@ -60,6 +64,7 @@ class FusedLoader(PagedLoader):
     def allocate(self, size: CacheSize) -> None:
         self._blocks = [_Buffers(size) for size in self.fused.program.block_bytes]  # full layers, then windows
         self._states = _Buffers(self.state_bytes)
+        self._dropped_states = deque[Bytes](maxlen=_MOST_DROPPED_STATES)
 
     @property
     def cache_bytes(self) -> int:
@@ -137,7 +142,11 @@ class FusedLoader(PagedLoader):
         self._blocks[1][target][:] = self._blocks[1][source]
 
     def save_state(self, slot: int) -> Bytes:
-        return self._states[slot].copy()
+        """Fresh memory takes far longer to touch than a copy takes, so a dropped state's memory serves the next."""
+        memory = self._dropped_states.pop() if self._dropped_states else np.empty(self.state_bytes, np.uint8)
+        np.copyto(saved := memory.view(), self._states[slot])
+        weakref.finalize(saved, self._dropped_states.append, memory)
+        return saved
 
     def restore_state(self, slot: int, state: object) -> None:
         self._states[slot][:] = np.asarray(state)

@@ -52,4 +52,4 @@ class FusedModel:
         tokens, size = batch.tokens.copy(), self.spec.layer_embedding_size
         for rows, _ in batch.image_spans:
             tokens[rows] = _PADDING
-        return self._tables[LAYER_EMBEDDINGS].floats(tokens).reshape(len(tokens), -1, size) * np.float32(size**0.5)
+        return self._tables[LAYER_EMBEDDINGS].floats(tokens).reshape(len(tokens), -1, size)

@@ -1,6 +1,7 @@
 """Collects a model's operations, and owns the memory that they point to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from modules.loaders.cpu import operations as ops
 from modules.loaders.cpu.dispatch import Kernel, kernel_address
 from modules.models.layers.linear import Linear
 from modules.models.spec import ModelSpec, in_layer
-from modules.models.tensor_names import StoredTensors
+from modules.models.tensor_names import StoredLinear, StoredTensors
 
 Fields = dict[str, Any]
 
@@ -56,9 +57,19 @@ class Program:
         first, stacks = len(self.matrices), [self.stored.linears[self._full_name(linear.name)] for linear in linears]
         for members in zip(*stacks, strict=True):
             for linear, stored in zip(linears, members, strict=True):
-                matrix = self._weights.matrix(stored.weight, stored.bias, stored.scale, is_exact=linear.is_sensitive)
-                self.matrices.append(matrix.record.copy())
+                self._add_matrix(linear, stored)
         return range(first, len(self.matrices))
+
+    def pack_rows(self, linear: Linear, first: int, count: int) -> range:
+        """Packs some outputs of a linear map without a bias."""
+        [stored] = self.stored.linears[self._full_name(linear.name)]
+        rows = replace(stored.weight, first_row=stored.weight.first_row + first, rows=count)
+        self._add_matrix(linear, stored._replace(weight=rows))
+        return range(len(self.matrices) - 1, len(self.matrices))
+
+    def _add_matrix(self, linear: Linear, stored: StoredLinear) -> None:
+        matrix = self._weights.matrix(stored.weight, stored.bias, stored.scale, is_exact=linear.is_sensitive)
+        self.matrices.append(matrix.record.copy())
 
     def input_forms(self, matrices: range) -> set[int]:
         return {int(self.matrices[number]["input_form"][0]) for number in matrices}

@@ -12,11 +12,15 @@ from modules.loaders.cpu.program import Fields, Program
 from modules.models.layers.linear import Linear
 
 
-def project(program: Program, producer: Fields, linears: Sequence[Linear], target: int, **fields: Any) -> range:
-    """Multiplies what `producer` has prepared by some matrices, whose outputs lie side by side."""
-    program.feed(producer, matrices := program.pack(linears))
-    program.emit(_project, ops.BY_PANELS, matrix=matrices.start, matrix_count=len(matrices), target=target, **fields)
+def project(program: Program, producer: Fields, linears: Sequence[Linear], target: int) -> range:
+    multiply(program, producer, matrices := program.pack(linears), target)
     return matrices
+
+
+def multiply(program: Program, producer: Fields, matrices: range, target: int, **fields: Any) -> None:
+    """Multiplies what `producer` has prepared by some matrices, whose outputs lie side by side."""
+    program.feed(producer, matrices)
+    program.emit(_project, ops.BY_PANELS, matrix=matrices.start, matrix_count=len(matrices), target=target, **fields)
 
 
 def project_heads(program: Program, producer: Fields, linear: Linear, column: int) -> None:
@@ -46,13 +50,13 @@ def _quantise(step: Step, op: Operation, work: Work) -> None:
 def _project(step: Step, op: Operation, work: Work) -> None:
     rows, matrices = step.tokens, step.model.matrices[op.matrix :][: op.matrix_count]
     out = (
-        rows.projected
-        if op.target == ops.TO_PROJECTED
+        step.inputs.logits
+        if op.target == ops.TO_LOGITS
         else rows.result
         if op.target == ops.TO_RESULT
-        else step.inputs.logits
+        else rows.projected
     )
-    matmul_item(matrices, rows.floats, rows.quants, work.start, work.end, out[:, op.column :], work.parts, work.item)
+    matmul_item(matrices, rows.floats, rows.quants, work.start, work.end, out, work.parts, work.item)
 
 
 @operation_kernel
