@@ -58,21 +58,30 @@ def main() -> None:
     feeder, text = Feeder(loader), loader.info.vocabulary.encode_prompt(prose()[: 10 * _PROMPT])
     words = np.ones((threads, (1 << 27) // threads), np.int64)
 
-    def seconds(count: int, at_once: int) -> float:
-        sequence, started = feeder.start(text[:count]), time.perf_counter()
-        for length in range(at_once, count + 1, at_once):
+    def stream_seconds() -> float:
+        sequence, started = feeder.start(text[:_TOKENS]), time.perf_counter()
+        for length in range(1, _TOKENS + 1):
             feeder.feed((sequence, length, 1))
         elapsed = time.perf_counter() - started
         feeder.cache.detach(sequence, keep=False)
         return elapsed
 
+    def prompt_seconds() -> float:
+        """The batch begins with a token that needs logits, so the last layers cannot skip the prompt's tokens."""
+        first, prompt, started = feeder.start(text[-1:]), feeder.start(text[: _PROMPT - 1]), time.perf_counter()
+        feeder.feed((first, 1, 1), (prompt, _PROMPT - 1, 0))
+        elapsed = time.perf_counter() - started
+        for sequence in (first, prompt):
+            feeder.cache.detach(sequence, keep=False)
+        return elapsed
+
     reading: dict[str, Callable[[int], float]] = {
         "Touching each line of 1 GB": lambda _: memory_bytes_a_second(words) / 1e9,
-        "One stream's weights": lambda _: _TOKENS * work.bytes_a_token / seconds(_TOKENS, 1) / 1e9,
+        "One stream's weights": lambda _: _TOKENS * work.bytes_a_token / stream_seconds() / 1e9,
     }
     multiplying: dict[str, Callable[[int], float]] = {
         "Int8 dot products in registers": lambda _: dot_products_a_second(threads) / 1e9,
-        f"A prompt of {_PROMPT}": lambda _: work.multiply_adds_a_prompt / seconds(_PROMPT, _PROMPT) / 1e9,
+        f"A prompt of {_PROMPT}": lambda _: work.multiply_adds_a_prompt / prompt_seconds() / 1e9,
     }
     for side in (*reading.values(), *multiplying.values()):
         side(0)  # The first call compiles, and brings in the pages of the weights.

@@ -54,9 +54,10 @@ def main() -> None:
     flags = parser.parse_args()
     slots = ["-np", 1, "-c", flags.context + 1024] if flags.context else ["-np", 8, "-c", 8192]
     peer = [flags.llama_server, "-m", flags.gguf, "-t", flags.threads, *slots, *shlex.split(flags.peer_flags)]
+    context = ["--ctx-size", flags.context + 1024] if flags.context else []
     with (
         serving(peer, "--port") as theirs,
-        tiller("--model", flags.model or flags.gguf, "--threads", flags.threads, *NO_DRAFTS) as ours,
+        tiller("--model", flags.model or flags.gguf, "--threads", flags.threads, *context, *NO_DRAFTS) as ours,
     ):
         ports, tokens, rounds = {"llama-server": theirs, "Tiller": ours}, flags.tokens, flags.rounds
         text = post(ours, "/v1/internal/encode", {"text": prose()})["tokens"]

@@ -242,7 +242,7 @@ class FloatScaleProducts(QuantProducts):
             add(address_of(builder, I8, panel, (chunk.index, size)), rows, sums)
 
     def _add_e8m0(self, chunk: Any, rows: list[Any], totals: list[list[Any]]) -> None:
-        """Scales above 2**105 give NaN."""
+        """A stored exponent above 232, which no real file has, gives NaN."""
         builder, bases = self._builder, []
         for register in REGISTERS:
             stored = self._stored_scales(chunk, 0, register)

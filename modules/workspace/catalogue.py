@@ -1,7 +1,6 @@
 """Models that could be downloaded, and whether each would fit this machine."""
 
 import contextlib
-import importlib.util
 from dataclasses import replace
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -14,7 +13,6 @@ from modules.hardware.free_memory import total_bytes
 from modules.hardware.gpus import DriverError, find_cards
 from modules.hub import locating
 from modules.hub.repositories import HubName, explaining_hub_errors, gguf_files, remote_files
-from modules.loaders.extras import MissingExtra
 from modules.loaders.options import LoadOptions
 from modules.models.model_files import QUANTISATION, is_gguf
 from modules.router.gpus import find_gpus_in_child
@@ -50,12 +48,7 @@ class Catalogue:
         return [row for row in rows if row["fit"] != TOO_LARGE]
 
     def best(self) -> Json | None:
-        """Returns the best suggestion. Its `problem` is set if llama.cpp, which every suggestion needs, is missing."""
-        if (best := best_for(self._for_gguf)) is None:
-            return None
-        return self._row(best) | {
-            "problem": None if importlib.util.find_spec("llama_cpp") else str(MissingExtra("gguf")),
-        }
+        return None if (best := best_for(self._for_gguf)) is None else self._row(best)
 
     def _row(self, model: Suggestion) -> Json:
         return {

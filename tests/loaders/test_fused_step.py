@@ -1,6 +1,7 @@
 """The promises of Tiller's own kernels: accuracy, the same bits in any batch, and on any x86 CPU."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.support.engines import Driver, last_logits
-from benchmarks.support.models import write_tiny
+from benchmarks.support.models import write_gguf, write_tiny
 from modules.loaders.opening import open_model
 from modules.loaders.options import LoadOptions
 from tests.support.families import CASES, TEXT, assert_batch_invariant, opened
@@ -80,6 +81,17 @@ loader = open_model(LoadOptions(model=MODEL, device="cpu", quantize="int8"))
 assert "fused" in loader.info.method
 assert_batch_invariant(loader)
 assert quant_kernels_are_right(QUANT_TYPES)
+
+import pathlib, tempfile
+from benchmarks.support.engines import last_logits
+from benchmarks.support.tiny_models import load_reference, write_shrunk
+from tests.support.families import TOKENS, opened
+import torch
+for name in ("glm-4.7-flash", "granite-4.0-h-tiny"):  # Latent attention and routers depend on a panel's width.
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+        path = write_shrunk(pathlib.Path(folder), name)
+        expected = load_reference(path)(torch.tensor([TOKENS[:150]]), use_cache=False).logits[0].numpy()
+        assert abs(last_logits(opened(path), TOKENS[:150], 150) - expected).max() < 1e-3 * expected.std()
 """
 COMPILED_ONLY = """
 import numba
@@ -113,3 +125,15 @@ def test_a_draft_model_draws_what_the_model_draws(loaders):
     driver = Driver(loaders["none"], draft_loader=loaders["int8"])
     last = driver.run("The keeper", speculate="draft", max_tokens=60, ban_eos_token=True, **sampled).last
     assert last.accepted_tokens > 0.7 * last.drafted_tokens > 20
+
+
+@pytest.mark.slow
+def test_a_model_compiles_only_the_kernels_that_it_uses(tmp_path):
+    """Numba's cache has a file for each function that was compiled."""
+    program = "import sys; from tests.support.families import opened; opened(sys.argv[1], 'auto')"
+    path = write_gguf(tmp_path / "tiny.gguf", write_tiny(tmp_path / "tiny", "llama"), "Q8_0")
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    subprocess.run([sys.executable, "-c", program, path], env=variables, cwd=ROOT, check=True)
+    names = " ".join(each.name for each in (tmp_path / "kernels").rglob("*.nbi"))
+    assert "attention._attend" in names and "multiply_Q8_0" in names
+    assert not re.search("mamba|delta_net|latent|experts|convolution|layer_embeddings|Q4_K|IQ", names)

@@ -73,8 +73,3 @@ def test_a_card_counts_only_for_the_loader_that_reaches_it(catalogue_of, monkeyp
     monkeypatch.setattr(catalogue, "find_cards", lambda: cards)
     monkeypatch.setattr(catalogue, "_download_sizes", lambda _: {"a/b/m-Q8_0.gguf": 2e9, "a/b": 4e9})
     assert [row["fit"] for row in catalogue_of(16, 8, gpus).downloads_of("a/b")] == fits
-
-
-def test_without_llama_cpp_the_offer_says_what_to_install(catalogue_of, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert "install gguf" in catalogue_of(16, 8, []).best()["problem"]

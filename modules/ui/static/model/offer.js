@@ -7,7 +7,7 @@ import { button } from "../widgets/buttons.js";
 import { quietly } from "../widgets/notices.js";
 import { downloadState } from "./download.js";
 
-/** @typedef {{name: string, label: string, about: string, size: number, fit: string, is_here: boolean, problem: string | null}} Best */
+/** @typedef {{name: string, label: string, about: string, size: number, fit: string, is_here: boolean}} Best */
 
 /** @param {import("../core/session.js").Session} session */
 export function modelOffer(session) {
@@ -15,7 +15,7 @@ export function modelOffer(session) {
   /** @type {Best | null} */
   let best = null;
   let askedFor = "";
-  const [words, note] = [box("grow"), element("p", { class: "note" })];
+  const words = box("grow");
   const start = button("", () => best && server.ask("model/download_and_load", { name: best.name }), {
     class: "primary",
   });
@@ -27,7 +27,6 @@ export function modelOffer(session) {
     { id: "offer", class: "card", "aria-label": "The best model for this machine", hidden: true },
     words,
     actions,
-    note,
     download,
   );
 
@@ -40,7 +39,7 @@ export function modelOffer(session) {
     const isOwn = Boolean(model.download && best.name.startsWith(`${model.download.name}:`));
     const isRunning = isOwn && !model.download.outcome;
     const hasChanged = actions.hidden !== isRunning;
-    [actions.hidden, download.hidden, start.hidden] = [isRunning, !isOwn, Boolean(best.problem)];
+    [actions.hidden, download.hidden] = [isRunning, !isOwn];
     if (hadFocus && hasChanged) (isRunning ? download : actions).querySelector("button")?.focus();
   };
   const ask = coalesce(async () => {
@@ -53,7 +52,6 @@ export function modelOffer(session) {
         element("small", {}, `${best.about}. ${size(best.size)}; ${best.fit.replace("Fits", "it fits")}.`),
       );
       fill(start, best.is_here ? "Load it" : "Download and load");
-      fill(note, best.problem);
     }
     draw();
   });
