@@ -3,13 +3,15 @@
 import json
 import logging
 import re
+from concurrent.futures import Future
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.engines import last_logits
+from benchmarks.support.engines import Feeder, last_logits
 from benchmarks.support.models import write_gguf, write_raw_gguf
 from benchmarks.support.real_configs import NAMES, real_config
 from benchmarks.support.tiny_models import load_reference, write_shrunk
@@ -21,6 +23,7 @@ from modules.loaders.planning.plan import LoaderName
 from modules.loaders.planning.planner import make_plan
 from modules.loaders.planning.worker_probe import WorkerProbe
 from modules.loaders.precision import EXACT
+from modules.loaders.vision import ImageSpan, Tile
 from modules.models.config_json import spec_from_config
 from modules.models.gguf.header import read_tensors
 from tests.support.families import DISTINCT_CONFIGS, TOKENS, assert_batch_invariant, opened
@@ -177,3 +180,27 @@ def test_scales_beside_the_weights_multiply_them(tmp_path, llama_cpp):
 def test_variants_that_the_step_lacks_go_to_llama_cpp(tmp_path, llama_cpp, name, changes):
     path = write_gguf(tmp_path / "tiny.gguf", write_shrunk(tmp_path / "tiny", name), changes=changes)
     assert "llama.cpp" in opened(path, ctx_size=512).info.method
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "is_bidirectional"), [("gemma-4-e2b", False), ("gemma-4-31b", True)])
+def test_gemma_4_reads_an_images_features(tmp_path, name, is_bidirectional):
+    """An image's tokens take the padding's embeddings for each layer, and see each other only in the window layers."""
+    folder, features = write_shrunk(tmp_path, name), Future()
+    features.set_result(np.random.default_rng(0).normal(0, 1, (30, 256)).astype(np.float32))
+    span = ImageSpan(Mock(digest="00"), 0, Tile(30, 30, is_bidirectional=is_bidirectional), start=10)
+    feeder, image = Feeder(on_the_step(folder)), slice(span.start, span.end)
+    sequence = feeder.start(TOKENS[:60])
+    sequence.images, sequence.features = (span,), {span: features}
+
+    model, tokens = load_reference(folder), torch.tensor([TOKENS[:60]])
+    causal = torch.ones(1, 1, 60, 60, dtype=torch.bool).tril()
+    masks = {"full_attention": causal, "sliding_attention": causal.clone()}
+    masks["sliding_attention"][..., image, image] |= is_bidirectional
+    with torch.no_grad():
+        tokens[0, image] = 0
+        embeddings = model.model.embed_tokens(tokens)
+        embeddings[0, image] = torch.from_numpy(features.result())
+        for_layers = model.model.get_per_layer_inputs(tokens) if model.config.hidden_size_per_layer_input else None
+        expected = model(inputs_embeds=embeddings, per_layer_inputs=for_layers, attention_mask=masks, use_cache=False)
+    assert spread(feeder.feed((sequence, 60, 20)), expected.logits[0, -20:].numpy()) < 2e-5
