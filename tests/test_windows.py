@@ -16,6 +16,7 @@ from benchmarks.support.scripted import script
 from modules.data_folder.folder import DataFolder
 from modules.data_folder.opening import open_database
 from modules.data_folder.snapshots import list_snapshots
+from modules.setup.bundle import update_bundle
 from modules.store.notebooks import Notebooks
 from tests.support.folders import state_of
 from tests.support.pages import ask
@@ -35,6 +36,7 @@ def python():
     installed = Path(os.environ.get("TILLER_WINE_FOLDER") or cache / "tiller/wine")
     if not (shutil.which("wine") and (installed / "ready").exists()):
         lacking("Windows' Python under Wine: .ci/set-up-wine")
+    update_bundle()  # The server under Wine then finds it built.
     return ROOT / ".ci/windows-python"
 
 

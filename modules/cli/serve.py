@@ -31,6 +31,7 @@ from modules.loaders.extras import MissingExtra
 from modules.loaders.options import LoadOptions
 from modules.router.router import MOST_WAITING
 from modules.services import Services
+from modules.setup.bundle import prepare_page
 from modules.store.erasure import erase_unfinished
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ def _access(flags: argparse.Namespace) -> Access:
 
 def serve(arguments: list[str], build: Builder) -> int:
     flags = server_parser().parse_args(arguments)
+    if not flags.nowebui:
+        prepare_page()
     host, folder = "0.0.0.0" if flags.listen else "127.0.0.1", DataFolder(flags.data_dir)
     sockets = [_bind(host, flags.listen_port, "--listen-port", folder)]
     api_port = 5000 if flags.api and flags.api_port is None else flags.api_port

@@ -6,8 +6,9 @@ import sys
 from modules.errors import TillerError
 from modules.loaders.extras import EXIT_CODES
 from modules.processes import write_utf8
+from modules.setup.bundle import prepare_page
 from modules.setup.commands import install_command, install_extras, prepare_start
-from modules.setup.environment import Environment
+from modules.setup.environment import Environment, SetupError, say
 from modules.setup.machine import find_machine
 from modules.setup.packages import install_packages
 
@@ -20,7 +21,12 @@ def _asks_for_cpu(server_flags: tuple[str, ...]) -> bool:
 def main(step: str, *arguments: str) -> int:
     environment = Environment()
     if step == "install":
-        return install_command(list(arguments), environment, "python start.py install")
+        status = install_command(list(arguments), environment, "python start.py install")
+        try:
+            prepare_page()
+        except SetupError as error:  # The API works without the page, so the installation has not failed.
+            say(f"Warning: {error}")
+        return status
     if step == "after-exit":
         # The first argument is the server's status. Status 0 from here tells start.py to start the server again.
         missing = [extra for extra, status in EXIT_CODES.items() if str(status) == arguments[0]]
@@ -32,6 +38,7 @@ def main(step: str, *arguments: str) -> int:
     prepare_start(environment, find_machine(), _asks_for_cpu(arguments))
     if step == "before-tests":
         install_packages(environment, "test")
+        prepare_page()
     return 0
 
 

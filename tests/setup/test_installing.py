@@ -1,14 +1,17 @@
 """The wheel, installed into an environment of its own outside the checkout."""
 
+import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from modules.setup.record import read_record
+from tests.support.clones import bare_clone
 from tests.support.servers import MODEL, ROOT, Server
 from tests.support.wheel_index import borrow_packages, offline_variables, wheel_index
 
@@ -17,11 +20,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True, capture_output=True
-    )
-    return next(folder.glob("*.whl"))
+    """`build` makes an sdist of the clone, and then the wheel from that sdist."""
+    clone = bare_clone(tmp_path_factory.mktemp("clone"))
+    result = subprocess.run([sys.executable, "-m", "build", clone], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return next(clone.glob("dist/*.whl"))
 
 
 def install(wheel, tmp_path):
@@ -32,6 +35,18 @@ def install(wheel, tmp_path):
     pip = [sys.executable, "-m", "pip", "--python", next(scripts.glob("python*")), "install", "--no-deps"]
     subprocess.run([*pip, wheel], check=True, capture_output=True)
     return packages, scripts
+
+
+def test_the_wheel_serves_its_bundle_with_the_licences(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as packed:
+        packed.extractall(tmp_path)
+    (tmp_path / "data").mkdir()
+    shutil.copytree(ROOT / "benchmarks", tmp_path / "tiller/benchmarks")  # They have the scripted server.
+    with Server(tmp_path / "data", page=True, cwd=tmp_path / "tiller", waits=False) as server:
+        notices, _, code = server.http.get("/ui/static/vendor/codemirror.js").text.partition("\n*/\n")
+        assert "Building" not in server.log
+    assert "as EditorView" in code and "@codemirror/view 6." in notices and "Marijn Haverbeke" in notices
+    assert "Permission is hereby granted" in notices and "esbuild" not in notices
 
 
 def test_the_installed_command_runs_the_main_job(wheel, tmp_path):

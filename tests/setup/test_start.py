@@ -14,6 +14,7 @@ from modules.loaders.diagnostics import tiny_model
 from modules.setup import requirements
 from modules.setup.environment import Environment
 from modules.setup.record import Failure, read_record
+from tests.support.clones import bare_clone
 from tests.support.servers import ROOT
 from tests.support.wheel_index import borrow_packages, offline_variables, wheel_index
 
@@ -29,13 +30,8 @@ def script(path, text):
 
 @pytest.fixture
 def clone(tmp_path):
-    folder = tmp_path / "Мои модели 模型"
-    for name in ("api", "extensions", "modules", "presets"):
-        shutil.copytree(ROOT / name, folder / name)
-    for name in ("start.py", "start_macos.command", "server.py", "pyproject.toml", "requirements.txt"):
-        shutil.copy(ROOT / name, folder)
     (tmp_path / "bin").mkdir()
-    return folder
+    return bare_clone(tmp_path / "Мои модели 模型")
 
 
 def run(clone, *command, index="none"):
