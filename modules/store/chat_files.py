@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
+from markdown_it import MarkdownIt
+
 from modules.errors import BadRequest, StorageError
 from modules.formats import files
 from modules.settings import validated
@@ -55,7 +57,7 @@ def to_json(chat: ChatFile) -> bytes:
 
 
 def to_markdown(chat: ChatFile, names: dict[str, str]) -> bytes:
-    parts = [f"# {chat.title}"]
+    parts, parser = [f"# {chat.title}"], MarkdownIt().disable("inline")
     for message in chat.messages:
         parts.append(f"**{message.speaker or names[message.role]}**")
         for each in message.attachments:
@@ -64,8 +66,16 @@ def to_markdown(chat: ChatFile, names: dict[str, str]) -> bytes:
                 f"![]({chat.data_url(each.image)})" if each.image in chat.images else f"{fence}\n{each.text}\n{fence}"
             )
             parts.append(f"Attached: {each.name}\n\n{shown}")
-        parts.append(message.version.text)
+        parts.append(_with_fence_closed(message.version.text, parser))
     return b"\n\n".join(part.encode() for part in parts) + b"\n"
+
+
+def _with_fence_closed(text: str, parser: MarkdownIt) -> str:
+    """Closes a code fence that the text leaves open, which would otherwise take in the messages after it."""
+    if "```" not in text and "~~~" not in text:
+        return text
+    last = parser.parse(f"{text}\n\nThe next message")[-1]
+    return text.removesuffix("\n") + f"\n{last.markup}" if last.type == "fence" else text
 
 
 def parse_chat(data: bytes, name: str) -> ChatFile:

@@ -13,6 +13,7 @@ from modules.chat.folding import parts
 from modules.chat.reader import ReplyReader
 from modules.text.matcher import common_length
 from modules.ui.maths import is_in_formula, maths_plugin
+from modules.ui.table_maths import table_maths_plugin
 
 _BREAK = re.compile(r"<br\s*/?>", re.IGNORECASE)
 _STARS = re.compile(r"\*+")
@@ -59,7 +60,7 @@ class Markdown:
     def __init__(self) -> None:
         parser = MarkdownIt("commonmark", {"html": False, "breaks": True}).enable(["table", "strikethrough"])
         parser.disable(["image", "reference"])
-        parser.use(maths_plugin)
+        parser.use(maths_plugin).use(table_maths_plugin)
         parser.inline.ruler.before("emphasis", "unspaced_stars", _stars_in_unspaced_text)
         parser.add_render_rule("text", _render_text)
         for rule in ("table_open", "table_close"):

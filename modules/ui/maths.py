@@ -16,12 +16,14 @@ _ENVIRONMENTS = {"aligned": "align*", "align": "align*", "split": "align*", "gat
 _DISPLAY = (
     r"\$\$(?P<dollars>.+?)\$\$|\\\[(?P<brackets>.+?)\\\]|(?P<bare>\\begin\{(?P<name>[a-z]+\*?)\}.+?\\end\{(?P=name)\})"
 )
-# To skip prices and $HOME/$USER, no space may lie just inside the dollars, and only "th" or "s" may follow them.
-_INLINE = r"\\\((?P<round>.+?)\\\)|\$(?P<dollar>(?![\s$])(?:\\.|[^$\\\n])+?)(?<!\s)\$(?!(?!(?:th|s)\b)[A-Za-z0-9_{])"
-_BLOCK, _ANY = (
-    re.compile(rf"(?:{_DISPLAY})[ \t]*$", re.DOTALL | re.MULTILINE),
-    re.compile(f"{_DISPLAY}|{_INLINE}", re.DOTALL),
-)
+# A dollar sign begins a price in "HK$20", and in "$20, or NZ$ 30", where the next one follows a country's code.
+_PRICE = r"(?<=[A-Za-z])\$\d|\$\d[^$\n]*[ (](?:US|HK|NZ|AU|CA|SG|NT|MX)\$"
+# To skip other prices and $HOME/$USER, no space may lie just inside the dollars, and only "th" or "s" may follow.
+_DOLLARS = r"\$(?P<dollar>(?![\s$])(?:\\.|[^$\\\n])+?)(?<!\s)\$(?!(?!(?:th|s)\b)[A-Za-z0-9_{])"
+_INLINE = rf"\\\((?P<round>.+?)\\\)|(?!{_PRICE}){_DOLLARS}"
+_BLOCK = re.compile(rf"(?:{_DISPLAY})[ \t]*$", re.DOTALL | re.MULTILINE)
+FORMULA = re.compile(f"{_DISPLAY}|{_INLINE}", re.DOTALL)
+_MAX_SHORT_LEN = 14  # A formula that draws at most this many characters fits a line of a phone.
 _MAX_LEN = 4000  # A formula has at most this many characters, which bounds the cost of an unclosed delimiter.
 
 
@@ -32,7 +34,8 @@ def _push(state: Any, found: re.Match[str]) -> Any:
 
 
 def _inline(state: Any, silent: bool) -> bool:
-    found = state.src[state.pos] in "$\\" and _ANY.match(state.src, state.pos, min(state.posMax, state.pos + _MAX_LEN))
+    end = min(state.posMax, state.pos + _MAX_LEN)
+    found = state.src[state.pos] in "$\\" and FORMULA.match(state.src, state.pos, end)
     if found:
         if not silent:
             _push(state, found)
@@ -46,7 +49,7 @@ def _block(state: Any, first: int, end: int, silent: bool) -> bool:
     if not state.src.startswith(("$$", "\\[", "\\begin"), start) or state.is_code_block(first):
         return False
     lines = state.getLines(first, min(end, first + 60), state.blkIndent, False).lstrip()[:_MAX_LEN]
-    found = _ANY.match(lines)
+    found = FORMULA.match(lines)
     if not found or not _BLOCK.fullmatch(lines[: found.end()] + lines[found.end() :].partition("\n")[0]):
         return False
     if not silent:
@@ -70,15 +73,20 @@ def _render(_: Any, tokens: Any, index: int, *__: Any) -> str:
     display = "inline" if token.info in ("round", "dollar") else "block"
     source = re.sub(r"\\(begin|end)\{(.+?)\}", lambda m: rf"\{m[1]}{{{_ENVIRONMENTS.get(m[2], m[2])}}}", token.content)
     try:
-        drawn = _mathml(convert_to_element(re.sub(r"\\(begin|end)\{equation\*?\}", "", source), display=display))
+        tree = convert_to_element(re.sub(r"\\(begin|end)\{equation\*?\}", "", source), display=display)
+        drawn = _mathml(tree)
     except Exception:  # An unfinished formula can raise any exception.
         return f"<code>{html.escape(token.content)}</code>"
-    return drawn if display == "inline" else f'<span class="wide" tabindex="0">{drawn}</span>'
+    if display == "block":
+        return f'<span class="wide" tabindex="0">{drawn}</span>'
+    # Chromium breaks no formula across lines, so a long one scrolls. A short one is spared the stop of the Tab key.
+    is_short = len(html.unescape("".join(tree.itertext()))) <= _MAX_SHORT_LEN
+    return drawn if is_short else f'<span class="wide in-line" tabindex="0">{drawn}</span>'
 
 
 def is_in_formula(text: str) -> bool:
     """Returns whether streamed text may end inside a formula, whose lines must not count as finished blocks."""
-    return bool(re.search(r"\$\$|\\\[|\\begin\{", _ANY.sub("", text)[-_MAX_LEN:]))
+    return bool(re.search(r"\$\$|\\\[|\\begin\{", FORMULA.sub("", text)[-_MAX_LEN:]))
 
 
 def maths_plugin(parser: MarkdownIt) -> None:
