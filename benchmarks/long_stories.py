@@ -120,7 +120,7 @@ def first_token(browser: Browser, port: int, rounds: int) -> None:
             wait_for(page, ".message.writing .tail > *")
             waited = time.perf_counter() - started
             post(port, "/ui/chat/stop", {"id": document})
-            assert not cuts or post(port, "/ui/context/view", {"id": document})["sight"]
+            assert not cuts or post(port, "/ui/context/view", {"id": document})["context_start"]
         return 1000 * waited
 
     sides = {

@@ -20,3 +20,6 @@ class Chat:
     must_call: bool = False
     one_call: bool = False
     images: Mapping[str, Image] = field(default_factory=dict)  # The keys are the images' placeholders in the text.
+    # Each note is a text inside a message, with that message's negative index. When truncation drops the message, the
+    # note moves to the start of the first turn that is kept.
+    notes: Sequence[tuple[int, str]] = ()

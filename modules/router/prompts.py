@@ -7,7 +7,7 @@ from functools import cache
 from itertools import accumulate, takewhile
 
 from modules.chat import effort
-from modules.chat.chat import Chat
+from modules.chat.chat import Chat, Json
 from modules.chat.format import ChatFormat
 from modules.chat.images import MARK, Size
 from modules.chat.infill import infill_tokens
@@ -166,7 +166,7 @@ class PromptBuilder:
 
         @cache
         def without_turns_before(index: int) -> Prompt | Overflow:
-            kept = [message for at, message in enumerate(chat.messages) if at >= index or message["role"] == "system"]
+            kept = _messages_from(chat, index)
             # A template may omit the assistant's thinking, so only the other messages give a lower bound.
             if excess := self._overflow(
                 "".join(each["content"] for each in kept if each["role"] != "assistant"), longest
@@ -208,6 +208,14 @@ class PromptBuilder:
         # A cut whose texts alone are too long is dropped without rendering it.
         cuts = [at for at in cuts[:-1] if excess - dropped[at] <= _TURN_TOKENS * (len(sizes) - at)] + cuts[-1:]
         return cuts, bisect_left(cuts, excess, hi=len(cuts) - 1, key=dropped.__getitem__)
+
+
+def _messages_from(chat: Chat, index: int) -> list[Json]:
+    """Drops the turns before `index`, but keeps their system messages and their notes."""
+    dropped, kept = chat.messages[:index], list(chat.messages[index:])
+    if index and (notes := [text for at, text in chat.notes if at < -len(kept)]):
+        kept[0] = {**kept[0], "content": "\n\n".join([*notes, kept[0]["content"]])}
+    return [message for message in dropped if message["role"] == "system"] + kept
 
 
 def _first_that_fits(cuts: Sequence[int], guess: int, fits: Callable[[int], bool]) -> int:

@@ -1,13 +1,44 @@
 """The memory, summary, author's note and lorebooks that a chat or notebook adds to its prompts."""
 
+from collections.abc import Sequence
+from difflib import SequenceMatcher
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from modules.settings import validated
 from modules.store.database import Database
 
 _Tokens = Annotated[int, Field(ge=0, le=2**24)]
+
+
+class SummaryLine(BaseModel, frozen=True):
+    text: str
+    covers: tuple[str, ...] = ()  # These are the digests of the messages or paragraphs that the line summarises.
+    is_by_model: bool = False  # Tiller never removes or condenses a line that the user has typed or edited.
+    condensed_from: tuple["SummaryLine", ...] = ()  # These lines stand in for this one when it is out of date.
+
+
+def summary_fields(lines: Sequence[SummaryLine]) -> dict[str, Any]:
+    """Returns the changes to a `Memory` that make these lines its summary."""
+    return {"summary": "\n".join(line.text for line in lines), "summary_lines": tuple(lines)}
+
+
+def _after_edit(lines: Sequence[SummaryLine], summary: str) -> tuple[SummaryLine, ...]:
+    """Returns the lines of an edited summary. A changed line becomes the user's, and covers what it covered before."""
+    texts, edited = summary.split("\n") if summary else [], list[SummaryLine]()
+    for kind, start, end, first, last in SequenceMatcher(None, [line.text for line in lines], texts).get_opcodes():
+        if kind == "equal":
+            edited += lines[start:end]
+            continue
+        words = {at: set(texts[at].split()) for at in range(first, last) if texts[at].strip()}
+        covers = dict[int, tuple[str, ...]]()
+        for line in (line for line in lines[start:end] if line.covers and words):
+            own = set(line.text.split())
+            nearest = max((len(own & each), -at) for at, each in words.items())[1]
+            covers[-nearest] = covers.get(-nearest, ()) + line.covers
+        edited += [SummaryLine(text=texts[at], covers=covers.get(at, ())) for at in range(first, last)]
+    return tuple(edited)
 
 
 class Memory(BaseModel):
@@ -20,10 +51,26 @@ class Memory(BaseModel):
     note_budget: _Tokens | None = None
     lore_budget: _Tokens | None = None
     lorebooks: list[int] = []
+    summary_lines: tuple[SummaryLine, ...] = ()  # This is empty until the model has added to the summary.
+    earlier_lines: tuple[SummaryLine, ...] | None = None  # This is the summary from before the model last changed it.
+    # Only older releases wrote the next three fields. `story.summary.upgraded` turns them into the two above.
     summarised: int = 0  # The summary covers this many characters of the story.
-    model_lines: list[str] = []  # The model wrote these lines of the summary, so it may condense them.
-    # This is the summary and its `summarised` from before the model last changed it.
+    model_lines: list[str] = []
     earlier_summary: tuple[str, int] | None = None
+
+    @model_validator(mode="after")
+    def _follows_the_summary(self) -> "Memory":
+        if self.summary_lines and summary_fields(self.summary_lines)["summary"] != self.summary:
+            self.summary_lines = _after_edit(self.summary_lines, self.summary)
+        return self
+
+    @property
+    def lines(self) -> tuple[SummaryLine, ...]:
+        return self.summary_lines or _after_edit((), self.summary)
+
+    @property
+    def has_old_summary(self) -> bool:
+        return bool(self.summarised or self.model_lines or self.earlier_summary)
 
 
 class Memories:

@@ -134,12 +134,14 @@ def conversation(
     """Builds the chat for a prompt. With a `lead`, or on the user's turn, the last message is to be continued."""
     top, late = _top(setup, character, material, macros), _late(character, material, macros, next_role)
     turns = _from_character_view(history, character, setup.user_name)
+    notes: list[Turn] = []
     # The deepest goes in last, so that earlier indices stay valid.
     for part in (part for part in reversed(late) if part.text):
         place = max(len(history) - part.depth, 0)
         origin = history[place].id if place < len(history) else 0
         # A part without a role joins the user's turn, because some templates move every system message to the top.
-        turns.insert(place, Turn(origin, part.role or "user", part.text if part.role else f"[{part.text}]"))
+        notes.append(Turn(origin, part.role or "user", part.text if part.role else f"[{part.text}]"))
+        turns.insert(place, notes[-1])
     first = next((turn for turn in turns if turn.role != "system"), Turn(0, next_role, ""))
     if first.role != "user":
         turns.insert(0, Turn(first.id, "user", _OPENING))
@@ -149,10 +151,16 @@ def conversation(
         turns.append(Turn(0, next_role, lead))
     system = "\n\n".join(part.text for part in top if part.text)
     messages, origins = [{"role": "system", "content": system}] if system else [], []
-    for origin, role, text, *_ in turns:
+    placed: list[tuple[int, str]] = []
+    for turn in turns:
+        origin, role, text, *_ = turn
         if messages and messages[-1]["role"] == role:
             messages[-1]["content"] += f"\n\n{text}"
         else:
             messages.append({"role": role, "content": text})
             origins += [] if role == "system" else [origin]
-    return Conversation(Chat(messages, continues=bool(lead) or next_role == "user"), top + late, origins)
+        if role != "system" and any(turn is note for note in notes):
+            placed.append((len(messages) - 1, text if role == "user" else f"[{text}]"))
+    from_end = [(at - len(messages), text) for at, text in placed]
+    chat = Chat(messages, continues=bool(lead) or next_role == "user", notes=from_end)
+    return Conversation(chat, top + late, origins)

@@ -22,7 +22,7 @@ _TOP = (lore.BEFORE_CHARACTER, MEMORY, lore.AFTER_CHARACTER, lore.BEFORE_EXAMPLE
 class NotebookPrompt(NamedTuple):
     outline: PromptOutline
     parts: list[Part]  # These are all the parts but the story, in the prompt's order.
-    sight: int  # The prompt's story begins at this offset in the text.
+    context_start: int  # The prompt's story begins at this offset in the text.
 
 
 def render_prompt(outline: PromptOutline, text: str) -> str | Chat:

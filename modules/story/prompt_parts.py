@@ -1,18 +1,20 @@
 """Collects the memory, summary, author's note and lore for a prompt, for both chats and notebooks."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from modules.formats import lore
 from modules.formats.lore import Lorebook
-from modules.store.story_memory import Memory
+from modules.store.story_memory import Memory, summary_fields
+from modules.story import summary
 from modules.story.lore import Activation, Count, LoreScan, Scene
 from modules.story.macros import Macros
 
 # Each default budget is a share of the tokens available for the prompt.
 _SHARES = MappingProxyType({"memory": 0.25, "summary": 0.15, "note": 0.1, "lore": 0.25})
+_OUT_OF_DATE = "Some lines are left out, because what they summarise was changed or deleted, or comes later."
 MEMORY = -1  # This extends the lore positions with one for the memory.
 
 
@@ -51,9 +53,21 @@ def trimmed(text: str, budget: int, count: Count) -> str:
 
 
 def gather(
-    memory: Memory, books: Mapping[str, Lorebook], scene: Scene, macros: Macros, count: Count, room: int
+    memory: Memory,
+    books: Mapping[str, Lorebook],
+    scene: Scene,
+    macros: Macros,
+    count: Count,
+    room: int,
+    story: Sequence[summary.Passage] = (),
 ) -> PromptParts:
-    """Scans the lore and fits every part to its budget. `room` is the token limit of the whole prompt."""
+    """Scans the lore and fits every part to its budget.
+
+    `room` is the token limit of the whole prompt. `story` is all that comes before the reply, and decides which of the
+    model's lines of the summary still hold.
+    """
+    stored_summary = memory.summary
+    memory = memory.model_copy(update=summary_fields(summary.current(memory.lines, story)))
     limits = budgets(memory, room)
     scan = LoreScan(scene, macros, count, limits["lore"])
     scan.run(books)
@@ -61,9 +75,11 @@ def gather(
     def own(name: str, label: str, heading: str = "", position: int = MEMORY) -> list[Part]:
         whole = macros.fill(getattr(memory, name)).strip()
         text = trimmed(whole, limits[name], count)
-        remark = f"Its end is left out: it has {count(whole)} tokens, and its budget is {limits[name]}."
-        part = Part(label, text and heading + text, position, memory.note_depth, remark=remark * (text != whole))
-        return [part] if whole else []
+        remarks = [_OUT_OF_DATE] if name == "summary" and memory.summary != stored_summary else []
+        if text != whole:
+            remarks.append(f"Its end is left out: it has {count(whole)} tokens, and its budget is {limits[name]}.")
+        part = Part(label, text and heading + text, position, memory.note_depth, remark=" ".join(remarks))
+        return [part] if whole or remarks else []
 
     used = sorted((each for each in scan.woken if each.text and not each.left_out), key=lambda w: w.entry.order)
     around_note = {lore.ABOVE_NOTE: 1, lore.BELOW_NOTE: 2}

@@ -10,7 +10,7 @@ from modules.errors import BadRequest
 from modules.store.documents import PromptOutline, Task
 from modules.story import notebook
 from modules.story.lore import Count
-from modules.story.prompt_parts import PromptParts, trimmed
+from modules.story.prompt_parts import Part, PromptParts, trimmed
 from modules.text.prose import Length, paragraph_starts, word_count
 
 _ORDERS = MappingProxyType(
@@ -56,17 +56,18 @@ def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> 
     return {**healing, "min_tokens": 8} if task.instruction else healing
 
 
-def infilling(infill: Infill, text: str, cursor: int, material: PromptParts, room: int, count: Count) -> PromptOutline:
+def infilling(
+    infill: Infill, text: str, cursor: int, material: PromptParts, room: int, count: Count
+) -> notebook.NotebookPrompt:
     after = trimmed(text[cursor : cursor + 32 * _NEARBY], min(_NEARBY, room // 4), count)
-    before = notebook.build_prompt(text[:cursor], material, room - count(after) - 3, room // 4, count).outline
-    return PromptOutline(
-        pieces=[infill.prefix, *before.pieces, infill.suffix, (cursor, cursor + len(after)), infill.middle]
-    )
+    before = notebook.build_prompt(text[:cursor], material, room - count(after) - 3, room // 4, count)
+    pieces = [infill.prefix, *before.outline.pieces, infill.suffix, (cursor, cursor + len(after)), infill.middle]
+    return before._replace(outline=PromptOutline(pieces=pieces))
 
 
 def task_prompt(
     task: Task, text: str, start: int, end: int, material: PromptParts, room: int, count: Count
-) -> PromptOutline:
+) -> notebook.NotebookPrompt:
     """Builds the task's prompt as a chat.
 
     The answer is prefilled, so that the model neither thinks nor adds a preamble.
@@ -79,13 +80,15 @@ def task_prompt(
     ]
     facts = "\n".join(part.text for part in told if part.text)
     known = f"Facts about the story:\n{facts}\n\n" if facts else ""
+    parts = [*told, Part("Instruction", task.instruction.strip())] if task.instruction.strip() else told
     if task.tool in REWRITES:
         passage = text[start:end].strip()
         if count(passage) > (room - count(known)) // 2:
             raise BadRequest("Selection", f"its {count(passage)} tokens are too many for the context; select less")
         order = f"{_ORDERS[task.tool].format(half=max(word_count(passage) // 2, 1))} {task.instruction.strip()}".strip()
         question = f"{passage}\n\n{order}" if task.tool == "shorten" else f"{order}\n\n{passage}"
-        return PromptOutline(question=known + question, pieces=["Here is the new passage:\n\n"])
+        outline = PromptOutline(question=known + question, pieces=["Here is the new passage:\n\n"])
+        return notebook.NotebookPrompt(outline, parts, start)
     story, begun = text[first:start].strip(), first + paragraph_starts(f"{text[first:start]}.")[-1]
     if task.tool == "fill":
         after = trimmed(text[end : end + 32 * _NEARBY], nearby // 2, count).strip()
@@ -97,7 +100,8 @@ def task_prompt(
     else:
         question, lead = "Write the opening of a story.", "Here is the opening"
     question += f" In what you write, {task.instruction.strip()}" if task.instruction.strip() else ""
-    return PromptOutline(question=known + question, pieces=[f"{lead}:\n\n", (begun, start)])
+    outline = PromptOutline(question=known + question, pieces=[f"{lead}:\n\n", (begun, start)])
+    return notebook.NotebookPrompt(outline, parts, first)
 
 
 def joint(before: str, filling: str, after: str) -> str:

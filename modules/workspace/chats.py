@@ -78,14 +78,17 @@ class ChatCommands(DocumentCommands[Chats]):
             self.store.mark_blank(chat)
         return self._changed(chat)
 
-    def next_history(self, chat: int) -> tuple[list[Turn], str]:
-        """Returns the history as it would be if the draft were sent now, and the text that the reply starts with."""
+    def next_history(self, chat: int, text: str | None = None) -> tuple[list[Turn], list[Message], str]:
+        """Returns what sending `text`, or else the draft, would ask the model. Send and the Context page both call it.
+
+        The results are the history, the new message if one is added, and the text that the reply starts with.
+        """
         with self._reading():
             history, drafts, attached = self.store.turns(chat), self.store.drafts(chat), self._attached(chat)
-        if drafts.get("message") or attached or not history or history[-1].role != "user":
-            draft = Message(role="user", versions=[Version(text=drafts.get("message", ""))], attachments=attached)
-            history += filter(None, [Turn.of(draft)])
-        return history, drafts.get("lead", "")
+        text, asked = drafts.get("message", "") if text is None else text, []
+        if text.strip() or attached or not history or history[-1].role != "user":
+            asked = [Message(role="user", versions=[Version(text=text)], attachments=attached)]
+        return [*history, *filter(None, map(Turn.of, asked))], asked, drafts.get("lead", "")
 
     def tokens(self, id: int, message: int) -> Json:
         run = self.store.message(id, message).version.run
@@ -98,13 +101,13 @@ class ChatCommands(DocumentCommands[Chats]):
 
         def prepare(model: LoadedModel) -> tuple[list[Turn], list[Message], str]:
             self.store.get(id, revision)
-            history, attached = self.store.turns(id), self._attached(id)
-            asked = [Message(role="user", versions=[Version(text=text)], attachments=attached)]
-            if not (text.strip() or attached) and not (history and history[-1].role == "user"):
+            history, asked, lead = self.next_history(id, text)
+            attached = [each for message in asked for each in message.attachments]
+            if asked and not (text.strip() or attached):
                 raise BadRequest("Message", "write something first")
             if any(each.image for each in attached) and not model.info.sees:
                 raise BadRequest("Remove the image, or change the model", cannot_see(model.info.name).problem)
-            return history, asked if text.strip() or attached else [], self.store.drafts(id).get("lead", "")
+            return history, asked, lead
 
         def store() -> None:
             for message in (*asked, reply):
@@ -119,13 +122,7 @@ class ChatCommands(DocumentCommands[Chats]):
             model = self._router.require_model()
             history, asked, lead = await asyncio.to_thread(prepare, model)
             reply = Message(role="assistant", versions=[Version(text=lead)])
-            await self._write_into(
-                id,
-                revision,
-                reply,
-                await self._complete(model, id, [*history, *filter(None, map(Turn.of, asked))], lead),
-                store,
-            )
+            await self._write_into(id, revision, reply, await self._complete(model, id, history, lead), store)
 
     async def regenerate(self, id: int, revision: int, message: int, lead: str | None = None) -> None:
         async with self._jobs.turn(id):
@@ -237,10 +234,11 @@ class ChatCommands(DocumentCommands[Chats]):
     def branch(self, id: int, message: int) -> int:
         with self._reading():
             document, kept = self.store.get(id), self.store.rows(id, up_to=self.store.message(id, message).id)
+        memory = self._prompts.summaries.for_branch(id, message)
         with self.store.importing(f"{document.title} (branch)", kept) as chat, self._transaction():
             self.store.reveal(chat, {"pick_seed": id} | document.details)
             self._settings.adopt(chat, self._settings.own_fields(id))
-            self._memories.change(chat, **dict(self._memories.get(id)))
+            self._memories.change(chat, **dict(memory))
         return self._changed(chat)
 
     def attach(self, id: int, data: bytes, name: str) -> Json:

@@ -15,10 +15,11 @@ from modules.router.loaded_model import LoadedModel
 from modules.router.prompts import Prompt
 from modules.router.request import Request
 from modules.services import Services
-from modules.store.chats import Turn
-from modules.store.documents import CONTINUE
+from modules.store.documents import CONTINUE, Task
 from modules.store.notebooks import Version
+from modules.story import summary
 from modules.story.prompt_parts import Part, budgets
+from modules.story.tools import REWRITES
 from modules.text.matcher import common_length
 from modules.text.utf16 import units
 from modules.workspace.chats import ChatCommands
@@ -38,8 +39,9 @@ class NextPrompt:
     built: BuiltRequest
     prompt: Prompt
     next_cut: Request | None  # If the prompt is nearly full, this is the request as it will be cut next.
-    dropped_text: str  # the start of the story, which no longer fits in the prompt
-    sight: int | None  # the first message, or the first place in the text, that is in the prompt
+    context_start: int | None  # the first message, or the first place in the text, that is in the prompt
+    story: list[summary.Passage]  # all the messages or paragraphs
+    dropped: int  # This many of them no longer fit in the prompt.
 
 
 class ContextView:
@@ -56,10 +58,22 @@ class ContextView:
         self._stores, self._prompts, self._chats, self._notebooks = stores, prompts, chats, notebooks
         self.read_ahead = Prefetcher(services.router)
 
-    async def view(self, id: int, cursor: Cursor | None = None, with_prompt: bool = False) -> Json:
-        """Describes the next prompt, and starts reading it into the cache if reading ahead is on."""
+    async def view(
+        self,
+        id: int,
+        cursor: Cursor | None = None,
+        with_prompt: bool = False,
+        task: Task = CONTINUE,
+        selection_start: NonNegativeInt | None = None,
+    ) -> Json:
+        """Describes the next prompt, and starts reading it into the cache if reading ahead is on.
+
+        In a notebook, `task` is what Generate would do. A rewrite applies from `selection_start` to the cursor.
+        """
         model = self._router.require_model()
         upcoming = await self._router.with_image_layouts(model, partial(self.next_prompt, model, id, cursor))
+        if cursor and not task.only_continues:
+            upcoming = await asyncio.to_thread(self._for_task, upcoming, id, cursor, task, selection_start)
         view = await asyncio.to_thread(self._described, id, upcoming)
         if view["reads_ahead"] and not model.info.decoder_start:
             wanted = [replace(each, task=ReadAhead()) for each in (upcoming.built.request, upcoming.next_cut) if each]
@@ -76,31 +90,43 @@ class ContextView:
         room = self._prompts.room(model, settings)
         spare = int(min(TRUNCATION_STEP * model.info.context_size, room / 2) / 2)
         if cursor is None:
-            history, lead = self._chats.next_history(document)
+            history, _, lead = self._chats.next_history(document)
             prompt = self._prompt(built := self._prompts.for_chat(model, document, history, settings, lead))
             first = built.origins[prompt.dropped_messages] if prompt.dropped_messages else None
             later = replace(built.request, spare_tokens=spare) if len(prompt.tokens) > room - spare else None
-            return NextPrompt(built, prompt, later, self._transcript(document, history, first), first)
+            stored = [turn for turn in history if turn.id]
+            dropped = 0 if first is None else sum(not first or turn.id < first for turn in stored)
+            return NextPrompt(built, prompt, later, first, self._prompts.summaries.of_turns(document, stored), dropped)
         node, [at] = self._notebooks.places(document, cursor[0], [cursor[1]])
         prompt = self._prompt(built := self._prompts.for_notebook(model, document, node, (at, at), CONTINUE, settings))
-        text, later = self._stores.notebooks.text(document, node)[:at], None
+        whole = self._stores.notebooks.text(document, node)
+        text, later = whole[:at], None
         with contextlib.suppress(BadRequest):  # The story's memory may leave no room to spare.
             later = self._prompts.with_room_to_spare(built, text, spare) if len(prompt.tokens) > room - spare else None
-        return NextPrompt(built, prompt, later, dropped := text[: built.sight], units(dropped) or None)
+        story, first = summary.notebook_passages(whole), built.context_start
+        return NextPrompt(built, prompt, later, units(text[:first]) or None, story, summary.count_before(story, first))
+
+    def _for_task(
+        self, plain: NextPrompt, document: int, cursor: Cursor, task: Task, selection_start: int | None
+    ) -> NextPrompt:
+        """Returns the prompt of an instruction or a rewrite. What the summary needs stays that of the `plain` one."""
+        version, end = cursor
+        start = min(selection_start, end) if selection_start is not None and task.tool in REWRITES else end
+        node, [start, end] = self._notebooks.places(document, version, [start, end])
+        model, settings = plain.built.request.model, self._prompts.settings(document)
+        built = self._prompts.for_notebook(model, document, node, (start, end), task, settings)
+        first = units(self._stores.notebooks.text(document, node)[: built.context_start])
+        return replace(plain, built=built, prompt=self._prompt(built), next_cut=None, context_start=first or None)
 
     def _prompt(self, built: BuiltRequest) -> Prompt:
         return built.request.model.prompts.build(built.request, built.request.inputs[0])
 
-    def _transcript(self, chat: int, history: Sequence[Turn], first_kept: int | None) -> str:
-        setup, character = self._prompts.cast(chat)
-        names = {"user": setup.user_name or "User", "assistant": character.name if character else "Assistant"}
-        dropped = [turn for turn in history if first_kept is not None and 0 < turn.id < (first_kept or turn.id + 1)]
-        return "".join(f"{turn.speaker or names[turn.role]}: {turn.text}\n\n" for turn in dropped)
-
     def _described(self, document: int, upcoming: NextPrompt) -> Json:
         model = upcoming.built.request.model
         built, used, count = upcoming.built, len(upcoming.prompt.tokens), model.prompts.count
-        memory = self._stores.memories.get(document)
+        memory = self._prompts.summaries.memory(document)
+        lines = summary.current(memory.lines, upcoming.story) if memory.summary_lines else memory.lines
+        is_behind = bool(summary.uncovered(lines, upcoming.story[: upcoming.dropped]))
         rows = [
             {"label": part.label, "tokens": count(part.text), "remark": part.remark}
             for part in built.parts
@@ -119,8 +145,9 @@ class ContextView:
                 {"title": each.entry.title, "why": each.why, "tokens": each.tokens, "left_out": each.left_out}
                 for each in built.material.woken
             ],
-            "sight": upcoming.sight,
-            "can_summarise": len(upcoming.dropped_text) > (memory.summarised if memory.summary.strip() else 0),
+            "context_start": upcoming.context_start,
+            "has_dropped": upcoming.dropped > 0,
+            "can_summarise": is_behind or tuple(lines) != memory.lines,
             "reads_ahead": self._services.preferences.get("reads_ahead", True),
             **self._compare_with_last_prompt(document, upcoming),
         }
@@ -136,10 +163,15 @@ class ContextView:
         known = [*prepared.sampler_input.prompt, *(token for token, _, _ in reply)]
         old, at = prepared.prompt, common_length(prepared.prompt.text, new.text)
         broke = None
-        if at < len(old.text) - _TEMPLATE_MARGIN * (built.outline is None) and at < len(new.text):
-            has_cut = (old.dropped_messages, built.sight) != (new.dropped_messages, upcoming.built.sight)
+        if not upcoming.built.task.only_continues:
+            broke = "An instruction has a prompt of its own."
+        elif at < len(old.text) - _TEMPLATE_MARGIN * (built.outline is None) and at < len(new.text):
+            has_cut = (old.dropped_messages, built.context_start) != (
+                new.dropped_messages,
+                upcoming.built.context_start,
+            )
             broke = _explain_cache_miss(at, (built.parts, old.text), (upcoming.built.parts, new.text))
-            broke = broke or ("The model's sight begins at another place." if has_cut else "Earlier text has changed.")
+            broke = broke or ("The story is cut at another place." if has_cut else "Earlier text has changed.")
         return {"cached": common_length(known, new.tokens), "broke": broke}
 
 

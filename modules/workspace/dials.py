@@ -127,7 +127,7 @@ class DialCommands:
         """The request for the document's next text. In a chat, that is the answer to the last question."""
         settings = self._prompts.settings(document, {"reasoning_effort": "none", "min_tokens": 24})
         if cursor is None:
-            history, lead = self._chats.next_history(document)
+            history, _, lead = self._chats.next_history(document)
             while history and not (history[-1].role == "user" and history[-1].text.strip()):
                 history.pop()
             if history:

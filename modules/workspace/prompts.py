@@ -3,8 +3,9 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from modules.chat.images import MOST_IMAGES
@@ -22,12 +23,13 @@ from modules.store.documents import CONTINUE, PromptOutline, Task
 from modules.store.lorebooks import Lorebooks
 from modules.store.notebooks import Node, Notebooks
 from modules.store.story_memory import Memories
-from modules.story import chat, notebook, tools
+from modules.story import chat, notebook, summary, tools
 from modules.story.lore import Scene
 from modules.story.macros import Macros
 from modules.story.prompt_parts import Part, PromptParts, gather
 from modules.workspace.jobs import TRUNCATION_STEP, Completion, page_request
 from modules.workspace.settings import SettingsBook
+from modules.workspace.summaries import Summaries
 
 _REQUESTS_KEPT = 16  # the number of documents whose latest request is kept
 
@@ -41,7 +43,7 @@ class BuiltRequest:
     origins: Sequence[int] = ()  # In a chat, these are the stored messages behind those that can be cut.
     outline: PromptOutline | None = None  # Only a notebook has this field and the next two.
     task: Task = CONTINUE
-    sight: int = 0
+    context_start: int = 0  # The prompt's part of the text begins at this offset.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Stores:
 class Prompts:
     def __init__(self, router: Router, stores: Stores, settings: SettingsBook) -> None:
         self._router, self._stores, self._settings = router, stores, settings
+        self.summaries = Summaries(stores.chats, stores.notebooks, stores.characters, stores.memories)
         self.sent: dict[int, tuple[BuiltRequest, Completion]] = {}  # each document's latest request
         # Lore and macros depend on the reply's seed, so the seed is drawn before the prompt is read ahead.
         self._next_seed = secrets.randbelow(2**31)
@@ -90,7 +93,8 @@ class Prompts:
         macros = chat.with_names(
             Macros(settings.seed, then or time.time(), setup.pick_seed or document), setup, character
         )
-        material = self._material(model, document, chat.scene(history), macros, settings, setup.character)
+        story = partial(self.summaries.of_turns, document, history)
+        material = self._material(model, document, chat.scene(history), story, macros, settings, setup.character)
         given, parts, origins = chat.conversation(setup, character, history, material, macros, role, lead)
         if model.info.sees:
             latest = [digest for turn in history for digest in turn.images][-MOST_IMAGES:]
@@ -107,19 +111,19 @@ class Prompts:
         settings, macros = settings.model_copy(update=own), Macros(settings.seed, time.time(), document)
         scene = notebook.scene(text[:end], last.woke_at if last else {})
         scene = scene._replace(recent=[*scene.recent[:-1], f"{scene.recent[-1]}\n{task.instruction}"])
-        material, room = self._material(model, document, scene, macros, settings), self.room(model, settings)
-        parts, sight = material.parts, 0
+        story = partial(summary.notebook_passages, text[:end])
+        material, room = self._material(model, document, scene, story, macros, settings), self.room(model, settings)
         if task.only_continues:
-            outline, parts, sight = self._notebook_prompt(model, text[:start], material, room)
+            outline, parts, first = self._notebook_prompt(model, text[:start], material, room)
             # The model would otherwise imitate the bracketed notes in the prompt.
-            if material.at(AT_DEPTH) and "\n[" not in text[sight:start]:
+            if material.at(AT_DEPTH) and "\n[" not in text[first:start]:
                 settings = settings.model_copy(update={"banned_strings": (*settings.banned_strings, "\n[")})
         elif task.tool == "fill" and not task.instruction and (infill := infill_tokens(model.vocabulary)):
-            outline = tools.infilling(infill, text, start, material, room, count)
+            outline, parts, first = tools.infilling(infill, text, start, material, room, count)
         else:
-            outline = tools.task_prompt(task, text, start, end, material, room, count)
+            outline, parts, first = tools.task_prompt(task, text, start, end, material, room, count)
         request = page_request(model, notebook.render_prompt(outline, text), settings)
-        return BuiltRequest(request, parts, material, macros.time, (), outline, task, sight)
+        return BuiltRequest(request, parts, material, macros.time, (), outline, task, first)
 
     def with_room_to_spare(self, built: BuiltRequest, text: str, spare: int) -> Request:
         """Returns a notebook's request, truncated as it will be once the text has grown by `spare` tokens."""
@@ -149,14 +153,16 @@ class Prompts:
         model: LoadedModel,
         document: int,
         scene: Scene,
+        story: Callable[[], Sequence[summary.Passage]],
         macros: Macros,
         settings: Settings,
         character: int | None = None,
     ) -> PromptParts:
-        memory, books = self._stores.memories.get(document), dict[str, Lorebook]()
+        memory, books = self.summaries.memory(document), dict[str, Lorebook]()
         with contextlib.suppress(Stale):  # The character may have been erased.
             books |= {"card": self._stores.lorebooks.get("card", character)} if character else {}
         for number in memory.lorebooks:
             with contextlib.suppress(Stale):  # The lorebook may be in the bin.
                 books[str(number)] = self._stores.lorebooks.get("lorebook", number)
-        return gather(memory, books, scene, macros, model.prompts.count, self.room(model, settings))
+        passages = story() if memory.summary_lines else ()
+        return gather(memory, books, scene, macros, model.prompts.count, self.room(model, settings), passages)

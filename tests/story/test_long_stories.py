@@ -124,7 +124,10 @@ def test_a_long_notebook_keeps_its_memory_and_replays_after_that_changed(desk):
         {"key": ["Part 3"], "content": "NO"},
     )
     view = book.view()
-    assert view["prompt"].startswith("Mara is a pilot.\n\n" + book.text[view["sight"] :][:50]) and view["used"] <= 1536
+    assert (
+        view["prompt"].startswith("Mara is a pilot.\n\n" + book.text[view["context_start"] :][:50])
+        and view["used"] <= 1536
+    )
     assert view["prompt"].endswith("came.\n\n[Author's note: Be grim.]\n\nShe sat.\n\n[She fears fog.]\n\nAnd then:")
     assert view["lore"] == [{"title": "mara", "why": "“mara”", "tokens": 14, "left_out": ""}]
     assert sum(part["tokens"] for part in view["parts"]) == view["used"]
@@ -154,7 +157,7 @@ def test_after_reading_ahead_no_turn_waits_not_even_one_that_cuts(desk):
         desk.finish(desk.chats.send(chat, desk.chats.view(chat)["revision"], text, text), chat)
         usage = desk.context._prompts.sent[chat][1].generation.usage
         assert usage.cached_tokens == usage.prompt_tokens - 1 == view["used"] - 1
-        sights.add(view["sight"])
+        sights.add(view["context_start"])
     assert 2 <= len(sights) <= 5
 
 
@@ -164,7 +167,9 @@ def test_the_next_cut_is_read_before_it_is_needed(desk, kind):
     desk.settings.change(0, {"max_tokens": 3})
     document = chat if kind == "chat" else book.id
     for turn in range(16):
-        cuts.add(read_ahead(desk, document, (book.state["version"], 10**6) if kind == "notebook" else None)["sight"])
+        cuts.add(
+            read_ahead(desk, document, (book.state["version"], 10**6) if kind == "notebook" else None)["context_start"]
+        )
         if kind == "chat":
             desk.say(chat, f"Turn {turn} " + "more " * 9)
         else:
@@ -288,7 +293,7 @@ def test_a_models_own_infill_tokens():
 
     assert infill_tokens(vocabulary()) is None
     assert infill_tokens(replace(vocabulary(), tokenizer=Knowing())).middle == "<|fim_middle|>"
-    recipe = tools.infilling(Infill("<P>", "<S>", "<M>"), "one two", 3, PromptParts(), 100, len)
+    recipe = tools.infilling(Infill("<P>", "<S>", "<M>"), "one two", 3, PromptParts(), 100, len).outline
     assert notebook.render_prompt(recipe, "one two") == "<P>one<S> two<M>"
 
 

@@ -36,7 +36,12 @@ def test_a_lorebook_is_imported_edited_seen_and_exported(tab):
     tab.press("Context")
     tab.box.fill("Is there FOG on the lamp?")
     page = tab.page.locator("#chat .context")
-    for text in ("<b>Fog</b>“fog”19", "Memory16", "100% of it is cached", "What broke the cache: Lore “Lamp” is new."):
+    for text in (
+        "<b>Fog</b>“fog”19",
+        "Memory16",
+        "100% of it is cached",
+        "Why the rest is not cached: Lore “Lamp” is new.",
+    ):
         expect(page).to_contain_text(text)
 
 
@@ -55,7 +60,7 @@ def test_a_card_has_its_own_lorebook(tab):
 
 def test_a_long_notebook_shows_its_sight_and_is_summarised(tab):
     tab.new_notebook("".join(f"{script('red', ' fox', ' rose', ' more', '.')} Part {n}.\n\n" for n in range(45)))
-    tab.press("Context", "Go to where the model's sight begins")
+    tab.press("Context", "Go to the oldest text in the prompt")
     expect(tab.page.get_by_text("The model's sight begins here")).to_be_in_viewport()
     tab.press("Memory", "Summarise what has fallen out")
     expect(tab.field("Summary")).to_have_value(re.compile("^red fox rose more.\nred"))

@@ -366,7 +366,9 @@ export class NotebookTab {
   /** @returns {import("../story/context.js").Place | null} */
   place() {
     const isSettled = this.state && !this.state.writing && !this.#text.unsaved;
-    return isSettled ? { id: this.id, cursor: [this.#text.version, this.sheet.selection[1]] } : null;
+    return isSettled
+      ? { id: this.id, cursor: [this.#text.version, this.sheet.selection[1]], ...this.tools.next }
+      : null;
   }
 
   /** @param {number | null} place */

@@ -46,6 +46,7 @@ export class Tools {
       attempt(() => this.generate());
     });
     for (const name of ["focus", "blur"]) this.#instruction.addEventListener(name, () => quietly(tab.mark));
+    this.#instruction.addEventListener("input", () => tab.context.measureSoon());
     this.show(false);
   }
 
@@ -72,8 +73,15 @@ export class Tools {
     set(this.#length, !this.#hasSelection);
   }
 
+  /** This is what Generate will ask for, and so what the Context page shows. */
+  get next() {
+    const [[start, end], instruction] = [this.tab.sheet.selection, this.#instruction.value];
+    const tool = start < end && instruction.trim() ? "change" : "continue";
+    return { task: { tool, instruction }, selection_start: start };
+  }
+
   generate() {
-    return this.#run(this.#hasSelection && this.#instruction.value.trim() ? "change" : "continue");
+    return this.#run(this.next.task.tool);
   }
 
   /** Runs a tool and clears the instruction. Retry still uses the same instruction. @param {string} tool */

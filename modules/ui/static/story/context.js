@@ -9,14 +9,14 @@ import { attempt } from "../widgets/notices.js";
 
 const MIN_UNCACHED = 100; // Progress is shown only when more than this many tokens are not cached yet.
 
-/** @typedef {{id: number, cursor?: [number[], number]}} Place */
+/** @typedef {{id: number, cursor?: [number[], number], task?: object, selection_start?: number}} Place */
 /**
  * @typedef {object} Story A story is the Chat or Notebook tab, as the side panel uses it.
  * @property {HTMLElement} root
  * @property {import("../core/session.js").Session} session
- * @property {() => Place | null} place It returns where the model would write next, or null while the text is changing.
- * @property {(sight: number | null) => void} markContextStart
- * @property {(sight: number) => unknown} revealContextStart
+ * @property {() => Place | null} place It returns where and what the model would write next, or null while the text is changing.
+ * @property {(start: number | null) => void} markContextStart
+ * @property {(start: number) => unknown} revealContextStart
  */
 
 /**
@@ -89,12 +89,12 @@ export class ContextPage extends EventTarget {
     fill(this.#parts, view ? this.#sections(view) : element("p", { class: "faint" }, problem));
     this.#readsAhead.checked = view?.reads_ahead ?? this.#readsAhead.checked;
     this.#drawCache();
-    this.story.markContextStart(view?.sight ?? null);
+    this.story.markContextStart(view?.context_start ?? null);
     this.dispatchEvent(new Event("view"));
   }
 
   /** @param {any} view */
-  #sections({ used, size, room, parts, lore, sight }) {
+  #sections({ used, size, room, parts, lore, context_start: start }) {
     /** @param {string} title @param {HTMLElement[]} rows */
     const section = (title, rows) => box("", element("h3", {}, title), element("ul", { class: "rows" }, rows));
     const own = parts.map((/** @type {any} */ each) => row(each.label, count(each.tokens), ["", each.remark]));
@@ -103,9 +103,9 @@ export class ContextPage extends EventTarget {
     );
     return [
       section(`The next prompt: ${count(used)} tokens`, [...own, row("Kept for the reply", count(size - room))]),
-      sight !== null &&
-        button("Go to where the model's sight begins", () => this.story.revealContextStart(sight), { class: "link" }),
-      activated.length > 0 && section("Lore that woke", activated),
+      start !== null &&
+        button("Go to the oldest text in the prompt", () => this.story.revealContextStart(start), { class: "link" }),
+      activated.length > 0 && section("Triggered lore entries", activated),
     ];
   }
 
@@ -121,7 +121,7 @@ export class ContextPage extends EventTarget {
     fill(
       this.#cache,
       `${share} of it is cached.`,
-      view.broke && element("small", {}, `What broke the cache: ${view.broke}`),
+      view.broke && element("small", {}, `Why the rest is not cached: ${view.broke}`),
     );
   }
 

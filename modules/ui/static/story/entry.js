@@ -34,14 +34,14 @@ export class EntryForm {
         session,
         "Keys",
         1,
-        "With commas between them. One in the story wakes the entry. /…/i is a pattern.",
+        "With commas between them. One in the story triggers the entry. /…/i is a pattern.",
       ),
       content: typedField(session, "What the model is told", 6),
       secondary_keys: typedField(session, "Other keys"),
       group: typedField(session, "Group", 1, "Only one entry of a group is used."),
     };
     this.form = form;
-    this.inactiveNote = element("small", { class: "note" }, "It wakes only if it has a key or is always on.");
+    this.inactiveNote = element("small", { class: "note" }, "It is used only if it has a key or is always on.");
     this.fields = fields;
     this.depth = box(
       "pairs",
@@ -71,9 +71,9 @@ export class EntryForm {
         form.choice("case_sensitive", "Letter case matters", BOOK_OVERRIDE),
         form.number("scan_depth", "Messages to search", null, "Book's"),
         form.check("selective", "Use the other keys"),
-        form.check("exclude_recursion", "Other entries cannot wake it"),
-        form.check("prevent_recursion", "It wakes no others"),
-        form.check("delay_until_recursion", "Only other entries can wake it"),
+        form.check("exclude_recursion", "Other entries cannot trigger it"),
+        form.check("prevent_recursion", "It triggers no others"),
+        form.check("delay_until_recursion", "Only other entries can trigger it"),
       ),
       section(
         "Chance and timing",

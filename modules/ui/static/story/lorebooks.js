@@ -54,7 +54,7 @@ export class LorebookEditor {
       "stack",
       this.options.number("scan_depth", "Messages to search", 2),
       this.options.number("token_budget", "Budget, in tokens", 0, "None"),
-      this.options.check("recursive_scanning", "Entries can wake each other"),
+      this.options.check("recursive_scanning", "Entries can trigger each other"),
       this.options.check("match_whole_words", "Keys match only whole words"),
       this.options.check("case_sensitive", "Letter case matters"),
     );

@@ -31,7 +31,9 @@ export class MemoryPage {
       note: typedField(session, "Author's note", 2, "Near the end of the prompt, where it steers most."),
     };
     this.buttons = {
-      summarise: button("Summarise what has fallen out", () => this.#ask("summarise", context.story.place() ?? {})),
+      summarise: button("Summarise what has fallen out", () =>
+        this.#ask("summarise", { cursor: context.story.place()?.cursor }),
+      ),
       stop: button("Stop summarising", () => this.#ask("stop")),
       back: button("Swap with the summary before", () => this.#ask("take_back"), { class: "link" }),
     };
@@ -110,8 +112,9 @@ export class MemoryPage {
     [summarise.disabled, back.hidden] = [!seen?.can_summarise, isBusy || !view?.can_take_back];
     if (view?.progress) this.#progress.value = view.progress;
     else this.#progress.removeAttribute("value");
-    const done =
-      seen?.sight === null ? "Up to here, the model sees all of it." : "The summary covers what has fallen out.";
+    const done = seen?.has_dropped
+      ? "The summary covers what has fallen out."
+      : "So far, the whole story fits in the prompt.";
     fill(this.#hint, seen && !seen.can_summarise && !isBusy && done);
     const cut = seen?.parts.filter((/** @type {any} */ each) => each.remark) ?? [];
     fill(
