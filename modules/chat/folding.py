@@ -13,6 +13,11 @@ class Folding:
         """`lead` is the already normalised text that the reply continues."""
         self._reader = ReplyReader(reply) if reply else None
         self._is_open = bool(reply and lead and reply.begins == "thinking")
+        self.has_thought = False  # This is true once any thinking has been fed.
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._is_open
 
     def feed(self, text: str, is_last: bool) -> str:
         if self._reader is None:
@@ -20,6 +25,7 @@ class Folding:
         folded = ""
         for event in self._reader.finish(text) if is_last else self._reader.feed(text):
             if isinstance(event, Thinking | Content):
+                self.has_thought |= isinstance(event, Thinking)
                 folded += self._tag_for(isinstance(event, Thinking)) + event.text
         return folded + ("" if is_last or self._reader.thinking else self._tag_for(False))
 

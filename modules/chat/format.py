@@ -4,13 +4,14 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from modules.chat import known, reshaping
 from modules.chat.atoms import TAG, Atoms
 from modules.chat.call_probing import NotUnderstood, learn_calls
 from modules.chat.chat import Chat
-from modules.chat.probing import QUESTION, Prober
+from modules.chat.probing import QUESTION, THINKING_SWITCHES, Prober
 from modules.chat.reshaping import Shaper
 from modules.chat.response_template import with_response_template
 from modules.chat.special_tokens import SpecialNames
@@ -22,6 +23,7 @@ from modules.text.vocabulary import Vocabulary
 _PLAIN_TRANSCRIPT = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}Assistant:"
 )
+_EFFORTS = ("low", "medium", "high")
 _NO_ARGUMENTS = (("type", "object"), ("additionalProperties", False))
 
 
@@ -33,6 +35,16 @@ class Rendered:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+
+@dataclass(frozen=True)
+class ThinkingOptions:
+    """What a chat template lets a user choose about thinking."""
+
+    can_think: bool
+    has_switch: bool
+    is_on_by_default: bool
+    efforts: tuple[str, ...]  # These are the template's own levels.
 
 
 class ChatFormat:
@@ -70,15 +82,27 @@ class ChatFormat:
 
     def takes_effort(self, effort: str) -> bool:
         """Returns whether the template reads `reasoning_effort` and accepts this level."""
-        if "reasoning_effort" not in self._shaper.template.source:
-            return False
+        is_read = "reasoning_effort" in self._shaper.template.source
+        return is_read and self._sample_prompt({"reasoning_effort": effort}) is not None
+
+    @cached_property
+    def thinking_options(self) -> ThinkingOptions:
+        """The template has an option if setting it changes the prompt."""
+        on, off = (dict.fromkeys(THINKING_SWITCHES, thinks) for thinks in (True, False))
+        prompt_on, prompt_off = self._sample_prompt(on), self._sample_prompt(off)
+        has_switch = prompt_on != prompt_off and None not in (prompt_on, prompt_off)
+        prompts = {level: text for level in _EFFORTS if (text := self._sample_prompt(on | {"reasoning_effort": level}))}
+        efforts = tuple(prompts) if len(set(prompts.values())) > 1 else ()
+        can_think = has_switch or bool(efforts) or self.syntax.thinking is not None
+        is_on = self._sample_prompt({}) != prompt_off if has_switch else can_think
+        return ThinkingOptions(can_think, has_switch, is_on, efforts)
+
+    def _sample_prompt(self, options: Mapping[str, Any]) -> str | None:
+        """Returns the prompt for one question, or None if the template refuses these options."""
         try:
-            self._shaper.render(
-                Chat([{"role": "user", "content": QUESTION}], template_options={"reasoning_effort": effort})
-            )
+            return self._shaper.render(Chat([{"role": "user", "content": QUESTION}], template_options=options))
         except TemplateFailed:
-            return False
-        return True
+            return None
 
     def _prompt(self, chat: Chat) -> tuple[str, Section]:
         *earlier, last = chat.messages

@@ -47,6 +47,7 @@ class Run(BaseModel):
     is_cut: bool = False  # This is true if the length limit ended the text.
     taken_back: dict[int, list[int]] = {}  # This maps a token's index to the tokens that began a banned phrase there.
     banned: dict[int, list[str]] = {}  # These are the banned texts that those tokens led to.
+    thinking_seconds: float | None = None  # This is None if the reply had no thinking.
     time: float | None = None  # The time and date macros used this time.
     # This maps each sticky or cooling lore entry to the number of messages when it was activated.
     woke_at: dict[str, int] = {}

@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass
 
 from modules.chat.folding import unfolded
+from modules.chat.format import ThinkingOptions
 from modules.store.chats import Message
 from modules.ui.markdown import GrowingMarkdown, Markdown
 from modules.workspace.events import Json
@@ -21,6 +22,7 @@ class _Reply:
 class ChatView:
     def __init__(self, workspace: Workspace) -> None:
         self._chats, self._markdown = workspace.chats, Markdown()
+        self._router = workspace.services.router
         self._html = functools.lru_cache(1024)(self._markdown.render)
         self._replies: dict[int, _Reply] = {}
 
@@ -48,6 +50,10 @@ class ChatView:
             "writing": reply and {"message": reply.message, "number": reply.patches, "patch": reply.markdown.whole()}
         }
 
+    def thinking_options(self) -> ThinkingOptions | None:
+        model = self._router.loaded_model
+        return model.prompts.chat_format.thinking_options if model else None
+
     def _message(self, message: Message) -> Json:
         version = message.version
         thinking, content = unfolded(version.text) if message.role == "assistant" else ("", version.text)
@@ -59,6 +65,7 @@ class ChatView:
             "text": version.text,
             "html": self._html(content),
             "thinking": thinking,
+            "thinking_seconds": version.run.thinking_seconds if version.run else None,
             "current": message.current,
             "versions": len(message.versions),
             "attachments": [each.model_dump(exclude={"text"}) for each in message.attachments],

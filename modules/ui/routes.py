@@ -21,7 +21,7 @@ def page_routes(workspace: Workspace) -> APIRouter:
     routes, chat_view = APIRouter(prefix="/ui"), ChatView(workspace)
     stream, settings_view = EventStream(workspace.events, chat_view.present), SettingsView(workspace.settings)
     commands: list[tuple[str, object, str]] = [
-        ("chat", chat_view, "view"),
+        ("chat", chat_view, "view thinking_options"),
         ("chat", workspace.chats, f"{_DOCUMENT_COMMANDS} tokens attach detach"),
         ("chat", workspace.chats, "send regenerate extend impersonate swipe edit remove branch"),
         ("chat", workspace.chat_files, "import_file"),

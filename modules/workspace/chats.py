@@ -140,6 +140,7 @@ class ChatCommands(DocumentCommands[Chats]):
             model = self._router.require_model()
             own, history, _ = await asyncio.to_thread(self._with_history, id, revision, message)
             completion = await self._complete(model, id, history, own.version.text, own.role, own.speaker)
+            completion.run.thinking_seconds = own.version.run.thinking_seconds if own.version.run else None
             await self._write_into(id, revision, own, completion)
 
     async def impersonate(self, id: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -91,10 +92,16 @@ class Completion:
 
     async def write(self) -> str | None:
         """Collects the reply until it ends. Returns a notice for the user if the ending needs one."""
+        arrived_at = None  # The clock starts at the first piece, so that reading the prompt does not count as thinking.
         try:
             async for arrived in self.generation.pieces():
                 piece = self._within_length(arrived)
+                was_thinking, now = self.folding.is_thinking, time.monotonic()
                 self.text += self.folding.feed(piece.text, piece.ending is not None)
+                if self.folding.has_thought:
+                    elapsed = now - arrived_at if was_thinking and arrived_at is not None else 0
+                    self.run.thinking_seconds = (self.run.thinking_seconds or 0) + elapsed
+                arrived_at = now
                 for token in piece.tokens:
                     if token.record and token.record.taken_back:
                         index, taken_back = len(self.run.tokens), dict(token.record.taken_back)

@@ -6,6 +6,7 @@ import { button, iconButton } from "../widgets/buttons.js";
 import { modelState } from "../widgets/masthead.js";
 import { attempt, notify } from "../widgets/notices.js";
 import { attachmentView } from "./attachments.js";
+import { ThinkingControls } from "./thinking.js";
 
 export class Composer {
   input = element("textarea", { "aria-label": "Message", placeholder: "Write a message", rows: 1 });
@@ -20,6 +21,7 @@ export class Composer {
     const { session } = tab;
     this.tab = tab;
     this.typed = new TypedBox(session, this.input);
+    this.thinking = new ThinkingControls(tab);
     const attach = (/** @type {File[]} */ files) => {
       this.#uploads = Promise.all([this.#uploads, session.upload("chat/attach", files, { id: tab.id })]);
     };
@@ -42,6 +44,7 @@ export class Composer {
         refocus(() => tab.command("impersonate")),
         { class: "plain" },
       ),
+      this.thinking.node,
       tab.context.status,
       this.stop,
       button(
@@ -102,6 +105,7 @@ export class Composer {
   /** @param {{id: number, attachments: import("./attachments.js").Attachment[], writing: unknown}} view */
   show({ id, attachments, writing }) {
     this.typed.show(`draft/${id}/message`);
+    this.thinking.settings.show(id);
     if (!writing && document.activeElement === this.stop) this.input.focus();
     this.stop.hidden = !writing;
     this.#drawVisionWarning();

@@ -8,12 +8,13 @@ import { closeAlternatives, openAlternatives } from "../widgets/chart.js";
 import { attempt, notify } from "../widgets/notices.js";
 import { attachmentView } from "./attachments.js";
 import { portrait } from "./characters.js";
+import { thinkingTitle } from "./thinking.js";
 
 /** @typedef {{thinking: string, finished: string, keep: number, rest: string}} Patch */
 /**
  * @typedef {{id: number, role: string, speaker: string, is_hidden: boolean, text: string, html: string, thinking: string,
  *   current: number, versions: number, attachments: import("./attachments.js").Attachment[],
- *   has_tokens: boolean, bans: number, is_cut: boolean}} Message
+ *   has_tokens: boolean, bans: number, is_cut: boolean, thinking_seconds: number | null}} Message
  */
 
 /** @param {string} html */
@@ -23,12 +24,12 @@ function body(html) {
   return node;
 }
 
-/** @param {string} text @param {boolean} open */
-const thinking = (text, open) =>
+/** @param {string} text @param {boolean} open @param {number | null} seconds */
+const thinking = (text, open, seconds = null) =>
   element(
     "details",
     { class: "thinking", hidden: !text, open },
-    element("summary", {}, "Thinking"),
+    element("summary", {}, thinkingTitle(seconds)),
     element("div", {}, text),
   );
 
@@ -169,7 +170,11 @@ export class Transcript {
     const [{ view }, editor] = [this.tab, this.#editors.get(message.id)];
     const name = message.speaker || view.names[message.role];
     const wasOpen = Boolean(this.node.querySelector(`#message-${message.id} .thinking[open]`));
-    let content = [thinking(message.thinking, wasOpen || !message.html), body(message.html), this.#tools(message)];
+    let content = [
+      thinking(message.thinking, wasOpen || !message.html, message.thinking_seconds),
+      body(message.html),
+      this.#tools(message),
+    ];
     if (editor) content = [this.#editing(message, editor.typed)];
     else if (isWriting) content = [this.#streaming.thinking, this.#streaming.body];
     else if (this.#shownTokens(message)) content = [this.#chips(message), content[2]];
