@@ -153,6 +153,12 @@ MIGRATIONS = (
     CREATE TRIGGER node_changed AFTER UPDATE ON nodes
         BEGIN UPDATE documents SET stamp = random() WHERE id = new.notebook; END;
     """,
+    """
+    -- From now on `fields` has only the user's own changes. A row whose `preset_fields` is NULL has the preset's
+    -- values among them, and is separated when it is read, because that takes the preset's file.
+    ALTER TABLE settings ADD COLUMN preset_fields TEXT;
+    ALTER TABLE settings ADD COLUMN removed TEXT NOT NULL DEFAULT '{}';
+    """,
 )
 NEWEST = len(MIGRATIONS)
 FIRST_WITH_UIDS = 5

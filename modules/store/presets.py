@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -30,6 +31,11 @@ class Preset:
     is_marked: bool = False  # This is true if the file is marked as Tiller's, and then it may be empty.
     # These are the other values in a file of Tiller's, as written.
     unused: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def all_fields(self) -> dict[str, Any]:
+        """The used and the unused values as plain JSON, since an extension that is off today may want the latter."""
+        return json.loads(json.dumps(self.unused | self.fields, default=str, skipkeys=True))
 
 
 def parse_preset(data: bytes, name: str, model: type[Settings]) -> Preset:

@@ -1,32 +1,45 @@
 """Stores the page's settings. All documents share one set, unless they have their own."""
 
 import json
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
-from modules.errors import BadRequest, Stale, TillerError
+from pydantic import TypeAdapter, ValidationError
+
+from modules.errors import BadRequest, TillerError
 from modules.router.loaded_model import LoadedModel
 from modules.sampling import stages
 from modules.services import ParsedSettings, Services
 from modules.settings import Settings, listing
-from modules.store.presets import RECOMMENDED, preset_text
+from modules.store.presets import RECOMMENDED
 from modules.workspace.events import Events, Json
+from modules.workspace.setting_layers import LISTS, Layers, without
 
 SHARED = 0
 _LONGEST_SHOWN = 200
 _FIRST_PRESET = "Balanced"
 _SAMPLING_GROUPS = ("Common", "Repetition", "DRY", "Creativity", "Truncation", "Steering", "Order")
 _NOT_SAMPLING = ("max_tokens", "seed", "negative_prompt", "guidance_scale", "dials")
-_ADDED_TO = ("banned_strings", "stop", "custom_token_bans", "bans", "ban_lists")
+# Choosing a preset replaces the sampling. Tiller's other settings are called rules here.
+SAMPLING = {name for name, field in Settings.model_fields.items() if listing(field).group in _SAMPLING_GROUPS} - {
+    *_NOT_SAMPLING
+}
+RULES = Settings.model_fields.keys() - SAMPLING
+# An exported chat has the values that apply, which any release can read, and under this key their layers.
+_LAYERS_KEY = "tiller layers"
+_COLUMNS = "scope, preset, preset_fields, fields, removed, revision"
 
 
 @dataclass(frozen=True)
 class Stored:
     scope: int  # SHARED, or the id of the document that owns these settings
-    fields: Json  # the values that differ from the defaults, including any that this version does not know
-    preset: str | None
+    layers: Layers
     revision: int
+
+    @property
+    def fields(self) -> Json:
+        return self.layers.fields
 
 
 class SettingsBook:
@@ -38,18 +51,17 @@ class SettingsBook:
     def model(self) -> type[Settings]:
         return self._services.extensions.settings_model
 
-    @property
-    def _sampling(self) -> set[str]:
-        fields = self.model.model_fields.items()
-        return {name for name, field in fields if listing(field).group in _SAMPLING_GROUPS} - {*_NOT_SAMPLING}
-
     def stored(self, document: int) -> Stored:
         """Returns a document's stored settings. Until the user changes one, they follow the model's recommendations."""
-        statement = "SELECT scope, fields, preset, revision FROM settings WHERE scope IN (?, ?) ORDER BY scope DESC"
-        for scope, fields, preset, revision in self._database.rows(statement, document, SHARED):
-            return Stored(scope, json.loads(fields), preset, revision)
+        statement = f"SELECT {_COLUMNS} FROM settings WHERE scope IN (?, ?) ORDER BY scope DESC"
+        for scope, preset, copied, own, removed, revision in self._database.rows(statement, document, SHARED):
+            if copied is None:  # An earlier release stored the preset's values and the user's as one set.
+                layers = Layers(preset, self.preset_fields(preset) or {}).with_effect(json.loads(own))
+            else:
+                layers = Layers(preset, json.loads(copied), json.loads(own), json.loads(removed))
+            return Stored(scope, layers, revision)
         preset = RECOMMENDED if RECOMMENDED in self._presets.names() else _FIRST_PRESET
-        return Stored(SHARED, self._preset_fields(preset) or {}, preset, 0)
+        return Stored(SHARED, Layers(preset, self.preset_fields(preset) or {}), 0)
 
     def read(
         self, fields: Mapping[str, Any], model: LoadedModel | None = None
@@ -73,8 +85,8 @@ class SettingsBook:
         stored, kinds = self.stored(id), self._services.extensions.stage_kinds
         parsed, problems = self.read(stored.fields, self._services.router.loaded_model)
         settings, names = parsed.settings, self._presets.names()
-        running, preset = stages.running(kinds, settings), self._preset_fields(stored.preset)
-        chosen = None if preset is None else self.read(self._with_preset(stored.fields, preset))[0].settings
+        running, layers = stages.running(kinds, settings), stored.layers
+        unchanged = layers.on_preset(layers.preset, layers.preset_fields, overridden_names(layers.preset_fields))
         return {
             "is_own": stored.scope != SHARED,
             "revision": stored.revision,
@@ -86,9 +98,11 @@ class SettingsBook:
                 if kind.name not in stages.STEERING
             ],
             "presets": names,
-            "preset": None if preset is None else stored.preset,
-            "is_preset_changed": chosen not in (None, settings),
-            "is_preset_own": self._presets.is_saved(stored.preset or ""),
+            "preset": layers.preset,
+            "preset_state": self.preset_state(layers),
+            "preset_has_rules": not RULES.isdisjoint(layers.preset_fields),
+            "is_preset_changed": layers.preset is not None and not self._are_alike(unchanged.fields, stored.fields),
+            "is_preset_own": self._presets.is_saved(layers.preset or ""),
         }
 
     def change(self, id: int, fields: Mapping[str, Any]) -> None:
@@ -96,7 +110,7 @@ class SettingsBook:
         for name in fields.keys() - self.model.model_fields.keys():
             raise BadRequest(name, "is no setting here; reload the page")
         checked = self._services.read_settings(fields).settings.model_dump(mode="json", exclude_defaults=True)
-        self._update(id, lambda old: replace(old, fields=_without(old.fields, fields) | checked))
+        self.update(id, lambda old: old.changed(dict.fromkeys(fields) | checked))
 
     def ban(self, id: int, phrase: str) -> None:
         with self._database.transaction():
@@ -114,107 +128,72 @@ class SettingsBook:
         if id == SHARED:
             raise BadRequest("settings", "open a chat or a notebook first")
         if is_own:
-            self._update(id, lambda old: replace(old, scope=id))
+            self.update(id, lambda old: old, as_own=True)
         else:
             self._database.write("DELETE FROM settings WHERE scope = ?", id)
             self._events.publish("settings")
 
     def own_fields(self, document: int) -> Json | None:
-        return stored.fields if (stored := self.stored(document)).scope == document else None
+        """Returns a document's own settings for `adopt`, or None if it uses the shared ones."""
+        if (stored := self.stored(document)).scope != document:
+            return None
+        return stored.fields | ({_LAYERS_KEY: asdict(stored.layers)} if stored.layers.preset else {})
 
     def adopt(self, document: int, fields: object) -> None:
         """Gives a document the settings of an import or of another document, if that had its own."""
-        if isinstance(fields, dict):
-            self._update(document, lambda _: Stored(document, fields, None, 0))
+        if not isinstance(fields, dict):
+            return
+        try:
+            layers = TypeAdapter(Layers).validate_python(fields.get(_LAYERS_KEY, {}))
+        except ValidationError:  # The values still apply, all as the user's own.
+            layers = Layers()
+        self.update(document, lambda _: layers.with_effect(without(fields, [_LAYERS_KEY])), as_own=True)
 
-    def choose_preset(self, id: int, name: str) -> Json:
-        """Applies a preset. Returns its warnings, and what `put_back` needs to undo it."""
+    def preset_fields(self, name: str | None) -> Json | None:
+        """Returns the values in a preset's file, or None if it is missing or damaged."""
+        try:
+            preset = self._presets.read(name) if name else None
+        except TillerError:
+            return None
+        return preset.all_fields if preset else None
+
+    def preset_state(self, layers: Layers) -> Literal["current", "edited", "missing"]:
+        """Compares the stored copy of a preset with its file."""
+        if (fields := self.preset_fields(layers.preset)) is None:
+            return "missing" if layers.preset else "current"
+        return "current" if self._are_alike(fields, layers.preset_fields) else "edited"
+
+    def unusable(self, fields: Json) -> Json:
+        """Returns the stored values that are not valid for their setting in this version."""
+        return {name: fields[name] for name in self.read(fields)[1]}
+
+    def update(self, document: int, change: Callable[[Layers], Layers], as_own: bool = False) -> None:
+        """Stores changed settings. An invalid value that is replaced is kept under another name, so it is not lost."""
         with self._database.transaction():
-            preset, old = self._presets.read(name), self.stored(id)
-            fields = self._with_preset(old.fields, preset.fields)
-            self._update(id, lambda _: replace(old, fields=fields, preset=name))
-        changed = {key: old.fields.get(key) for key in old.fields | fields if old.fields.get(key) != fields.get(key)}
-        # Invalid old values have been set aside, and `change` would refuse to restore them.
-        changed |= dict.fromkeys(self._unusable(changed))
-        return {"warnings": preset.warnings, "before": {"fields": changed, "preset": old.preset}}
-
-    def put_back(self, id: int, fields: Mapping[str, Any], preset: str | None) -> None:
-        with self._database.transaction():
-            self.change(id, fields)
-            self._update(id, lambda old: replace(old, preset=preset))
-
-    def save_preset(self, id: int, name: str, with_rules: bool = False, replaces: bool = False) -> None:
-        name, fields = name.strip(), self._as_preset(id, with_rules)
-        if not replaces and name.casefold() in map(str.casefold, self._presets.names()):
-            raise Stale(f"There is a preset named {name} already.")
-        self._presets.save(name, fields)
-        saved_as = next(each for each in self._presets.names() if each.casefold() == name.casefold())
-        self._update(id, lambda old: replace(old, preset=saved_as))
-
-    def rename_preset(self, name: str, new_name: str) -> None:
-        self._presets.rename(name, new_name.strip())
-        self._database.write("UPDATE settings SET preset = ? WHERE preset = ?", new_name.strip(), name)
+            old = self.stored(document)
+            new, scope = change(old.layers), document if as_own else old.scope
+            replaced = {name: value for name, value in old.layers.own.items() if new.own.get(name) != value}
+            unusable = self.unusable(replaced) if scope == old.scope else {}
+            own = new.own | {f"{name} (set aside)": value for name, value in unusable.items()}
+            texts = map(json.dumps, (new.preset_fields, own, new.removed))
+            statement = f"INSERT OR REPLACE INTO settings ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
+            self._database.write(statement, scope, new.preset, *texts, old.revision + 1)
         self._events.publish("settings")
 
-    def delete_preset(self, name: str) -> None:
-        self._presets.delete(name)
-        self._events.publish("settings")
-
-    def import_preset(self, id: int, data: bytes, name: str) -> Json:
-        saved_as, preset = self._presets.import_file(data, name)
-        self.choose_preset(id, saved_as)
-        return {"warnings": preset.warnings}
-
-    def export_preset(self, id: int) -> str:
-        return preset_text(self._as_preset(id, with_rules=True))
-
-    def _as_preset(self, document: int, with_rules: bool) -> Json:
-        fields = self.settings(document).model_dump(mode="json", exclude_defaults=True)
-        # A preset never names ban lists, since it may be used on a machine that lacks them.
-        left_out = {"ban_lists"} if with_rules else Settings.model_fields.keys() - self._sampling
-        return _without(fields, left_out)
-
-    def _with_preset(self, fields: Json, preset: Json) -> Json:
-        """Merges in a preset. It replaces all sampling settings and any others it names, but only extends lists."""
-        lists = {
-            name: list(dict.fromkeys([*self._items(fields, name), *preset[name]]))
-            for name in _ADDED_TO
-            if name in preset
-        }
-        return _without(fields, self._sampling) | preset | lists
+    def _are_alike(self, first: Json, second: Json) -> bool:
+        return first == second or self.read(first)[0].settings == self.read(second)[0].settings
 
     def _items(self, fields: Json, name: str) -> list[Any]:
         """The items of a setting that is a list. A stored value that cannot be used has none."""
         settings = self.read({name: fields.get(name)})[0].settings
         return settings.model_dump(mode="json", include={name})[name]
 
-    def _unusable(self, fields: Json) -> Json:
-        """Returns the stored values that are not valid for their setting in this version."""
-        return {name: fields[name] for name in self.read(fields)[1]}
 
-    def _preset_fields(self, name: str | None) -> Json | None:
-        """Returns a preset's fields, or None if it is missing or damaged."""
-        try:
-            return self._presets.read(name).fields if name else None
-        except TillerError:
-            return None
-
-    def _update(self, document: int, change: Callable[[Stored], Stored]) -> None:
-        """Stores changed settings. An invalid value that is replaced is kept under another name, so it is not lost."""
-        with self._database.transaction():
-            new = change(old := self.stored(document))
-            replaced = {name: value for name, value in old.fields.items() if new.fields.get(name) != value}
-            unusable = self._unusable(replaced) if new.scope == old.scope else {}
-            fields = new.fields | {f"{name} (set aside)": value for name, value in unusable.items()}
-            statement = "INSERT OR REPLACE INTO settings VALUES (?, ?, ?, ?)"
-            self._database.write(statement, new.scope, json.dumps(fields), new.preset, new.revision + 1)
-        self._events.publish("settings")
+def overridden_names(preset_fields: Json) -> set[str]:
+    """Returns the settings in which a change of the user's departs from a preset. An item added to a list does not."""
+    return SAMPLING | (preset_fields.keys() - {*LISTS})
 
 
 def _shown(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
-
-
-def _without(fields: Json, names: Container[str]) -> Json:
-    return {name: value for name, value in fields.items() if name not in names}

@@ -29,6 +29,7 @@ from modules.workspace.lorebooks import LorebookCommands
 from modules.workspace.memory_commands import MemoryCommands
 from modules.workspace.models import ModelCommands
 from modules.workspace.notebooks import NotebookCommands
+from modules.workspace.preset_commands import PresetCommands
 from modules.workspace.prompts import Prompts, Stores
 from modules.workspace.settings import SettingsBook
 from modules.workspace.templates import TemplateCommands
@@ -43,6 +44,7 @@ class Workspace:
         self.services, self.events = services, Events(services.database)
         self.jobs, self._upkeep = Jobs(self.events), list[asyncio.Task[None]]()
         self.settings = SettingsBook(services, self.events)
+        self.presets = PresetCommands(services, self.events, self.settings)
         self.characters = CharacterCommands(services.database, self.events, services.uploads)
         database, shared = services.database, (services, self.events, self.jobs, self.settings)
         lorebooks = Lorebooks(database, self.characters.store)

@@ -25,7 +25,8 @@ def write_extension(folder, *names):
 
 
 def store(services, fields):
-    services.database.write("INSERT OR REPLACE INTO settings VALUES (0, ?, NULL, 1)", json.dumps(fields))
+    statement = "INSERT OR REPLACE INTO settings (scope, fields, revision) VALUES (0, ?, 1)"
+    services.database.write(statement, json.dumps(fields))
 
 
 @pytest.mark.parametrize(
@@ -79,16 +80,16 @@ def test_an_unsuitable_value_breaks_nothing_and_stays(desk, value):
     saved = dict.fromkeys(("dials", "bans", "ban_lists", "reasoning_effort"), value)
     store(desk.services, saved)
     desk.services.presets.save("Strict", {"bans": ["ash"], "top_k": 3})
-    desk.settings.choose_preset(SHARED, "Balanced")
+    desk.presets.choose_preset(SHARED, "Balanced")
     desk.dials.remove(Dial(toward="glad"))
     desk.settings.remove_everywhere("ban_lists", lambda each: True)
     assert desk.say(desk.chats.begin(), script("red")).version.text == "red"
     assert saved.keys() <= desk.settings.view(SHARED)["notes"].keys()
     assert saved.items() <= desk.settings.stored(SHARED).fields.items()
 
-    before = desk.settings.choose_preset(SHARED, "Strict")["before"]
+    before = desk.presets.choose_preset(SHARED, "Strict")["before"]
     assert desk.settings.settings(SHARED).bans == ("ash",)
-    desk.settings.put_back(SHARED, **before)
+    desk.presets.put_back(SHARED, **before)
     desk.dials.turn(SHARED, Dial(toward="glad"))
     fields = desk.settings.stored(SHARED).fields
     assert fields["bans (set aside)"] == fields["dials (set aside)"] == value

@@ -63,6 +63,6 @@ def running(tmp_path_factory):
 
 @pytest.fixture
 def desk(running):
-    running.services.database.write("INSERT OR REPLACE INTO settings VALUES (0, '{}', NULL, 1)")
+    running.services.database.write("INSERT OR REPLACE INTO settings (scope, fields, revision) VALUES (0, '{}', 1)")
     yield running
     assert running.on_the_loop == []

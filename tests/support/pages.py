@@ -138,7 +138,7 @@ def new_tab(context, site):
     expect.set_options(timeout=20_000)
     with closing(sqlite3.connect(site.folder / "tiller.db")) as database:
         database.executescript("""
-            INSERT OR REPLACE INTO settings VALUES (0, '{}', NULL, 1);
+            INSERT OR REPLACE INTO settings (scope, fields, revision) VALUES (0, '{}', 1);
             DELETE FROM preferences WHERE key = 'setup';
             UPDATE documents SET deleted = 1 WHERE is_blank;""")
     tabs = []

@@ -105,8 +105,9 @@ def test_order_and_presets(tab):
     tab.expect_notice("did you mean top_p")
     expect(tab.control("temperature")).to_have_value("7")
     tab.press(MORE, "Delete preset", "Delete")
-    expect(tab.field("Preset")).not_to_contain_text("Theirs")
+    expect(tab.page.locator("#sampler-head")).to_contain_text("no longer available")
     tab.field("Preset").select_option("Mine")
+    expect(tab.field("Preset")).not_to_contain_text("Theirs")
     expect(tab.control("temperature")).to_have_value("1.3")
     tab.press(MORE, "Rename preset")
     tab.field("Name of the preset").fill("Ours")
@@ -114,7 +115,7 @@ def test_order_and_presets(tab):
     expect(tab.field("Preset")).to_have_value("Ours")
     tab.reload()
     expect(tab.control("max_tokens")).to_have_value("77")
-    expect(tab.control("banned_strings")).to_have_value("fox\nsea")
+    expect(tab.control("banned_strings")).to_have_value("fox")
     expect(tab.field("Preset")).to_have_value("Ours")
 
 

@@ -45,7 +45,7 @@ def test_values_that_are_not_known_today_are_kept(desk):
     old = {"absent_extension": 3, "loop_repeats": 999, "top_k": 5}
     desk.services.database.write("UPDATE settings SET fields = ? WHERE scope = 0", json.dumps(old))
     desk.settings.change(0, {"min_p": "0.1", "top_k": None})
-    desk.settings.choose_preset(0, "Precise")
+    desk.presets.choose_preset(0, "Precise")
     view = desk.settings.view(0)
     assert desk.settings.stored(0).fields == {
         "absent_extension": 3,

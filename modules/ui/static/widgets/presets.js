@@ -2,11 +2,17 @@
 
 import { box, download, element, labelled, pickFiles, setOptions } from "../core/dom.js";
 import { isStale } from "../core/server.js";
-import { menu } from "./buttons.js";
+import { button, menu } from "./buttons.js";
 import { askText, confirmed } from "./dialogs.js";
 import { attempt, notify } from "./notices.js";
 
-const NONE = "Your own settings";
+/** @typedef {{name: string | null, before: object, loses: boolean}} Swap */
+
+/** @type {Record<string, string>} */
+const FILE_NOTES = {
+  edited: "This preset has changed since you chose it. The earlier values still apply.",
+  missing: "This preset is no longer available. Its values still apply, and you can save them again.",
+};
 
 /**
  * @param {import("../core/session.js").Session} session
@@ -14,13 +20,16 @@ const NONE = "Your own settings";
  * @param {() => string} ownLabel
  */
 export function presetBar(session, settings, ownLabel) {
-  const choose = async (/** @type {string} */ name) => {
-    const [{ id }, isTuned] = [settings, settings.view.is_preset_changed || !settings.view.preset];
-    const { warnings, before } = await settings.ask("choose_preset", { name });
-    for (const warning of warnings) notify(warning);
-    if (isTuned && Object.keys(before.fields).length) {
-      notify(`${name} has replaced your own sampling.`, ["Undo", () => settings.ask("put_back", { id, ...before })]);
-    }
+  /** Offers to undo a change of preset, if it dropped values that are saved nowhere else. */
+  const offerUndo = (/** @type {number} */ id, /** @type {Swap} */ { name, before, loses }) => {
+    const text = name ? `${name} has replaced your own sampling.` : "The preset's values no longer apply.";
+    if (loses) notify(text, ["Undo", () => settings.ask("put_back", { id, ...before })]);
+  };
+  const swap = async (/** @type {string} */ command, fields = {}) => {
+    const { id } = settings;
+    const answer = await settings.ask(command, fields);
+    for (const warning of answer.warnings) notify(warning);
+    offerUndo(id, answer);
   };
   let unanswered = 0;
   /**
@@ -34,10 +43,12 @@ export function presetBar(session, settings, ownLabel) {
     draw();
   };
   const chosen = element("select", {
-    onchange: () => chosen.value === NONE || fromControl(() => choose(chosen.value)),
+    onchange: () => fromControl(() => swap("choose_preset", { name: chosen.value })),
   });
   const isOwn = element("input", { type: "checkbox", onchange: () => fromControl(setOwn) });
   const [ownText, changed] = [element("span"), element("small")];
+  const fileNote = element("small", { class: "note", role: "status" });
+  const update = button("Use its new values", () => swap("reset_preset"), { class: "link", hidden: true });
 
   async function setOwn() {
     const wanted = isOwn.checked;
@@ -47,7 +58,7 @@ export function presetBar(session, settings, ownLabel) {
   }
 
   function save() {
-    const withRules = element("input", { type: "checkbox" });
+    const withRules = element("input", { type: "checkbox", checked: settings.view.preset_has_rules });
     const more = element("label", { class: "check" }, withRules, "With the length, dials, bans and other rules too");
     const value = settings.view.is_preset_own ? settings.view.preset : "";
     askText(
@@ -68,18 +79,22 @@ export function presetBar(session, settings, ownLabel) {
   }
 
   const actions = menu("More about presets", () => {
-    const { preset: name, is_preset_own, is_preset_changed } = settings.view;
+    const { preset: name, is_preset_own, is_preset_changed, preset_state } = settings.view;
     const texts = { title: "Rename preset", label: "Name of the preset", value: name, yes: "Save name" };
     const discard = async () =>
       (await confirmed(`Delete the preset “${name}”?`, "Delete")) &&
       session.server.ask("settings/delete_preset", { name });
-    const importFiles = async () =>
-      session.upload("settings/import_preset", await pickFiles(".yaml,.yml,.json"), { id: settings.id });
+    const importFiles = async () => {
+      const [files, { id }] = [await pickFiles(".yaml,.yml,.json"), settings];
+      await settings.sync(); // Changes that are still unsent belong to what the import replaces.
+      const swaps = await session.upload("settings/import_preset", files, { id });
+      if (swaps.length) offerUndo(id, { ...swaps[0], name: swaps.at(-1).name });
+    };
     const exportFile = async () =>
-      download(URL.createObjectURL(new Blob([await settings.ask("export_preset")])), `${name ?? "preset"}.yaml`);
+      download(URL.createObjectURL(new Blob([await settings.ask("export_preset")])), `${name}.yaml`);
     return [
       ["Save as a preset", save],
-      ["Back to the preset's values", () => choose(name), !is_preset_changed],
+      ["Back to the preset's values", () => swap("reset_preset"), !is_preset_changed && preset_state !== "edited"],
       [
         "Rename preset",
         () => askText(texts, (new_name) => session.server.ask("settings/rename_preset", { name, new_name })),
@@ -87,20 +102,23 @@ export function presetBar(session, settings, ownLabel) {
       ],
       ["Delete preset", discard, !is_preset_own],
       ["Import presets", importFiles],
-      ["Export preset", exportFile],
+      ["Export preset", exportFile, !name],
     ];
   });
 
   function draw() {
     if (unanswered || !settings.view) return;
-    const { presets, preset, is_own, is_preset_changed } = settings.view;
+    const { presets, preset, is_own, is_preset_changed, preset_state } = settings.view;
     const name = presets.find((/** @type {string} */ each) => each.toLowerCase() === preset?.toLowerCase());
-    setOptions(chosen, name ? presets : [NONE, ...presets], name ?? NONE);
+    setOptions(chosen, ["", ...presets, ...(preset && !name ? [preset] : [])], name ?? preset ?? "");
+    chosen.options[0].textContent = "No preset";
+    [fileNote.textContent, update.hidden] = [FILE_NOTES[preset_state] ?? "", preset_state !== "edited"];
     changed.textContent = is_preset_changed ? "With your changes" : "";
     [isOwn.checked, isOwn.disabled, ownText.textContent] = [is_own, !settings.id, ownLabel()];
   }
   settings.addEventListener("view", draw);
   const field = labelled("Preset", chosen);
   field.firstElementChild?.after(changed);
-  return box("presets", box("with-menu", field, actions), element("label", { class: "check" }, isOwn, ownText));
+  const scope = element("label", { class: "check" }, isOwn, ownText);
+  return box("presets", box("with-menu", field, actions), fileNote, update, scope);
 }

@@ -1,0 +1,45 @@
+"""Choosing, saving, importing and exporting a preset never mixes it with the user's own changes."""
+
+import yaml
+from playwright.sync_api import expect
+
+MORE = "More about presets"
+LENGTH = "Longest reply, in tokens"
+
+
+def test_an_import_can_be_undone_and_a_presets_rules_leave_with_it(tab):
+    tab.field("Temperature").fill("1.7")
+    tab.field("Banned phrases").fill("mine")
+    tab.press(MORE)
+    tab.upload("Import presets", ("Ruled.yaml", b"temperature: 0.5\nmax_tokens: 9\nbanned_strings: [theirs]"))
+    expect(tab.field("Temperature")).to_have_value("0.5")
+    tab.press("Undo")
+    expect(tab.field("Temperature")).to_have_value("1.7")
+    tab.field("Preset").select_option("Ruled")
+    expect(tab.field("Banned phrases")).to_have_value("mine\ntheirs")
+    expect(tab.field(LENGTH)).to_have_value("9")
+    tab.field("Preset").select_option("Balanced")
+    expect(tab.field("Banned phrases")).to_have_value("mine")
+    expect(tab.field(LENGTH)).to_have_value("")
+    tab.field(LENGTH).fill("12")
+    exported = yaml.safe_load(tab.download(MORE, "Export preset"))
+    assert exported == {"tiller_preset": 1, "temperature": 0.8, "min_p": 0.05, "dry_multiplier": 0.8}
+
+
+def test_saving_again_keeps_the_rules(tab, site):
+    tick = "With the length, dials, bans and other rules too"
+    tab.field("Banned phrases").fill("fox")
+    tab.press(MORE, "Save as a preset")
+    tab.field("Name of the preset").fill("Twice")
+    tab.field(tick).check()
+    tab.press("Save preset")
+    expect(tab.field("Preset")).to_have_value("Twice")
+    for temperature, is_ticked in ((1.2, True), (1.3, False)):
+        tab.field("Temperature").fill(str(temperature))
+        tab.press(MORE, "Save as a preset")
+        expect(tab.field(tick)).to_be_checked()
+        tab.field(tick).set_checked(is_ticked)
+        tab.press("Save preset", "Replace")
+        expect(tab.page.locator("dialog")).to_have_count(0)
+        saved = yaml.safe_load((site.folder / "presets/Twice.yaml").read_bytes())
+        assert saved == {"tiller_preset": 1, "temperature": temperature, "banned_strings": ["fox"]}
