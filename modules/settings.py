@@ -43,6 +43,11 @@ def listing(field: FieldInfo) -> Listing:
     return next((item for item in field.metadata if isinstance(item, Listing)), Listing("Extensions"))
 
 
+def label(name: str, field: FieldInfo | None = None) -> str:
+    """Returns what the page calls a setting or a stage: its title, or else a readable form of its name."""
+    return field.title if field and field.title else name.replace("_", " ").strip().capitalize()
+
+
 def choices(annotation: Any) -> list[str]:
     """The values that a field may take, if it lists them."""
     if get_origin(annotation) is Literal:
@@ -58,12 +63,13 @@ def bounds(field: FieldInfo) -> dict[str, Any]:
 def _setting(
     default: Any,
     group: str,
+    title: str,
     description: str,
     *aliases: str,
     slider: tuple[float, float, float] | None = None,
     **limits: Any,
 ) -> Any:
-    field = Field(default, description=description, **limits)
+    field = Field(default, title=title, description=description, **limits)
     field.metadata.append(Listing(group, aliases, slider))
     return field
 
@@ -209,146 +215,202 @@ class Settings(BaseModel):
 
     # fmt: off
     temperature: float = _setting(
-        1.0, "Common", "Divides the logits: higher is more surprising, 0 is greedy.", "temp", **_SCALE)
+        1.0, "Common", "Temperature", "Higher is more surprising, and 0 always takes the likeliest token.", "temp",
+        **_SCALE)
     top_p: float = _setting(
-        1.0, "Common", "Keeps the fewest likeliest tokens whose probabilities add up to this.", **_FRACTION)
+        1.0, "Common", "Top-p", "Keeps the fewest likeliest tokens whose probabilities add up to this; 1 is off.",
+        **_FRACTION)
     min_p: float = _setting(
-        0.0, "Common", "Removes tokens below this share of the top token's probability.", **_FRACTION)
+        0.0, "Common", "Min-p", "Removes tokens below this share of the top token's probability; 0 is off.",
+        **_FRACTION)
     top_k: int = _setting(
-        0, "Common", "Keeps this many of the likeliest tokens, and ties; 0 or -1 keeps all.",
-        ge=-1, le=_MAX, slider=(0, 200, 1))
+        0, "Common", "Top-k", "Keeps this many of the likeliest tokens, and ties; 0 or -1 keeps all.", ge=-1, le=_MAX,
+        slider=(0, 200, 1))
     max_tokens: _Length = _setting(
-        None, "Common", "The longest reply, in tokens. Unset or -1, and at most, it is the room left in the context.",
-        "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict", ge=0, le=_MAX)
+        None, "Common", "Longest reply, in tokens",
+        "Unset or -1, a reply may fill the room left in the context, which is also the limit.", "max_completion_tokens",
+        "max_new_tokens", "n_predict", "num_predict", ge=0, le=_MAX)
     seed: int = _setting(
-        -1, "Common", "Fixes every random choice; -1 picks a seed, which the reply reports.",
-        "sampler_seed", ge=-(2**63), le=2**64 - 1)
-    do_sample: bool = _setting(True, "Common", "Off is greedy: always the likeliest token.")
+        -1, "Common", "Seed", "Fixes every random choice; -1 picks a seed, which the reply reports.", "sampler_seed",
+        ge=-(2**63), le=2**64 - 1)
+    do_sample: bool = _setting(
+        True, "Common", "Choose at random",
+        "When this is off, decoding is greedy: it always takes the likeliest token.")
 
     repetition_penalty: float = _setting(
-        1.0, "Repetition", "Above 1, makes each token in the range less likely.",
-        "rep_pen", "repeat_penalty", **_FACTOR)
+        1.0, "Repetition", "Repetition penalty", "Above 1, makes each recent token less likely.", "rep_pen",
+        "repeat_penalty", **_FACTOR)
     repetition_penalty_range: int = _setting(
-        1024, "Repetition", "How many tokens back the penalties look; 0 or -1 is the whole context.",
-        "rep_pen_range", "repeat_last_n", ge=-1, le=_MAX, slider=(0, 8192, 8))
+        1024, "Repetition", "Range of the penalties",
+        "How many tokens back the penalties look; 0 or -1 is the whole context.", "rep_pen_range", "repeat_last_n",
+        ge=-1, le=_MAX, slider=(0, 8192, 8))
     presence_penalty: float = _setting(
-        0.0, "Repetition", "Subtracted once from each token in the range.", "presence_pen", **_OFFSET)
+        0.0, "Repetition", "Presence penalty",
+        "Lowers each recent token's logit by this much, however often it was used.", "presence_pen", **_OFFSET)
     frequency_penalty: float = _setting(
-        0.0, "Repetition", "Subtracted from a token once per occurrence in the range.", "freq_pen", **_OFFSET)
+        0.0, "Repetition", "Frequency penalty",
+        "Lowers each recent token's logit by this much for every time it was used.", "freq_pen", **_OFFSET)
     penalize_prompt: bool = _setting(
-        True, "Repetition", "Off makes these three penalties count the reply alone, as OpenAI does.")
+        True, "Repetition", "Penalise the prompt's tokens too",
+        "When this is off, the repetition, presence and frequency penalties count only the reply, as OpenAI does.")
     encoder_repetition_penalty: float = _setting(
-        1.0, "Repetition", "Above 1, favours the prompt's tokens.", "encoder_rep_pen", **_FACTOR)
+        1.0, "Repetition", "Favour the prompt's tokens", "Above 1, makes the tokens of the prompt more likely.",
+        "encoder_rep_pen", **_FACTOR)
     no_repeat_ngram_size: int = _setting(
-        0, "Repetition", "Never repeats a run of this many tokens; 0 is off.", ge=0, le=_MAX, slider=(0, 20, 1))
+        0, "Repetition", "Forbid repeated runs", "Never repeats a run of this many tokens; 0 is off.", ge=0, le=_MAX,
+        slider=(0, 20, 1))
 
     dry_multiplier: float = _setting(
-        0.0, "DRY", "Penalises tokens that would extend a repeated passage; 0 is off, 0.8 is usual.", **_SCALE)
+        0.0, "DRY", "Avoid repeats (DRY)",
+        "Penalises tokens that would extend a repeated passage; 0 is off, 0.8 is usual.", **_SCALE)
     dry_base: float = _setting(
-        1.75, "DRY", "The penalty grows by this factor with each repeated token.", ge=0, le=100, slider=(1, 4, 0.01))
+        1.75, "DRY", "DRY's growth", "The penalty grows by this factor with each repeated token.", ge=0, le=100,
+        slider=(1, 4, 0.01))
     dry_allowed_length: int = _setting(
-        2, "DRY", "The penalty starts once this many tokens have been repeated.", ge=0, le=_MAX, slider=(1, 20, 1))
+        2, "DRY", "Repeat length that DRY allows", "The penalty starts once this many tokens have been repeated.", ge=0,
+        le=_MAX, slider=(1, 20, 1))
     dry_sequence_breakers: _Breakers = _setting(
-        ("\n", ":", '"', "*"), "DRY", "Texts that a repeat never spans, as quoted strings.")
+        ("\n", ":", '"', "*"), "DRY", "Texts that end a repeat",
+        "DRY never counts a repeat across one of these quoted strings.")
     dry_penalty_last_n: int | None = _setting(
-        None, "DRY", "How many tokens back DRY looks; 0 or -1 is the whole context. Unset, it is the penalties' range.",
-        ge=-1, le=_MAX)
+        None, "DRY", "Range of DRY",
+        "How many tokens back DRY looks; 0 or -1 is the whole context. Unset, it is the penalties' range.", ge=-1,
+        le=_MAX)
 
     xtc_probability: float = _setting(
-        0.0, "Creativity", "How often XTC removes the top choices but for the least likely of them.", **_FRACTION)
+        0.0, "Creativity", "Avoid the obvious (XTC)",
+        "How often XTC removes all the top choices but the least likely one; 0 is off.", **_FRACTION)
     xtc_threshold: float = _setting(
-        0.1, "Creativity", "The probability from which XTC counts a token as a top choice.", **_FRACTION)
+        0.1, "Creativity", "XTC's threshold", "The probability from which XTC counts a token as a top choice.",
+        **_FRACTION)
     dynamic_temperature: bool = _setting(
-        False, "Creativity", "Replaces the temperature with one that rises with the model's doubt.", "dynatemp")
-    dynatemp_low: float = _setting(1.0, "Creativity", "The temperature when the model is sure.", "min_temp", **_SCALE)
-    dynatemp_high: float = _setting(1.0, "Creativity", "The temperature when it is not.", "max_temp", **_SCALE)
-    dynatemp_exponent: float = _setting(1.0, "Creativity", "Bends the curve between those two.", **_SCALE)
+        False, "Creativity", "Dynamic temperature",
+        "Replaces the temperature with one that rises with the model's doubt.", "dynatemp")
+    dynatemp_low: float = _setting(
+        1.0, "Creativity", "Lowest temperature", "The dynamic temperature when the model is sure.", "min_temp",
+        **_SCALE)
+    dynatemp_high: float = _setting(
+        1.0, "Creativity", "Highest temperature", "The dynamic temperature when the model is unsure.", "max_temp",
+        **_SCALE)
+    dynatemp_exponent: float = _setting(
+        1.0, "Creativity", "Curve of the temperature",
+        "Above 1, the dynamic temperature stays near its lowest for longer.", **_SCALE)
     smoothing_factor: float = _setting(
-        0.0, "Creativity", "Quadratic sampling: evens out the top tokens and lowers the rest; 0 is off.", **_SCALE)
+        0.0, "Creativity", "Smoothing", "Quadratic sampling: evens out the top tokens and lowers the rest; 0 is off.",
+        **_SCALE)
     smoothing_curve: float = _setting(
-        1.0, "Creativity", "Above 1, quadratic sampling falls off cubically.", ge=0, le=100, slider=(1, 3, 0.01))
+        1.0, "Creativity", "Curve of the smoothing", "Above 1, quadratic sampling falls off cubically.", ge=0, le=100,
+        slider=(1, 3, 0.01))
 
     top_n_sigma: float = _setting(
-        0.0, "Truncation", "Keeps logits within this many standard deviations of the top; 0 or less is off.",
-        "nsigma", ge=-1, le=100, slider=(0, 5, 0.01))
+        0.0, "Truncation", "Top-n-sigma",
+        "Keeps logits within this many standard deviations of the top; 0 or less is off.", "nsigma", ge=-1, le=100,
+        slider=(0, 5, 0.01))
     typical_p: float = _setting(
-        1.0, "Truncation", "Keeps the most typically surprising tokens, up to this probability.",
+        1.0, "Truncation", "Typical-p", "Keeps the most typically surprising tokens, up to this probability; 1 is off.",
         "typical", **_FRACTION)
     epsilon_cutoff: float = _setting(
-        0.0, "Truncation", "Removes tokens below this probability, in units of 1e-4.",
+        0.0, "Truncation", "Epsilon cutoff", "Removes tokens below this probability, in units of 0.0001; 0 is off.",
         ge=0, le=1e4, slider=(0, 9, 0.01))
     eta_cutoff: float = _setting(
-        0.0, "Truncation", "Like epsilon_cutoff, but gentler when the model is unsure.",
-        ge=0, le=1e4, slider=(0, 20, 0.01))
+        0.0, "Truncation", "Eta cutoff",
+        "Works like the epsilon cutoff, but is gentler when the model is unsure; 0 is off.", ge=0, le=1e4,
+        slider=(0, 20, 0.01))
     tfs: float = _setting(
-        1.0, "Truncation", "Tail-free sampling: cuts where the probabilities flatten out.", "tfs_z", **_FRACTION)
+        1.0, "Truncation", "Tail-free sampling",
+        "Cuts the unlikely tokens off where their probabilities flatten out; 1 is off.", "tfs_z", **_FRACTION)
     top_a: float = _setting(
-        0.0, "Truncation", "Removes tokens below this times the top probability squared.",
-        ge=0, le=100, slider=(0, 1, 0.01))
+        0.0, "Truncation", "Top-a", "Removes tokens below this times the top probability squared; 0 is off.", ge=0,
+        le=100, slider=(0, 1, 0.01))
 
     mirostat_mode: _MirostatMode = _setting(
-        0, "Steering", "2 holds the text's surprise near a target; 0 is off.", "mirostat", slider=(0, 2, 2))
-    mirostat_tau: float = _setting(5.0, "Steering", "That target, in bits a token.", ge=0, le=100, slider=(0, 10, 0.01))
-    mirostat_eta: float = _setting(0.1, "Steering", "How fast mirostat corrects.", ge=0, le=100, slider=(0, 1, 0.01))
+        0, "Steering", "Mirostat", "2 holds the text's surprise near a target; 0 is off.", "mirostat", slider=(0, 2, 2))
+    mirostat_tau: float = _setting(
+        5.0, "Steering", "Mirostat's target", "The surprise that Mirostat aims for, in bits a token.", ge=0, le=100,
+        slider=(0, 10, 0.01))
+    mirostat_eta: float = _setting(
+        0.1, "Steering", "Mirostat's learning rate", "How fast Mirostat corrects its course.", ge=0, le=100,
+        slider=(0, 1, 0.01))
     adaptive_target: float = _setting(
-        0.0, "Steering", "Prefers tokens of about this probability; 0 or less is off.",
-        ge=-1, le=1, slider=(0, 1, 0.01))
+        0.0, "Steering", "Adaptive-p", "Prefers tokens of about this probability; 0 or less is off.", ge=-1, le=1,
+        slider=(0, 1, 0.01))
     adaptive_decay: float = _setting(
-        0.9, "Steering", "How long adaptive-p remembers its choices.", ge=0, le=0.99, slider=(0, 0.99, 0.01))
+        0.9, "Steering", "Adaptive-p's memory", "How long adaptive-p remembers its choices.", ge=0, le=0.99,
+        slider=(0, 0.99, 0.01))
     guidance_scale: float = _setting(
-        1.0, "Steering", "Above 1, steers away from the negative prompt, at twice the model's work.",
+        1.0, "Steering", "Guidance", "Above 1, steers away from the negative prompt, at twice the model's work.",
         ge=-100, le=100, slider=(0, 3, 0.05))
-    negative_prompt: Text = _setting("", "Steering", "What guidance steers away from.")
+    negative_prompt: Text = _setting("", "Steering", "Negative prompt", "The text that guidance steers away from.")
     dials: _Dials = _setting(
-        (), "Steering", 'For the tone: [{"toward": "cheerful", "away_from": "gloomy", "strength": 0.6}].')
+        (), "Steering", "Dials", 'They set the tone: [{"toward": "cheerful", "away_from": "gloomy", "strength": 0.6}].')
 
     sampler_priority: _Names = _setting(
-        (), "Order", "Stage names, first to last. A stage left out runs right after its default predecessor.")
+        (), "Order", "Stages, first to last",
+        "The stages' names, in order. A stage left out runs right after its default predecessor.")
     temperature_last: bool = _setting(
-        False, "Order", "Moves temperature, dynamic temperature and quadratic sampling to the end.")
+        False, "Order", "Apply the temperature last",
+        "Moves temperature, dynamic temperature and quadratic sampling to the end.")
 
     banned_strings: _Bans = _setting(
-        (), "Rules", "Phrases that the reply never contains, in any letter case or tokenisation.")
+        (), "Rules", "Banned phrases", "Phrases that the reply never contains, in any letter case or tokenisation.")
     bans: _Bans = _setting(
-        (), "Rules", "Whole words and patterns, such as: not *, but. With ~ at its end one is only rarer.")
-    ban_lists: _ListNames = _setting((), "Rules", "The names of saved lists of such bans.")
-    logit_bias: _Biases = _setting({}, "Rules", "Token id or text to a number added to its logit; -100 bans.")
-    custom_token_bans: _TokenIds = _setting((), "Rules", "Token ids that are never chosen.")
-    grammar_string: Text = _setting("", "Rules", "A GBNF grammar that the reply must follow.", "grammar")
-    json_schema: _JsonObject = _setting({}, "Rules", "A JSON Schema that the reply must satisfy.")
-    regex: Text = _setting("", "Rules", "A regular expression that the whole reply must match.")
+        (), "Rules", "Banned words and patterns",
+        "Whole words and patterns, such as: not *, but. With ~ at its end one is only rarer.")
+    ban_lists: _ListNames = _setting(
+        (), "Rules", "Lists of bans", "The names of saved lists of banned words and patterns.")
+    logit_bias: _Biases = _setting(
+        {}, "Rules", "Token biases", "Maps a token id or a text to a number that is added to its logit; -100 bans it.")
+    custom_token_bans: _TokenIds = _setting((), "Rules", "Banned tokens", "Token ids that are never chosen.")
+    grammar_string: Text = _setting("", "Rules", "Grammar", "A GBNF grammar that the reply must follow.", "grammar")
+    json_schema: _JsonObject = _setting({}, "Rules", "JSON Schema", "A JSON Schema that the reply must satisfy.")
+    regex: Text = _setting("", "Rules", "Regular expression", "A regular expression that the whole reply must match.")
     token_healing: bool = _setting(
-        False, "Rules", "Chooses the prompt's last token afresh, for a prompt that ends inside a word.")
+        False, "Rules", "Token healing",
+        "Chooses the prompt's last token afresh, for a prompt that ends inside a word.")
 
-    stop: _Phrases = _setting((), "Endings", "The reply ends before the first of these texts.", "stopping_strings")
-    min_tokens: int = _setting(0, "Endings", "No end token before this many tokens.", "min_length", ge=0, le=_MAX)
-    ban_eos_token: bool = _setting(False, "Endings", "No end token at all.", "ignore_eos")
+    stop: _Phrases = _setting(
+        (), "Endings", "Stop strings", "The reply ends before the first of these texts.", "stopping_strings")
+    min_tokens: int = _setting(
+        0, "Endings", "Shortest reply, in tokens", "The model cannot end its reply before this many tokens.",
+        "min_length", ge=0, le=_MAX)
+    ban_eos_token: bool = _setting(
+        False, "Endings", "Never end by itself",
+        "The model cannot end its reply, so only a limit or a stop string does.", "ignore_eos")
     max_time: float | None = _setting(
-        None, "Endings", "Ends the reply this many seconds after it was asked for.", gt=0, le=1e6)
+        None, "Endings", "Time limit, in seconds", "Ends the reply this many seconds after it was asked for.", gt=0,
+        le=1e6)
 
     reasoning_effort: _Word = _setting(
-        "", "Thinking", "How hard the model thinks in a chat: none, minimal, low, medium or high.")
+        "", "Thinking", "Thinking effort", "How hard the model thinks in a chat: none, minimal, low, medium or high.")
     reasoning_budget: int = _setting(
-        -1, "Thinking", "Closes the thinking after this many tokens, so that the answer comes; -1 is no limit.",
-        ge=-1, le=_MAX)
+        -1, "Thinking", "Longest thinking, in tokens",
+        "Closes the thinking after this many tokens, so that the answer comes; -1 is no limit.", ge=-1, le=_MAX)
 
-    add_bos_token: bool = _setting(True, "Text", "Starts the prompt with BOS, if the model's tokenizer does.")
-    skip_special_tokens: bool = _setting(True, "Text", "Leaves special tokens out of the reply's text.")
+    add_bos_token: bool = _setting(
+        True, "Text", "Add the start token",
+        "Begins the prompt with the start token (BOS), if the model's tokenizer does.")
+    skip_special_tokens: bool = _setting(
+        True, "Text", "Hide special tokens", "Leaves special tokens out of the reply's text.")
     split_special_tokens: bool = _setting(
-        True, "Text", "Reads a special token's name as plain text when it is typed into a chat.")
+        True, "Text", "Read typed special tokens as text",
+        "Reads a special token's name as plain text when it is typed into a chat.")
     buffer_tokens: int = _setting(
-        0, "Text", "Tokens per streamed event. 0 sends the first at once, then at most 60 events a second.",
+        0, "Text", "Tokens per streamed event", "0 sends the first token at once, then at most 60 events a second.",
         ge=0, le=_MAX)
     logprobs_mode: _LogprobsMode = _setting(
-        "model", "Text", "Whether logprobs are the model's own or those after the last stage.")
+        "model", "Text", "Probabilities to report",
+        "Whether logprobs are the model's own or those after the last stage.")
 
     speculate: _Speculation | None = _setting(
-        None, "Speed", "How tokens are guessed ahead; on the fused step the text is the same. Unset: --speculate.")
+        None, "Speed", "Speculative decoding",
+        "How tokens are guessed ahead; on the fused step the text is the same. Unset: --speculate.")
     speculate_block: int = _setting(
-        3, "Speed", "The block of gs-jacobi and hybrid; for draft, one more than the tokens guessed.",
-        ge=1, le=256, slider=(1, 16, 1))
+        3, "Speed", "Size of a guessed block",
+        "The block of gs-jacobi and hybrid; for draft, one more than the tokens guessed.", ge=1, le=256,
+        slider=(1, 16, 1))
     speculate_length: int | None = _setting(
-        None, "Speed", "How far into the reply hybrid uses blocks. Unset, it is the prompt's length.", ge=0, le=_MAX)
+        None, "Speed", "Reach of hybrid's blocks",
+        "How far into the reply hybrid uses blocks. Unset, it is the prompt's length.", ge=0, le=_MAX)
     # fmt: on
 
     @property

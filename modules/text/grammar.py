@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -72,6 +73,15 @@ def grammar_source(field: str, value: Any) -> str:
         return llguidance.grammar_from("gbnf", value.replace("\r\n", "\n").lstrip("\ufeff"))
     except ValueError as error:
         raise BadRequest(field, str(error)[:1000]) from None
+
+
+def check_syntax(field: str, value: Any) -> None:
+    """Checks a grammar setting as far as is possible without a model. A hostile grammar can crash the caller."""
+    is_wrong, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar_source(field, value))
+    if is_wrong:
+        # A regex's report draws arrows under the mistake, which do not line up in the page's font.
+        reason = re.search(r"^error: (.+)", messages[0], re.MULTILINE) if field == "regex" else None
+        raise BadRequest(field, f"is not a valid regular expression: {reason[1]}" if reason else messages[0][:1000])
 
 
 class _Tokens:

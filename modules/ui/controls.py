@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 from pydantic.fields import FieldInfo
 
-from modules.settings import Dial, bounds, choices, listing
+from modules.settings import Dial, bounds, choices, label, listing
 from modules.workspace.events import Json
 from modules.workspace.settings import SettingsBook
 
@@ -37,8 +37,8 @@ def control_for(name: str, field: FieldInfo) -> Any:
     value = _to_ui(name, field, field.get_default(call_default_factory=True))
     common = {
         "value": value,
-        "label": name,
-        "info": _help(name, field),
+        "label": label(name, field),
+        "info": f"`{name}` {_help(name, field)}",
         "elem_id": f"setting-{name}",
         "interactive": True,
     }
@@ -68,8 +68,11 @@ def _to_ui(name: str, field: FieldInfo, value: Any) -> Any:
 
 
 def field_hints(fields: Mapping[str, FieldInfo]) -> dict[str, Json]:
-    """Returns each setting's help text and slider range, which the page's scripts need to draw controls."""
-    return {name: {"help": _help(name, field), "slider": _slider(field)} for name, field in fields.items()}
+    """Returns each setting's label, help text and slider range, which the page's scripts need to draw controls."""
+    return {
+        name: {"label": label(name, field), "help": _help(name, field), "slider": _slider(field)}
+        for name, field in fields.items()
+    }
 
 
 def _from_ui(name: str, field: FieldInfo | None, value: Any) -> Any:

@@ -9,10 +9,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from modules.errors import BadRequest, TillerError
 from modules.router.loaded_model import LoadedModel
+from modules.router.sandbox import Sandbox, SandboxFailed
 from modules.sampling import stages
 from modules.services import ParsedSettings, Services
-from modules.settings import Settings, listing
+from modules.settings import Settings, label, listing
 from modules.store.presets import RECOMMENDED
+from modules.text.grammar import GRAMMAR_SETTINGS, check_syntax
 from modules.workspace.events import Events, Json
 from modules.workspace.setting_layers import LISTS, Layers, without
 
@@ -46,6 +48,7 @@ class SettingsBook:
     def __init__(self, services: Services, events: Events) -> None:
         self._services, self._events, self._presets = services, events, services.presets
         self._database = services.database
+        self._check_grammar = Sandbox(check_syntax, cpu_seconds=5, megabytes=1024)
 
     @property
     def model(self) -> type[Settings]:
@@ -68,6 +71,8 @@ class SettingsBook:
     ) -> tuple[ParsedSettings, dict[str, str]]:
         """Parses stored fields. Invalid ones are left out, and the second result says what is wrong with each."""
         known = {name: fields[name] for name in fields if name in self.model.model_fields}
+        if absent := self._absent_stages(known):
+            known["sampler_priority"] = [name for name in known["sampler_priority"] if name not in absent]
         problems: dict[str, str] = {}
         while True:
             try:
@@ -76,7 +81,7 @@ class SettingsBook:
                 if known.pop(error.field, None) is None:
                     raise
                 value = _shown(fields[error.field])
-                problems[error.field] = f"The saved value {value} is kept, but not used: it {error.problem}."
+                problems[error.field] = f"The saved value {value} is kept, but not used ({error.problem})."
 
     def settings(self, document: int, fixed: Mapping[str, Any] | None = None) -> Settings:
         return self.read({**self.stored(document).fields, **(fixed or {})})[0].settings
@@ -86,14 +91,19 @@ class SettingsBook:
         parsed, problems = self.read(stored.fields, self._services.router.loaded_model)
         settings, names = parsed.settings, self._presets.names()
         running, layers = stages.running(kinds, settings), stored.layers
+        notes = {each.setting: f"No effect: {each.why}" for each in parsed.ignored} | problems
+        if absent := self._absent_stages(stored.fields):
+            notes["sampler_priority"] = f"Skipped, because no extension that is on has it: {', '.join(absent)}."
+        turned_on = {name for kind in running for name in kind.reads[:1]}
         unchanged = layers.on_preset(layers.preset, layers.preset_fields, overridden_names(layers.preset_fields))
         return {
             "is_own": stored.scope != SHARED,
             "revision": stored.revision,
             "settings": settings,
-            "notes": {each.setting: f"No effect: {each.why}" for each in parsed.ignored} | problems,
+            "notes": notes,
+            "switched_on": sorted(turned_on | settings.model_dump(exclude_defaults=True).keys() | notes.keys()),
             "order": [
-                (kind.name, kind in running)
+                (kind.name, kind in running, _stage_label(kind))
                 for kind in stages.in_order(kinds, settings)
                 if kind.name not in stages.STEERING
             ],
@@ -109,7 +119,8 @@ class SettingsBook:
         """Changes only the given fields, so that a stale tab cannot undo another's changes. None resets a field."""
         for name in fields.keys() - self.model.model_fields.keys():
             raise BadRequest(name, "is no setting here; reload the page")
-        checked = self._services.read_settings(fields).settings.model_dump(mode="json", exclude_defaults=True)
+        self._check_rules(settings := self._services.read_settings(fields).settings)
+        checked = settings.model_dump(mode="json", exclude_defaults=True)
         self.update(id, lambda old: old.changed(dict.fromkeys(fields) | checked))
 
     def ban(self, id: int, phrase: str) -> None:
@@ -180,6 +191,23 @@ class SettingsBook:
             self._database.write(statement, scope, new.preset, *texts, old.revision + 1)
         self._events.publish("settings")
 
+    def _check_rules(self, settings: Settings) -> None:
+        """Compiles bans and grammars, so that a mistake is reported at its field and not by the next reply."""
+        self._services.router.ban_lists.table(settings.bans, ())
+        for name in GRAMMAR_SETTINGS:
+            try:
+                if value := getattr(settings, name):
+                    self._check_grammar(name, value)
+            except SandboxFailed as error:
+                raise BadRequest(name, f"is too deeply nested or too large: compiling it {error}") from None
+
+    def _absent_stages(self, fields: Mapping[str, Any]) -> list[str]:
+        """Returns the stages in a stored order that do not exist now, as when their extension is off."""
+        order, names = fields.get("sampler_priority"), {kind.name for kind in self._services.extensions.stage_kinds}
+        return (
+            [name for name in order if isinstance(name, str) and name not in names] if isinstance(order, list) else []
+        )
+
     def _are_alike(self, first: Json, second: Json) -> bool:
         return first == second or self.read(first)[0].settings == self.read(second)[0].settings
 
@@ -192,6 +220,11 @@ class SettingsBook:
 def overridden_names(preset_fields: Json) -> set[str]:
     """Returns the settings in which a change of the user's departs from a preset. An item added to a list does not."""
     return SAMPLING | (preset_fields.keys() - {*LISTS})
+
+
+def _stage_label(kind: stages.StageKind) -> str:
+    """A built-in stage has the label of the setting that turns it on."""
+    return label(kind.name, Settings.model_fields[kind.reads[0]] if kind in stages.BUILT_IN else None)
 
 
 def _shown(value: Any) -> str:

@@ -83,7 +83,7 @@ def test_the_keyboard_chooses_and_a_line_break_is_written_as_the_help_says(tab, 
 def test_order_and_presets(tab):
     tab.open("Sampler")
     tab.press("Order")
-    stages = tab.page.locator("#order li > span")
+    stages = tab.page.locator("#order li code")
     stages.nth(2).drag_to(stages.first)
     expect(stages.first).to_have_text("frequency_penalty")
     tab.press("Move dry up")

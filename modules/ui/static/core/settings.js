@@ -6,7 +6,24 @@ import { isOffline, isRefusal, RequestError } from "./server.js";
 import { coalesce } from "./timing.js";
 
 /** @typedef {string | number | boolean} Value */
-/** @typedef {Record<string, {help: string, slider: [number, number, number] | null}>} Fields */
+/** @typedef {Record<string, {label: string, help: string, slider: [number, number, number] | null}>} Fields */
+
+/**
+ * Gives a number box its earlier value back if the user leaves it empty. Deleting digit by digit saves each shorter
+ * number on the way, so the value to restore is the one from before the box had the focus.
+ * @param {HTMLElement} root @param {(box: HTMLInputElement, value: number) => void} restore
+ */
+export function restoreEmptied(root, restore) {
+  let before = "";
+  const isNumberBox = (/** @type {unknown} */ node) => node instanceof HTMLInputElement && node.type === "number";
+  root.addEventListener("focusin", ({ target }) => {
+    if (isNumberBox(target)) before = /** @type {HTMLInputElement} */ (target).value;
+  });
+  root.addEventListener("focusout", ({ target }) => {
+    const box = /** @type {HTMLInputElement} */ (target);
+    if (isNumberBox(box) && box.value === "" && before !== "") restore(box, Number(before));
+  });
+}
 
 /** Fires "view" when `view` or `notes` change, and "value" for each value that its control does not show yet. */
 export class Settings extends EventTarget {

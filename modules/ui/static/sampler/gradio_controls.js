@@ -1,7 +1,7 @@
 // Keeps Gradio's controls in sync with the server's settings, whether the user, an extension or a tab changes them.
 
 import { byId } from "../core/dom.js";
-import { Settings } from "../core/settings.js";
+import { restoreEmptied, Settings } from "../core/settings.js";
 
 /** @typedef {import("../core/settings.js").Value} Value */
 
@@ -29,6 +29,17 @@ export class GradioControls {
     [this.#settings, this.#fields] = [settings, fields];
     settings.onValue((name, value) => this.#pending.set(name, value));
     settings.addEventListener("view", () => this.#pending.size && trigger("submit"));
+    // A slider's range is only the useful one, but Gradio forces its box into that range when it loses the focus.
+    const keepTyped = (/** @type {Event} */ event) =>
+      /** @type {Element} */ (event.target).matches("[id^=setting-] [type=number]") && event.stopPropagation();
+    byId("sampler-tab").addEventListener("blur", keepTyped, { capture: true });
+    restoreEmptied(byId("sampler-tab"), (box, value) => {
+      const name = box.closest("[id^=setting-]")?.id.replace("setting-", "");
+      if (!name) return;
+      settings.change(name, value);
+      this.#pending.set(name, value);
+      trigger("submit");
+    });
     return settings;
   }
 

@@ -1,6 +1,6 @@
-// The Sampler tab: a list of topics, one topic's controls, and the chart.
+// The Sampler tab: a list of topics, the controls that are switched on or those of one topic, and the chart.
 
-import { box, byId, element, fill, KeyedList } from "../core/dom.js";
+import { box, byId, element, fill, KeyedList, whenShown } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { chart } from "../widgets/chart.js";
@@ -10,10 +10,15 @@ import { comparison, dependencyGraph } from "./studies.js";
 
 /** @typedef {import("../core/settings.js").Settings} Settings */
 
+const SWITCHED_ON = "Switched on";
+
+/** Lets "min p", "Min-p" and "min_p" find the same setting. @param {string} text */
+const plain = (text) => text.toLowerCase().replaceAll(/[-_]/g, " ");
+
 /** @param {Settings} settings */
 function stageOrder(settings) {
   const entries = new KeyedList(element("ol", { id: "order", "aria-label": "Order of the stages" }));
-  /** @returns {[string, boolean][]} */
+  /** @returns {[name: string, isRunning: boolean, label: string][]} */
   const order = () => settings.view.order;
   const move = async (/** @type {string} */ name, /** @type {(from: number) => number} */ where) => {
     const names = order().map(([each]) => each);
@@ -25,13 +30,14 @@ function stageOrder(settings) {
       .join(", ");
     await settings.ask("change", { name: "sampler_priority", value });
   };
-  const entry = (/** @type {string} */ name, /** @type {boolean} */ isRunning, /** @type {number} */ place) => {
+  const entry = (/** @type {ReturnType<typeof order>[0]} */ [name, isRunning, label], /** @type {number} */ place) => {
     const up = iconButton("up", `Move ${name} up`, () => move(name, (from) => from - 1));
     const down = iconButton("down", `Move ${name} down`, () => move(name, (from) => from + 1));
     const node = element(
       "li",
       { draggable: "true", class: isRunning ? "running" : "faint" },
-      element("span", {}, name),
+      element("span", {}, label, " ", element("code", {}, name)),
+      element("small", {}, isRunning ? "On" : ""),
       up,
       down,
     );
@@ -47,13 +53,16 @@ function stageOrder(settings) {
     return node;
   };
   settings.addEventListener("view", () =>
-    entries.draw(order().map(([name, runs], n) => [name, [runs, n], () => entry(name, runs, n)])),
+    entries.draw(order().map((stage, n) => [stage[0], [stage, n], () => entry(stage, n)])),
   );
   return entries.parent;
 }
 
 export class SamplerTab {
-  #topic = recall("topic") ?? "Common";
+  #topic = recall("topic") ?? SWITCHED_ON;
+  /** @type {Set<string>} A setting that is switched off stays listed for now, so it does not vanish under the pointer. */
+  #listed = new Set();
+  #about = element("p", { class: "faint" });
   #search = element("input", { type: "search", "aria-label": "Find a setting", placeholder: "Find a setting" });
   #title = element("h2");
   #style = element("style");
@@ -66,6 +75,7 @@ export class SamplerTab {
    */
   constructor(root, session, options, settings) {
     this.options = options;
+    this.settings = settings;
     /** @type {Record<string, HTMLElement>} */
     this.own = {
       Order: stageOrder(settings),
@@ -76,11 +86,15 @@ export class SamplerTab {
     const showTopic = (/** @type {string} */ topic) => {
       [this.#topic, this.#search.value] = [topic, ""];
       remember("topic", topic, false);
+      this.#listed.clear();
       this.#draw();
+      byId("sampler-main").scrollTop = 0;
     };
-    const topics = new Set([...Object.keys(options.groups), ...Object.keys(this.own), ...options.panels]);
-    if (!topics.has(this.#topic)) this.#topic = "Common";
-    this.tabButtons = [...topics].map((topic) => button(topic, () => showTopic(topic), { class: "plain" }));
+    const topics = new Set([SWITCHED_ON, ...Object.keys(options.groups), ...Object.keys(this.own), ...options.panels]);
+    if (!topics.has(this.#topic)) this.#topic = SWITCHED_ON;
+    this.tabButtons = [...topics].map((topic) =>
+      button(topic, () => showTopic(topic), { class: "plain", "aria-label": topic }),
+    );
     this.#search.addEventListener("input", () => this.#draw());
     const list = element(
       "ul",
@@ -89,14 +103,22 @@ export class SamplerTab {
     );
     fill(root, element("nav", { class: "list", "aria-label": "Topics" }, this.#search, list), this.#style);
     const presets = presetBar(session, settings, () => `Only for “${session.document.title}”`);
-    fill(byId("sampler-head"), box("stack", presets, this.#title, Object.values(this.own)));
+    fill(
+      byId("sampler-head"),
+      box("stack", presets, box("heading", this.#title, this.#about), Object.values(this.own)),
+    );
     fill(
       byId("sampler-chart"),
       chart(session, "Pick a token in Chat or Notebook. The chart then follows the settings as you move them."),
     );
     const follow = () => settings.show(session.document.id);
     session.addEventListener("document", follow);
+    let source = "";
+    whenShown(root, () => this.#listed.clear());
     settings.addEventListener("view", () => {
+      if (source !== `${settings.id} ${settings.view.preset}`) this.#listed.clear();
+      source = `${settings.id} ${settings.view.preset}`;
+      this.#draw();
       for (const name of Object.keys(options.fields)) {
         const [control, note] = [byId(`setting-${name}`), settings.notes[name]];
         if (note) control?.setAttribute("data-note", note);
@@ -112,18 +134,28 @@ export class SamplerTab {
     const [{ groups, panels, fields }, words] = [this.options, this.#search.value.trim().toLowerCase()];
     const topic = words ? "" : this.#topic;
     const found = Object.keys(fields).filter((name) =>
-      `${name} ${name.replaceAll("_", " ")} ${fields[name].help}`.toLowerCase().includes(words),
+      plain(`${fields[name].label} ${name} ${fields[name].help}`).includes(plain(words)),
     );
-    const shown = words ? found : (groups[topic] ?? []);
+    /** @type {string[]} */
+    const on = this.settings.view?.switched_on ?? [];
+    for (const name of ["temperature", ...on]) this.#listed.add(name);
+    const shown = words ? found : topic === SWITCHED_ON ? [...this.#listed] : (groups[topic] ?? []);
     const hidden = [
       ...Object.keys(fields)
         .filter((name) => !shown.includes(name))
         .map((name) => `setting-${name}`),
       ...panels.flatMap((name, n) => (name === topic ? [] : `panel-${n}`)),
     ];
-    this.#style.textContent = `${hidden.map((id) => `#${CSS.escape(id)}`).join(",")} { display: none !important }`;
+    const rule = `${hidden.map((id) => `#${CSS.escape(id)}`).join(",")} { display: none !important }`;
+    if (this.#style.textContent !== rule) this.#style.textContent = rule;
     for (const [name, node] of Object.entries(this.own)) node.hidden = name !== topic;
-    for (const tabButton of this.tabButtons) tabButton.ariaCurrent = tabButton.textContent === topic ? "true" : null;
+    for (const tabButton of this.tabButtons) {
+      const title = tabButton.textContent ?? "";
+      tabButton.ariaCurrent = title === topic ? "true" : null;
+      tabButton.dataset.count = String(groups[title]?.filter((name) => on.includes(name)).length || "");
+    }
+    const rest = Object.keys(fields).length - shown.length;
+    fill(this.#about, topic === SWITCHED_ON && `The other ${rest} settings are at their defaults, under their topics.`);
     fill(this.#title, topic || `${found.length} found`);
   }
 }

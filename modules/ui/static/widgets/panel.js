@@ -1,25 +1,17 @@
 // The side panel holds the preset, the common settings, the tab's other pages and the token chart.
 
 import { box, element, labelled } from "../core/dom.js";
-import { Settings } from "../core/settings.js";
+import { restoreEmptied, Settings } from "../core/settings.js";
 import { banLists } from "../steering/bans.js";
 import { dials } from "../steering/dials.js";
 import { button } from "./buttons.js";
 import { chart } from "./chart.js";
 import { presetBar } from "./presets.js";
 
-const COMMON = {
-  temperature: "Temperature",
-  min_p: "Min-p",
-  top_p: "Top-p",
-  dry_multiplier: "Avoid repeats (DRY)",
-  xtc_probability: "Avoid the obvious (XTC)",
-  max_tokens: "Longest reply, in tokens",
-  banned_strings: "Banned phrases",
-};
+const COMMON = ["temperature", "min_p", "top_p", "dry_multiplier", "xtc_probability", "max_tokens", "banned_strings"];
 
-/** @param {Settings} settings @param {string} name @param {string} label @param {import("../core/settings.js").Fields[string]} field */
-function control(settings, name, label, { help, slider }) {
+/** @param {Settings} settings @param {string} name @param {import("../core/settings.js").Fields[string]} field */
+function control(settings, name, { label, help, slider }) {
   const note = element("small", { class: "note", role: "status" });
   /** @type {(HTMLInputElement | HTMLTextAreaElement)[]} */
   let inputs = [
@@ -50,6 +42,10 @@ function control(settings, name, label, { help, slider }) {
   });
   const node = labelled(label, inputs[0]);
   node.append(...inputs.slice(1), note);
+  restoreEmptied(node, (_, value) => {
+    show(value);
+    settings.change(name, value);
+  });
   node.title = `${name}: ${help}`;
   node.classList.toggle("beside", name !== "banned_strings");
   return node;
@@ -66,7 +62,7 @@ export class Panel {
     const { session } = story;
     this.node = element("aside", { class: "panel", "aria-label": "Panel" });
     this.settings = new Settings(session, this.node);
-    const controls = Object.entries(COMMON).map(([name, label]) => control(this.settings, name, label, fields[name]));
+    const controls = COMMON.map((name) => control(this.settings, name, fields[name]));
     const presets = presetBar(session, this.settings, () => `Only for this ${kind}`);
     const rest = button("All settings…", () => session.openTab("Sampler"), { class: "link" });
     const pages = [
