@@ -27,6 +27,7 @@ from modules.router.uploads import Uploads
 from modules.router.what_if import WhatIf
 from modules.sampling import effects
 from modules.settings import Settings, split_fields, validated
+from modules.store.bin import BinStore
 from modules.store.database import Database
 from modules.store.preferences import Preferences
 from modules.store.presets import Presets
@@ -65,7 +66,11 @@ class Services:
         self.loaded = options
         self.extensions = router.extensions
         self.presets = Presets(
-            ROOT / "presets", data_folder / "presets", lambda: self.extensions.settings_model, self._recommended
+            ROOT / "presets",
+            data_folder / "presets",
+            lambda: self.extensions.settings_model,
+            self._recommended,
+            lambda path, **details: BinStore(self.database).keep_file("preset", path, **details),
         )
         self.templates = TemplateChoices(lambda: self.preferences, chat_template)
         self.what_if = WhatIf(router)

@@ -29,7 +29,8 @@ from modules.data_folder.upgrading import upgrade
 from modules.errors import StorageError
 from modules.file_system import move, remove_file, remove_folder
 from modules.store.database import NEW_UID, Database, connect
-from modules.store.erasure import PARTS
+from modules.store.erasure import LORE_OWNERS, PARTS
+from modules.store.lore_entries import NEXT_SLOT
 from modules.store.migrations import NEWEST, migrate, version_of
 
 Unpack = Callable[[Path], object]  # An `Unpack` fills an empty folder with the state to restore.
@@ -69,6 +70,7 @@ def staging(folder: DataFolder, unpack: Unpack, name: str) -> Iterator[Path]:
 def restore(folder: DataFolder, database: Database, staged: Path) -> Path:
     """Swaps in the staged state, and returns the snapshot that keeps the replaced one."""
     (replaced := staged.with_name(_REPLACED)).mkdir(0o700)
+    _move_revived_entries(staged / DATABASE, database)
     _renew_uids_of_revived_rows(staged / DATABASE, database)
     flush(staged)
     with database.without_writers():
@@ -96,6 +98,26 @@ def _renew_uids_of_revived_rows(staged: Path, database: Database) -> None:
                 f"UPDATE {table} SET uid = {NEW_UID} WHERE deleted > 0 AND uid IN (SELECT value FROM json_each(?))"
             )
             connection.execute(statement, (in_use,))
+
+
+def _move_revived_entries(staged: Path, database: Database) -> None:
+    """Gives a new slot to each lore entry that is in the restored Bin but in use today.
+
+    An entry's slot is what finds it in the snapshots, so this spares later writing there, as a new uid does for a row.
+    """
+    move_entry = (
+        "UPDATE lore_entries SET slot = ?1, entry = json_replace(entry, '$.uid', ?1, '$.id', ?1) WHERE bin_id = ?2"
+    )
+    with closing(connect(staged)) as connection:
+        for table, owner in LORE_OWNERS.items():
+            entries = f"lore_entries JOIN {table} ON id = lore_entries.book WHERE owner = ?"
+            binned = connection.execute(f"SELECT id, uid, slot, bin_id FROM {entries} AND bin_id > 0", (owner,))
+            in_use = f"SELECT id FROM {entries} AND uid = ? AND slot = ? AND NOT bin_id"
+            for book, uid, slot, bin_id in binned.fetchall():
+                for (book_today,) in database.rows(in_use, owner, uid, slot):
+                    [(free_today, _)] = database.rows(NEXT_SLOT, owner, book_today)
+                    [(free, _)] = connection.execute(NEXT_SLOT, (owner, book))
+                    connection.execute(move_entry, (max(free, free_today), bin_id))
 
 
 def finish_restore(folder: DataFolder) -> None:

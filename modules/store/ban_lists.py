@@ -1,7 +1,7 @@
 """Named ban lists, which are text files with one ban on each line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -62,11 +62,13 @@ class BanLists(NamedFiles):
     def create(self, name: str, text: str = "") -> str:
         return self.add(name, ".txt", f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str, before_replacing: Callable[[], object] = lambda: None) -> None:
+        """Replaces a list's text. `before_replacing` is called only if the text is valid."""
         try:
             _checked(text, name)
         except StorageError as error:  # The page retries after a StorageError, which is useless for invalid text.
             raise BadRequest(name, str(error).removeprefix(f"{name}: ")) from None
+        before_replacing()
         self.replace(name, f"{_VERSION_MARK} {FORMAT_VERSION}\n{text}")
 
     def import_file(self, data: bytes, file_name: str) -> Imported:

@@ -24,8 +24,8 @@ class Characters:
         self._database = database
         self._read = lru_cache(16)(lambda text: read_character(json.loads(text)))
 
-    def listed(self, deleted: bool = False) -> list[tuple[int, Character]]:
-        rows = self._database.rows("SELECT id, card FROM characters WHERE deleted = ?", deleted)
+    def listed(self) -> list[tuple[int, Character]]:
+        rows = self._database.rows("SELECT id, card FROM characters WHERE NOT deleted")
         found = ((number, read_character(json.loads(card))) for number, card in rows)
         return sorted(found, key=lambda entry: entry[1].name.casefold())
 

@@ -77,12 +77,12 @@ class Documents(ABC):
         """Maps each document's id to a number that changes whenever the document does."""
         return dict(self.database.rows("SELECT id, stamp FROM documents WHERE kind = ? AND NOT deleted", self.kind))
 
-    def newest(self, limit: int = -1, deleted: bool = False) -> list[tuple[int, str]]:
+    def newest(self, limit: int = -1) -> list[tuple[int, str]]:
         """Returns ids and titles, newest first. The id breaks ties, because Windows' clock ticks 64 times a second."""
         statement = (
-            "SELECT id, title FROM documents WHERE kind = ? AND deleted = ? ORDER BY updated DESC, id DESC LIMIT ?"
+            "SELECT id, title FROM documents WHERE kind = ? AND NOT deleted ORDER BY updated DESC, id DESC LIMIT ?"
         )
-        return self.database.rows(statement, self.kind, deleted, limit)
+        return self.database.rows(statement, self.kind, limit)
 
     def unused(self) -> set[int]:
         """Returns the ids of the blank documents that have no draft."""
@@ -148,6 +148,13 @@ class Documents(ABC):
 
     def set_deleted(self, document: int, deleted: bool) -> None:
         self.database.write("UPDATE documents SET deleted = ? WHERE id = ? AND kind = ?", deleted, document, self.kind)
+
+
+def settings_scopes(database: Database) -> dict[int, str | None]:
+    """Maps each scope that has settings to a name for the user, or to None if its document is in the Bin."""
+    statement = "SELECT id, title, deleted FROM documents WHERE id IN (SELECT scope FROM settings)"
+    own = {number: None if deleted else f"“{title}”" for number, title, deleted in database.rows(statement)}
+    return {0: "the shared settings", **own}
 
 
 def title_from(text: str) -> str:

@@ -8,6 +8,8 @@ from types import MappingProxyType
 from typing import Any
 
 from modules.errors import StorageError
+from modules.formats.cards import join_card, split_card
+from modules.formats.lore import join_book, split_book
 from modules.store.database import UNFINISHED, Database
 
 Query = Callable[..., list[Any]]  # A `Query` runs a statement with its values and returns the rows.
@@ -28,6 +30,8 @@ PARTS: Mapping[str, Mapping[str, str]] = MappingProxyType(
         "lorebooks": dict.fromkeys(("lore_states", "lore_entries"), "owner = 'lorebook' AND book"),
     }
 )
+# This maps each table whose rows have lore entries to the entries' `owner`.
+LORE_OWNERS: Mapping[str, str] = MappingProxyType({"lorebooks": "lorebook", "characters": "card"})
 _USED_CHARACTERS = "SELECT json_extract(details, '$.character') FROM documents WHERE kind = 'chat' AND deleted <= 0"
 _UNUSED_IMAGES = """
     WITH lists (list) AS (
@@ -55,6 +59,22 @@ def erase_rows(query: Query, ids: Mapping[str, Sequence[int]]) -> None:
         query("UPDATE documents SET is_indexed = 0")
 
 
+def erase_entry(query: Query, source: str, book: int, slot: str) -> None:
+    """Erases one lore entry of a row in the table `source`. Call it in a transaction."""
+    present = {name for (name,) in query("SELECT name FROM sqlite_schema")}
+    if "lore_entries" in present:
+        query("DELETE FROM lore_entries WHERE owner = ? AND book = ? AND slot = ?", LORE_OWNERS[source], book, slot)
+    elif source in present:  # Before version 5, the entries were inside the book's JSON.
+        is_card = source == "characters"
+        column = "card" if is_card else "book"
+        for (text,) in query(f"SELECT {column} FROM {source} WHERE id = ?", book):
+            rest, entries, _ = (split_card if is_card else split_book)(json.loads(text))
+            if slot in entries:  # A blank entry stays, because the others' slots may depend on their places.
+                blank = {key: value for key, value in entries[slot].items() if key == "id"}
+                whole = (join_card if is_card else join_book)(rest, {**entries, slot: blank})
+                query(f"UPDATE {source} SET {column} = ? WHERE id = ?", json.dumps(whole), book)
+
+
 def erase_deleted(database: Database) -> None:
     """Erases what is in the Bin, and lists it in the table `erased`, so that it can be erased from the copies too.
 
@@ -64,9 +84,14 @@ def erase_deleted(database: Database) -> None:
         ids = {}
         for source in PARTS:
             spared = f" AND (id IN ({_USED_CHARACTERS})) IS NOT TRUE" if source == "characters" else ""
-            statement = f"INSERT INTO erased SELECT ?, id, uid FROM {source} WHERE deleted > 0{spared} RETURNING id"
-            ids[source] = [number for (number,) in database.rows(statement, source)]
+            deleted = f"SELECT ?, id, uid, NULL FROM {source} WHERE deleted > 0{spared}"
+            ids[source] = [number for (number,) in database.rows(f"INSERT INTO erased {deleted} RETURNING id", source)]
         erase_rows(database.rows, ids)
+        for source, owner in LORE_OWNERS.items():
+            entries = f"lore_entries JOIN {source} ON id = lore_entries.book WHERE owner = ? AND bin_id > 0"
+            database.write(f"INSERT INTO erased SELECT ?, id, uid, slot FROM {entries}", source, owner)
+        database.write("DELETE FROM lore_entries WHERE bin_id > 0")
+        database.write("UPDATE bin_items SET is_erased = 1, content = NULL")
         database.write("UPDATE characters SET deleted = 2 WHERE deleted = 1")
 
 

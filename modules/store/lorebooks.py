@@ -28,10 +28,9 @@ class Lorebooks:
         self._database, self._characters, self._lock = database, characters, threading.Lock()
         self._parsed: LRUCache[tuple[Owner, int, bool], _Parsed] = LRUCache(_CACHED_BOOKS)
 
-    def listed(self, deleted: bool = False) -> list[tuple[int, str]]:
+    def listed(self) -> list[tuple[int, str]]:
         """Returns ids and names."""
-        statement = "SELECT id, name FROM lorebooks WHERE deleted = ? ORDER BY name COLLATE NOCASE, id"
-        return self._database.rows(statement, deleted)
+        return self._database.rows("SELECT id, name FROM lorebooks WHERE NOT deleted ORDER BY name COLLATE NOCASE, id")
 
     def entries(self, owner: Owner, number: int) -> LoreEntries:
         return LoreEntries(self._database, owner, number)

@@ -159,6 +159,25 @@ MIGRATIONS = (
     ALTER TABLE settings ADD COLUMN preset_fields TEXT;
     ALTER TABLE settings ADD COLUMN removed TEXT NOT NULL DEFAULT '{}';
     """,
+    """
+    -- A lore entry in the Bin has a bin_id above 0. It keeps its slot, so that a new entry cannot take it.
+    ALTER TABLE lore_entries ADD COLUMN bin_id INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX lore_entries_in_bin ON lore_entries (bin_id) WHERE bin_id > 0;
+    CREATE INDEX messages_in_bin ON messages (id) WHERE deleted = 1;
+    -- With a slot, only that entry of the lorebook or the card has been erased.
+    ALTER TABLE erased ADD COLUMN slot TEXT;
+    CREATE TABLE bin_items (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        kind TEXT NOT NULL,
+        title TEXT NOT NULL,
+        file_name TEXT,
+        digest TEXT,
+        details TEXT NOT NULL,
+        time REAL NOT NULL,
+        is_erased INTEGER NOT NULL DEFAULT 0,
+        content BLOB
+    );
+    """,
 )
 NEWEST = len(MIGRATIONS)
 FIRST_WITH_UIDS = 5

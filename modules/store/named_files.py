@@ -1,7 +1,7 @@
 """A folder of files that the user knows by name. Names ignore letter case."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,20 @@ from modules.formats import files
 class Imported(NamedTuple):
     name: str
     warnings: list[str]
+
+
+def _free_name(name: str, taken: Collection[str]) -> str:
+    """Returns the name, with a number added if it is among the case-folded names in `taken`."""
+    names = (f"{name} {number}" if number > 1 else name for number in range(1, len(taken) + 2))
+    return next(each for each in names if each.casefold() not in taken)
+
+
+def put_back(folder: Path, file_name: str, content: bytes) -> str:
+    """Writes a file from the Bin and returns its name, with a number added if a newer file has taken the name."""
+    wanted = Path(file_name)  # Only its last part is used, so that a name from a backup cannot leave the folder.
+    name = _free_name(wanted.stem, {path.stem.casefold() for path in folder.glob("*")})
+    files.write_atomically(folder / f"{name}{wanted.suffix}", content)
+    return name
 
 
 class NamedFiles:
@@ -47,11 +61,14 @@ class NamedFiles:
     def is_saved(self, name: str) -> bool:
         return self.path(name).parent == self._folder
 
+    def is_shipped(self, name: str) -> bool:
+        """Whether Tiller ships a file of this name, even if the user's own hides it."""
+        shipped = (path for folder in self._folders[:-1] for path in folder.glob("*"))
+        return any(path.stem.casefold() == name.casefold() for path in shipped)
+
     def add(self, name: str, suffix: str, content: str | bytes) -> str:
         """Saves a new file and returns its name, with a number added if the name was taken."""
-        taken, name = self._paths(), files.check_name("Name", name.strip())
-        names = (f"{name} {number}" if number > 1 else name for number in range(1, len(taken) + 2))
-        free = next(each for each in names if each.casefold() not in taken)
+        free = _free_name(files.check_name("Name", name.strip()), self._paths())
         files.write_atomically(self._folder / f"{free}{suffix}", content)
         return free
 

@@ -86,9 +86,11 @@ class Presets:
         saved: Path,
         model: Callable[[], type[Settings]],
         recommended: Callable[[], Mapping[str, Any]] = dict,
+        keep_in_bin: Callable[..., object] = lambda path, is_replaced: None,
     ) -> None:
         """`recommended` returns the settings that the loaded model's makers recommend."""
         self._shipped, self._saved, self._model, self._recommended = shipped, saved, model, recommended
+        self._keep_in_bin = keep_in_bin  # It is called with each file that is about to be deleted or replaced.
         self._parsed = lru_cache(8)(parse_preset)  # The page reads a preset every few keystrokes.
 
     def names(self) -> list[str]:
@@ -109,6 +111,8 @@ class Presets:
         with contextlib.suppress(StorageError):  # A damaged preset has nothing to keep.
             fields = {**self.read(name).unused, **fields} if existing else fields
         is_own_yaml = existing is not None and existing.parent == self._saved and existing.suffix.lower() != ".json"
+        if existing and is_own_yaml and files.read_bytes(existing) != preset_text(fields).encode():
+            self._keep_in_bin(existing, is_replaced=True)
         files.write_atomically(
             existing if existing and is_own_yaml else self._saved / f"{name}.yaml", preset_text(fields)
         )
@@ -128,6 +132,7 @@ class Presets:
 
     def delete(self, name: str) -> None:
         """Deletes a saved preset. A shipped one of the same name becomes visible again."""
+        self._keep_in_bin(self._saved_path(name), is_replaced=False)
         try:
             remove_file(self._saved_path(name))
         except OSError as error:

@@ -14,7 +14,7 @@ from modules.ui.event_stream import EventStream
 from modules.workspace import catalogue
 from modules.workspace.workspace import Workspace
 
-_DOCUMENT_COMMANDS = "listed rename stop delete restore begin"
+_DOCUMENT_COMMANDS = "listed rename stop delete begin"
 
 
 def page_routes(workspace: Workspace) -> APIRouter:
@@ -29,9 +29,9 @@ def page_routes(workspace: Workspace) -> APIRouter:
         ("notebook", workspace.writing, "generate retry replay fork propose propose_again decide"),
         ("context", workspace.context, "view set_reads_ahead"),
         ("memory", workspace.memory, "view change use_lorebook summarise stop take_back"),
-        ("lorebook", workspace.lorebooks, "listed view create rename delete restore import_file"),
+        ("lorebook", workspace.lorebooks, "listed view create rename delete import_file"),
         ("lorebook", workspace.lorebooks, "set_options edit add remove"),
-        ("character", workspace.characters, "listed create duplicate delete restore set_picture import_file"),
+        ("character", workspace.characters, "listed create duplicate delete set_picture import_file"),
         ("typed", workspace.typed, "sync"),
         ("bin", workspace.bin, "listed restore empty"),
         ("backup", workspace.backups, "listed restore_file restore_snapshot delete_snapshot dismiss_damage"),

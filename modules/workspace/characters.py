@@ -56,10 +56,6 @@ class CharacterCommands:
         self.store.set_deleted(id, True)
         self._changed(id)
 
-    def restore(self, id: int) -> None:
-        self.store.set_deleted(id, False)
-        self._changed(id)
-
     def set_picture(self, id: int, data: bytes, name: str) -> None:
         self.store.set_picture(id, self._uploads.read(card_files.read_picture, data, name))
         self._changed(id)

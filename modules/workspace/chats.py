@@ -226,9 +226,9 @@ class ChatCommands(DocumentCommands[Chats]):
                 self._store(id, own)
         self._changed(id)
 
-    def remove(self, id: int, message: int, undoes: bool = False) -> None:
+    def remove(self, id: int, message: int) -> None:
         with self._transaction():
-            self.store.set_message_deleted(id, message if undoes else self._idle_message(id, message).id, not undoes)
+            self.store.set_message_deleted(id, self._idle_message(id, message).id, True)
             self.store.touch(id)
         self._changed(id)
 

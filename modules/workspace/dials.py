@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from modules.chat.chat import Chat
@@ -13,14 +13,16 @@ from modules.router.loaded_model import LoadedModel
 from modules.router.request import Request
 from modules.services import Services
 from modules.settings import MAX_DIALS, Dial, validated
+from modules.store.bin import BinStore, Item
 from modules.store.dials import Passages, control_vector_file
+from modules.store.documents import settings_scopes
 from modules.text.prose import Length
 from modules.workspace.chats import ChatCommands
 from modules.workspace.context import ContextView, Cursor
 from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Completion, page_request
 from modules.workspace.prompts import Prompts
-from modules.workspace.settings import SettingsBook
+from modules.workspace.settings import SHARED, SettingsBook
 
 _STARTERS = (
     ("cheerful", "gloomy"),
@@ -51,6 +53,7 @@ class DialCommands:
         self._services, self._router, self._saved = services, services.router, services.router.dials.saved
         self._events, self._settings, self._prompts = events, settings, prompts
         self._chats, self._context, self._transaction = chats, context, services.database.transaction
+        self._bin = BinStore(services.database)
 
     def listed(self, id: int) -> Json:
         available = [Dial(toward=toward, away_from=away, strength=0) for toward, away in self._pairs()]
@@ -89,13 +92,46 @@ class DialCommands:
         self._events.publish("settings")
         return imported._asdict()
 
-    def remove(self, dial: Dial) -> None:
-        if dial.name in self._saved.names():
-            self._saved.delete(dial.name)
-        fields = dial.model_dump(exclude={"strength"})
-        self._settings.remove_everywhere("dials", lambda each: all(each[key] == fields[key] for key in fields))
-        with self._transaction():
-            self._keep([pair for pair in self._pairs() if pair != (dial.toward, dial.away_from)])
+    def remove(self, id: int, dial: Dial) -> Json:
+        """Turns a dial off for this document and moves it to the Bin. Other documents that have it turned keep it.
+
+        Returns its `id` in the Bin. If others need its file, it stays, and `used_by` names them instead.
+        """
+        scopes, dial = settings_scopes(self._services.database), _at_zero(dial)
+        own = id if id in scopes else SHARED
+        strengths = {scope: strength for scope in scopes if (strength := self._strength(scope, dial))}
+        uses = [(own, strengths[own])] if own in strengths else []
+        if not dial.name:
+            with self._transaction():
+                words = (dial.toward, dial.away_from)
+                title = " to ".join(filter(None, reversed(words)))
+                self._turn_off(id, dial)
+                self._keep([pair for pair in self._pairs() if pair != words])
+                return {"id": self._bin.keep_word_dial(title, words=words, uses=uses)}
+        used_by = [name for scope in strengths if scope != own and (name := scopes[scope])]
+        if used_by or dial.name not in self._saved.names():
+            self._turn_off(id, dial)
+            return {"used_by": used_by}
+        # Documents in the Bin may still have it turned, and could not generate without its file.
+        number = self._bin.keep_file("dial", self._saved.path(dial.name), uses=list(strengths.items()))
+        self._saved.delete(dial.name)
+        self._settings.remove_everywhere("dials", lambda each: each["name"] == dial.name)
+        self._events.publish("settings")
+        return {"id": number}
+
+    def use_again(self, item: Item, name: str) -> None:
+        """Lists a dial that is back from the Bin, and gives it its old strength unless it has been turned since."""
+        if item.file_name:
+            dial = Dial(name=name, strength=0)
+        else:
+            toward, away_from = item.details["words"]
+            self.add(toward, away_from)
+            dial = Dial(toward=toward, away_from=away_from, strength=0)
+        scopes = settings_scopes(self._services.database)
+        for scope, strength in item.details["uses"]:
+            if scope in scopes and not self._strength(scope, dial):
+                with suppress(BadRequest):  # If too many dials are turned there now, it comes back at 0.
+                    self.turn(scope, dial.model_copy(update={"strength": strength}))
 
     async def export(self, toward: str = "", away_from: str = "", name: str = "") -> tuple[str, bytes]:
         """Gives a file's name and bytes: the dial as a control vector for the loaded model."""
@@ -139,6 +175,13 @@ class DialCommands:
 
     def _active(self, document: int) -> tuple[Dial, ...]:
         return self._settings.settings(document).dials
+
+    def _strength(self, document: int, dial: Dial) -> float:
+        return next((each.strength for each in self._active(document) if _at_zero(each) == _at_zero(dial)), 0)
+
+    def _turn_off(self, document: int, dial: Dial) -> None:
+        if self._strength(document, dial):
+            self.turn(document, _at_zero(dial))
 
     def _pairs(self) -> list[tuple[str, str]]:
         return [(toward, away) for toward, away in self._services.preferences.get("dials", _STARTERS)]

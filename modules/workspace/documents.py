@@ -1,17 +1,14 @@
-"""The commands that chats and notebooks share, and the bin."""
+"""The commands that chats and notebooks share."""
 
 import asyncio
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
-from modules.data_folder.purging import empty_bin
 from modules.errors import BadRequest
 from modules.services import Services
 from modules.store.documents import Documents
 from modules.store.search import Found, SearchIndex
-from modules.workspace.characters import CharacterCommands
 from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Jobs
-from modules.workspace.lorebooks import LorebookCommands
 from modules.workspace.settings import SettingsBook
 
 Store = TypeVar("Store", bound=Documents)
@@ -47,36 +44,6 @@ class DocumentCommands(Generic[Store]):
             await asyncio.to_thread(self.store.set_deleted, id, True)
         self._changed(id)
 
-    def restore(self, id: int) -> None:
-        self.store.set_deleted(id, False)
-        self._changed(id)
-
     def _changed(self, document: int) -> int:
         self._events.publish(self.store.kind, id=document)
         return document
-
-
-class Bin:
-    def __init__(
-        self,
-        services: Services,
-        chats: DocumentCommands[Any],
-        notebooks: DocumentCommands[Any],
-        characters: CharacterCommands,
-        lorebooks: LorebookCommands,
-    ) -> None:
-        self._services, self._documents = services, {"chat": chats, "notebook": notebooks}
-        self._characters, self._lorebooks = characters, lorebooks
-
-    def listed(self) -> list[Json]:
-        found = {kind: each.store.newest(deleted=True) for kind, each in self._documents.items()}
-        found["character"] = [(number, each.name) for number, each in self._characters.store.listed(deleted=True)]
-        found["lorebook"] = self._lorebooks.store.listed(deleted=True)
-        return [{"kind": kind, "id": number, "title": title} for kind in found for number, title in found[kind]]
-
-    def restore(self, kind: Literal["chat", "notebook", "character", "lorebook"], id: int) -> None:
-        owners: dict[str, Any] = {**self._documents, "character": self._characters, "lorebook": self._lorebooks}
-        owners[kind].restore(id)
-
-    def empty(self) -> Json:
-        return {"warnings": empty_bin(self._services.folder, self._services.database)}

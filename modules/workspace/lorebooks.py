@@ -7,7 +7,7 @@ from typing import Any
 from modules.errors import BadRequest
 from modules.formats import lore_files
 from modules.formats.lore import Lorebook
-from modules.store.lore_entries import Owner, RemovedEntry
+from modules.store.lore_entries import Owner
 from modules.store.lorebooks import Lorebooks
 from modules.story.macros import unknown_macros
 from modules.workspace.events import Events, Json
@@ -69,10 +69,6 @@ class LorebookCommands:
         self.store.set_deleted(id, True)
         self._changed(id)
 
-    def restore(self, id: int) -> None:
-        self.store.set_deleted(id, False)
-        self._changed(id)
-
     def set_options(self, owner: Owner, id: int, fields: Mapping[str, Any]) -> None:
         self.store.set_options(owner, id, dict(fields))
         self._changed(id)
@@ -81,13 +77,13 @@ class LorebookCommands:
         self.store.entries(owner, id).edit(entry, dict(fields))
         self._changed(id)
 
-    def add(self, owner: Owner, id: int, removed: RemovedEntry | None = None) -> str:
-        slot = self.store.entries(owner, id).add(removed)
+    def add(self, owner: Owner, id: int) -> str:
+        slot = self.store.entries(owner, id).add()
         self._changed(id)
         return slot
 
-    def remove(self, owner: Owner, id: int, entry: str) -> RemovedEntry:
-        """Removes an entry, and returns what `add` needs to restore it."""
+    def remove(self, owner: Owner, id: int, entry: str) -> int:
+        """Moves an entry to the Bin, and returns its id there."""
         removed = self.store.entries(owner, id).remove(entry)
         self._changed(id)
         return removed

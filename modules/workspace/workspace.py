@@ -12,6 +12,7 @@ from modules.store.notebooks import Notebooks
 from modules.store.story_memory import Memories
 from modules.workspace.backups import BackupCommands
 from modules.workspace.bans import BanCommands
+from modules.workspace.bin import Bin
 from modules.workspace.catalogue import Catalogue
 from modules.workspace.characters import CharacterCommands
 from modules.workspace.chat_transfer import ChatTransfer
@@ -19,7 +20,6 @@ from modules.workspace.chats import ChatCommands
 from modules.workspace.comparison import Comparison
 from modules.workspace.context import ContextView
 from modules.workspace.dials import DialCommands
-from modules.workspace.documents import Bin
 from modules.workspace.events import Events
 from modules.workspace.exports import ExportAll
 from modules.workspace.extensions import ExtensionCommands
@@ -61,7 +61,7 @@ class Workspace:
         self.bans = BanCommands(services, self.events, self.settings)
         self.extensions = ExtensionCommands(services, self.events)
         self.typed = TypedFields(stores, services.preferences, self.bans, self.events)
-        self.bin = Bin(services, self.chats, self.notebooks, self.characters, self.lorebooks)
+        self.bin = Bin(services, self.events, stores.chats, self.dials, self.bans)
         self.backups = BackupCommands(services, self.events, self.jobs, self.memory, stores.notebooks)
         self.exports = ExportAll(services, self.chat_files, self.notebooks, self.characters, self.lorebooks)
         self.inspection = Inspection(services, self.settings, stores.chats, prompts, self.writing)

@@ -81,7 +81,7 @@ def test_an_unsuitable_value_breaks_nothing_and_stays(desk, value):
     store(desk.services, saved)
     desk.services.presets.save("Strict", {"bans": ["ash"], "top_k": 3})
     desk.presets.choose_preset(SHARED, "Balanced")
-    desk.dials.remove(Dial(toward="glad"))
+    desk.dials.remove(SHARED, Dial(toward="glad"))
     desk.settings.remove_everywhere("ban_lists", lambda each: True)
     assert desk.say(desk.chats.begin(), script("red")).version.text == "red"
     assert saved.keys() <= desk.settings.view(SHARED)["notes"].keys()

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.support.cards import world_info
 from modules.errors import StorageError
+from modules.store.bin import BinStore
 from modules.store.characters import Characters
 from modules.store.chats import Chats
 from modules.store.erasure import erase_deleted, erase_unfinished
@@ -75,7 +76,7 @@ def test_an_import_that_fails_or_is_killed_leaves_nothing(database):
     for error in (StorageError, KeyboardInterrupt):
         with pytest.raises(error), chats.importing("Theirs", [said("user", "a").row]):
             raise error
-        assert chats.newest() == chats.newest(deleted=True) == []
+        assert chats.newest() == BinStore(database).listed() == []
     assert len(database.rows("SELECT id FROM messages")) == 1
     erase_unfinished(database)
     assert database.rows("SELECT id FROM messages") == database.rows("SELECT id FROM documents") == []

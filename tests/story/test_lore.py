@@ -18,6 +18,7 @@ from modules.formats.lore import Lorebook, join_keys, split_keys
 from modules.formats.lore_files import parse_book, to_world_info, unused_fields
 from modules.store.characters import Characters
 from modules.store.chats import Setup, Turn
+from modules.store.lore_entries import restore_entry
 from modules.store.lorebooks import Lorebooks
 from modules.store.story_memory import Memory
 from modules.story import chat
@@ -280,9 +281,10 @@ def test_a_charx_file_keeps_its_assets():
         card_files.parse_card(bomb.getvalue(), "a.charx")
 
 
-def test_keys_with_commas_and_a_deleted_entry_come_back_as_they_were(books):
+def test_keys_with_commas_and_a_deleted_entry_come_back_as_they_were(books, database):
     keys = ["a, b", "/c{1,2}/i", "d"]
     assert split_keys(join_keys(keys)) == keys
     raw = world_info({"content": "a"}, {"content": "b"}, {"content": "c"})
     book = books.entries("lorebook", number := books.add("A", raw))
-    assert book.add(book.remove("1")) == "1" and json.dumps(books.raw("lorebook", number)) == json.dumps(raw)
+    assert restore_entry(database, book.remove("1"))[2] == "1"
+    assert json.dumps(books.raw("lorebook", number)) == json.dumps(raw)

@@ -63,7 +63,7 @@ def test_a_summary_follows_deletions(desk, chat):
     assert covered(before) == fallen_out(desk, chat) and not view(desk, chat)["can_summarise"]
     desk.chats.remove(chat, first := ids(desk, chat)[0])
     assert "#0 to" not in view(desk, chat)["prompt"] and before.split("\n")[1] in view(desk, chat)["prompt"]
-    desk.chats.remove(chat, first, undoes=True)
+    desk.bin.restore("message", first)
     assert before in view(desk, chat)["prompt"]
     for message in ids(desk, chat)[:6]:
         desk.chats.remove(chat, message)

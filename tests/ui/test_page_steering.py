@@ -75,7 +75,7 @@ def test_a_list_of_bans_outlasts_a_preset_and_shows_what_it_took_back(tab):
     tab.new_notebook(prompt)
     tab.press("Generate")
     expect(tab.page.locator("#banned del")).to_have_text("red fox rose")
-    tab.press("Steer", "More about Beasts", "Delete", "Delete list")
+    tab.press("Steer", "More about Beasts", "Delete")
     expect(tab.field("Beasts")).to_have_count(0)
     tab.press("Retry")
     expect(tab.sheet).to_have_value(f"{prompt}red fox rose")

@@ -4,9 +4,10 @@ import { arrange, box, download, element, fill, KeyedList, offerFocus, pickFiles
 import { address } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
 import { typedField } from "../core/typed.js";
+import { offerUndo } from "../widgets/bin.js";
 import { button, icon, menu } from "../widgets/buttons.js";
 import { dialog } from "../widgets/dialogs.js";
-import { notify, quietly } from "../widgets/notices.js";
+import { quietly } from "../widgets/notices.js";
 
 /** @typedef {{id: number, name: string, about: string, picture: number, greetings: number, has_archive: boolean}} Character */
 
@@ -80,10 +81,7 @@ class Characters {
         session.save().then(() => download(address("character/export", { id, suffix })));
       const discard = async () => {
         await ask("delete", { id });
-        notify("The character is in the Bin.", [
-          "Undo delete",
-          () => ask("restore", { id }).then(() => this.#choose(id)),
-        ]);
+        offerUndo(session.server, "The character is in the Bin.", { kind: "character", id }, () => this.#choose(id));
       };
       return [
         ["Duplicate", async () => this.#choose(await ask("duplicate", { id }))],

@@ -3,9 +3,10 @@
 import { all, box, copy, element, KeyedList } from "../core/dom.js";
 import { percent, tint } from "../core/format.js";
 import { TypedBox } from "../core/typed.js";
+import { offerUndo } from "../widgets/bin.js";
 import { button, iconButton } from "../widgets/buttons.js";
 import { closeAlternatives, openAlternatives } from "../widgets/chart.js";
-import { attempt, notify } from "../widgets/notices.js";
+import { attempt } from "../widgets/notices.js";
 import { attachmentView } from "./attachments.js";
 import { portrait } from "./characters.js";
 import { thinkingTitle } from "./thinking.js";
@@ -212,12 +213,10 @@ export class Transcript {
       this.#draw();
       input.focus();
     };
-    const remove = async (chat = tab.id) => {
+    const remove = async () => {
+      this.node.focus({ preventScroll: true }); // A second press of Enter then does nothing.
       await ask("remove");
-      notify("The message is deleted.", [
-        "Undo delete",
-        () => tab.session.server.ask("chat/remove", { id: chat, message: id, undoes: true }),
-      ]);
+      offerUndo(tab.session.server, "The message is in the Bin.", { kind: "message", id });
     };
     const toggleTokens = async () => {
       if (this.#shownTokens(message)) this.#tokens.delete(id);
@@ -243,7 +242,7 @@ export class Transcript {
       iconButton("pen", "Edit", edit),
       iconButton("copy", "Copy text", () => copy(text)),
       iconButton("branch", "Branch", async () => tab.open(await ask("branch"))),
-      iconButton("bin", "Delete", () => remove()),
+      iconButton("bin", "Delete", remove),
       message.has_tokens &&
         button("Tokens", toggleTokens, { class: "plain", "aria-pressed": this.#shownTokens(message) }),
       message.bans > 0 &&

@@ -77,9 +77,12 @@ export class KeyedList {
     );
     if (holder === undefined || !focused || focused.isConnected) return;
     const name = (/** @type {Element} */ each) => each.getAttribute("aria-label") ?? each.textContent;
-    const candidates = all(this.#drawn.get(holder)?.node ?? this.parent, "button:enabled");
+    // If the row is gone, another row's button of the same name must not get the focus: it may be a Delete.
+    const row = this.#drawn.get(holder)?.node;
+    const candidates = all(row ?? this.parent, "button:enabled");
+    const twin = row && candidates.find((each) => name(each) === name(focused));
     const fallback = /** @type {HTMLElement | null} */ (this.parent.closest("[tabindex]"));
-    (candidates.find((each) => name(each) === name(focused)) ?? fallback ?? candidates[0])?.focus({
+    (twin ?? fallback ?? candidates[0])?.focus({
       preventScroll: true,
     });
   }

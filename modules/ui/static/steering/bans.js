@@ -5,8 +5,9 @@ import { recall, remember } from "../core/journal.js";
 import { address } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
 import { TypedBox } from "../core/typed.js";
+import { offerUndo } from "../widgets/bin.js";
 import { button, menu } from "../widgets/buttons.js";
-import { askText, confirmed, dialog } from "../widgets/dialogs.js";
+import { askText, dialog } from "../widgets/dialogs.js";
 import { attempt, notify, quietly } from "../widgets/notices.js";
 
 /** @typedef {import("../core/session.js").Session} Session */
@@ -62,8 +63,10 @@ export function banLists(session, settings) {
           throw error;
         }),
       );
-    const remove = async () =>
-      (await confirmed(`Delete your list ${name}?`, "Delete list")) && server.ask("bans/delete", { name });
+    const remove = async () => {
+      await session.save();
+      offerUndo(server, `“${name}” is in the Bin.`, { kind: "bans", id: await server.ask("bans/delete", { name }) });
+    };
     return element(
       "li",
       { class: "row" },

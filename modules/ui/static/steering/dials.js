@@ -3,8 +3,9 @@
 import { box, download, element, fill, isShown, KeyedList, labelled, pickFiles, whenShown } from "../core/dom.js";
 import { address } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
+import { offerUndo } from "../widgets/bin.js";
 import { button, menu } from "../widgets/buttons.js";
-import { confirmed, dialog } from "../widgets/dialogs.js";
+import { dialog } from "../widgets/dialogs.js";
 import { attempt, notify, quietly } from "../widgets/notices.js";
 
 /** @typedef {{toward: string, away_from: string, name: string, strength: number}} Dial */
@@ -87,9 +88,10 @@ function slider(story, settings, dial) {
   range.onchange = () => attempt(() => turn(range.valueAsNumber));
   range.ondblclick = () => attempt(() => turn(0));
   const remove = async () => {
-    if (dial.name && !(await confirmed(`Delete the dial ${dial.name}?`, "Delete dial"))) return;
-    await server.ask("dial/remove", { dial });
-    if (!dial.name) notify("The dial is removed.", ["Undo", () => server.ask("dial/add", { toward, away_from })]);
+    await send();
+    const { id, used_by } = await server.ask("dial/remove", { id: settings.id, dial });
+    if (id) offerUndo(server, `The dial “${title(dial)}” is in the Bin.`, { kind: "dial", id }, undefined, "Undo");
+    else if (used_by.length) notify(`The dial is at 0 here. It stays because it is turned in ${used_by.join(", ")}.`);
   };
   const { toward, away_from, name } = dial;
   const more = menu(`More about ${title(dial)}`, () => [

@@ -3,10 +3,11 @@
 import { box, download, element, fill, KeyedList, offerFocus, pickFiles } from "../core/dom.js";
 import { address } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
+import { offerUndo } from "../widgets/bin.js";
 import { button, icon, menu } from "../widgets/buttons.js";
 import { askText, dialog } from "../widgets/dialogs.js";
 import { Form } from "../widgets/form.js";
-import { attempt, notify, quietly } from "../widgets/notices.js";
+import { attempt, quietly } from "../widgets/notices.js";
 import { EntryForm } from "./entry.js";
 
 /** @typedef {{owner: "lorebook" | "card", id?: number}} Book */
@@ -23,7 +24,7 @@ export class LorebookEditor {
   #onNew = () => {};
   #books = element("select", { "aria-label": "Lorebook" });
   #search = element("input", { type: "search", "aria-label": "Find an entry", placeholder: "Find an entry" });
-  #list = new KeyedList(element("ul", { "aria-label": "Entries" }));
+  #list = new KeyedList(element("ul", { "aria-label": "Entries", tabindex: -1 }));
   #empty = element("p", { class: "faint grow" });
 
   /** @param {import("../core/session.js").Session} session */
@@ -94,17 +95,25 @@ export class LorebookEditor {
     return answer;
   }
 
-  async #add(fields = {}) {
-    [this.#entry, this.#search.value] = [await this.#ask("add", fields), ""];
+  async #add() {
+    await this.#showEntry(await this.#ask("add"));
+  }
+
+  /** @param {string} slot */
+  async #showEntry(slot) {
+    [this.#entry, this.#search.value] = [slot, ""];
     await this.refresh();
     this.#list.parent.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });
     offerFocus(this.entry.fields.name.typed.input);
   }
 
   async #remove() {
-    const book = this.#book;
-    const removed = await this.#ask("remove", { entry: this.#entry });
-    notify("The entry is deleted.", ["Undo delete", () => this.#add({ ...book, removed })]);
+    const book = { ...this.#book };
+    this.#list.parent.focus({ preventScroll: true }); // A second press of Enter would delete the next entry.
+    const id = await this.#ask("remove", { entry: this.#entry });
+    offerUndo(this.session.server, "The entry is in the Bin.", { kind: "entry", id }, ({ slot }) => {
+      if (book.owner === this.#book.owner && book.id === this.#book.id) return this.#showEntry(slot);
+    });
   }
 
   /** @returns {[string, () => unknown, boolean?][]} */
@@ -113,8 +122,7 @@ export class LorebookEditor {
     const texts = { title: "Rename lorebook", label: "Name of the lorebook", value: this.#view.name, yes: "Save name" };
     const discard = async () => {
       await server.ask("lorebook/delete", { id });
-      const restore = () => server.ask("lorebook/restore", { id }).then(() => this.#choose(id));
-      notify("The lorebook is in the Bin.", ["Undo delete", restore]);
+      offerUndo(server, "The lorebook is in the Bin.", { kind: "lorebook", id: Number(id) }, () => this.#choose(id));
     };
     return [
       ["The book's settings", () => dialog("The book's settings", this.optionsNode)],

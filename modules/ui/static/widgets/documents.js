@@ -1,12 +1,13 @@
-// The list of chats or of notebooks, and the Bin.
+// The list of chats or of notebooks.
 
-import { box, download, element, fill, isShown, KeyedList, pickFiles, whenShown } from "../core/dom.js";
+import { box, download, element, isShown, KeyedList, pickFiles, whenShown } from "../core/dom.js";
 import { address } from "../core/server.js";
 import { coalesce, throttle } from "../core/timing.js";
 import { openBackups } from "./backups.js";
+import { offerUndo, openBin } from "./bin.js";
 import { button, icon } from "./buttons.js";
-import { askText, confirmed, dialog } from "./dialogs.js";
-import { clearNotices, notify, quietly } from "./notices.js";
+import { askText } from "./dialogs.js";
+import { quietly } from "./notices.js";
 
 const PAGE_SIZE = 50;
 
@@ -39,7 +40,7 @@ export class DocumentList {
       "foot",
       actions.more,
       button("Import", importFiles, { class: "plain" }),
-      button("Bin", () => openBin(session), { class: "plain" }),
+      button("Bin", () => openBin(session.server), { class: "plain" }),
       button("Backups", () => openBackups(session), { class: "plain" }),
     );
     const begin = button([icon("plus"), `New ${kind}`], actions.begin, { class: "new" });
@@ -114,44 +115,10 @@ export class DocumentList {
     const discard = async () => {
       await session.save();
       await ask("delete");
-      notify(`“${title}” is in the Bin.`, ["Undo delete", () => ask("restore").then(() => this.open(id))]);
+      offerUndo(session.server, `“${title}” is in the Bin.`, { kind, id }, () => this.open(id));
     };
     /** @type {[string, () => unknown][]} */
     const exports = Object.entries(formats).map(([suffix, name]) => [`Export as ${name}`, () => save(suffix)]);
     return [["Rename", rename], ...exports, [`Delete ${kind}`, discard]];
   }
-}
-
-/** @param {import("../core/session.js").Session} session */
-async function openBin({ server }) {
-  const entries = new KeyedList(element("ul", { class: "rows", tabindex: -1 }));
-  const draw = async () => {
-    /** @type {{kind: string, id: number, title: string}[]} */
-    const found = await server.ask("bin/listed");
-    const row = (/** @type {typeof found[0]} */ { kind, id, title }) => {
-      const restore = button("Restore", () => server.ask("bin/restore", { kind, id }).then(draw), {
-        "aria-label": `Restore ${title}`,
-      });
-      return element("li", {}, box("grow", title, element("small", {}, kind)), restore);
-    };
-    entries.draw(found.map((each) => [`${each.kind} ${each.id}`, each, () => row(each)]));
-    fill(note, found.length ? "" : "The Bin is empty.");
-  };
-  const empty = async () => {
-    if (
-      !(await confirmed(
-        "Empty the Bin?",
-        "Erase for good",
-        "Deleted messages go too, and all of it is erased from Tiller's snapshots as well. This cannot be undone.",
-      ))
-    )
-      return;
-    fill(note, "Erasing…");
-    clearNotices();
-    for (const warning of (await server.ask("bin/empty")).warnings) notify(warning);
-    await draw();
-  };
-  const note = element("p", { class: "faint" });
-  await draw();
-  dialog("Bin", entries.parent, note, box("actions", button("Empty the Bin", empty)));
 }

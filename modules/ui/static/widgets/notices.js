@@ -3,10 +3,20 @@
 import { all, byId, element } from "../core/dom.js";
 import { isOffline } from "../core/server.js";
 
-/** @param {string} text @param {[label: string, action: () => unknown]} [offer] */
-export function notify(text, offer) {
+const MOST_OFFERS = 3; // Older offers to undo leave, because the Bin has what they would bring back.
+
+/** @param {string} key */
+export function withdraw(key) {
+  for (const notice of all(byId("notices"), "[data-key]")) if (notice.dataset.key === key) notice.remove();
+}
+
+/**
+ * @param {string} text @param {[label: string, action: () => unknown]} [offer]
+ * @param {string} key The notice replaces an earlier one with the same key.
+ */
+export function notify(text, offer, key = text) {
   const tray = byId("notices");
-  for (const other of [...tray.children]) if (other.firstChild?.textContent === text) other.remove();
+  withdraw(key);
   const choice = (/** @type {string} */ label, /** @type {() => unknown} */ action, properties = {}) => {
     const onclick = () => {
       notice.remove();
@@ -15,10 +25,16 @@ export function notify(text, offer) {
     return element("button", { type: "button", onclick, ...properties }, label);
   };
   const choices = [offer && choice(...offer), choice("×", () => {}, { "aria-label": "Dismiss" })];
-  const notice = element("div", { role: "alert" }, element("span", {}, text), choices);
+  const notice = element(
+    "div",
+    { role: "alert", "data-key": key, "data-offer": Boolean(offer) },
+    element("span", {}, text),
+    choices,
+  );
   // A modal dialog blocks the rest of the page, so the notices must move into it.
   (all(document.body, "#tiller dialog[open]").at(-1) ?? byId("masthead")).append(tray);
   tray.append(notice);
+  for (const older of all(tray, "[data-offer]").slice(0, -MOST_OFFERS)) older.remove();
   setTimeout(() => notice.remove(), offer ? 15_000 : 5000 + 50 * text.length);
 }
 
