@@ -54,6 +54,7 @@ class Database:
         self._turnstile, self._write_lock = threading.Lock(), threading.Lock()
         self._idle_readers: list[sqlite3.Connection] = []
         self._next_checkpoint: threading.Timer | None = None
+        self._checkpoint_lock = threading.Lock()  # SQLite gives up a checkpoint at once while another one runs.
         with explained(path):
             self._writer = connect(path)
             self._writer.executescript(
@@ -133,11 +134,13 @@ class Database:
 
     def compact(self) -> None:
         """Rewrites the file and empties its write-ahead log, so that neither holds a trace of deleted rows."""
-        with self.without_writers(), explained(self.path):
+        with self.without_writers(), self._checkpoint_lock, explained(self.path):
             try:
                 self._writer.execute("VACUUM")
             finally:
-                self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                [(is_busy, _, _)] = self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if is_busy:
+            raise StorageError(f"{self.path} is in use, so its log could not be emptied.")
 
     def close(self) -> None:
         """Closes the database and moves everything into the main file, even if another process has it open."""
@@ -172,7 +175,8 @@ class Database:
 
     def _checkpoint(self) -> None:
         self._next_checkpoint = None
-        with contextlib.suppress(StorageError):  # The log keeps the data, and the next save reports a full disk.
+        # After a failure the log keeps the data, and the next save reports a full disk.
+        with self._checkpoint_lock, contextlib.suppress(StorageError):
             self.rows("PRAGMA wal_checkpoint(PASSIVE)")
 
 

@@ -18,6 +18,7 @@ from modules.store.bin import BinStore
 from modules.store.characters import Characters
 from modules.store.lore_entries import restore_entry
 from modules.store.lorebooks import Lorebooks
+from modules.store.preferences import Preferences
 from tests.support.folders import files_with, old_folder, small_folder
 
 
@@ -130,3 +131,13 @@ def test_emptying_a_restored_bin_spares_an_entry_that_was_taken_out_and_written_
     with closing(open_database(folder)) as database:
         assert empty_bin(folder, database) == files_with(folder.path, "A draft.") == []
     assert files_with(list_snapshots(folder)[0].path, "The later writing.") == ["tiller.db"]
+
+
+def test_the_log_is_emptied_even_while_the_background_checkpoint_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("modules.store.database._CHECKPOINT_SECONDS", 0)
+    with closing(open_database(DataFolder(tmp_path))) as database:
+        for _ in range(30):
+            Preferences(database).set("words", "heron " * 20_000)
+            Preferences(database).set("words", "")
+            database.compact()
+            assert (tmp_path / "tiller.db-wal").stat().st_size == 0
