@@ -116,6 +116,8 @@ class Ready:
     speculations: tuple[str, ...]  # the methods that this model can use
     can_shift: bool = False
     hidden_states_shape: tuple[int, int] | None = None
+    # The worker runs without these scripts, which were broken or moved after the server had loaded them.
+    extension_errors: dict[ScriptVersion, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
             loader, options = load.open_model(load.options), load.options
             draft_loader = open_draft_model(load.open_model, options, loader)
             progress.report("Warming up")
-            extensions = Extensions().changed(load.extensions)
+            extensions, extension_errors = Extensions().changed_where_possible(load.extensions)
             engine = Engine(loader, options.parallel, extensions, options.speculate, draft_loader, options.cache_size)
             engine.sampler.warm_up()
             clean_kernel_cache()  # This writes checksums for the kernels that were just compiled.
@@ -46,7 +46,8 @@ def _load(load: Load, outbox: Connection) -> Engine | None:
     else:
         gc.collect()
         gc.freeze()  # A full collection would walk the libraries' millions of objects between two tokens.
-        outbox.send(Ready(loader.info, engine.speculator.methods, loader.can_shift, loader.hidden_states_shape))
+        methods = engine.speculator.methods
+        outbox.send(Ready(loader.info, methods, loader.can_shift, loader.hidden_states_shape, extension_errors))
         return engine
     return None
 

@@ -122,6 +122,21 @@ class Extensions:
         other.use({each: self.loaded.get(each) or _load(each.script) for each in script_versions})
         return other
 
+    def changed_where_possible(
+        self, script_versions: Sequence[ScriptVersion]
+    ) -> tuple["Extensions", dict[ScriptVersion, str]]:
+        """Works like `changed`, but leaves out each script that fails, and returns those scripts' errors too."""
+        working, errors = dict[ScriptVersion, Extension](), {}
+        other = Extensions(reserved_names=self._reserved_names)
+        for each in script_versions:
+            try:
+                other.use(working | {each: self.loaded.get(each) or _load(each.script)})
+                working = other.loaded
+            except LoadError as error:
+                errors[each] = str(error)
+                other.use(working)
+        return other, errors
+
     def adopt(self, other: "Extensions") -> None:
         """Takes over the other registry's state in place, so that everyone who holds this object sees the change."""
         vars(self).update(vars(other))

@@ -27,7 +27,7 @@ from modules.engine.messages import (
     StepOutput,
 )
 from modules.errors import BadRequest, Overloaded, Unavailable
-from modules.extensions.registry import Extensions
+from modules.extensions.registry import Extensions, ScriptVersion
 from modules.loaders.contract import ModelInfo
 from modules.loaders.vision import ImageLayout
 from modules.progress import Progress
@@ -73,6 +73,8 @@ class Router:
         self.statistics = Statistics()
         self.progress: Progress | None = None  # This is None unless a model is loading.
         self.on_change: Callable[[], None] = lambda: None  # This is called when the state or the statistics change.
+        # This is called with each extension's error by name, after the router has turned those extensions off.
+        self.on_extensions_failed: Callable[[dict[str, str]], None] = lambda errors: None
         self._supervisor = Supervisor(connect, self, hang_seconds)
         self._model: LoadedModel | None = None
         self._template_for: Callable[[str], str | None] = lambda name: None
@@ -144,6 +146,18 @@ class Router:
         """Switches to these extensions from the next request on."""
         self.extensions.adopt(extensions)
         self._supervisor.restart_with(extensions.script_versions)
+
+    def _turn_off_extensions(self, errors: dict[ScriptVersion, str]) -> None:
+        """Turns off the extensions that a new worker could not load, since every request would fail with them."""
+        current = self.extensions.script_versions
+        if not (errors := {each: error for each, error in errors.items() if each in current}):
+            return
+        kept, dependents = self.extensions.changed_where_possible([each for each in current if each not in errors])
+        self.use_extensions(kept)
+        by_name = {each.script.parent.name: error for each, error in (errors | dependents).items()}
+        for name, error in by_name.items():
+            logger.warning("The extension %s is turned off. %s", name, error)
+        self.on_extensions_failed(by_name)
 
     def refuse_new(self, why: str) -> None:
         self._refusal = why
@@ -292,6 +306,7 @@ class Router:
     def on_ready(self, ready: Ready) -> None:
         info, self.last_used = ready.info, time.monotonic()
         logger.info("Loaded %s: %s; context %d", info.name, info.method, info.context_size)
+        self._turn_off_extensions(ready.extension_errors)
         self._model = self._model or LoadedModel(
             info,
             self.extensions,

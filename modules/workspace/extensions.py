@@ -25,20 +25,23 @@ class ExtensionCommands:
         self._folders, self._numbers = extension_folders(services.folder.path), itertools.count(1)
         self._problems: dict[str, str] = {}
         self._changing = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, rebuild: Callable[[], Awaitable[None]]) -> None:
         """Turns on the extensions that were on last time, skipping any that fail. `rebuild` remakes routes and page."""
         self._rebuild = rebuild
+        self._services.router.on_extensions_failed = self._on_failed
         await rebuild()
         for name in await asyncio.to_thread(self._remembered):
             if name not in self._extensions.by_name and name in installed(self._folders):
                 await self.turn(name, is_on=True)
 
     def listed(self) -> Json:
+        about = {name: _description(script) for name, script in installed(self._folders).items()}
+        on, problems = self._extensions.by_name, dict(self._problems)
         extensions = [
-            {"name": name, "about": _description(script), "is_on": name in self._extensions.by_name}
-            | {"problem": self._problems.get(name)}
-            for name, script in sorted(installed(self._folders).items())
+            {"name": name, "about": about.get(name, ""), "is_on": name in on, "problem": problems.get(name)}
+            for name in sorted({*about, *on, *problems})  # An extension whose folder has gone is listed too.
         ]
         return {"extensions": extensions, "folder": str(self._folders[-1])}
 
@@ -66,6 +69,19 @@ class ExtensionCommands:
             await asyncio.to_thread(self._remember, name, is_on)
         self._events.publish("extensions")
         return True
+
+    def _on_failed(self, errors: dict[str, str]) -> None:
+        """Shows the errors of the extensions that the router has turned off, and takes their panels off the page."""
+
+        async def show() -> None:
+            async with self._changing:
+                await self._rebuild()
+            notices = [f"The extension {name} is turned off. {error}" for name, error in errors.items()]
+            self._events.publish("extensions", notices=notices)
+
+        self._problems |= errors
+        self._tasks.add(task := asyncio.create_task(show()))
+        task.add_done_callback(self._tasks.discard)
 
     async def _load_in_worker(self) -> None:
         """Sends a dummy request, so that the worker loads the scripts now, before the user edits them again."""

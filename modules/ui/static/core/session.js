@@ -36,7 +36,10 @@ export class Session extends EventTarget {
     const readModel = coalesce(async () => this.select("model", await server.ask("model/status")));
     server.on("online model download", () => quietly(readModel));
     quietly(readModel);
-    server.on("extensions", () => this.save().finally(() => location.reload())); // Gradio must rebuild their controls.
+    server.on("extensions", ({ notices }) => {
+      remember("notices", notices ?? null, false); // The masthead shows them after the reload.
+      this.save().finally(() => location.reload()); // Gradio must rebuild the extensions' controls.
+    });
     this.recover = coalesce(() => this.#recover());
     server.on("online", () => quietly(() => this.save().then(this.recover)));
     setTimeout(() => quietly(this.recover), ABANDONED_AFTER + 500); // A crashed tab's records must age first.

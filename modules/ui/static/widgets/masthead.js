@@ -71,6 +71,8 @@ export function masthead(root, session) {
   const logo = element("img", { src: address("static/icon.svg"), alt: "", width: 24, height: 24 });
   fill(root, box("brand", logo, element("h1", {}, "Tiller")), summary, offline, element("div", { id: "notices" }));
   draw();
+  for (const text of recall("notices") ?? []) notify(text);
+  remember("notices", null, false);
   keepOpenTab(session);
   watchBackups(session);
 }
