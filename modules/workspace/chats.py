@@ -1,6 +1,7 @@
 """The page's commands for chats."""
 
 import asyncio
+import itertools
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -9,12 +10,13 @@ from pydantic import TypeAdapter
 
 from modules.chat.image_files import is_image
 from modules.errors import BadRequest, Stale
+from modules.formats.cards import Character
 from modules.router.loaded_model import LoadedModel
 from modules.router.prompt_images import cannot_see
 from modules.router.uploads import Uploads
 from modules.services import Services
 from modules.store.chats import Attachment, Chats, Message, Setup, Turn, Version
-from modules.store.documents import title_from
+from modules.store.documents import Document, title_from
 from modules.story.chat import greeting, speaker_names, with_names
 from modules.story.macros import Macros
 from modules.text.splices import merge
@@ -27,6 +29,11 @@ from modules.workspace.settings import SettingsBook
 UNTITLED = "New chat"
 _SAVE_INTERVAL = 0.5  # A save writes all of a message's versions, so it happens less often than a redraw.
 _Attachments = TypeAdapter(list[Attachment])
+
+
+def _new_greeting(setup: Setup, card: Character | None) -> list[Message]:
+    seed = secrets.randbelow(2**31)
+    return greeting(card, with_names(Macros(seed, time.time(), seed), setup, card))
 
 
 class ChatCommands(DocumentCommands[Chats]):
@@ -61,22 +68,41 @@ class ChatCommands(DocumentCommands[Chats]):
             }
 
     def begin(self, character: int | None = None) -> int:
-        """Starts a chat. An unused chat with the same character and greeting is reused."""
+        """Starts a chat. An unused chat is reused if it has the setup, title and greeting that a new one would."""
         with self._transaction():
             setup = Setup.model_validate(self._services.preferences.get("setup", {}) | {"character": character})
             card = self._characters.get(character)
             if character and card is None:
                 raise Stale("This character has been deleted.")
-            macros = with_names(Macros(seed := secrets.randbelow(2**31), time.time(), seed), setup, card)
-            title, opening = card.name if card else UNTITLED, greeting(card, macros)
+            title, opening = card.name if card else UNTITLED, _new_greeting(setup, card)
 
-            def is_the_same(chat: int) -> bool:
-                return [each.versions for each in self.store.messages(chat)] == [each.versions for each in opening]
+            def is_the_same(blank: Document) -> bool:
+                if (blank.title, Setup.model_validate(blank.details)) != (title, setup):
+                    return False
+                return [each.versions for each in self.store.messages(blank.id)] == [each.versions for each in opening]
 
-            unused = (each.id for each in self.store.blanks() if each.details.get("character") == character)
-            chat = next(filter(is_the_same, unused), None) or self.store.create_with(title, setup.model_dump(), opening)
+            unused = next(filter(is_the_same, self.store.blanks()), None)
+            chat = unused.id if unused else self.store.create_with(title, setup.model_dump(), opening)
             self.store.mark_blank(chat)
         return self._changed(chat)
+
+    def follow_character(self, character: int) -> None:
+        """Gives a character's unused chats the name and the greeting that its card has now."""
+        with self._transaction():
+            card = self._characters.get(character)
+            for blank in self.store.blanks():
+                if card is None or blank.details.get("character") != character:
+                    continue
+                if blank.title != card.name:
+                    self.store.rename(blank.id, card.name)
+                    self.store.mark_blank(blank.id)
+                for message in _new_greeting(Setup.model_validate(blank.details), card):
+                    if earlier := self.store.messages(blank.id):
+                        message.id = earlier[0].id
+                        self.store.save(message)
+                    else:
+                        self.store.add(blank.id, message)
+                self._changed(blank.id)
 
     def next_history(self, chat: int, text: str | None = None) -> tuple[list[Turn], list[Message], str]:
         """Returns what sending `text`, or else the draft, would ask the model. Send and the Context page both call it.
@@ -115,8 +141,8 @@ class ChatCommands(DocumentCommands[Chats]):
             self._set_draft(id, "message", merge(base, self.store.drafts(id).get("message", ""), ""))
             for message in asked:
                 self._set_attached(id, [each for each in self._attached(id) if each not in message.attachments])
-                if self.store.get(id).title == UNTITLED:
-                    self.store.rename(id, title_from(text) or message.attachments[0].name)
+                is_first = sum(turn.role == "user" for turn in history) == 1  # The history includes the new message.
+                self._name_after(id, title_from(text) or message.attachments[0].name, is_first)
 
         async with self._jobs.turn(id):
             model = self._router.require_model()
@@ -160,6 +186,18 @@ class ChatCommands(DocumentCommands[Chats]):
             await self._jobs.start(
                 id, "chat", [await self._complete(model, id, history, saved, "user")], lambda: [0], save
             )
+
+    def _name_after(self, chat: int, words: str, is_first: bool) -> None:
+        """Titles a chat by the words of a message, unless the user has given it a title."""
+        document = self.store.get(chat)
+        card = self._characters.get(document.details.get("character"))
+        if document.title == UNTITLED:
+            self.store.rename(chat, words)
+        elif is_first and card and document.title == card.name:
+            # Chats with one character often begin with the same words, so a repeated title gets a number.
+            title, taken = f"{card.name}: {words}", {title for _, title in self.store.newest()}
+            choices = itertools.chain([title], (f"{title} ({number})" for number in itertools.count(2)))
+            self.store.rename(chat, next(each for each in choices if each not in taken))
 
     def _with_history(self, chat: int, revision: int, message: int) -> tuple[Message, list[Turn], dict[str, str]]:
         self.store.get(chat, revision)

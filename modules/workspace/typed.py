@@ -29,7 +29,15 @@ class _Field(NamedTuple):
 
 
 class TypedFields:
-    def __init__(self, stores: Stores, preferences: Preferences, bans: BanCommands, events: Events) -> None:
+    def __init__(
+        self,
+        stores: Stores,
+        preferences: Preferences,
+        bans: BanCommands,
+        events: Events,
+        on_character_edited: Callable[[int], None],
+    ) -> None:
+        self._on_character_edited = on_character_edited
         self._stores, self._chats, self._characters = stores, stores.chats, stores.characters
         self._preferences, self._bans, self._events = preferences, bans, events
 
@@ -141,6 +149,7 @@ class TypedFields:
             if not str(changes.get("name", "given")).strip():
                 raise BadRequest("Name", "should not be empty")
             self._characters.edit(number, **changes)
+            self._on_character_edited(number)
             self._events.publish("character")
 
         if place.isdecimal() and (index := int(place)) <= len(greetings):

@@ -60,7 +60,7 @@ class Workspace:
         self.dials = DialCommands(services, self.events, self.settings, prompts, self.chats, self.context)
         self.bans = BanCommands(services, self.events, self.settings)
         self.extensions = ExtensionCommands(services, self.events)
-        self.typed = TypedFields(stores, services.preferences, self.bans, self.events)
+        self.typed = TypedFields(stores, services.preferences, self.bans, self.events, self.chats.follow_character)
         self.bin = Bin(services, self.events, stores.chats, self.dials, self.bans)
         self.backups = BackupCommands(services, self.events, self.jobs, self.memory, stores.notebooks)
         self.exports = ExportAll(services, self.chat_files, self.notebooks, self.characters, self.lorebooks)

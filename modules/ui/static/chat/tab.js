@@ -32,6 +32,7 @@ export class ChatTab {
   /** @type {any} */
   view = null;
   #shown = PAGE_SIZE;
+  #wantsFocus = (recall("tab") ?? "Chat") === "Chat";
   /** @type {any[] | null} Patches wait here while a request for the view is in flight. */
   #earlyPatches = null;
   /** @type {Promise<unknown>} */
@@ -74,7 +75,11 @@ export class ChatTab {
       "patch",
       (event) => event.id === this.id && (this.#earlyPatches ? this.#earlyPatches.push(event) : this.#patch(event)),
     );
-    whenShown(root, () => this.view && session.select("document", this.view));
+    whenShown(root, () => {
+      if (!this.view) return;
+      session.select("document", this.view);
+      this.#focusAtStart();
+    });
     document.addEventListener("keydown", ({ key, isComposing }) => {
       const isCovered = document.querySelector("dialog[open], :popover-open");
       if (key === "Escape" && !isComposing && !isCovered && isShown(root) && this.view?.writing)
@@ -118,7 +123,14 @@ export class ChatTab {
   async open(id, word) {
     if (id !== this.id) [this.id, this.#shown] = [id, PAGE_SIZE];
     this.frame.closeOverlays();
-    await this.refresh();
+    try {
+      await this.refresh();
+    } catch (error) {
+      // The user goes on in the chat that is on the screen, so a later refresh must not replace it.
+      if (this.id === id && this.view && this.view.id !== id)
+        [this.id, this.#shown] = [this.view.id, Math.max(this.view.messages.length, PAGE_SIZE)];
+      throw error;
+    }
     while (word && id === this.view.id && !this.transcript.reveal(word) && this.view.has_earlier)
       await this.showEarlier();
   }
@@ -202,6 +214,15 @@ export class ChatTab {
     if (isShown(this.root)) this.session.select("document", view);
     this.memory.show(view.id);
     this.context.measure();
+    this.#focusAtStart();
+  }
+
+  /** Once the page has loaded, puts the focus where the user writes: in an open edit, or else in the message box. */
+  #focusAtStart() {
+    if (!this.#wantsFocus || !isShown(this.root)) return;
+    this.#wantsFocus = false;
+    if (document.activeElement !== document.body) return;
+    (this.transcript.node.querySelector("textarea") ?? this.composer.input).focus({ preventScroll: true });
   }
 
   /** @param {{id: number, number: number, patch: import("./transcript.js").Patch}} event */
