@@ -43,6 +43,16 @@ class Characters:
         rows = self._database.rows("SELECT card FROM characters WHERE id = ?", number)
         return rows[0][0] if rows else None
 
+    def uid(self, number: int | None) -> str:
+        """Returns the character's uid as text, since many readers of JSON would round so large a number."""
+        rows = self._database.rows("SELECT CAST(uid AS TEXT) FROM characters WHERE id = ?", number)
+        return rows[0][0] if rows else ""
+
+    def find(self, uid: str) -> int | None:
+        """Returns the id of the character with this uid, unless it has been deleted."""
+        rows = self._database.rows("SELECT id FROM characters WHERE CAST(uid AS TEXT) = ? AND NOT deleted", uid)
+        return rows[0][0] if rows else None
+
     def _entries(self, number: int) -> LoreEntries:
         return LoreEntries(self._database, "card", number)
 

@@ -1,6 +1,7 @@
 """Exports chats as Tiller's JSON or Markdown, and imports them from Tiller, text-generation-webui and SillyTavern."""
 
 import base64
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
+from modules.chat.image_metadata import format_of, without_metadata
 from modules.errors import BadRequest, StorageError
 from modules.formats import files
 from modules.settings import validated
@@ -34,6 +36,8 @@ class ChatFile:
     lorebooks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # Each is a name and a book.
     images: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # A digest maps to a media type and the data.
     warnings: Sequence[str] = ()  # These name what could not be read or is not used.
+    picture: bytes | None = None  # The character's picture is a PNG file.
+    card_uid: str = ""  # This finds the character again, even after an edit, in the database that it came from.
 
     def data_url(self, digest: str) -> str:
         media_type, data = self.images[digest]
@@ -47,6 +51,8 @@ def to_json(chat: ChatFile) -> bytes:
     content = {"tiller_chat": FORMAT_VERSION, "title": chat.title, "details": details, "card": chat.card}
     extras = {
         "memory": chat.memory.model_dump(exclude={"lorebooks"}, exclude_defaults=True),
+        "card_uid": chat.card_uid,
+        "picture": chat.picture and base64.b64encode(chat.picture).decode(),
         "lorebooks": chat.lorebooks,
         "images": {digest: chat.data_url(digest) for digest in chat.images},
     }
@@ -125,7 +131,17 @@ def _from_tiller(content: dict[str, Any], name: str) -> ChatFile:
     books = [(str(title), dict(book)) for title, book in content.get("lorebooks") or ()]
     urls = {digest: url.partition(";base64,") for digest, url in (content.get("images") or {}).items()}
     images = {digest: (head.removeprefix("data:"), base64.b64decode(data)) for digest, (head, _, data) in urls.items()}
-    return ChatFile(str(content["title"]), details, messages, card, memory, books, images)
+    picture, uid = _picture(content.get("picture")), str(content.get("card_uid") or "")
+    return ChatFile(str(content["title"]), details, messages, card, memory, books, images, (), picture, uid)
+
+
+def _picture(text: Any) -> bytes | None:
+    if not text:
+        return None
+    with contextlib.suppress(ValueError, TypeError):
+        if format_of(data := base64.b64decode(text)) == "PNG":
+            return without_metadata(data)
+    raise ValueError("its picture should be a PNG file in base64")
 
 
 def _with_versions(role: str, text: Any, others: list[Any], shown: Any, **fields: Any) -> Message:

@@ -33,7 +33,8 @@ class ChatTransfer:
             for image in images:
                 self.store.images.add(image)
             if chat.card:
-                details["character"] = self._stores.characters.add(chat.card)
+                characters = self._stores.characters
+                details["character"] = characters.find(chat.card_uid) or characters.add(chat.card, chat.picture)
             books = [self._stores.lorebooks.add_once(*book) for book in chat.lorebooks]
             with self.store.database.transaction():
                 self.store.reveal(number, details)
@@ -52,12 +53,13 @@ class ChatTransfer:
             details |= {} if own is None else {"settings": own}
             number = document.details.get("character")
             card, character = stores.characters.card(number), stores.characters.get(number)
+            picture, uid = stores.characters.picture(number), stores.characters.uid(number)
             used = [each for each in stores.lorebooks.listed() if each[0] in memory.lorebooks]
             books = [(name, stores.lorebooks.raw("lorebook", book)) for book, name in used]
             shown, rows = self.store.images.among(self.store.image_digests(id)), self.store.rows(id)
         messages = (Message.model_validate_json(fields) for _, _, fields in rows)
         images = {image.digest: (image.media_type, image.data) for image in shown}
-        chat = ChatFile(document.title, details, messages, card, memory, books, images)
+        chat = ChatFile(document.title, details, messages, card, memory, books, images, picture=picture, card_uid=uid)
         if suffix == "json":
             return f"{chat.title}.json", chat_files.to_json(chat)
         return f"{chat.title}.md", chat_files.to_markdown(chat, speaker_names(details, character))
