@@ -193,10 +193,14 @@ class Chats(Documents):
         self.database.write("UPDATE messages SET deleted = ? WHERE chat = ? AND id = ?", deleted, chat, message)
 
     def all_texts(self) -> list[str]:
-        statement = "SELECT text FROM messages JOIN documents ON documents.id = chat"
-        return [
-            text for (text,) in self.database.rows(f"{statement} WHERE NOT (documents.deleted OR messages.deleted)")
-        ]
+        """Returns the messages' texts. A message that branches have copied is returned once."""
+        # A branch's `pick_seed` names the chat that it descends from. The row number keeps repeats within one chat.
+        statement = (
+            "SELECT DISTINCT text, coalesce(json_extract(documents.details, '$.pick_seed'), chat),"
+            " row_number() OVER (PARTITION BY chat, text) FROM messages JOIN documents ON documents.id = chat"
+            " WHERE NOT (documents.deleted OR messages.deleted)"
+        )
+        return [text for text, _, _ in self.database.rows(statement)]
 
 
 def _message(number: int, details: str) -> Message:

@@ -26,7 +26,7 @@ class TemplateCommands:
         source = model.prompts.chat_format.source
         known = {_OWN_NAME: ChatFormat(model.vocabulary).source, **built_in_templates()}
         name = next((name for name, text in known.items() if text == source), "Your template")
-        return {"in_use": f"{name}, for {model.info.name}", "source": source, "known": known}
+        return {"model": model.info.name, "in_use": f"{name}, for {model.info.name}", "source": source, "known": known}
 
     def preview(self, source: str) -> str:
         try:

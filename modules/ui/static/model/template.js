@@ -13,17 +13,23 @@ export function templateEditor(session) {
     element("textarea", { rows: 10, class: "code" }),
     element("textarea", { rows: 8, class: "code", readonly: true }),
   ];
-  let view = { source: "", in_use: "", known: /** @type {Record<string, string>} */ ({}) };
+  /** @type {Map<string, string>} An edit that is not in use waits here, by model, while another model is loaded. */
+  const edits = new Map();
+  let view = { model: "", source: "", in_use: "", known: /** @type {Record<string, string>} */ ({}) };
   const showPreview = coalesce(async () => {
     preview.value = await server.ask("template/preview", { source: source.value });
   });
   const refresh = coalesce(async () => {
     if (!node.open || session.model?.state !== "ready") return fill(inUse, "Load a model first.");
-    const before = view.source;
+    const before = view;
     view = await server.ask("template/view");
     fill(inUse, `In use: ${view.in_use}`);
     setOptions(start, ["", ...Object.keys(view.known)]);
-    if (source.value === before) source.value = view.source; // The user's edits are not overwritten.
+    if (source.value === before.source) edits.delete(before.model);
+    else edits.set(before.model || view.model, source.value);
+    const text = edits.get(view.model) ?? view.source;
+    if (source.value !== text) source.value = text;
+    if (view.model !== before.model) start.value = "";
     await showPreview();
   });
   const use = async () => {

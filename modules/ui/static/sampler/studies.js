@@ -10,7 +10,8 @@ import { quietly } from "../widgets/notices.js";
 export function comparison({ server }, settings) {
   const [first, second, prompt] = [element("select"), element("select"), element("textarea", { rows: 2 })];
   const [replies, votes, score] = [box("cards replies"), box("row"), element("p", { id: "score", role: "status" })];
-  const showScores = async (revealed = "") => {
+  const revealed = element("span");
+  const showScores = async () => {
     /** @type {(string | number)[][]} */
     const rows = await server.ask("comparison/scores");
     fill(
@@ -21,14 +22,16 @@ export function comparison({ server }, settings) {
   };
   const play = button("Compare", async () => {
     fill(votes);
+    fill(revealed);
     fill(replies, "Writing both replies…");
     const asking = server.ask("comparison/play", { first: first.value, second: second.value, prompt: prompt.value });
     const { order, replies: texts } = await asking.finally(() => fill(replies));
     const vote = async (/** @type {number} */ verdict) => {
       play.focus();
       fill(votes);
+      fill(revealed, `A was ${order[0]}, B was ${order[1]}.`);
       await server.ask("comparison/vote", { order, verdict });
-      await showScores(`A was ${order[0]}, B was ${order[1]}.`);
+      await showScores();
     };
     fill(
       replies,
