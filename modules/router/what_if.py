@@ -41,6 +41,7 @@ class Outcome:
     trace: list[StageTrace]
     cursor: Cursor
     used_model: bool
+    banned: list[int]  # those of the model's top tokens that the phrase bans would not let stand
 
 
 class _ModelCache:
@@ -58,9 +59,17 @@ class WhatIf:
         self._caches: WeakKeyDictionary[LoadedModel, _ModelCache] = WeakKeyDictionary()
 
     async def ask(
-        self, request: Request, reply: Sequence[int] = (), shown: int = SHOWN, taken_back: Sequence[int] = ()
+        self,
+        request: Request,
+        reply: Sequence[int] = (),
+        shown: int = SHOWN,
+        taken_back: Sequence[int] = (),
+        followed: int | None = None,
     ) -> Outcome:
-        """Samples the position after the prompt and `reply`. `taken_back` lists the tokens that bans rejected there."""
+        """Samples the position after the prompt and `reply`.
+
+        `taken_back` lists the tokens that bans rejected there. The trace includes the token `followed` at any rank.
+        """
         model = request.model
         cache = self._caches.get(model)
         if cache is None or cache.extensions != model.extensions.script_versions:
@@ -77,13 +86,13 @@ class WhatIf:
             if key not in cache.logits:
                 cache.logits[key] = await self._logits_at(model, key)
             rows.append(cache.logits[key].copy())
-        token, trace = await asyncio.to_thread(
-            self._run, cache.sampler, request.settings, one, reply, rows, shown, taken_back
+        token, trace, banned = await asyncio.to_thread(
+            self._run, cache.sampler, request.settings, one, reply, rows, shown, taken_back, followed
         )
         decoder, cursor = Decoder(model.vocabulary), one.sampler_input.start
         for earlier in reply:
             _, cursor = decoder.step(cursor, earlier)
-        return Outcome(token, trace, cursor, used_model)
+        return Outcome(token, trace, cursor, used_model, banned)
 
     async def _logits_at(self, model: LoadedModel, position: _Position) -> Logits:
         steering = Steering(position.control.directions) if position.control else None
@@ -112,7 +121,8 @@ class WhatIf:
         rows: list[Logits],
         shown: int,
         taken_back: Sequence[int],
-    ) -> tuple[int, list[StageTrace]]:
+        followed: int | None,
+    ) -> tuple[int, list[StageTrace], list[int]]:
         chain = sampler.chain(settings, dataclasses.replace(one.sampler_input, reporting=Reporting(trace=True)))
         for token in reply:
             chain.accept(token)
@@ -120,6 +130,9 @@ class WhatIf:
             for token in taken_back:
                 bans.ban(len(reply), [token])
         try:
-            return chain.preview(shown, *rows)
+            token, trace = chain.preview(shown, *rows, followed=followed)
         except (DeadEnd, EndReply, GenerationFailed) as ending:
             raise BadRequest("settings", f"they allow no token here: {ending}") from None
+        if bans is None or bans.match() is not None:  # After a banned text, every token would seem to complete one.
+            return token, trace, []
+        return token, trace, [each for each, _ in trace[0].top if bans.is_banned_next(each)]

@@ -29,6 +29,14 @@ class PhraseBans(LogitsProcessor):
         first = min((place for place in found if place is not None), default=None)
         return None if first is None else max(first, self.settled)
 
+    def is_banned_next(self, token: int) -> bool:
+        """Whether this token would complete a banned text if it came next, or has been taken back here."""
+        for finder in self._finders:
+            finder.accept(token)
+        completes = self.match(is_end=True) is not None
+        self.rewind(self._context.reply_length)
+        return completes or token in self.banned_here
+
     def apply(self, candidates: SamplerCandidates) -> None:
         if self.banned_here and not candidates.remove(list(self.banned_here)):
             raise DeadEnd("every way to go on leads to a banned string")

@@ -59,10 +59,12 @@ class Chain:
         except DeadEnd as dead_end:
             self._backtrack(len(self.reply) - 1, str(dead_end))
 
-    def preview(self, shown: int, logits: Floats, *others: Floats) -> tuple[int, list[StageTrace]]:
+    def preview(
+        self, shown: int, logits: Floats, *others: Floats, followed: int | None = None
+    ) -> tuple[int, list[StageTrace]]:
         """Returns the token that would be chosen and the trace of the stages, without changing the reply."""
         candidates = self._candidates(logits, others)
-        tracer = self._tracer(candidates, others, shown)
+        tracer = self._tracer(candidates, others, shown, followed)
         self._run_stages(candidates, tracer)
         return self._draw(candidates), tracer.stages
 
@@ -108,10 +110,12 @@ class Chain:
             )
         return candidates
 
-    def _tracer(self, candidates: SamplerCandidates, others: Sequence[Floats], shown: int = SHOWN) -> Tracer:
+    def _tracer(
+        self, candidates: SamplerCandidates, others: Sequence[Floats], shown: int = SHOWN, followed: int | None = None
+    ) -> Tracer:
         if len(others) <= (self.guidance is not None):
-            return Tracer(self.context, candidates, shown)
-        tracer = Tracer(self.context, self._candidates(others[-1]), shown)
+            return Tracer(self.context, candidates, shown, followed)
+        tracer = Tracer(self.context, self._candidates(others[-1]), shown, followed)
         tracer.after("dials", None, candidates)
         return tracer
 

@@ -36,11 +36,13 @@ class Inspection:
         ids = [token for token, _, _ in run.tokens]
         still_banned = await asyncio.to_thread(self._still_banned, run, request.settings)
         taken_back = run.taken_back.get(index, []) if still_banned else []
-        outcome = await self._services.what_if.ask(request, ids[min(run.forced, index) : index], taken_back=taken_back)
+        reply = ids[min(run.forced, index) : index]
+        outcome = await self._services.what_if.ask(request, reply, taken_back=taken_back, followed=ids[index])
         vocabulary = model.vocabulary
         return TokenViews(vocabulary).trace(outcome.cursor, outcome.token, outcome.trace) | {
             "special": [token for token, _ in outcome.trace[0].top if token in vocabulary.special],
             "banned": run.banned.get(index, []),
+            "banned_tokens": outcome.banned,
             "written": ids[index],
             "written_text": run.tokens[index][1],
             "written_probability": math.exp(run.tokens[index][2]),

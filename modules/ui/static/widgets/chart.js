@@ -10,16 +10,26 @@ import { button, placeAt, withArrows } from "./buttons.js";
 /** @typedef {{stage: string, remaining: number, top: Candidate[], removed: Candidate[], lowered: Candidate[], repeats: {passage: string, token: string}[]}} Stage */
 /** @typedef {import("../core/session.js").Session} Session */
 
-/** @param {Stage} stage @param {number} written @param {number} rows */
-function figure(stage, written, rows) {
+/**
+ * Returns the first `most` candidates. The written token takes the last place if it comes later.
+ * @param {Candidate[]} candidates @param {number} most @param {number} written
+ */
+function firstWithWritten(candidates, most, written) {
+  const late = candidates.slice(most).filter(({ id }) => id === written);
+  return [...candidates.slice(0, most - late.length), ...late];
+}
+
+/** @param {Stage} stage @param {{written: number, banned_tokens: number[]}} answer @param {number} rows */
+function figure(stage, { written, banned_tokens }, rows) {
   const row = (/** @type {Candidate} */ { id, token, probability }) => {
     const isLowered = stage.lowered.some((each) => each.id === id);
     const kinds = [id === written && "written", isLowered && "lowered", probability === undefined && "removed"];
     const share = probability === undefined ? "removed" : `${isLowered ? "↓ " : ""}${percent(probability)}`;
     const properties = { class: kinds.filter(Boolean).join(" "), style: `--share: ${100 * (probability ?? 0)}%` };
-    return element("li", properties, element("span", {}, visible(token)), element("span", {}, share));
+    const mark = probability !== undefined && banned_tokens.includes(id) && "banned, ";
+    return element("li", properties, element("span", {}, visible(token)), element("span", {}, mark, share));
   };
-  const removed = stage.removed.slice(0, Math.max(rows - stage.top.length, 2));
+  const removed = firstWithWritten(stage.removed, Math.max(rows - stage.top.length, 2), written);
   return element(
     "figure",
     {},
@@ -29,7 +39,7 @@ function figure(stage, written, rows) {
       element("b", {}, stage.stage),
       element("small", {}, `${count(stage.remaining)} ${stage.remaining === 1 ? "token" : "tokens"}`),
     ),
-    element("ol", {}, [...stage.top.slice(0, rows - removed.length), ...removed].map(row)),
+    element("ol", {}, [...firstWithWritten(stage.top, rows - removed.length, written), ...removed].map(row)),
     stage.repeats.map(({ passage, token }) =>
       element("p", { class: "passage" }, "Would repeat: ", element("q", {}, passage, element("mark", {}, token))),
     ),
@@ -69,7 +79,7 @@ export function chart(session, hint, kind) {
       );
       fill(
         stages,
-        found.filter((stage) => !idle.includes(stage)).map((stage) => figure(stage, answer.written, kind ? 5 : 10)),
+        found.filter((stage) => !idle.includes(stage)).map((stage) => figure(stage, answer, kind ? 5 : 10)),
       );
     } catch (error) {
       if (!(error instanceof RequestError)) throw error;
@@ -103,10 +113,8 @@ export function forgetToken(session, kind) {
 export async function openAlternatives(session, token, { within, at, takesFocus }, choose) {
   closeAlternatives();
   session.select("token", token);
-  const { stages, special, banned, written, written_text, written_probability } = await session.server.ask(
-    "token/chart",
-    token,
-  );
+  const { stages, special, banned, banned_tokens, written, written_text, written_probability } =
+    await session.server.ask("token/chart", token);
   const [rectangle, opener] = [at(), document.activeElement];
   if (session.token !== token || !rectangle) return;
   const leave = () => {
@@ -119,8 +127,9 @@ export async function openAlternatives(session, token, { within, at, takesFocus 
       return choose(each);
     };
     const properties = { style: `--share: ${100 * (each.probability ?? 0)}%`, class: each.id === written && "written" };
+    const mark = banned_tokens.includes(each.id) && "banned, ";
     return button(
-      [element("span", {}, visible(each.token)), " ", element("small", {}, percent(each.probability ?? 0))],
+      [element("span", {}, visible(each.token)), " ", element("small", {}, mark, percent(each.probability ?? 0))],
       take,
       properties,
     );
