@@ -16,6 +16,7 @@ from api.messages.routes import messages_routes
 from api.openai_routes import openai_routes
 from api.responses.routes import responses_routes
 from api.serving import Serving
+from api.sign_in import sign_in_routes
 from api.subpath import Subpath
 from modules.errors import TillerError
 from modules.services import Services
@@ -45,6 +46,7 @@ def create_app(services: Services, access: Access) -> FastAPI:
         app.include_router(dialect(Serving(services, access.stall_seconds)))
     for routes in (embedding_routes, text_routes, generation_routes, model_routes):
         app.include_router(routes(services))
+    app.include_router(sign_in_routes(access))
     for name, extension in services.extensions.by_name.items():
         if extension.routes is not None:
             own_routes = APIRouter()

@@ -1,20 +1,18 @@
 """Checks a request's host, origin, key and size. This is pure ASGI, so that the routes still see a disconnect."""
 
-import hmac
 import ipaddress
 import math
-from pathlib import Path
-from urllib.parse import parse_qs
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
-from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from api.access import Access
+from api.access import Access, is_one_of
 from api.errors import ApiError
 from api.large_bodies import LARGEST_BODY, LARGEST_BODY_WITH_FILES
 from api.origins import NO_EMBEDDING, is_foreign, is_from_named_page
+from api.sign_in import keys_in_cookie, sign_in
 
 _LARGEST_PAGE_BODY = 2 << 30  # The page must be able to import whatever it exports.
 _PATHS_WITH_FILES = (
@@ -26,7 +24,6 @@ _PATHS_WITH_FILES = (
     "/v1/internal/what-if",
 )
 _ADMIN_PATHS = ("/v1/internal/model/list", "/v1/internal/model/load", "/v1/internal/model/unload")
-_COOKIE = "tiller_key"
 
 
 def _is_loopback(host: str) -> bool:
@@ -35,10 +32,6 @@ def _is_loopback(host: str) -> bool:
         return name.lower() == "localhost" or ipaddress.ip_address(name).is_loopback
     except ValueError:
         return False
-
-
-def _matches(given: str, *keys: str | None) -> bool:
-    return any(key and hmac.compare_digest(given.encode(), key.encode()) for key in keys)
 
 
 def _body_limit(path: str) -> float:
@@ -100,24 +93,12 @@ class Guards:
         is_preflight = request.method == "OPTIONS" and "access-control-request-method" in headers and access.origins
         if not keys[0] or path == "/health" or is_preflight:
             return None
-        given = (
-            headers.get("authorization", "").partition(" ")[2].strip(),
-            headers.get("x-api-key", ""),
-            request.cookies.get(_COOKIE, ""),
-        )
-        if any(_matches(key, *keys) for key in given):
+        sent = (headers.get("authorization", "").partition(" ")[2].strip(" \t"), headers.get("x-api-key", ""))
+        # Starlette reads a header as Latin-1, and clients send a key beyond ASCII as either that or UTF-8.
+        given = [key.encode(encoding) for key in sent for encoding in ("latin-1", "utf-8")]
+        if any(is_one_of(key, *keys) for key in (*given, *keys_in_cookie(request))):
             return None
         if path != "/":
             which = "admin" if needs_admin else "API"
             return ApiError(401, f"Send the {which} key as `Authorization: Bearer KEY`.", "invalid_api_key")
-        return await self._sign_in(request)
-
-    async def _sign_in(self, request: Request) -> Response:
-        form = await request.body() if request.headers.get("content-length", "").isdecimal() else b""
-        key = parse_qs(form.decode(errors="replace")).get("key", [""])[0].strip()
-        if not _matches(key, self._access.api_key, self._access.admin_key):
-            page = Path(__file__).with_name("sign_in.html").read_text(encoding="utf-8")
-            return HTMLResponse(page.replace(" hidden", "") if key else page, 401)
-        response = RedirectResponse("./", 303)
-        response.set_cookie(_COOKIE, key, max_age=365 * 86400, httponly=True, samesite="strict")
-        return response
+        return await sign_in(request, access)

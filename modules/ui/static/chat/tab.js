@@ -14,6 +14,7 @@ import { DocumentList } from "../widgets/documents.js";
 import { Frame } from "../widgets/frame.js";
 import { attempt, quietly } from "../widgets/notices.js";
 import { Panel } from "../widgets/panel.js";
+import { signOutButton } from "../widgets/sign_in.js";
 import { charactersOpener } from "./characters.js";
 import { Composer } from "./composer.js";
 import { Transcript } from "./transcript.js";
@@ -57,6 +58,7 @@ export class ChatTab {
       accept: ".json,.jsonl",
       more: characters,
     });
+    this.list.node.querySelector(".foot")?.append(signOutButton(session));
     this.panel = new Panel(this, "chat", fields, {
       Prompt: this.#promptPage(),
       Memory: this.memory.node,

@@ -70,7 +70,8 @@ export class Server {
     const keepalive = document.hidden && typeof body === "string" && body.length < 10_000; // The tab may be closing.
     const response = await fetch(target, { method: "POST", body, keepalive }).catch(() => null);
     const answer = await response?.json().catch(() => undefined);
-    if (!response || (answer === undefined && (response.ok || response.status > 500))) {
+    // Without the right key the server is as good as offline: the page keeps what is typed, and tries again later.
+    if (!response || response.status === 401 || (answer === undefined && (response.ok || response.status > 500))) {
       this.#dispatch({ topic: "offline" });
       throw new RequestError("Tiller cannot be reached. What you have typed is kept.", 0);
     }

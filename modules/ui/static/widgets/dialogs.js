@@ -41,11 +41,11 @@ export function confirmed(question, yes, detail = "") {
 
 /**
  * Prompts for a line of text. The dialog stays open, with the text, until `store` succeeds.
- * @param {{title: string, label: string, value: string, yes: string, more?: Child}} texts
+ * @param {{title: string, label: string, value: string, yes: string, more?: Child, type?: string}} texts
  * @param {(text: string) => Promise<unknown>} store It returns false to keep the dialog open.
  */
-export function askText({ title, label, value, yes, more }, store) {
-  const input = element("input", { value, required: true, autocomplete: "off" });
+export function askText({ title, label, value, yes, more, type }, store) {
+  const input = element("input", { type, value, required: true, autocomplete: "off" });
   const onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
     attempt(async () => (await store(input.value)) === false || node.close());
@@ -62,4 +62,5 @@ export function askText({ title, label, value, yes, more }, store) {
   );
   input.focus();
   input.select();
+  return node;
 }

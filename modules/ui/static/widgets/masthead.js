@@ -7,6 +7,7 @@ import { address } from "../core/server.js";
 import { watchBackups } from "./backups.js";
 import { button } from "./buttons.js";
 import { notify } from "./notices.js";
+import { offlineBanner } from "./sign_in.js";
 
 /**
  * Shows the model's loading progress or error, and hides once the model is ready.
@@ -45,11 +46,7 @@ export function modelState(session) {
 export function masthead(root, session) {
   const { server } = session;
   const summary = button("", () => session.openTab("Model"), { id: "model-summary", class: "plain" });
-  const offline = element(
-    "p",
-    { id: "offline", role: "alert", hidden: true },
-    "Offline: Tiller cannot be reached. What you type is kept, and saved when it is back.",
-  );
+  const offline = offlineBanner(server);
   const draw = () => {
     const { state, name } = session.model ?? {};
     const words = { ready: shortName(name ?? ""), loading: "Loading…", restarting: "Restarting…" };
@@ -62,7 +59,6 @@ export function masthead(root, session) {
       ),
     );
     summary.dataset.state = server.isOnline ? state : "failed";
-    offline.hidden = server.isOnline;
   };
   session.addEventListener("model", draw);
   server.on("online offline", draw);
