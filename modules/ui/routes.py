@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from modules.drawing import dependency_graph
+from modules.formats.file_kinds import Kind, kinds_of
 from modules.router.dependencies import find_dependencies
 from modules.ui.chat_view import ChatView
 from modules.ui.commands import add_command, add_download
@@ -70,6 +71,10 @@ def page_routes(workspace: Workspace) -> APIRouter:
         router = workspace.services.router
         return dependency_graph(await find_dependencies(router, router.require_model(), prompt, tokens, "page"))
 
+    def file_kinds(data: bytes, name: str) -> list[Kind]:
+        return workspace.services.uploads.read(kinds_of, data, name)
+
+    add_command(routes, "/file/kinds", file_kinds)
     add_command(routes, "/token/graph", graph)
     routes.get("/events")(stream.response)
 

@@ -1,6 +1,7 @@
 // The list of characters and their editor. Each field is saved as the user types.
 
 import { arrange, box, download, element, fill, KeyedList, offerFocus, pickFiles } from "../core/dom.js";
+import { pickImports } from "../core/imports.js";
 import { address } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
 import { typedField } from "../core/typed.js";
@@ -65,9 +66,7 @@ class Characters {
       if (offerFocus(name.typed.input)) name.typed.input.select();
     };
     const importCards = async () =>
-      this.#choose(
-        (await session.upload("character/import_file", await pickFiles(".json,.png,.charx,.yaml,.yml"))).at(-1)?.id,
-      );
+      this.#choose((await session.upload("character/import_file", await pickImports())).at(-1)?.id);
     const setPicture = async () =>
       session.upload("character/set_picture", await pickFiles("image/*", false), { id: this.#chosen });
     const begin = async () => {

@@ -3,6 +3,7 @@
 import { NotebookSync } from "../notebook/sync.js";
 import { attempt, notify, quietly } from "../widgets/notices.js";
 import { all } from "./dom.js";
+import { otherKind } from "./imports.js";
 import { ABANDONED_AFTER, Journal, recall, remember } from "./journal.js";
 import { isOffline, isRefusal } from "./server.js";
 import { coalesce, throttle } from "./timing.js";
@@ -63,12 +64,26 @@ export class Session extends EventTarget {
     tabs.find((tab) => tab.textContent?.trim() === name)?.click();
   }
 
-  /** Uploads files one by one. A failed upload does not stop the others. @param {string} path @param {File[]} files */
+  /**
+   * Uploads files one by one, and returns the answers from `path`. A failed upload does not stop the others.
+   * @param {string} path @param {File[]} files
+   */
   async upload(path, files, fields = {}) {
     const results = [];
-    for (const file of files) results.push(await attempt(() => this.server.ask(path, fields, file)));
+    for (const file of files) {
+      const kind = await otherKind(this.server, path, file);
+      if (kind) await attempt(() => this.#importAs(kind, file));
+      else results.push(await attempt(() => this.server.ask(path, fields, file)));
+    }
     for (const warning of results.flatMap((result) => result?.warnings ?? [])) notify(warning);
     return results.filter((result) => result !== undefined);
+  }
+
+  /** Imports a file that the user chose in another kind's Import. @param {import("./imports.js").Kind} kind @param {File} file */
+  async #importAs({ route, is, place, needsDocument }, file) {
+    const answer = await this.server.ask(route, needsDocument ? { id: this.document.id } : {}, file);
+    notify(`${file.name} is ${is}. It is now ${place}.`);
+    for (const warning of answer.warnings ?? []) notify(warning);
   }
 
   async #recover() {
