@@ -139,7 +139,12 @@ export class ChatTab {
 
   /** @param {number | null} character */
   async begin(character = null) {
-    await this.open(await this.#enqueue(() => this.session.server.ask("chat/begin", { character })));
+    const begin = async () => {
+      // A new chat takes the persona that was saved last. The banner reports a save that fails.
+      await this.session.save().catch(() => {});
+      return this.session.server.ask("chat/begin", { character });
+    };
+    await this.open(await this.#enqueue(begin));
     offerFocus(this.composer.input);
   }
 

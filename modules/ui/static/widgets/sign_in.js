@@ -60,7 +60,7 @@ export function signOutButton(session) {
   const otherTabs = new BroadcastChannel(import.meta.url);
   otherTabs.onmessage = () => location.reload();
   const signOut = async () => {
-    await session.save();
+    await session.save().catch(() => {}); // The journal keeps what could not be saved.
     await session.server.ask("access/sign_out");
     otherTabs.postMessage("signed out");
     location.reload();

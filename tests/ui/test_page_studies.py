@@ -1,0 +1,54 @@
+"""The tools that study what the model wrote: the token chart, the blind comparison and the finder of clichés."""
+
+import re
+
+from playwright.sync_api import expect
+
+from benchmarks.support.scripted import script
+from tests.support.pages import ask
+
+
+def test_the_chart_has_the_written_token_and_marks_banned_ones(tab, site):
+    likelier = [" the", " sea", " wind", " and", "a", "b", "c", "1", "2", "red", " fox"]
+    row = {word: 0.09 for word in likelier[1:]} | {likelier[0]: 0.099, " rose": 0.001}
+    ask(site, "settings/change", id=0, name="banned_strings", value="\n".join(likelier))
+    tab.say(script(rows=[row]))
+    expect(tab.bodies.last).to_have_text("rose")
+    tab.press("Tokens")
+    tab.page.locator(".token").last.click()
+    expect(tab.page.locator("#chat .chart figure").first.locator("li").last).to_have_text(re.compile("rose<0"))
+    offered = tab.page.locator("#alternatives button")
+    expect(offered.first).to_contain_text("banned")
+    expect(offered.last).to_have_text(re.compile("rose <0"))
+
+
+def test_a_banned_token_is_marked_although_it_was_never_drawn(site, tab):
+    ask(site, "settings/change", id=0, name="banned_strings", value="red fox")
+    ask(site, "settings/change", id=0, name="temperature", value=0)
+    tab.say(script("red", rows=[{" rose": 0.7, " fox": 0.2, " sea": 0.1}]))
+    tab.press("Tokens")
+    tab.page.locator(".token").last.click()
+    texts = [r"rose 70", r"fox banned, 20", r"sea 10"]
+    expect(tab.page.locator("#alternatives button")).to_have_text(list(map(re.compile, texts)))
+
+
+def test_a_new_comparison_forgets_which_preset_was_which(tab):
+    tab.open("Sampler")
+    tab.press("Blind comparison")
+    tab.field("Prompt to compare on").fill(script("red"))
+    tab.press("Compare", "A tie")
+    expect(tab.page.locator("#score")).to_contain_text("ties: 1")
+    expect(tab.page.locator("#score")).to_contain_text("A was")
+    tab.press("Compare")
+    expect(tab.page.locator("#score")).not_to_contain_text("A was")
+
+
+def test_branches_do_not_multiply_a_sentence(desk):
+    chat, once, twice = desk.chats.begin(), "Written once " + script("a"), "Written twice " + script("b")
+    for text in (once, twice, twice):
+        last = desk.say(chat, text)
+    branch = desk.chats.branch(chat, last.id)
+    desk.chats.branch(branch, desk.chats.view(branch)["messages"][-1].id)
+    assert [desk.saved_texts().count(text) for text in (once, twice)] == [1, 2]
+    desk.say(desk.chats.begin(), once)
+    assert desk.saved_texts().count(once) == 2
