@@ -6,7 +6,6 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from modules.drawing import dependency_graph
-from modules.formats.file_kinds import Kind, kinds_of
 from modules.router.dependencies import find_dependencies
 from modules.ui.chat_view import ChatView
 from modules.ui.commands import add_command, add_download
@@ -47,6 +46,7 @@ def page_routes(workspace: Workspace) -> APIRouter:
         ("comparison", workspace.comparison, "play vote scores"),
         ("model", workspace.models, "status statistics listed options estimate load unload"),
         ("model", workspace.models, "delete download download_and_load cancel_download add_draft_model"),
+        ("file", workspace.imports, "kinds add_preset"),
         ("template", workspace.templates, "view preview use"),
         ("catalogue", catalogue, "search"),
         ("catalogue", workspace.catalogue, "suggestions best downloads_of"),
@@ -71,10 +71,6 @@ def page_routes(workspace: Workspace) -> APIRouter:
         router = workspace.services.router
         return dependency_graph(await find_dependencies(router, router.require_model(), prompt, tokens, "page"))
 
-    def file_kinds(data: bytes, name: str) -> list[Kind]:
-        return workspace.services.uploads.read(kinds_of, data, name)
-
-    add_command(routes, "/file/kinds", file_kinds)
     add_command(routes, "/token/graph", graph)
     routes.get("/events")(stream.response)
 

@@ -23,6 +23,7 @@ from modules.workspace.dials import DialCommands
 from modules.workspace.events import Events
 from modules.workspace.exports import ExportAll
 from modules.workspace.extensions import ExtensionCommands
+from modules.workspace.imports import ImportCommands
 from modules.workspace.inspection import Inspection
 from modules.workspace.jobs import Jobs
 from modules.workspace.lorebooks import LorebookCommands
@@ -68,6 +69,7 @@ class Workspace:
         self.comparison = Comparison(services)
         self.models = ModelCommands(services, self.events)
         self.catalogue = Catalogue(services.options)
+        self.imports = ImportCommands(services, self.events)
         self.templates = TemplateCommands(services, self.events)
 
     def saved_texts(self) -> list[str]:

@@ -106,6 +106,9 @@ def test_any_import_takes_any_known_file(tab, site):
     tab.upload("Import cards", as_file("Marsh.json", world_info({"key": ["reed"]})), ("Hot.yaml", b"temperature: 1.7"))
     tab.expect_notice("Hot.yaml is a preset")
     assert "Marsh" in str(ask(site, "lorebook/listed")) and not named(site, "Marsh") + named(site, "Hot")
+    settings = ask(site, "settings/view", id=0)
+    assert "Hot" in settings["presets"]
+    expect(tab.page.locator("#chat").get_by_label("Temperature", exact=True)).not_to_have_value("1.7")
 
 
 @pytest.mark.parametrize(

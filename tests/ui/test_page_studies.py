@@ -10,7 +10,7 @@ from tests.support.pages import ask
 
 def test_the_chart_has_the_written_token_and_marks_banned_ones(tab, site):
     likelier = [" the", " sea", " wind", " and", "a", "b", "c", "1", "2", "red", " fox"]
-    row = {word: 0.09 for word in likelier[1:]} | {likelier[0]: 0.099, " rose": 0.001}
+    row = dict.fromkeys(likelier[1:], 0.09) | {likelier[0]: 0.099, " rose": 0.001}
     ask(site, "settings/change", id=0, name="banned_strings", value="\n".join(likelier))
     tab.say(script(rows=[row]))
     expect(tab.bodies.last).to_have_text("rose")

@@ -2,7 +2,10 @@
 
 import { pickFiles } from "./dom.js";
 
-/** @typedef {{route: string, is: string, place: string, needsDocument?: boolean}} Kind */
+/**
+ * A file that comes from another kind's Import goes to `otherRoute`, if its kind has one.
+ * @typedef {{route: string, otherRoute?: string, is: string, place: string, needsDocument?: boolean}} Kind
+ */
 
 /** @type {Record<string, Kind>} */
 const KINDS = {
@@ -10,7 +13,12 @@ const KINDS = {
   notebook: { route: "notebook/import_file", is: "a text", place: "in the Notebook tab" },
   character: { route: "character/import_file", is: "a character card", place: "under Characters" },
   lorebook: { route: "lorebook/import_file", is: "a lorebook", place: "among the lorebooks, under Memory" },
-  preset: { route: "settings/import_preset", is: "a preset", place: "among the presets", needsDocument: true },
+  preset: {
+    route: "settings/import_preset",
+    otherRoute: "file/add_preset",
+    is: "a preset",
+    place: "among the presets",
+  },
   dial: { route: "dial/import_file", is: "a dial", place: "under Steer" },
   bans: { route: "bans/import_file", is: "a list of bans", place: "under Steer", needsDocument: true },
 };

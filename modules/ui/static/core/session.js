@@ -80,8 +80,8 @@ export class Session extends EventTarget {
   }
 
   /** Imports a file that the user chose in another kind's Import. @param {import("./imports.js").Kind} kind @param {File} file */
-  async #importAs({ route, is, place, needsDocument }, file) {
-    const answer = await this.server.ask(route, needsDocument ? { id: this.document.id } : {}, file);
+  async #importAs({ route, otherRoute, is, place, needsDocument }, file) {
+    const answer = await this.server.ask(otherRoute ?? route, needsDocument ? { id: this.document.id } : {}, file);
     notify(`${file.name} is ${is}. It is now ${place}.`);
     for (const warning of answer.warnings ?? []) notify(warning);
   }
