@@ -55,7 +55,6 @@ export class ChatTab {
     this.list = new DocumentList(session, "chat", {
       open: (id, word) => this.open(id, word),
       begin: () => this.begin(),
-      accept: ".json,.jsonl",
       more: characters,
     });
     this.list.node.querySelector(".foot")?.append(signOutButton(session));

@@ -75,7 +75,6 @@ export class NotebookTab {
     this.list = new DocumentList(session, "notebook", {
       open: (id, word) => this.open(id).then(() => word && this.finder.goTo(word)),
       begin,
-      accept: ".txt,.md,.markdown,text/*",
     });
     const pages = { Memory: this.memory.node, Context: this.context.node, History: this.history.node };
     this.panel = new Panel(this, "notebook", fields, pages);

@@ -1,6 +1,7 @@
 // Shows the lists of bans, each with a checkbox, and an editor for them.
 
-import { box, download, element, fill, isShown, KeyedList, labelled, pickFiles, whenShown } from "../core/dom.js";
+import { box, download, element, fill, isShown, KeyedList, labelled, whenShown } from "../core/dom.js";
+import { pickImports } from "../core/imports.js";
 import { recall, remember } from "../core/journal.js";
 import { address } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
@@ -88,7 +89,7 @@ export function banLists(session, settings) {
     askText({ title: "New list of bans", label: "Name of the list", value: "", yes: "Create list" }, async (name) =>
       edit(await server.ask("bans/create", { id: settings.id, name })),
     );
-  const upload = async () => session.upload("bans/import_file", await pickFiles(".txt,.json"), { id: settings.id });
+  const upload = async () => session.upload("bans/import_file", await pickImports(), { id: settings.id });
   const node = box(
     "field",
     element("h3", {}, "Lists of bans"),

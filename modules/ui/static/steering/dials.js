@@ -1,6 +1,7 @@
 // Shows a slider for each dial (a control vector), forms that add dials, and a comparison at three strengths.
 
-import { box, download, element, fill, isShown, KeyedList, labelled, pickFiles, whenShown } from "../core/dom.js";
+import { box, download, element, fill, isShown, KeyedList, labelled, whenShown } from "../core/dom.js";
+import { pickImports } from "../core/imports.js";
 import { address } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
 import { offerUndo } from "../widgets/bin.js";
@@ -169,7 +170,7 @@ export function dials(story, settings) {
   const openPassages = fromPassages(session.server);
   const more = menu("More ways to make a dial", () => [
     ["From example passages…", openPassages],
-    ["Import a control vector", async () => session.upload("dial/import_file", await pickFiles(".gguf,.json"))],
+    ["Import a control vector", async () => session.upload("dial/import_file", await pickImports())],
   ]);
   const node = box("field", box("bar", element("h3", { class: "grow" }, "Dials"), more), problem, rows.parent, form);
   settings.addEventListener("view", () => quietly(refresh));

@@ -1,6 +1,7 @@
 // The editor for standalone lorebooks and for those inside character cards.
 
-import { box, download, element, fill, KeyedList, offerFocus, pickFiles } from "../core/dom.js";
+import { box, download, element, fill, KeyedList, offerFocus } from "../core/dom.js";
+import { pickImports } from "../core/imports.js";
 import { address } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
 import { offerUndo } from "../widgets/bin.js";
@@ -38,7 +39,7 @@ export class LorebookEditor {
       if (id) await this.#onNew(id);
     };
     const importFiles = async () =>
-      begin((await session.upload("lorebook/import_file", await pickFiles(".json,.png,.charx,.lorebook"))).at(-1)?.id);
+      begin((await session.upload("lorebook/import_file", await pickImports())).at(-1)?.id);
     const create = () =>
       askText({ title: "New lorebook", label: "Name of the lorebook", value: "", yes: "Create" }, async (name) =>
         begin(await session.server.ask("lorebook/create", { name })),

@@ -1,6 +1,7 @@
 // The list of chats or of notebooks.
 
-import { box, download, element, isShown, KeyedList, pickFiles, whenShown } from "../core/dom.js";
+import { box, download, element, isShown, KeyedList, whenShown } from "../core/dom.js";
+import { pickImports } from "../core/imports.js";
 import { address } from "../core/server.js";
 import { coalesce, throttle } from "../core/timing.js";
 import { openBackups } from "./backups.js";
@@ -21,7 +22,7 @@ export class DocumentList {
   /**
    * @param {import("../core/session.js").Session} session
    * @param {"chat" | "notebook"} kind
-   * @param {{open: (id: number, word?: string) => Promise<unknown>, begin: () => unknown, accept: string, more?: HTMLElement}} actions
+   * @param {{open: (id: number, word?: string) => Promise<unknown>, begin: () => unknown, more?: HTMLElement}} actions
    */
   constructor(session, kind, actions) {
     this.session = session;
@@ -32,7 +33,7 @@ export class DocumentList {
     const label = `Search ${kind}s`;
     this.search = element("input", { type: "search", "aria-label": label, placeholder: label, oninput: refreshSoon });
     const importFiles = async () => {
-      const last = (await session.upload(`${kind}/import_file`, await pickFiles(actions.accept))).at(-1);
+      const last = (await session.upload(`${kind}/import_file`, await pickImports())).at(-1);
       if (last) await this.open(last.id);
     };
     this.importFiles = importFiles;

@@ -1,6 +1,7 @@
 // The bar that chooses and manages presets, and switches between shared settings and a document's own.
 
-import { box, download, element, labelled, pickFiles, setOptions } from "../core/dom.js";
+import { box, download, element, labelled, setOptions } from "../core/dom.js";
+import { pickImports } from "../core/imports.js";
 import { isStale } from "../core/server.js";
 import { button, menu } from "./buttons.js";
 import { askText, confirmed } from "./dialogs.js";
@@ -85,7 +86,7 @@ export function presetBar(session, settings, ownLabel) {
       (await confirmed(`Delete the preset “${name}”?`, "Delete")) &&
       session.server.ask("settings/delete_preset", { name });
     const importFiles = async () => {
-      const [files, { id }] = [await pickFiles(".yaml,.yml,.json"), settings];
+      const [files, { id }] = [await pickImports(), settings];
       await settings.sync(); // Changes that are still unsent belong to what the import replaces.
       const swaps = await session.upload("settings/import_preset", files, { id });
       if (swaps.length) offerUndo(id, { ...swaps[0], name: swaps.at(-1).name });
