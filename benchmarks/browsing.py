@@ -7,6 +7,11 @@ from contextlib import contextmanager
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
+# This expression gives the notebook's CodeMirror view, inside an async function.
+EDITOR = (
+    '(await import(new URL("ui/static/vendor/codemirror.js", document.baseURI)))'
+    '.EditorView.findFromDOM(document.querySelector("#sheet .cm-editor"))'
+)
 # Waiting happens inside the page and without polling, which would itself take time from what is measured.
 _UNTIL = """async (selector) => {
   while (!document.querySelector(selector)) await new Promise((resolve) => {

@@ -7,6 +7,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import cycle, islice
+from pathlib import Path
 
 import gradio as gr
 from playwright.sync_api import Browser, CDPSession, Page
@@ -16,6 +18,10 @@ from benchmarks.comparing import compare
 from benchmarks.harness import imported, post, serving, tiller_with_page, tokens_a_second
 from benchmarks.support.scripted import script
 from benchmarks.workloads import MEDIUM, STORIES, chat, prose
+from modules.store.database import Database
+from modules.store.documents import Run
+from modules.store.notebooks import EMPTY, Notebooks
+from modules.text.splices import Splice
 
 TOKENS = 200
 _TIMED_CHANGE = """async ([control, watched, value]) => {
@@ -28,6 +34,14 @@ _TIMED_CHANGE = """async ([control, watched, value]) => {
   input.value = value;
   input.dispatchEvent(new Event("input", { bubbles: true }));
   await Promise.race([changed, new Promise((_, reject) => setTimeout(reject, 10000, Error("no redraw")))]);
+  return performance.now() - started;
+}"""
+_TIMED_OPENING = """async (entry) => {
+  const started = performance.now();
+  entry.click();
+  while (document.querySelector(".cm-content > :last-child")?.textContent !== "Finis.")
+    await new Promise(requestAnimationFrame);
+  await new Promise((resolve) => setTimeout(resolve));
   return performance.now() - started;
 }"""
 _TIME_KEYS = """() => {
@@ -141,8 +155,24 @@ def _keystroke_cost(page: Page) -> dict[str, float]:
     return {"ms to the frame": statistics.median(delays), "ms of browser work": busy / len(typed)}
 
 
-def long_texts(browser: Browser, port: int, rounds: int) -> None:
-    endless, words = script(" word", loop=True, delay=0.02), (prose() * 8).split(" ")
+def _generated_notebook(folder: Path, words: list[str]) -> int:
+    """Stores a notebook as if the model had written all of it, 250 tokens at a time, so that each word has a colour."""
+    database = Database(folder / "tiller.db")
+    notebooks, node, length = Notebooks(database), EMPTY, 0
+    with database.transaction():
+        notebook = notebooks.new()
+        for at in range(0, len(words), 250):
+            tokens = [(0, f" {word}", -(len(word) % 5) / 2) for word in words[at : at + 250]]
+            text = "".join(text for _, text, _ in tokens)
+            node = notebooks.add(notebook, node, Splice(length, 0, text), Run(model="", settings={}, tokens=tokens))
+            length += len(text)
+        notebooks.touch(notebook, current=node)
+    database.close()
+    return notebook
+
+
+def long_texts(browser: Browser, port: int, folder: Path, rounds: int) -> None:
+    endless, words = script(" word", loop=True, delay=0.02), list(islice(cycle(prose().split(" ")), 500_000))
     post(port, "/ui/settings/change", {"id": 0, "name": "dry_multiplier", "value": 0})
 
     def notebook_of(count: int) -> tuple[int, Page]:
@@ -162,22 +192,35 @@ def long_texts(browser: Browser, port: int, rounds: int) -> None:
     def in_notebook(count: int) -> dict[str, float]:
         number, page = notebook_of(count)
         generate = page.get_by_role("button", name="Generate", exact=True).click
-        cost = _streaming_cost(page, generate, ".window .blocks > :last-child")
+        cost = _streaming_cost(page, generate, ".cm-content > :last-child")
         post(port, "/ui/notebook/stop", {"id": number})
         return cost
 
     def typing(count: int) -> dict[str, float]:
-        """In the middle of the text."""
-        page = notebook_of(count)[1]
-        page.locator("#sheet").evaluate("sheet => sheet.scrollTo(0, sheet.scrollHeight / 2 - 300)")
+        """In the middle of the text, with token colours on."""
+        number = _generated_notebook(folder, words[:count])
+        page = open_page(browser, port, notebook=number, tab="Notebook", colours=True)
+        wait_for(page, "#sheet .coloured")
+        time.sleep(2)
+        page.locator(".cm-scroller").evaluate("sheet => sheet.scrollTo(0, sheet.scrollHeight / 2 - 300)")
         page.mouse.click(600, 200)
         time.sleep(1)
         return _keystroke_cost(page)
 
+    def opening(count: int) -> dict[str, float]:
+        """From a click in the list to the frame that shows the end of the text."""
+        short = imported(port, "notebook", "Short.")
+        number = imported(port, "notebook", " ".join(words[:count]) + "\nFinis.")
+        post(port, "/ui/notebook/rename", {"id": number, "title": (title := f"Notebook {number}")})
+        with open_page(browser, port, notebook=short, tab="Notebook") as page:
+            time.sleep(2)
+            return {"ms": page.get_by_role("button", name=title, exact=True).evaluate(_TIMED_OPENING)}
+
     for title, what, measure, sizes in (
         ("Per streamed token", "messages", in_chat, (2, 2000)),
         ("Per streamed token", "words", in_notebook, (100, 100_000)),
-        ("Per keystroke", "words", typing, (100, 100_000)),
+        ("Per keystroke, with token colours", "words", typing, (100, 100_000)),
+        ("Opening a notebook", "words", opening, (50_000, 500_000)),
     ):
         costs = [{size: measure(size) for size in sizes} for _ in range(rounds)]
         for unit in costs[0][sizes[0]]:
@@ -189,12 +232,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MEDIUM)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only-long-texts", action="store_true", help="skip the parts that need a real model")
     flags = parser.parse_args()
     with open_browser(find_chromium() or sys.exit("Chromium must be on PATH")) as browser:
-        with tiller_with_page("--model", flags.model) as port:
-            against_the_api(browser, port, 3 * flags.rounds)
-            with open_page(browser, port) as page:
-                chart_delay(browser, page)
+        if not flags.only_long_texts:
+            with tiller_with_page("--model", flags.model) as port:
+                against_the_api(browser, port, 3 * flags.rounds)
+                with open_page(browser, port) as page:
+                    chart_delay(browser, page)
         with tempfile.TemporaryDirectory() as folder:
             scripted = [
                 sys.executable,
@@ -205,7 +250,7 @@ def main() -> None:
                 folder,
             ]
             with serving([*scripted, "--speculate", "off"], "--listen-port") as port:
-                long_texts(browser, port, flags.rounds)
+                long_texts(browser, port, Path(folder), flags.rounds)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Notebooks: a tree of changes to one text. Nothing is overwritten, so every state can be walked back to."""
 
 import contextlib
+import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -83,7 +84,22 @@ class Notebooks(Documents):
         return self._nodes("AND parent = ? ORDER BY id", notebook, parent)
 
     def newest_nodes(self, notebook: int, limit: int) -> list[Node]:
-        return self._nodes("ORDER BY id DESC LIMIT ?", notebook, limit)
+        """Returns the newest nodes. Only its last node stands for a group."""
+        outside = "AND NOT EXISTS (SELECT 1 FROM json_each(?) WHERE nodes.id BETWEEN value AND key - 1)"
+        return self._nodes(f"{outside} ORDER BY id DESC LIMIT ?", notebook, json.dumps(self._groups(notebook)), limit)
+
+    def _groups(self, notebook: int) -> dict[int, int]:
+        """Maps the last node of each group to its first. A group is a chain of nodes that is one step to the user."""
+        return {int(last): first for last, first in self.get(notebook).details.get("groups", {}).items()}
+
+    def step_back(self, notebook: int, node: Node) -> int:
+        """Returns the node before this one, or before the group that this one ends."""
+        return self.node(notebook, self._groups(notebook).get(node.id, node.id)).parent
+
+    def steps_on(self, notebook: int, node: Node) -> list[int]:
+        """Returns a node's children, with the end of a group in place of its beginning."""
+        ends = {first: last for last, first in self._groups(notebook).items()}
+        return [ends.get(child.id, child.id) for child in self.children(notebook, node.id)]
 
     def generated(self, notebook: int) -> dict[int, Node]:
         """Returns the nodes that the model wrote, by id."""
@@ -97,7 +113,7 @@ class Notebooks(Documents):
             node = self.node(notebook, node.parent)
         return node.run
 
-    def _nodes(self, condition: str, *values: int) -> list[Node]:
+    def _nodes(self, condition: str, *values: int | str) -> list[Node]:
         statement = f"SELECT id, parent, start, removed, text, run FROM nodes WHERE notebook = ? {condition}"
         return [Node(*row) for row in self.database.rows(statement, *values)]
 
@@ -150,15 +166,34 @@ class Notebooks(Documents):
             before, number = self.text(notebook, node), node.id
             goes_on = node.text and not splice.removed and splice.start == node.start + len(node.text)
             is_open = not node.stored_run and not _SENTENCE_END.search(node.text[-3:])
-            if goes_on and is_open and not self.children(notebook, number):
+            if goes_on and is_open and number not in self._groups(notebook) and not self.children(notebook, number):
                 self.save_span(number, node.text + splice.text)
             else:
                 number = self.add(notebook, number, splice)
             self.touch(notebook, current=number, undone=None)
-            title = _title(splice.applied_to(before))
-            if title != document.title and document.title in (UNTITLED, _title(before)):
-                self.rename(notebook, title)
+            self._follow_title(document, before, splice.applied_to(before))
             return self.node(notebook, number)
+
+    def edit_at_once(self, notebook: int, splices: Sequence[Splice]) -> Node:
+        """Applies splices in turn as a group, which one Undo reverts and which typing never extends.
+
+        Each splice has a node of its own, so that the text between them keeps its origin and its token colours.
+        """
+        with self.database.transaction():
+            document, before = self.get(notebook), self.current(notebook)
+            numbers = [before.id]
+            for splice in splices:
+                numbers.append(self.add(notebook, numbers[-1], splice))
+            groups = self._groups(notebook) | {numbers[-1]: numbers[1]}
+            self.touch(notebook, current=numbers[-1], undone=None, groups=groups)
+            node = self.node(notebook, numbers[-1])
+            self._follow_title(document, self.text(notebook, before), self.text(notebook, node))
+            return node
+
+    def _follow_title(self, document: Document, before: str, after: str) -> None:
+        """Takes the title from the text's first line, unless the user has chosen another."""
+        if (title := _title(after)) != document.title and document.title in (UNTITLED, _title(before)):
+            self.rename(document.id, title)
 
     def text_at(self, notebook: int, version: Version) -> str:
         node = self.node(notebook, version.node)
@@ -167,17 +202,29 @@ class Notebooks(Documents):
     def changes_since(self, notebook: int, version: Version) -> list[Splice]:
         """Returns the edits from `version` to the current text.
 
-        If `version` is a recent ancestor, they are the individual edits, so that cursors keep their places.
+        If the two are near each other in the tree, they are the individual edits, so that cursors keep their places.
         """
-        current = node = self.current(notebook)
+        current = new = self.current(notebook)
+        seen = old = self.node(notebook, version.node)
+        left: list[Splice] = []  # These lead from the common ancestor to `version`.
         steps: list[Splice] = []
-        while node.id > version.node > EMPTY and len(steps) < _MAX_STEPS:
-            steps.insert(0, node.splice)
-            node = self.node(notebook, node.parent)
-        if node.id == version.node:
-            steps.insert(0, Splice(node.start + version.length, 0, node.text[version.length :]))
+        while old.id != new.id:
+            if version.node == EMPTY or len(left) + len(steps) == _MAX_STEPS:
+                step = difference(self.text_at(notebook, version), self.text(notebook, current))
+                return [step] if step.removed or step.text else []
+            if new.id > old.id:
+                steps.insert(0, new.splice)
+                new = self.node(notebook, new.parent)
+            else:
+                left.insert(0, old.splice._replace(text=old.text[: version.length]) if old is seen else old.splice)
+                old = self.node(notebook, old.parent)
+        if left:
+            text = self.text(notebook, old)
+            for splice in left:
+                steps.insert(0, Splice(splice.start, len(splice.text), text[splice.start : splice.end]))
+                text = splice.applied_to(text)
         else:
-            steps = [difference(self.text_at(notebook, version), self.text(notebook, current))]
+            steps.insert(0, Splice(old.start + version.length, 0, old.text[version.length :]))
         return [step for step in steps if step.removed or step.text]
 
     def go_to(self, notebook: int, to: int, undone: list[int] | None = None) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
+from unicodedata import east_asian_width
 
 from modules.chat.infill import Infill
 from modules.errors import BadRequest
@@ -105,8 +106,8 @@ def task_prompt(
 
 
 def joint(before: str, filling: str, after: str) -> str:
-    """Returns the white space needed between a filled gap and the text after it."""
-    if not filling[-1:].strip() or not re.match(r"[\w\"“]", after):
+    """Returns the white space needed between new text and the text after it. Chinese and Japanese need none."""
+    if not filling[-1:].strip() or not re.match(r"[\w\"“]", after) or east_asian_width(after[0]) == "W":
         return ""
     return "\n" * (len(before) - len(before.rstrip("\n"))) or " "
 

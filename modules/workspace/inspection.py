@@ -39,12 +39,19 @@ class Inspection:
         reply = ids[min(run.forced, index) : index]
         outcome = await self._services.what_if.ask(request, reply, taken_back=taken_back, followed=ids[index])
         vocabulary = model.vocabulary
-        return TokenViews(vocabulary).trace(outcome.cursor, outcome.token, outcome.trace) | {
-            "special": [token for token, _ in outcome.trace[0].top if token in vocabulary.special],
+        # With token healing, the token repeats the end of the text. Every candidate is shown whole, and one that begins
+        # otherwise cannot be written there.
+        repeated = vocabulary.token_bytes[outcome.token][: outcome.cursor.in_prompt]
+        return TokenViews(vocabulary).trace(outcome.cursor._replace(in_prompt=0), outcome.token, outcome.trace) | {
+            "special": [
+                token
+                for token, _ in outcome.trace[0].top
+                if token in vocabulary.special or not vocabulary.token_bytes[token].startswith(repeated)
+            ],
             "banned": run.banned.get(index, []),
             "banned_tokens": outcome.banned,
             "written": ids[index],
-            "written_text": run.tokens[index][1],
+            "written_text": repeated.decode(errors="ignore") + run.tokens[index][1],
             "written_probability": math.exp(run.tokens[index][2]),
             "before": "".join(text for _, text, _ in run.tokens[max(index - 8, 0) : index]),
         }

@@ -67,6 +67,7 @@ class Completion:
     folding: Folding
     text: str
     length: Length | None = None  # If this is set, the text ends at a natural stop near that length.
+    empty_notice: str | None = None  # The user is told this if the model ends without any text.
 
     @classmethod
     async def start(cls, router: Router, request: Request, lead: str = "", is_message: bool = True) -> "Completion":
@@ -109,6 +110,8 @@ class Completion:
                     if token.record:
                         self.run.tokens.append((token.id, token.text, round(max(token.record.logprob, -99), 4)))
                 self.run.is_cut = piece.ending is not None and piece.ending.reason == "length"
+                if piece.ending and piece.ending.reason == "stop" and not piece.ending.detail and not self.text.strip():
+                    return self.empty_notice
                 if piece.ending:
                     return piece.ending.detail and f"The reply ended because {piece.ending.detail}."
         except TillerError as error:

@@ -12,6 +12,7 @@ from typing import Literal
 
 from pydantic import BaseModel, NonNegativeInt
 
+from modules.errors import BadRequest
 from modules.formats.files import decode_text
 from modules.store.notebooks import EMPTY, Node, Notebooks, Version
 from modules.story.tools import REWRITES
@@ -21,15 +22,33 @@ from modules.text.utf16 import place, units
 from modules.workspace.documents import DocumentCommands
 from modules.workspace.events import Json
 
-_EDITS_KEPT = 200  # the number of recent edit ids that are kept
+_WRITERS_KEPT = 200  # A notebook remembers the last edit of this many writers.
 _EMPTY_VERSION = Version(EMPTY, 0)
 
 
-class Edit(BaseModel):
-    id: str  # The id lets a tab resend an edit whose response was lost, without applying it twice.
+class Replacement(BaseModel):
     start: NonNegativeInt
     removed: NonNegativeInt
     text: str
+
+
+class Edit(Replacement):
+    """One step of the user's. Its id and number let any tab resend it without its being applied twice."""
+
+    id: str  # This names the writer, which is one tab's visit to the notebook.
+    number: NonNegativeInt = 0  # A writer numbers its edits in order.
+    more: list[Replacement] = []  # Each of these lies before the previous one, as in Replace all.
+
+    def splices(self, text: str) -> list[Splice]:
+        """Returns the replacements that change something, in characters of `text`."""
+        parts, splices, at, offset = [self, *self.more], [], 0, 0
+        for part in reversed(parts):
+            if part.start < offset:
+                raise BadRequest("edits", "each replacement should lie before the previous one")
+            start = at + place(text[at : at + part.start - offset], part.start - offset)
+            at, offset = start + place(text[start : start + part.removed], part.removed), part.start + part.removed
+            splices.append(Splice(start, at - start, part.text))
+        return [splice for splice in reversed(splices) if splice.removed or splice.text]
 
 
 def _token_ranges(node: Node) -> list[tuple[int, int, int, float]]:
@@ -62,8 +81,9 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             return next((number for number, _ in self.store.newest(1)), None) or self.begin()
 
     def begin(self) -> int:
+        """Creates a notebook. A blank one is never reused, because another tab may be about to type in it."""
         with self._transaction():
-            notebook = next((each.id for each in self.store.blanks()), None) or self.store.new()
+            notebook = self.store.new()
             self.store.mark_blank(notebook)
         return self._changed(notebook)
 
@@ -96,25 +116,31 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             known, stored = dict(self.store.get(notebook).details.get("edits", {})), 0
             node = self.store.current(notebook)
             for edit in edits:
-                if edit.id not in known and version == node.version:
-                    text = self.store.text(notebook, node)
-                    start, end = place(text, edit.start), place(text, edit.start + edit.removed)
-                    node = self.store.edit(notebook, Splice(start, end - start, edit.text))
-                    known[edit.id] = node.version
-                if edit.id not in known:
-                    break
-                version, stored = Version(*known[edit.id]), stored + 1
+                # An entry is a version and the number of the edit that led to it. Older entries have no number.
+                if edit.id not in known or edit.number > [*known[edit.id], 0][2]:
+                    if version != node.version:
+                        break
+                    if len(splices := edit.splices(self.store.text(notebook, node))) > 1:
+                        node = self.store.edit_at_once(notebook, splices)
+                    elif splices:
+                        node = self.store.edit(notebook, splices[0])
+                    known.pop(edit.id, None)  # The most recent writer goes last.
+                    known[edit.id] = [*node.version, edit.number]
+                version, stored = Version(*known[edit.id][:2]), stored + 1
             if stored:
-                self.store.note(notebook, edits=dict(list(known.items())[-max(_EDITS_KEPT, stored) :]))
+                self.store.note(notebook, edits=dict(list(known.items())[-max(_WRITERS_KEPT, stored) :]))
                 self._changed(notebook)
         return version, stored
 
     def _changes(self, notebook: int, version: Version) -> list[Json]:
         text, changes = self.store.text_at(notebook, version), []
-        for step in self.store.changes_since(notebook, version):
+        for step in (steps := self.store.changes_since(notebook, version)):
             start, removed = units(text[: step.start]), units(text[step.start : step.end])
             changes.append({"start": start, "removed": removed, "text": step.text})
             text = step.applied_to(text)
+        seen = self.store.node(notebook, version.node)
+        if seen.stored_run and steps and steps[0] == (seen.start + version.length, 0, seen.text[version.length :]):
+            changes[0]["is_streamed"] = True
         return changes
 
     def _state(self, notebook: int, node: Node) -> Json:
@@ -136,9 +162,17 @@ class NotebookCommands(DocumentCommands[Notebooks]):
             if run
             else [],
             "proposal": proposal and {key: proposal[key] for key in ("task", "texts", "differences")},
+            "proposed_span": proposal and self._proposed_span(notebook, text, proposal),
             "siblings": [(each.id, each.text) for each in siblings if each.stored_run and each.start == node.start],
             "writing": self._jobs.targets(notebook),
         }
+
+    def _proposed_span(self, notebook: int, text: str, proposal: Json) -> tuple[int, int] | None:
+        """Returns where the passage that a proposal would replace is now, unless it has been changed."""
+        [start] = self.store.places_now(notebook, Version(*proposal["version"]), [proposal["start"]])
+        if not text.startswith(proposal["passage"], start):
+            return None
+        return (offset := units(text[:start])), offset + units(proposal["passage"])
 
     def marks(self, id: int) -> Json:
         """Returns the start, end, node, index and probability of each generated token that no edit has cut."""
@@ -165,7 +199,7 @@ class NotebookCommands(DocumentCommands[Notebooks]):
         text, warnings = decode_text(data, name)
         with self._transaction():
             notebook = self.store.new()
-            self.store.edit(notebook, Splice(0, 0, text))
+            self.store.edit_at_once(notebook, [Splice(0, 0, text)])
             self.store.rename(notebook, PurePath(name).stem or name)
         return {"id": self._changed(notebook), "warnings": warnings}
 
@@ -175,24 +209,37 @@ class NotebookCommands(DocumentCommands[Notebooks]):
 
     # Typed and generated text share one undo history.
 
-    async def go(self, id: int, to: int | Literal["undo", "redo"]) -> None:
+    async def go(self, id: int, to: int | Literal["undo", "redo"]) -> Json | None:
+        """Moves in the history. Returns the new version and the end of the change in it, if anything changed."""
         async with self._jobs.turn(id, stops=True):
-            await asyncio.to_thread(self._go, id, to)
+            end = await asyncio.to_thread(self._go, id, to)
         self._changed(id)
+        return end
 
-    def _go(self, notebook: int, to: int | Literal["undo", "redo"]) -> None:
-        """Moves in the history. Undo reverts the last jump, or else goes to the parent. `undone` is the redo stack."""
+    def _go(self, notebook: int, to: int | Literal["undo", "redo"]) -> Json | None:
+        """Undo reverts the last jump, or else goes one step back. `undone` is the redo stack."""
         with self._transaction():
             node, details = self.store.current(notebook), self.store.get(notebook).details
             undone, jumps = details.get("undone") or [], details.get("jumps", [])
+            back = self.store.step_back(notebook, node)
             if to == "undo" and jumps and jumps[-1][1] == node.id:
                 self.store.touch(notebook, current=jumps[-1][0], undone=[*undone, node.id], jumps=jumps[:-1])
             elif to == "undo" and node.id != EMPTY:
-                self.store.touch(notebook, current=node.parent, undone=[*undone, node.id])
-            elif to == "redo" and (way := undone or [child.id for child in self.store.children(notebook, node.id)]):
+                self.store.touch(notebook, current=back, undone=[*undone, node.id])
+            elif to == "redo" and (way := undone or self.store.steps_on(notebook, node)):
                 self.store.go_to(notebook, way[-1], undone[:-1])
             elif isinstance(to, int) and to != node.id:
                 self.store.go_to(notebook, to)
+            else:
+                return None
+        is_reverted = isinstance(to, str) and self.store.current(notebook).id == back
+        return self.end_of_change(notebook, node.splice.end if is_reverted else None)
+
+    def end_of_change(self, notebook: int, end: int | None = None) -> Json:
+        """Returns the current version and a cursor for it, by default after the text that its node wrote."""
+        node = self.store.current(notebook)
+        before = self.store.text(notebook, node)[: node.start + len(node.text) if end is None else end]
+        return {"version": node.version, "cursor": units(before)}
 
     def places(self, notebook: int, version: Version, places: Sequence[int]) -> tuple[Node, list[int]]:
         """Returns the current node, and maps a tab's offsets in `version` to offsets in the current text."""

@@ -21,7 +21,7 @@ from modules.story import notebook, tools
 from modules.text.decoding import Decoder
 from modules.text.splices import Splice, word_differences
 from modules.text.utf16 import units
-from modules.workspace.events import Events
+from modules.workspace.events import Events, Json
 from modules.workspace.jobs import Completion, Jobs, Written, check_same_model, page_request, prompt_settings
 from modules.workspace.notebooks import NotebookCommands
 from modules.workspace.prompts import Prompts
@@ -31,6 +31,7 @@ Token = tuple[int, str, float]
 Count = Annotated[int, Field(ge=1, le=8)]
 
 _CHARACTERS_PER_TOKEN = 16  # Old runs, stored without an outline, cut their prompts by this estimate.
+_WROTE_NOTHING = "The model ended the text here, and wrote nothing. Begin the next sentence, or give an instruction."
 
 
 class Proposal(BaseModel):
@@ -126,8 +127,11 @@ class Writing:
         span = (units(text[:start]), units(text[: start + len(proposal.passage)]))
         await self.propose(id, node.version, span, proposal.task, count)
 
-    async def decide(self, id: int, choice: NonNegativeInt | None) -> None:
-        """Accepts one proposed version and keeps the others in the history. A `choice` of None discards them all."""
+    async def decide(self, id: int, choice: NonNegativeInt | None) -> Json | None:
+        """Accepts one proposed version and keeps the others in the history. A `choice` of None discards them all.
+
+        Returns the new version and the end of the accepted text in it.
+        """
 
         def store() -> None:
             with self._transaction():
@@ -144,7 +148,9 @@ class Writing:
 
         async with self._jobs.turn(id, stops=True):
             await asyncio.to_thread(store)
+            end = None if choice is None else await asyncio.to_thread(self._notebooks.end_of_change, id)
         self._events.publish("notebook", id=id)
+        return end
 
     def _proposed(self, document: int) -> tuple[Proposal, Node, int]:
         """Returns the pending proposal, the current node, and the passage's current offset."""
@@ -230,6 +236,8 @@ class Writing:
 
     async def _insert(self, document: int, parent: Node, cursor: int, completions: list[Completion]) -> None:
         nodes: list[int] = []
+        if len(completions) == 1:  # Among several versions, an empty one shows on its card.
+            completions[0].empty_notice = _WROTE_NOTHING
 
         def store() -> list[int]:
             with self._transaction():
@@ -242,7 +250,7 @@ class Writing:
         def save(written: list[Written], is_last: bool) -> None:
             with self._transaction():
                 for node, (text, run) in zip(nodes, written, strict=True):
-                    if is_last and run.task.tool == "fill":
+                    if is_last:
                         around = self._store.text(document, parent)
                         text += tools.joint(around[:cursor], text, around[cursor : cursor + 1])
                     self._store.save_span(node, text, run)

@@ -1,11 +1,14 @@
 """Uses the page as a person would, by labels and roles."""
 
+import re
 import sqlite3
+import time
 from contextlib import closing, contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.browsing import EDITOR
 from benchmarks.support.scripted import script
 from tests.support.servers import Server
 
@@ -75,13 +78,40 @@ class Tab:
 
     def new_notebook(self, text):
         self.open("Notebook")
-        self.press("New notebook")
+        with self.page.expect_response("**/notebook/begin") as begun:
+            self.press("New notebook")
+        is_open = "id => Object.entries(sessionStorage).some(([key, n]) => key.endsWith(' notebook') && n == id)"
+        self.page.wait_for_function(is_open, arg=begun.value.json())
         expect(self.page.locator("#notebook .title")).to_have_text("Untitled")
         self.sheet.fill(text)
         self.wait_until_saved()
 
     def place_cursor(self, start, end=None):
-        self.sheet.evaluate("(box, range) => (box.focus(), box.setSelectionRange(...range))", [start, end or start])
+        select = f"(box, selection) => {{ const view = {EDITOR}; view.focus(); view.dispatch({{ selection }}); }}"
+        self.sheet.evaluate(f"async {select}", {"anchor": start, "head": end or start})
+
+    def notebook_text(self):
+        """The whole text. The page's elements hold only the part that is in view."""
+        return self.sheet.evaluate(f"async () => {EDITOR}.state.doc.toString()")
+
+    def selection(self):
+        """The notebook's anchor and cursor."""
+        return tuple(self.sheet.evaluate(f"async () => {EDITOR}.state.selection.main.toJSON()").values())
+
+    def expect_text(self, expected):
+        """Waits until the notebook has this text, or matches this pattern."""
+
+        def is_right(text):
+            return expected.search(text) if isinstance(expected, re.Pattern) else text == expected
+
+        assert self.wait_for(lambda: is_right(self.notebook_text())), (self.notebook_text()[-300:], expected)
+
+    def wait_for(self, condition, seconds=20):
+        """Returns whether a condition comes true in time. The page's routes are served meanwhile."""
+        deadline = time.monotonic() + seconds
+        while not (is_met := condition()) and time.monotonic() < deadline:
+            self.page.wait_for_timeout(30)
+        return is_met
 
     def wait_until_saved(self):
         expect(self.page.locator("#saved")).to_have_text("Saved")

@@ -63,5 +63,5 @@ def test_what_was_typed_before_the_damage_is_put_back_with_the_snapshot(new_tab,
         expect(tab.page.locator("#unsaved")).to_be_visible()
         tab.press("Restore the snapshot")
         tab.expect_notice("Restored")
-        expect(tab.sheet).to_have_value("In the snapshot. Offline.")
+        tab.expect_text("In the snapshot. Offline.")
         expect(tab.page.locator("#unsaved")).to_be_hidden()

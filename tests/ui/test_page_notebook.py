@@ -2,6 +2,7 @@ import re
 
 from playwright.sync_api import expect
 
+from benchmarks.browsing import EDITOR
 from benchmarks.support.scripted import script
 from tests.support.pages import ENDLESS, ask
 
@@ -14,18 +15,18 @@ def test_typing_and_continuations_share_one_history(tab):
     tab.new_notebook(before + " END")
     tab.place_cursor(len(before) + 1)  # JavaScript counts the cactus twice
     tab.page.keyboard.press("Control+Enter")
-    expect(tab.sheet).to_have_value(before + "red fox END")
+    tab.expect_text(before + "red fox END")
     tab.wait_for_end()
     tab.page.keyboard.type(" ran.")
     for _ in " ran.":
         tab.page.keyboard.press("Backspace")
     for keys, expected in (("z", "red fox ran. END"), ("z", "red fox END"), ("z", " END"), ("Shift+z", "red fox END")):
-        while tab.sheet.input_value() != before + expected:  # how typing is split depends on when it was saved
-            seen = tab.sheet.input_value()
+        while tab.notebook_text() != before + expected:  # how typing is split depends on when it was saved
+            seen = tab.notebook_text()
             tab.page.keyboard.press(f"Control+{keys}")
-            expect(tab.sheet).not_to_have_value(seen)
+            tab.expect_text(re.compile(rf"\A(?!{re.escape(seen)}\Z)"))
     tab.reload()
-    expect(tab.sheet).to_have_value(before + "red fox END")
+    tab.expect_text(before + "red fox END")
     assert tab.download(MORE, "Export as text").decode() == before + "red fox END"
 
 
@@ -37,14 +38,14 @@ def test_a_tab_that_is_closed_at_once_loses_nothing(new_tab):
             tab.page.route("**/notebook/sync", lambda route: route.abort())
         tab.page.keyboard.type(text)
         tab.page.close()
-        expect(new_tab().sheet).to_have_value(f"Start. {text}")
+        new_tab().expect_text(f"Start. {text}")
 
 
 def test_a_tab_that_is_out_of_date_catches_up_around_its_cursor(new_tab):
     first, prompt = new_tab(), script(" fox")
     first.new_notebook(f"{prompt} end")
     second = new_tab()
-    expect(second.sheet).to_have_value(f"{prompt} end")
+    second.expect_text(f"{prompt} end")
     with second.cut_off():
         first.place_cursor(0)
         first.page.keyboard.type("Newer work. ")
@@ -53,7 +54,7 @@ def test_a_tab_that_is_out_of_date_catches_up_around_its_cursor(new_tab):
         second.page.keyboard.type(" Mine ")
     second.page.keyboard.press("Control+Enter")
     for tab in (first, second):
-        expect(tab.sheet).to_have_value(f"Newer work. {prompt} Mine fox end")
+        tab.expect_text(f"Newer work. {prompt} Mine fox end")
 
 
 def test_continuations_side_by_side_retry_and_replay(tab):
@@ -67,7 +68,7 @@ def test_continuations_side_by_side_retry_and_replay(tab):
     texts = cards.all_text_contents()
     assert len(set(texts)) == 3
     cards.nth(1).click()
-    expect(tab.sheet).to_have_value(prompt + texts[1])
+    tab.expect_text(prompt + texts[1])
     tab.press(MORE)
     tab.page.get_by_role("button", name="Replay with seed").click()
     expect(cards).to_have_text([*texts, texts[1]])
@@ -81,19 +82,19 @@ def test_colours_alternatives_and_bans(tab):
     tab.field("Min-p").fill("0.5")
     tab.field("Colours").check()
     tab.press("Generate")
-    tokens = tab.page.locator("#sheet .blocks span")
+    tokens = tab.page.locator("#sheet .coloured")
     expect(tokens).to_have_text(["red", "fox", "."])
     box = tokens.nth(1).bounding_box()
     tab.page.mouse.click(box["x"] + box["width"] - 2, box["y"] + box["height"] / 2)
     offer = tab.page.get_by_role("button", name="·sea 1.0%")
     assert abs(offer.bounding_box()["x"] - box["x"]) < 30 and 0 < offer.bounding_box()["y"] - box["y"] < 150
     expect(tab.sheet).to_be_focused()
-    expect(tab.sheet).to_have_js_property("selectionStart", len(prompt + "red fox"))
+    assert tab.selection() == (len(prompt + "red fox"),) * 2
     offer.click()
-    expect(tab.sheet).to_have_value(prompt + "red sea.")
+    tab.expect_text(prompt + "red sea.")
     tab.wait_for_end()
     tab.page.locator("#continuations button").first.click()
-    expect(tab.sheet).to_have_value(prompt + "red fox.")
+    tab.expect_text(prompt + "red fox.")
     tab.place_cursor(len(prompt) + 3, len(prompt) + 7)
     tab.press(MORE, "Ban selection")
     expect(tab.field("Banned phrases")).to_have_value("fox")
@@ -107,11 +108,11 @@ def test_colours_alternatives_and_bans(tab):
 
 
 def test_alternatives_at_the_end_of_a_line_stay_under_their_token_and_clear_of_the_chart(tab):
-    tab.page.add_style_tag(content="#sheet :is(.blocks, textarea) { text-align: right !important; }")
+    tab.page.add_style_tag(content="#sheet .cm-line { text-align: right !important; }")
     tab.new_notebook(CHOICES + "\n")
     tab.field("Colours").check()
     tab.press("Generate")
-    tokens = tab.page.locator("#sheet .blocks span")
+    tokens = tab.page.locator("#sheet .coloured")
     expect(tokens).to_have_count(3)
     token = tokens.nth(1).bounding_box()
     middle = token["x"] + token["width"] / 2
@@ -125,7 +126,7 @@ def test_a_ban_sees_the_text_before_the_cursor(tab):
     tab.new_notebook(text)
     tab.field("Banned phrases").fill("port, fox")
     tab.press("Generate")
-    expect(tab.sheet).to_have_value(text + " sea")
+    tab.expect_text(text + " sea")
 
 
 def test_typing_or_escape_stops_the_notebook_and_leaves_the_chat_alone(tab):
@@ -133,15 +134,22 @@ def test_typing_or_escape_stops_the_notebook_and_leaves_the_chat_alone(tab):
     tab.new_notebook(ENDLESS)
     for key in ("Escape", "!"):
         tab.press("Generate")
-        expect(tab.sheet).to_have_value(re.compile("(?<!X) word word$"))
+        tab.expect_text(re.compile("(?<!X) word word$"))
         expect(tab.page.locator("#notebook.writing")).to_be_visible()
         tab.page.keyboard.press(key)
         expect(tab.page.locator("#notebook.writing")).to_be_hidden()
-    expect(tab.sheet).to_have_value(re.compile("word!$"))
+    tab.expect_text(re.compile("word!$"))
     tab.open("Chat")
     expect(tab.page.locator(".message.writing")).to_be_visible()
     tab.press("Stop")
     tab.wait_for_end()
+
+
+def scroll_to(tab, words):
+    """Scrolls to the paragraph with these words, which is not drawn before that."""
+    scroll = "view.scrollDOM.scrollTop = view.lineBlockAt(view.state.doc.toString().indexOf(words)).top"
+    tab.page.evaluate(f"async (words) => {{ const view = {EDITOR}; {scroll}; }}", words)
+    return tab.page.locator(".cm-line", has_text=words)
 
 
 def test_a_long_notebook(tab):
@@ -150,29 +158,29 @@ def test_a_long_notebook(tab):
     tab.open("Notebook")
     tab.upload("Import", ("Saga.md", ("\r\n".join(lines) + "\r\n" + ending).encode("utf-8-sig")))
     expect(tab.page.locator("#words")).to_have_text("20,001 words")
-    assert len(tab.sheet.input_value()) < 10_000
+    assert len(tab.sheet.text_content()) < 30_000
     tab.press("Generate")
-    expect(tab.sheet).to_have_value(re.compile("( word\n){30}$"))
+    tab.expect_text(re.compile("( word\n){30}$"))
     expect(tab.sheet).to_be_focused()
-    expect(tab.page.locator(".window .blocks > div").last).to_be_in_viewport()
+    expect(tab.page.locator(".cm-line").last).to_be_in_viewport()
     tab.wait_for_end()
     keys.press("Control+Home")
     keys.type("First. ")
-    for _ in range(60):  # beyond what the box held
+    for _ in range(60):
         keys.press("ArrowDown")
     keys.press("PageDown")
     keys.type("§")
-    expect(tab.page.locator(".blocks > div", has_text="§")).to_be_in_viewport()
-    block = tab.page.locator(".blocks > div", has_text="Line 200 ")
+    expect(tab.page.locator(".cm-line", has_text="§")).to_be_in_viewport()
+    block = scroll_to(tab, "Line 200 ")
     block.scroll_into_view_if_needed()
     clicked = block.text_content().split()[1]
     block.click(position={"x": 1, "y": 10})
     keys.type("Here. ")
     tab.wait_until_saved()
     tab.reload()
-    expect(tab.page.locator(".window .blocks > div", has_text="Here. ")).to_be_in_viewport()
-    tab.page.locator(".blocks > div", has_text="Line 230 ").click(modifiers=["Shift"])
-    assert tab.sheet.evaluate("box => box.selectionEnd - box.selectionStart") > 5000
+    expect(tab.page.locator(".cm-line", has_text="Here. ")).to_be_in_viewport()
+    scroll_to(tab, "Line 230 ").click(modifiers=["Shift"])
+    assert tab.selection()[1] - tab.selection()[0] > 5000
     keys.press("Control+f")
     tab.field("Find").fill("line 39")
     expect(tab.page.locator(".finder")).to_contain_text("2 of 11")
@@ -194,4 +202,4 @@ def test_every_version_can_be_reached(tab, site):
         version = ask(site, "notebook/sync", id=number, version=version, edits=edits)["version"]
     tab.open("Notebook")
     tab.press("History", "Show older versions", "Show older versions", "Typed 0-0.")
-    expect(tab.sheet).to_have_value("0-0.")
+    tab.expect_text("0-0.")

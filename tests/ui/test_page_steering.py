@@ -78,7 +78,7 @@ def test_a_list_of_bans_outlasts_a_preset_and_shows_what_it_took_back(tab):
     tab.press("Steer", "More about Beasts", "Delete")
     expect(tab.field("Beasts")).to_have_count(0)
     tab.press("Retry")
-    expect(tab.sheet).to_have_value(f"{prompt}red fox rose")
+    tab.expect_text(f"{prompt}red fox rose")
 
 
 def test_an_extension_is_turned_on_edited_reloaded_and_remembered(new_tab, tmp_path):

@@ -69,7 +69,7 @@ def test_text_typed_on_a_full_disk_outlives_a_reload_and_a_new_tab_hands_it_in(n
         tab.page.close()
     tab = new_tab()
     tab.open("Notebook")
-    expect(tab.sheet).to_have_value("Start. In the notebook.")
+    tab.expect_text("Start. In the notebook.")
     tab.page.wait_for_function("!Object.keys(localStorage).some(name => name.includes('unsaved'))")
     assert (draft(site, chat), ask(site, "bans/text", name="Full")) == ("In the draft.", "wolf")
     expect(banner(tab)).to_be_hidden()
@@ -90,7 +90,7 @@ def test_an_open_tab_tries_again_by_itself_even_with_a_full_browser(tab, site):
         tab.field("Banned phrases").fill("owl")
         expect(tab.page.locator("#chat aside")).to_contain_text("Not saved")
     expect(banner(tab)).to_be_hidden()
-    expect(tab.sheet).to_have_value("Start. Kept.")
+    tab.expect_text("Start. Kept.")
     assert asked == ["beforeunload"] and draft(site, shown(tab, "chat")) == "Typed once."
     expect(tab.page.locator("#chat aside")).not_to_contain_text("Not saved")
     assert ask(site, "settings/view", id=0)["values"]["banned_strings"] == "owl"
@@ -132,7 +132,7 @@ def test_a_notebook_that_went_back_to_a_backup_offers_the_newer_text_and_works_o
             tab.page.keyboard.type(" Newest.")
             database.execute("DELETE FROM nodes WHERE notebook = ? AND text = ' Newer.'", [notebook])
             database.execute("UPDATE documents SET details = ? WHERE id = ?", [details, notebook])
-    expect(tab.sheet).to_have_value("In the backup.")
+    tab.expect_text("In the backup.")
     tab.sheet.fill("In the backup. Again.")
     tab.wait_until_saved()
     assert unsaved_texts(tab) == ["In the backup. Newer. Newest."]

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.support.scripted import script, write_folder
-from tests.support.pages import ENDLESS, ask
+from tests.support.pages import ENDLESS, Tab, ask
 from tests.support.proxy import proxy
 from tests.support.servers import Server, wait_until
 
@@ -38,7 +38,7 @@ def test_a_restart_forgets_nothing_and_a_proxy_may_serve_it(new_tab, tmp_path):
         tab.wait_for_end()
         tab.page.close()
         tab = new_tab(server)
-        expect(tab.sheet).to_have_value("Before. Meanwhile.")
+        tab.expect_text("Before. Meanwhile.")
         expect(tab.field("Preset")).to_have_value("Precise")
         expect(tab.page.locator("#model-summary")).to_have_text("last")
         tab.field("Top-p").fill("0.5")
@@ -174,15 +174,15 @@ def test_a_random_walk_in_two_tabs_with_reloads_and_a_killed_server(new_tab, tmp
         for _ in range(260):
             walk.step()
         assert walk.lost(server) == []
-        for name, box in (("Chat", "box"), ("Notebook", "sheet")):
+        for name, read in (("Chat", lambda tab: tab.box.input_value()), ("Notebook", Tab.notebook_text)):
             for tab in walk.tabs:
                 tab.open(name)
                 tab.wait_for_end()
             for tab in walk.tabs:
                 tab.page.locator("nav li button:visible").last.click()
 
-            def look(tab, box=box):
+            def look(tab, read=read):
                 shown = tab.page.locator("nav:visible li, .title:visible, .message:visible").all_text_contents()
-                return json.dumps([shown, getattr(tab, box).input_value(), tab.field("Top-p").input_value()])
+                return json.dumps([shown, read(tab), tab.field("Top-p").input_value()])
 
             wait_until(lambda: look(walk.tabs[0]) == look(walk.tabs[1]))

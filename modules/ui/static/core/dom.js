@@ -122,7 +122,7 @@ export const isShown = (node) => node.getClientRects().length > 0;
  * @param {HTMLElement} input @param {FocusOptions} [options]
  */
 export function offerFocus(input, options) {
-  const isFree = !document.activeElement?.matches("input, textarea, select");
+  const isFree = !document.activeElement?.matches("input, textarea, select, [contenteditable]");
   if (isFree) input.focus(options);
   return isFree;
 }

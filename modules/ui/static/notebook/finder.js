@@ -1,127 +1,108 @@
-// The notebook's bar for find and replace.
+// The notebook's bar for find and replace, which is the panel of CodeMirror's search.
 
 import { box, element } from "../core/dom.js";
+import { throttle } from "../core/timing.js";
+import {
+  closeSearchPanel,
+  EditorView,
+  findNext,
+  findPrevious,
+  getSearchQuery,
+  openSearchPanel,
+  replaceAll,
+  replaceNext,
+  SearchQuery,
+  search,
+  setSearchQuery,
+} from "../vendor/codemirror.js";
 import { button, iconButton } from "../widgets/buttons.js";
 
-const MAX_HIGHLIGHTS = 2000;
+/** Returns a pattern for the text in which straight and curly quotation marks are alike. @param {string} text */
+const pattern = (text) =>
+  text
+    .replaceAll(/[\\^$.*+?()[\]{}|/]/g, "\\$&")
+    .replaceAll(/['‘’ʼ]/g, "['‘’ʼ]")
+    .replaceAll(/["“”„]/g, '["“”„]');
 
 export class Finder {
   #query = element("input", { "aria-label": "Find", placeholder: "Find" });
   #replacement = element("input", { "aria-label": "Replace with", placeholder: "Replace with" });
   #matchCase = element("input", { type: "checkbox" });
   #count = element("span", { class: "faint", role: "status" });
+  extension = search({
+    createPanel: (view) => this.#panel(view),
+    scrollToMatch: (range) => EditorView.scrollIntoView(range, { yMargin: 80 }),
+  });
 
-  /**
-   * @param {import("./sheet.js").Sheet} sheet
-   * @param {() => void} onChange It is called when the highlights must be redrawn.
-   */
-  constructor(sheet, onChange) {
-    this.sheet = sheet;
-    this.onChange = onChange;
-    this.node = box(
+  /** Opens the bar, to search for the selected text. @param {import("./editor.js").Editor} editor */
+  open({ view, selectedText }) {
+    if (/^.{1,99}$/.test(selectedText)) this.#query.value = selectedText;
+    openSearchPanel(view);
+    this.#setQuery(view);
+    this.#query.focus();
+    this.#query.select();
+  }
+
+  /** Selects the first match of a word. @param {import("./editor.js").Editor} editor @param {string} word */
+  goTo(editor, word) {
+    this.#query.value = word;
+    editor.moveTo(0);
+    openSearchPanel(editor.view);
+    this.#search(editor.view);
+  }
+
+  /** @param {EditorView} view @returns {import("../vendor/codemirror.js").Panel} */
+  #panel(view) {
+    const run = (/** @type {(view: EditorView) => unknown} */ command) => () => this.#query.value && command(view);
+    const close = () => {
+      closeSearchPanel(view);
+      view.focus();
+    };
+    const steps = [
+      iconButton("up", "Previous match", run(findPrevious)),
+      iconButton("down", "Next match", run(findNext)),
+    ];
+    const dom = box(
       "finder",
-      box(
-        "row",
-        this.#query,
-        this.#count,
-        iconButton("up", "Previous match", () => this.#step(-1)),
-        iconButton("down", "Next match", () => this.#step(1)),
-      ),
-      box(
-        "row",
-        this.#replacement,
-        button("Replace", () => this.#replace(false)),
-        button("Replace all", () => this.#replace(true)),
-      ),
+      box("row", this.#query, this.#count, steps),
+      box("row", this.#replacement, button("Replace", run(replaceNext)), button("Replace all", run(replaceAll))),
       box(
         "row",
         element("label", { class: "check" }, this.#matchCase, "Match case"),
-        iconButton("close", "Close find", () => this.close()),
+        iconButton("close", "Close find", close),
       ),
     );
-    this.node.hidden = true;
-    for (const input of [this.#query, this.#matchCase]) input.addEventListener("input", () => this.#step(0));
-    this.node.addEventListener("keydown", (event) => {
-      if (event.key === "Escape") this.close();
-      else if (event.key === "Enter" && event.target === this.#query) this.#step(event.shiftKey ? -1 : 1);
-      else if (event.key === "Enter" && event.target === this.#replacement) this.#replace(false);
-    });
+    dom.oninput = ({ target }) => (target === this.#replacement ? this.#setQuery(view) : this.#search(view));
+    dom.onkeydown = ({ key, target, shiftKey, isComposing }) => {
+      if (isComposing) return;
+      if (key === "Escape") close();
+      else if (key === "Enter" && target === this.#query) run(shiftKey ? findPrevious : findNext)();
+      else if (key === "Enter" && target === this.#replacement) run(replaceNext)();
+    };
+    const countSoon = throttle(() => this.#drawCount(view), 100);
+    return { dom, top: true, update: ({ transactions }) => transactions.length && countSoon() };
   }
 
-  /** @param {string} word */
-  goTo(word) {
-    this.sheet.select(0);
-    [this.#query.value, this.node.hidden] = [word, false];
-    this.#step(0);
+  /** @param {EditorView} view */
+  #setQuery(view) {
+    const [replace, caseSensitive] = [this.#replacement.value.split("$").join("$$"), this.#matchCase.checked];
+    const query = { search: pattern(this.#query.value), regexp: true, literal: true, replace, caseSensitive };
+    view.dispatch({ effects: setSearchQuery.of(new SearchQuery(query)) });
   }
 
-  open() {
-    const selected = this.sheet.text.slice(...this.sheet.selection);
-    if (selected && selected.length < 100 && !selected.includes("\n")) this.#query.value = selected;
-    this.node.hidden = false;
-    this.#query.focus();
-    this.#query.select();
-    this.onChange();
+  /** Selects the first match from the start of the selection on. @param {EditorView} view */
+  #search(view) {
+    this.#setQuery(view);
+    view.dispatch({ selection: { anchor: view.state.selection.main.from } });
+    if (this.#query.value) findNext(view);
   }
 
-  close() {
-    this.node.hidden = true;
-    this.sheet.input.focus({ preventScroll: true });
-    this.onChange();
-  }
-
-  /**
-   * Returns the matches to highlight, and updates the match count.
-   * @returns {import("./sheet.js").Mark[] | null} The result is null while the bar is closed.
-   */
-  marks() {
-    if (this.node.hidden) return null;
-    const [found, [cursor]] = [this.#matches(), this.sheet.selection];
-    const current = found.findIndex(([start]) => start === cursor);
-    this.#count.textContent =
-      this.#query.value && (current < 0 ? `${found.length} found` : `${current + 1} of ${found.length}`);
-    const first = Math.max(current - MAX_HIGHLIGHTS / 2, 0);
-    return found
-      .slice(first, first + MAX_HIGHLIGHTS)
-      .map(([start, end]) => ({ start, end, style: `background: var(--found${start === cursor ? "-here" : ""})` }));
-  }
-
-  #matches() {
-    const pattern = new RegExp(
-      this.#query.value.replaceAll(/[\\^$.*+?()[\]{}|/]/g, "\\$&"),
-      this.#matchCase.checked ? "gu" : "giu",
-    );
-    return this.#query.value
-      ? [...this.sheet.text.matchAll(pattern)].map(({ index, 0: text }) => [index, index + text.length])
-      : [];
-  }
-
-  /** @param {number} direction -1 selects the previous match, 1 the next, and 0 the first from the cursor on. */
-  #step(direction) {
-    const [found, [cursor, end]] = [this.#matches(), this.sheet.selection];
-    const from = direction && end > cursor ? cursor + 1 : cursor;
-    const next =
-      direction < 0
-        ? (found.findLast(([start]) => start < cursor) ?? found.at(-1))
-        : (found.find(([start]) => start >= from) ?? found[0]);
-    if (next) {
-      this.sheet.select(next[0], next[1]);
-      this.sheet.reveal(next[0]);
-    }
-    this.onChange();
-  }
-
-  /** Replaces matches in a single edit, so that one undo restores them all. @param {boolean} isAll */
-  #replace(isAll) {
-    const { text, selection } = this.sheet;
-    const found = this.#matches().filter((match) => isAll || String(match) === String(selection));
-    if (found.length) {
-      const [start, end] = [found[0][0], found[found.length - 1][1]];
-      const parts = found.map(
-        ([, after], n) => this.#replacement.value + text.slice(after, found[n + 1]?.[0] ?? after),
-      );
-      this.sheet.edit({ start, removed: end - start, text: parts.join("") });
-    }
-    this.#step(0);
+  /** @param {EditorView} view */
+  #drawCount({ state }) {
+    const [query, { from, to }] = [getSearchQuery(state), state.selection.main];
+    const found = query.valid ? [...{ [Symbol.iterator]: () => query.getCursor(state) }] : [];
+    const current = found.findIndex((match) => match.from === from && match.to === to) + 1;
+    const words = this.#query.value && (current ? `${current} of ${found.length}` : `${found.length} found`);
+    if (this.#count.textContent !== words) this.#count.textContent = words;
   }
 }

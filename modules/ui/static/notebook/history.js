@@ -35,7 +35,7 @@ export class History {
       return element(
         "li",
         {},
-        button(label, () => tab.go(each.id), { class: "plain", "aria-current": isCurrent(each) || null }),
+        button(label, () => tab.commands.go(each.id), { class: "plain", "aria-current": isCurrent(each) || null }),
       );
     };
     const showMore = () => {

@@ -18,9 +18,9 @@ export class Proposal {
   #text = element("p", { tabindex: 0 });
   #showsChanges = element("input", { type: "checkbox", checked: true, onchange: () => this.#draw() });
 
-  /** @param {(choice: number | null) => unknown} decide @param {() => unknown} again */
-  constructor(decide, again) {
-    this.accept = button("Accept", () => decide(this.#chosen), { class: "primary" });
+  /** @param {import("./commands.js").Commands} commands */
+  constructor(commands) {
+    this.accept = button("Accept", () => commands.decide(this.#chosen), { class: "primary" });
     this.node = element(
       "section",
       { id: "proposal", class: "card", "aria-label": "Suggestion", hidden: true },
@@ -29,8 +29,8 @@ export class Proposal {
       box(
         "row wrap",
         element("label", { class: "check grow" }, this.#showsChanges, "Show changes"),
-        button("Discard", () => decide(null)),
-        button("Try again", again),
+        button("Discard", () => commands.decide(null)),
+        button("Try again", () => commands.proposeAgain()),
         this.accept,
       ),
     );

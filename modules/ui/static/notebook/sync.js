@@ -2,19 +2,35 @@
 // unsaved edits are rebased onto the server's changes and sent again.
 
 import { ABANDONED_AFTER } from "../core/journal.js";
-import { transform } from "../core/splices.js";
+import { splicesOf, toChanges, transform } from "../core/splices.js";
 import { coalesce, randomId } from "../core/timing.js";
 
 /** @typedef {import("../core/splices.js").Splice} Splice */
-/** @typedef {Splice & {id: string}} Edit */
+/** @typedef {Splice & {id: string, number?: number, more?: Splice[]}} Edit Replace all has more than one splice. */
 /** @typedef {[node: number, length: number]} Version */
 /** @typedef {{id: number, version: Version, edits: Edit[]}} Unsaved */
-/** @typedef {{apply: (splice: Splice) => void, length: () => number, changed: (state?: any) => void}} Editor */
+/** @typedef {{editor: import("./editor.js").Editor, synced: (state: any) => void}} Listener */
+
+/** @param {Edit} edit */
+const splicesIn = (edit) => [edit, ...(edit.more ?? [])];
+
+/** @param {Pick<Edit, "id" | "number">} edit @param {Splice[]} splices @returns {Edit} */
+const withSplices = ({ id, number }, [first = { start: 0, removed: 0, text: "" }, ...more]) => ({
+  ...first,
+  id,
+  number,
+  more,
+});
+
+/** The editor would take a carriage return for a line break, so a zero-width space stands in. @param {Splice} splice */
+const displayed = (splice) => ({ ...splice, text: splice.text.replaceAll("\r", "\u200b") });
 
 export class NotebookSync {
   /** @type {Edit | null} Further typing can still be merged into this edit. */
   #openEdit = null;
   #openedAt = 0;
+  #writer = randomId();
+  #editCount = 0;
   #isSyncing = false;
   /** This is true if the notebook or version no longer exists. The edits stay in the journal for the user to copy. */
   isGone = false;
@@ -22,15 +38,15 @@ export class NotebookSync {
   /**
    * @param {import("../core/server.js").Server} server
    * @param {Unsaved} unsaved
-   * @param {Editor | null} editor It displays the text, if the notebook is open.
+   * @param {Listener | null} listener It displays the text, if the notebook is open.
    */
-  constructor(server, { id, version, edits }, editor) {
+  constructor(server, { id, version, edits }, listener) {
     this.server = server;
     this.id = id;
     /** @type {Version} */
     this.version = version;
     this.edits = edits;
-    this.editor = editor;
+    this.listener = listener;
     this.sync = coalesce(() => this.#sync());
   }
 
@@ -49,17 +65,21 @@ export class NotebookSync {
 
   /**
    * Adds an edit. A run of typing or of deleting merges into one edit, which is one undo step.
-   * @param {Splice} splice
+   * @param {Splice[]} splices
    */
-  add(splice) {
+  add(splices) {
     // Another tab may resend an older edit from the journal, so only a recent edit may still change.
-    const last = Date.now() - this.#openedAt < ABANDONED_AFTER / 2 ? this.#openEdit : null;
-    if (last?.text && !splice.removed && splice.start === last.start + last.text.length) last.text += splice.text;
-    else if (last && !last.text && !splice.text && [splice.start, splice.start + splice.removed].includes(last.start)) {
-      [last.start, last.removed] = [splice.start, last.removed + splice.removed];
-    } else {
-      [this.#openEdit, this.#openedAt] = [{ ...splice, id: randomId() }, Date.now()];
-      this.edits.push(this.#openEdit);
+    const last = splices.length === 1 && Date.now() - this.#openedAt < ABANDONED_AFTER / 2 ? this.#openEdit : null;
+    const [{ start, removed, text }] = splices;
+    // An input method replaces the end of what it has typed so far.
+    if (last?.text && text && start >= last.start && start + removed === last.start + last.text.length)
+      last.text = last.text.slice(0, start - last.start) + text;
+    else if (last && !last.text && !text && [start, start + removed].includes(last.start))
+      [last.start, last.removed] = [start, last.removed + removed];
+    else {
+      const edit = withSplices({ id: this.#writer, number: ++this.#editCount }, splices);
+      [this.#openEdit, this.#openedAt] = [splices.length === 1 ? edit : null, Date.now()];
+      this.edits.push(edit);
     }
   }
 
@@ -70,7 +90,7 @@ export class NotebookSync {
   grow(from, splice) {
     if (this.edits.length || this.#isSyncing || String(from) !== String(this.version)) return false;
     this.version = [from[0], from[1] + [...splice.text].length];
-    this.editor?.apply(splice);
+    this.listener?.editor.apply([displayed(splice)]);
     return true;
   }
 
@@ -87,24 +107,40 @@ export class NotebookSync {
       this.version = state.version;
       isDone = state.stored === sent;
       // Two tabs may have rebased the same edit differently. If the lengths disagree, the whole text is fetched again.
-      if (this.editor && !this.edits.length && this.editor.length() !== state.length) {
-        this.editor.apply({ start: 0, removed: this.editor.length(), text: "" });
+      if (this.listener && !this.edits.length && this.listener.editor.length !== state.length) {
+        this.listener.editor.clear();
         [this.version, isDone] = [[0, 0], false];
       }
-      this.editor?.changed(state);
+      this.listener?.synced(state);
     }
   }
 
-  /** @param {Splice} change */
+  /** @param {Splice & {is_streamed?: boolean}} change */
   #applyRemote(change) {
-    // A textarea cannot hold a carriage return, so a zero-width space keeps positions equal to the server's.
-    let theirs = { ...change, text: change.text.replaceAll("\r", "\u200b") };
+    let theirs = [displayed(change)];
     this.#openEdit = null;
+    if (change.is_streamed && this.#deletesUpTo(change.start)) {
+      // The user cut the reply's end, so what the model wrote after that goes with it.
+      const unseen = toChanges([{ start: change.start, removed: change.text.length, text: "" }]);
+      const both = unseen.compose(toChanges(splicesIn(this.edits[0]), unseen.newLength));
+      this.edits[0] = withSplices(this.edits[0], splicesOf(both));
+      return;
+    }
     this.edits = this.edits.map((edit) => {
-      const [mine, rest] = transform(edit, theirs);
+      const [mine, rest] = transform(splicesIn(edit), theirs);
       theirs = rest;
-      return mine;
+      return withSplices(edit, mine);
     });
-    this.editor?.apply(theirs);
+    this.listener?.editor.apply(theirs);
+  }
+
+  /** Returns whether the unsaved edits delete the character before a position. @param {number} place */
+  #deletesUpTo(place) {
+    let at = place - 1;
+    for (const { start, removed, text } of this.edits.flatMap(splicesIn)) {
+      if (start <= at && at < start + removed) return true;
+      if (start <= at) at += text.length - removed;
+    }
+    return false;
   }
 }

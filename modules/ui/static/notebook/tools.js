@@ -3,7 +3,8 @@
 import { box, element } from "../core/dom.js";
 import { recall, remember } from "../core/journal.js";
 import { button } from "../widgets/buttons.js";
-import { attempt, quietly } from "../widgets/notices.js";
+import { attempt } from "../widgets/notices.js";
+import { heldSelection } from "./decorations.js";
 
 const LENGTHS = {
   "A sentence": "sentence",
@@ -27,10 +28,15 @@ export class Tools {
       element("option", { selected: label === (recall("length") ?? "A paragraph") }, label),
     ),
   );
+  count = element(
+    "select",
+    { "aria-label": "Versions at once", title: "Versions at once" },
+    [1, 2, 3, 4].map((value) => element("option", { value }, `${value}×`)),
+  );
   #hasSelection = false;
 
-  /** @param {import("./tab.js").NotebookTab} tab @param {HTMLElement} versions */
-  constructor(tab, versions) {
+  /** @param {import("./tab.js").NotebookTab} tab */
+  constructor(tab) {
     this.tab = tab;
     this.#length.onchange = () => remember("length", this.#length.value);
     this.fill = button("Fill the gap", () => this.#run("fill"), {
@@ -39,28 +45,23 @@ export class Tools {
     this.rewrites = ["Rewrite", "Expand", "Shorten"].map((label) =>
       button(label, () => this.#run(label.toLowerCase())),
     );
-    this.node = box("row wrap writing-tools", this.#instruction, this.rewrites, this.fill, this.#length, versions);
+    this.node = box("row wrap writing-tools", this.#instruction, this.rewrites, this.fill, this.#length, this.count);
     this.#instruction.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.isComposing || event.ctrlKey || event.metaKey) return;
       event.preventDefault(); // Otherwise Enter would follow the focus and add a line to the text.
       attempt(() => this.generate());
     });
-    for (const name of ["focus", "blur"]) this.#instruction.addEventListener(name, () => quietly(tab.mark));
     this.#instruction.addEventListener("input", () => tab.context.measureSoon());
+    // The browser stops showing the editor's selection when the focus leaves it.
+    this.#instruction.onfocus = () => heldSelection.show(tab.editor.view, tab.editor.selection);
+    this.#instruction.onblur = () => heldSelection.show(tab.editor.view, null);
     this.show(false);
-  }
-
-  /** Returns the selection as a highlight, because a textarea hides its selection when it loses the focus. */
-  marks() {
-    const [start, end] = this.tab.sheet.selection;
-    const isHidden = start < end && document.activeElement === this.#instruction;
-    return isHidden ? [{ start, end, style: "background: var(--found)" }] : null;
   }
 
   /** @param {boolean} isWriting */
   show(isWriting) {
-    const { sheet } = this.tab;
-    const [start, end] = sheet.selection;
+    const { editor } = this.tab;
+    const [start, end] = editor.selection;
     this.#hasSelection = start < end;
     const placeholder = this.#hasSelection ? "How to change it, then Enter" : "What happens next (optional)";
     if (this.#instruction.placeholder !== placeholder) this.#instruction.placeholder = placeholder;
@@ -69,13 +70,13 @@ export class Tools {
       if (control.disabled !== isWriting) control.disabled = isWriting;
     };
     for (const each of this.rewrites) set(each, this.#hasSelection);
-    set(this.fill, !this.#hasSelection && sheet.hasTextAfter);
+    set(this.fill, !this.#hasSelection && editor.hasTextAfter);
     set(this.#length, !this.#hasSelection);
   }
 
   /** This is what Generate will ask for, and so what the Context page shows. */
   get next() {
-    const [[start, end], instruction] = [this.tab.sheet.selection, this.#instruction.value];
+    const [[start, end], instruction] = [this.tab.editor.selection, this.#instruction.value];
     const tool = start < end && instruction.trim() ? "change" : "continue";
     return { task: { tool, instruction }, selection_start: start };
   }
@@ -88,7 +89,9 @@ export class Tools {
   async #run(tool) {
     const [instruction, isRewrite] = [this.#instruction.value, !["continue", "fill"].includes(tool)];
     const length = LENGTHS[/** @type {keyof typeof LENGTHS} */ (this.#length.value)];
-    await (isRewrite ? this.tab.propose({ tool, instruction }) : this.tab.generate({ tool, instruction, length }));
+    await (isRewrite
+      ? this.tab.commands.propose({ tool, instruction })
+      : this.tab.commands.generate({ tool, instruction, length }));
     if (this.#instruction.value === instruction) this.#instruction.value = "";
   }
 }

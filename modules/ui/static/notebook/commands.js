@@ -1,0 +1,93 @@
+// The commands that the notebook sends to the server. They run in order, each after all typing is saved.
+
+import { notify } from "../widgets/notices.js";
+
+export class Commands {
+  /** @type {Promise<unknown>} */
+  #queue = Promise.resolve();
+
+  /** @param {import("./tab.js").NotebookTab} tab */
+  constructor(tab) {
+    this.tab = tab;
+  }
+
+  /** @param {object} task */
+  generate(task) {
+    return this.#write("generate", () => ({ ...this.#taskFields(task), cursor: this.tab.editor.selection[1] }));
+  }
+
+  /** Writes the last continuation again. @param {"retry" | "replay"} how */
+  repeat(how) {
+    return this.#write(how, () => ({ node: this.tab.state.version[0], ...(how === "retry" && this.#count) }));
+  }
+
+  /**
+   * Generates again from an alternative to one of the tokens.
+   * @param {{node: number, index: number, token: number, probability?: number}} choice
+   */
+  async fork(choice) {
+    const losesMore = choice.node !== this.tab.state.version[0];
+    await this.#write("fork", () => choice);
+    if (losesMore)
+      notify("The text is back at that point. What came later is kept in History.", ["Undo", () => this.go("undo")]);
+  }
+
+  /** @param {object} task */
+  propose(task) {
+    return this.#run("propose", () => ({ ...this.#taskFields(task), span: this.tab.editor.selection }));
+  }
+
+  proposeAgain() {
+    return this.#run("propose_again", () => this.#count);
+  }
+
+  /** @param {number | null} choice */
+  decide(choice) {
+    return this.#change("decide", { choice });
+  }
+
+  /** @param {number | "undo" | "redo"} to */
+  go(to) {
+    return this.#change("go", { to });
+  }
+
+  stop() {
+    return this.#run("stop", () => ({}));
+  }
+
+  get #count() {
+    return { count: this.tab.tools.count.value };
+  }
+
+  /** @param {object} task */
+  #taskFields(task) {
+    return { version: this.tab.saver.current.version, task, ...this.#count };
+  }
+
+  /** Runs a command that changes the text, and puts the cursor after the change. @param {string} name @param {object} fields */
+  async #change(name, fields) {
+    const { id, saver, editor } = this.tab;
+    const end = (await this.#run(name, () => fields))?.answer;
+    if (end && saver.shows(id, end.version)) editor.moveTo(end.cursor);
+  }
+
+  /** @param {string} name @param {() => object} fields */
+  async #write(name, fields) {
+    if (await this.#run(name, fields)) this.tab.continuation.follow();
+  }
+
+  /** Queues a command. The result is null if another notebook is open by then. @param {string} name @param {() => object} fields */
+  #run(name, fields) {
+    const [{ tab }, { id, session, saver, editor }] = [this, this.tab];
+    editor.view.focus();
+    const done = this.#queue.then(async () => {
+      await session.save();
+      if (id !== tab.id) return null;
+      const answer = await session.server.ask(`notebook/${name}`, { id, ...fields() });
+      await saver.catchUp();
+      return id === tab.id && tab.state ? { answer } : null;
+    });
+    this.#queue = done.catch(() => {});
+    return done;
+  }
+}

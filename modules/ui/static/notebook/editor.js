@@ -1,0 +1,124 @@
+// The notebook's editor is CodeMirror, set up for prose. It has no undo history, because the server keeps that.
+
+import { element } from "../core/dom.js";
+import { splicesOf, toChanges } from "../core/splices.js";
+import {
+  Decoration,
+  deleteCharBackwardStrict,
+  EditorView,
+  insertNewline,
+  keymap,
+  placeholder,
+  standardKeymap,
+  Transaction,
+} from "../vendor/codemirror.js";
+
+const HINT = "Write something. Generate (Ctrl+Enter) goes on from the cursor. Select a passage to rewrite it.";
+const UNSPACED = "\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}";
+const WORD = new RegExp(`[${UNSPACED}]|[\\p{L}\\p{N}][^\\s${UNSPACED}]*`, "gu");
+const AUTO_DIRECTION = Decoration.line({ attributes: { dir: "auto" } });
+
+/** @typedef {import("../core/splices.js").Splice} Splice */
+/** @typedef {import("../vendor/codemirror.js").Text} Text */
+
+const PROSE = [
+  EditorView.lineWrapping,
+  EditorView.contentAttributes.of({
+    "aria-label": "Notebook text",
+    tabindex: "0",
+    spellcheck: "true",
+    autocorrect: "on",
+    autocapitalize: "sentences",
+  }),
+  placeholder(HINT),
+  // Each paragraph takes its direction from its own first letter.
+  EditorView.perLineTextDirection.of(true),
+  EditorView.decorations.of((view) =>
+    Decoration.set(view.viewportLineBlocks.map(({ from }) => AUTO_DIRECTION.range(from))),
+  ),
+  // The standard Enter and Backspace would add and remove indentation, as in code.
+  keymap.of([
+    { key: "Enter", run: insertNewline, shift: insertNewline },
+    { key: "Backspace", run: deleteCharBackwardStrict, shift: deleteCharBackwardStrict },
+    ...standardKeymap,
+  ]),
+];
+
+export class Editor {
+  node = element("div", { id: "sheet" });
+  /** @type {WeakMap<Text, number>} An edit keeps most of the document's tree, so only the new parts are counted. */
+  #wordCounts = new WeakMap();
+
+  /**
+   * @param {import("../vendor/codemirror.js").Extension} extensions
+   * @param {(splices: Splice[]) => void} onEdit It is called for the user's own changes.
+   * @param {() => void} onSelect
+   */
+  constructor(extensions, onEdit, onSelect) {
+    const listener = EditorView.updateListener.of(({ transactions, docChanged, selectionSet }) => {
+      for (const each of transactions)
+        if (each.docChanged && !each.annotation(Transaction.remote)) onEdit(splicesOf(each.changes));
+      if (docChanged || selectionSet) onSelect();
+    });
+    this.view = new EditorView({ parent: this.node, extensions: [PROSE, extensions, listener] });
+    this.input = this.view.contentDOM;
+  }
+
+  get text() {
+    return this.view.state.doc.toString();
+  }
+
+  get length() {
+    return this.view.state.doc.length;
+  }
+
+  /** @returns {[start: number, end: number]} */
+  get selection() {
+    const { from, to } = this.view.state.selection.main;
+    return [from, to];
+  }
+
+  get selectedText() {
+    return this.view.state.sliceDoc(...this.selection);
+  }
+
+  get hasTextAfter() {
+    for (const part of this.view.state.doc.iterRange(this.selection[1])) if (/\S/.test(part)) return true;
+    return false;
+  }
+
+  /** @returns {number} */
+  words(text = this.view.state.doc) {
+    const count =
+      this.#wordCounts.get(text) ??
+      text.children?.reduce((sum, child) => sum + this.words(child), 0) ??
+      text.toString().match(WORD)?.length ??
+      0;
+    this.#wordCounts.set(text, count);
+    return count;
+  }
+
+  /** Applies a change from the server. Text that arrives at the cursor goes before it. @param {Splice[]} splices */
+  apply(splices) {
+    const changes = toChanges(splices, this.length);
+    const selection = this.view.state.selection.map(changes, 1);
+    this.view.dispatch({ changes, selection, annotations: Transaction.remote.of(true) });
+  }
+
+  clear() {
+    this.apply([{ start: 0, removed: this.length, text: "" }]);
+  }
+
+  /** Puts the cursor at a position and scrolls to it. @param {number} place */
+  moveTo(place) {
+    this.view.dispatch({ selection: { anchor: Math.min(place, this.length) } });
+    this.reveal(place);
+  }
+
+  /** @param {number} place */
+  reveal(place) {
+    const [at, { from, to }] = [Math.min(place, this.length), this.view.viewport];
+    const y = from <= at && at <= to ? "nearest" : "center";
+    this.view.dispatch({ effects: EditorView.scrollIntoView(at, { y, yMargin: 80 }) });
+  }
+}
