@@ -203,7 +203,7 @@ def long_texts(browser: Browser, port: int, folder: Path, rounds: int) -> None:
         wait_for(page, "#sheet .coloured")
         time.sleep(2)
         page.locator(".cm-scroller").evaluate("sheet => sheet.scrollTo(0, sheet.scrollHeight / 2 - 300)")
-        page.mouse.click(600, 200)
+        page.mouse.click(255, 200)  # This is in the margin, because a click on a token would open its alternatives.
         time.sleep(1)
         return _keystroke_cost(page)
 

@@ -5,7 +5,7 @@ import { randomId } from "./timing.js";
 
 const PREFIX = `tiller ${new URL("../../../", import.meta.url).pathname} `;
 const UNSAVED = `${PREFIX}unsaved `;
-const VERSION = 2; // This is the format of a stored record. Version 1 had no number and is read the same way.
+const VERSION = 3; // This is the format of a stored record. Older ones only lack fields, and are read the same way.
 export const ABANDONED_AFTER = 3000;
 
 /**
