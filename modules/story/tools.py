@@ -49,12 +49,14 @@ def own_settings(task: Task, before: str, after: str, stop: tuple[str, ...]) -> 
     if task.tool in REWRITES:
         return {**_NO_PENALTIES, "dry_multiplier": 0, "max_tokens": None, "token_healing": False}
     # The last token is healed, because the word may be unfinished, or a trailing space may belong to the next token.
-    healing = {"token_healing": True} if before[-1:].isalnum() or before.endswith(" ") else {}
+    healing: Mapping[str, Any] = {"token_healing": True} if before[-1:].isalnum() or before.endswith(" ") else {}
+    # A number of words that was chosen for this task outweighs the longest reply in the settings.
+    own = {**healing, "max_tokens": None} if isinstance(task.length, int) else healing
     if task.tool == "fill":
         if arrival := re.match(rf"(\s*)((?:\S+\s+){{{_STOP_PHRASE_WORDS - 1}}}\S+)", after):
             stop += tuple(space + arrival[2] for space in (("", " ", "\n", "\n\n") if arrival[1] else ("",)))
-        return {**_NO_PENALTIES, **healing, "min_tokens": 2, "stop": stop}
-    return {**healing, "min_tokens": 8} if task.instruction else healing
+        return {**_NO_PENALTIES, **own, "min_tokens": 2, "stop": stop}
+    return {**own, "min_tokens": 8} if task.instruction else own
 
 
 def infilling(

@@ -197,3 +197,42 @@ def test_prose_in_any_script(tab):
     lines = tab.page.locator(".cm-line")
     assert lines.evaluate_all("all => all.map((line) => getComputedStyle(line).direction)") == ["ltr", "rtl", "ltr"]
     expect(tab.page.get_by_role("textbox", name="Notebook text")).to_have_js_property("spellcheck", True)
+
+
+def test_a_quick_drag_moves_the_whole_selection_and_a_click_in_it_places_the_cursor(tab):
+    tab.new_notebook("Mara found it at low water, sitting upright.")
+    mouse = tab.page.mouse
+
+    def point(place):
+        found = tab.sheet.evaluate(
+            """(sheet, place) => {
+                const range = new Range();
+                range.setStart(sheet.querySelector(".cm-line").firstChild, place);
+                return range.getBoundingClientRect().toJSON();
+            }""",
+            place,
+        )
+        return found["x"], found["y"] + found["height"] / 2
+
+    tab.place_cursor(13, 27)
+    mouse.move(*point(22))
+    mouse.down()
+    tab.page.wait_for_timeout(300)
+    mouse.move(*point(4), steps=3)
+    mouse.move(*point(4))
+    mouse.up()
+    tab.expect_text("Mara at low water, found it sitting upright.")
+    tab.place_cursor(4, 18)
+    mouse.click(*point(10))
+    tab.wait_for(lambda: tab.selection() == (10, 10))
+
+
+def test_replacing_whole_words_says_how_many(tab):
+    tab.new_notebook("Ann planned to meet Ann and Anna.")
+    tab.page.keyboard.press("Control+f")
+    tab.field("Find").fill("Ann")
+    tab.field("Replace with").fill("Ines")
+    tab.page.get_by_label("Whole word").check()
+    tab.press("Replace all")
+    tab.expect_text("Ines planned to meet Ines and Anna.")
+    tab.expect_notice("Replaced 2 matches.")

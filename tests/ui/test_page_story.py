@@ -58,7 +58,7 @@ def test_a_card_has_its_own_lorebook(tab):
     expect(tab.dialog.locator("pre")).to_contain_text("The tide is out.")
 
 
-def test_a_long_notebook_shows_its_sight_and_is_summarised(tab):
+def test_a_long_notebook_shows_where_the_prompt_begins_and_is_summarised(tab):
     tab.new_notebook("".join(f"{script('red', ' fox', ' rose', ' more', '.')} Part {n}.\n\n" for n in range(45)))
     tab.press("Context", "Go to the oldest text in the prompt")
     expect(tab.page.get_by_text("The model reads from here")).to_be_in_viewport()

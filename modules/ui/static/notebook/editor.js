@@ -62,6 +62,19 @@ export class Editor {
     });
     this.view = new EditorView({ parent: this.node, extensions: [PROSE, extensions, listener] });
     this.input = this.view.contentDOM;
+    this.node.addEventListener("mousedown", (event) => this.#leaveDragToBrowser(event), { capture: true });
+  }
+
+  /**
+   * Hides a plain press on the selection from CodeMirror. It would take a quick first move for a new selection, before
+   * the browser has begun to drag the old one.
+   * @param {MouseEvent} event
+   */
+  #leaveDragToBrowser(event) {
+    const [{ clientX: x, clientY: y, button, detail, shiftKey }, selection] = [event, getSelection()];
+    if (button || detail > 1 || shiftKey || !this.view.hasFocus || !selection || selection.isCollapsed) return;
+    const isUnder = (/** @type {DOMRect} */ at) => at.left <= x && x <= at.right && at.top <= y && y <= at.bottom;
+    if ([...selection.getRangeAt(0).getClientRects()].some(isUnder)) event.stopPropagation();
   }
 
   get text() {

@@ -16,6 +16,7 @@ import {
   setSearchQuery,
 } from "../vendor/codemirror.js";
 import { button, iconButton } from "../widgets/buttons.js";
+import { notify } from "../widgets/notices.js";
 
 /** Returns a pattern for the text in which straight and curly quotation marks are alike. @param {string} text */
 const pattern = (text) =>
@@ -24,10 +25,17 @@ const pattern = (text) =>
     .replaceAll(/['‘’ʼ]/g, "['‘’ʼ]")
     .replaceAll(/["“”„]/g, '["“”„]');
 
+/** @param {import("../vendor/codemirror.js").EditorState} state */
+function matches(state) {
+  const query = getSearchQuery(state);
+  return query.valid ? [...{ [Symbol.iterator]: () => query.getCursor(state) }] : [];
+}
+
 export class Finder {
   #query = element("input", { "aria-label": "Find", placeholder: "Find" });
   #replacement = element("input", { "aria-label": "Replace with", placeholder: "Replace with" });
   #matchCase = element("input", { type: "checkbox" });
+  #wholeWord = element("input", { type: "checkbox" });
   #count = element("span", { class: "faint", role: "status" });
   extension = search({
     createPanel: (view) => this.#panel(view),
@@ -58,6 +66,10 @@ export class Finder {
       closeSearchPanel(view);
       view.focus();
     };
+    const replaceEvery = () => {
+      const { length } = matches(view.state);
+      if (replaceAll(view)) notify(`Replaced ${length} ${length === 1 ? "match" : "matches"}.`);
+    };
     const steps = [
       iconButton("up", "Previous match", run(findPrevious)),
       iconButton("down", "Next match", run(findNext)),
@@ -65,10 +77,11 @@ export class Finder {
     const dom = box(
       "finder",
       box("row", this.#query, this.#count, steps),
-      box("row", this.#replacement, button("Replace", run(replaceNext)), button("Replace all", run(replaceAll))),
+      box("row", this.#replacement, button("Replace", run(replaceNext)), button("Replace all", run(replaceEvery))),
       box(
         "row",
         element("label", { class: "check" }, this.#matchCase, "Match case"),
+        element("label", { class: "check" }, this.#wholeWord, "Whole word"),
         iconButton("close", "Close find", close),
       ),
     );
@@ -87,7 +100,7 @@ export class Finder {
   #setQuery(view) {
     const [replace, caseSensitive] = [this.#replacement.value.split("$").join("$$"), this.#matchCase.checked];
     const query = { search: pattern(this.#query.value), regexp: true, literal: true, replace, caseSensitive };
-    view.dispatch({ effects: setSearchQuery.of(new SearchQuery(query)) });
+    view.dispatch({ effects: setSearchQuery.of(new SearchQuery({ ...query, wholeWord: this.#wholeWord.checked })) });
   }
 
   /** Selects the first match from the start of the selection on. @param {EditorView} view */
@@ -99,8 +112,7 @@ export class Finder {
 
   /** @param {EditorView} view */
   #drawCount({ state }) {
-    const [query, { from, to }] = [getSearchQuery(state), state.selection.main];
-    const found = query.valid ? [...{ [Symbol.iterator]: () => query.getCursor(state) }] : [];
+    const [found, { from, to }] = [matches(state), state.selection.main];
     const current = found.findIndex((match) => match.from === from && match.to === to) + 1;
     const words = this.#query.value && (current ? `${current} of ${found.length}` : `${found.length} found`);
     if (this.#count.textContent !== words) this.#count.textContent = words;

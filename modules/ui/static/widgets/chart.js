@@ -4,7 +4,7 @@ import { all, box, byId, element, fill, isShown, whenShown } from "../core/dom.j
 import { count, percent, visible } from "../core/format.js";
 import { RequestError } from "../core/server.js";
 import { coalesce } from "../core/timing.js";
-import { button, placeAt, withArrows } from "./buttons.js";
+import { button, iconButton, placeAt, withArrows } from "./buttons.js";
 
 /** @typedef {{id: number, token: string, probability?: number}} Candidate */
 /** @typedef {{stage: string, remaining: number, top: Candidate[], removed: Candidate[], lowered: Candidate[], repeats: {passage: string, token: string}[]}} Stage */
@@ -52,18 +52,23 @@ function figure(stage, { written, banned_tokens }, rows) {
  */
 export function chart(session, hint, kind) {
   const [caption, stages] = [element("p", { class: "caption" }, hint), box("stages")];
+  const close = iconButton("close", "Clear the chart", () => {
+    session.select("token", null);
+    node.focus();
+  });
   const node = element(
     "section",
     { class: "chart", "aria-label": "Why this token?", tabindex: 0 },
-    element("h3", {}, "Why this token?"),
+    box("row", element("h3", { class: "grow" }, "Why this token?"), close),
     caption,
     stages,
   );
   const redraw = coalesce(async () => {
     const { token } = session;
     if (!isShown(node)) return;
+    close.hidden = !token || (kind ?? token.kind) !== token.kind;
     try {
-      if (!token || (kind ?? token.kind) !== token.kind) throw new RequestError(hint, 409);
+      if (!token || close.hidden) throw new RequestError(hint, 409);
       const answer = await session.server.ask("token/chart", token);
       /** @type {Stage[]} */
       const found = answer.stages;

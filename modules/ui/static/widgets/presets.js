@@ -12,7 +12,7 @@ import { attempt, notify } from "./notices.js";
 /** @type {Record<string, string>} */
 const FILE_NOTES = {
   edited: "This preset has changed since you chose it. The earlier values still apply.",
-  missing: "This preset is no longer available. Its values still apply, and you can save them again.",
+  missing: "This preset is no longer available. Its values still apply. Save them again, or look for it in the Bin.",
 };
 
 /**
@@ -91,8 +91,10 @@ export function presetBar(session, settings, ownLabel) {
       const swaps = await session.upload("settings/import_preset", files, { id });
       if (swaps.length) offerUndo(id, { ...swaps[0], name: swaps.at(-1).name });
     };
-    const exportFile = async () =>
+    const exportFile = async () => {
       download(URL.createObjectURL(new Blob([await settings.ask("export_preset")])), `${name}.yaml`);
+      if (is_preset_changed) notify("The preset was exported without your changes. Save it first to include them.");
+    };
     return [
       ["Save as a preset", save],
       ["Back to the preset's values", () => swap("reset_preset"), !is_preset_changed && preset_state !== "edited"],
