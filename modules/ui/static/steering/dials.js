@@ -32,10 +32,12 @@ async function compare(story, dial, turn) {
   const node = dialog(`From ${title(dial)}`, cards);
   node.classList.add("large");
   /** @type {string[]} */
-  const texts = await story.session.server.ask("dial/compare", { ...place, dial }).catch((error) => {
-    node.close();
-    throw error;
-  });
+  const texts = await story.session.server
+    .ask("dial/compare", { id: place.id, cursor: place.cursor, dial })
+    .catch((error) => {
+      node.close();
+      throw error;
+    });
   const names = [`−1: ${endLabels(dial)[0]}`, "0", `+1: ${endLabels(dial)[1]}`];
   const card = (/** @type {string} */ name, /** @type {number} */ n) =>
     element(
