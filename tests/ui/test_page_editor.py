@@ -236,3 +236,14 @@ def test_replacing_whole_words_says_how_many(tab):
     tab.press("Replace all")
     tab.expect_text("Ines planned to meet Ines and Anna.")
     tab.expect_notice("Replaced 2 matches.")
+
+
+def test_a_chosen_number_of_words_outweighs_the_longest_reply(tab):
+    tab.new_notebook(ENDLESS)
+    before = len(tab.notebook_text())
+    tab.field("Longest reply, in tokens").fill("5")
+    tab.field("Length").select_option("100 words")
+    tab.press("Generate")
+    tab.wait_for(lambda: len(tab.notebook_text()[before:].split()) > 20)
+    tab.page.keyboard.press("Escape")
+    tab.wait_for_end()
